@@ -1,0 +1,1 @@
+"""Proves that a plugin or a checkpoint computes what its reference computes."""

@@ -1,0 +1,70 @@
+"""A zoo of language-model architectures: write one in a page, prove it, run it fast.
+
+Names are imported on first use, so that the command line starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from archzoo.errors import ArchzooError, ArchzooWarning
+
+if TYPE_CHECKING:
+    from archzoo.engine.sampling import Sampling
+    from archzoo.layers.causal_lm import CausalLM
+    from archzoo.layers.module import Module, Op
+    from archzoo.layers.stream import Stream
+    from archzoo.model.loading import load
+    from archzoo.model.model import Completion, Model
+    from archzoo.registry.architecture import API_VERSION, Architecture
+    from archzoo.registry.config import Config, key
+    from archzoo.registry.plugins import architectures, hookimpl, register, unregister
+    from archzoo.registry.weight_map import Stored, WeightMap
+
+__version__ = "0.1.0"
+__all__ = [
+    "API_VERSION",
+    "Architecture",
+    "ArchzooError",
+    "ArchzooWarning",
+    "CausalLM",
+    "Completion",
+    "Config",
+    "Model",
+    "Module",
+    "Op",
+    "Sampling",
+    "Stored",
+    "Stream",
+    "WeightMap",
+    "architectures",
+    "hookimpl",
+    "key",
+    "load",
+    "register",
+    "unregister",
+]
+
+_HOMES = {
+    "engine.sampling": ("Sampling",),
+    "layers.causal_lm": ("CausalLM",),
+    "layers.module": ("Module", "Op"),
+    "layers.stream": ("Stream",),
+    "model.loading": ("load",),
+    "model.model": ("Completion", "Model"),
+    "registry.architecture": ("API_VERSION", "Architecture"),
+    "registry.config": ("Config", "key"),
+    "registry.plugins": ("architectures", "hookimpl", "register", "unregister"),
+    "registry.weight_map": ("Stored", "WeightMap"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"archzoo.{home}"), name)
+        raise AttributeError(f"module 'archzoo' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,171 @@
+"""A weight map applied to a model: which stored tensor fills which slices of which parameters."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+
+from archzoo.errors import ArchzooError, some
+from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.linear import Linear
+from archzoo.registry.weight_map import Entry, Stored, WeightMap
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A parameter, or one named part of a fused one."""
+
+    name: str
+    module: nn.Module
+    attribute: str
+    rows: slice
+    stack: int | None
+
+    def view(self) -> Tensor:
+        parameter: Tensor = getattr(self.module, self.attribute).data
+        if self.rows == slice(None):
+            return parameter
+        return parameter[self.rows] if self.stack is None else parameter[:, self.rows]
+
+
+@dataclass(frozen=True)
+class Binding:
+    """One stored tensor and the slots that it holds: all of each, or one expert's share."""
+
+    name: str
+    slots: tuple[Slot, ...]
+    stored: Stored
+    expert: int | None
+
+    def shape(self) -> tuple[int, ...]:
+        """The shape that the stored tensor must have."""
+        shape = self._packed_shape()
+        if self._transposed:
+            shape = (*shape[:-2], shape[-1], shape[-2])
+        return (shape[0] * shape[1], *shape[2:]) if self._flat else shape
+
+    def load(self, tensor: Tensor) -> None:
+        if self.stored.transform is not None and self.slots[0].attribute == "weight":
+            tensor = self.stored.transform(tensor.float())
+        if self._flat:
+            tensor = tensor.unflatten(0, (self.slots[0].stack, -1))
+        if self._transposed:
+            tensor = tensor.mT
+        views, axis = self._views(), self._axis
+        if len(views) == 1:
+            views[0].copy_(tensor)
+            return
+        views = [self._grouped(view) for view in views]
+        pieces = self._grouped(tensor).split([view.shape[axis + 1] for view in views], axis + 1)
+        for view, piece in zip(views, pieces, strict=True):
+            view.copy_(piece)
+
+    def export(self) -> Tensor:
+        """A copy in the stored layout. A `transform` is not undone."""
+        views, axis = self._views(), self._axis
+        tensor = views[0]
+        if len(views) > 1:
+            tensor = torch.cat([self._grouped(view) for view in views], axis + 1)
+            tensor = tensor.flatten(axis, axis + 1)
+        tensor = tensor.mT if self._transposed else tensor
+        return tensor.clone(memory_format=torch.contiguous_format).view(self.shape())
+
+    @property
+    def _axis(self) -> int:
+        """The axis of outputs, along which parts are packed."""
+        return int(self.slots[0].stack is not None and self.expert is None)
+
+    @property
+    def _flat(self) -> bool:
+        return self.stored.flat and self._axis == 1
+
+    @property
+    def _transposed(self) -> bool:
+        return self.stored.transposed and self._views()[0].ndim - self._axis == 2
+
+    def _views(self) -> list[Tensor]:
+        views = [slot.view() for slot in self.slots]
+        return views if self.expert is None else [view[self.expert] for view in views]
+
+    def _grouped(self, tensor: Tensor) -> Tensor:
+        grouped: Tensor = tensor.unflatten(self._axis, (self.stored.groups, -1))
+        return grouped
+
+    def _packed_shape(self) -> tuple[int, ...]:
+        views, axis = self._views(), self._axis
+        if len(views) == 1:
+            return tuple(views[0].shape)
+        sizes = [view.shape[axis] for view in views]
+        if any(size % self.stored.groups for size in sizes):
+            raise ArchzooError(f"{self.name}: {sizes} rows do not form {self.stored.groups} groups")
+        return (*views[0].shape[:axis], sum(sizes), *views[0].shape[axis + 1 :])
+
+
+Ways = list[list[Binding]]
+"""Alternative sets of stored tensors that fill the same slots; the usual one first."""
+
+
+def bind(model: CausalLM, weight_map: WeightMap) -> list[Ways]:
+    """Every slot is covered exactly once, or the map is refused. A tied head may be left out."""
+    slots = list(_slots(model))
+    by_module: dict[str, dict[str, Slot]] = {}
+    for slot in slots:
+        by_module.setdefault(slot.name.rpartition(".")[0], {})[slot.attribute] = slot
+        by_module[slot.name] = {"": slot}
+    found = []
+    for rule in weight_map._rules(len(model.blocks)):
+        modules = [name for entry in rule[0] for name in entry.ours]
+        for attribute in dict.fromkeys(a for name in modules for a in by_module.get(name, ())):
+            found.append(
+                [[b for entry in way for b in _bind(entry, attribute, by_module)] for way in rule]
+            )
+    uses = Counter(slot.name for ways in found for b in ways[0] if not b.expert for slot in b.slots)
+    optional = {"head.weight"} if model.head.tied else set()
+    if unmapped := [s.name for s in slots if not uses[s.name] and s.name not in optional]:
+        raise ArchzooError(f"the weight map does not say where to find {some(unmapped)}")
+    if twice := [name for name, count in uses.items() if count > 1]:
+        raise ArchzooError(f"the weight map fills {some(twice)} more than once")
+    return found
+
+
+def export(model: CausalLM, weight_map: WeightMap, way: int = 0) -> dict[str, Tensor]:
+    """The model's weights under the checkpoint's names, in the `way`-th layout of each rule."""
+    return {
+        binding.name: binding.export()
+        for ways in bind(model, weight_map)
+        for binding in ways[min(way, len(ways) - 1)]
+        if not (model.head.tied and binding.slots[0].name == "head.weight")
+    }
+
+
+def _slots(model: CausalLM) -> Iterator[Slot]:
+    for path, module in model.named_modules():
+        linear = module if isinstance(module, Linear) else None
+        places = {path: slice(None)}
+        if linear is not None and linear.parts:
+            parent, places, start = path.rpartition(".")[0], {}, 0
+            for part, size in linear.parts.items():
+                places[f"{parent}.{part}"] = slice(start, start + size)
+                start += size
+        attributes = [name for name, _ in module.named_parameters(recurse=False)]
+        for (place, rows), attribute in product(places.items(), attributes):
+            stack = None if linear is None else linear.stack
+            yield Slot(f"{place}.{attribute}".lstrip("."), module, attribute, rows, stack)
+
+
+def _bind(entry: Entry, attribute: str, by_module: dict[str, dict[str, Slot]]) -> list[Binding]:
+    """`attribute` is empty where the entry names a parameter rather than a module."""
+    slots = tuple(by_module[n][attribute] for n in entry.ours if attribute in by_module.get(n, ()))
+    if not slots:
+        return []
+    stored, stack = entry.stored, slots[0].stack
+    suffixes = {"weight": stored.weight, "bias": stored.bias, "": ""}
+    name = stored.name + suffixes.get(attribute, f".{attribute}")
+    if "{e}" not in name:
+        return [Binding(name, slots, stored, None)]
+    if stack is None:
+        raise ArchzooError(f"weight map: {name} has {{e}}, but {slots[0].name} is no stack")
+    return [Binding(name.replace("{e}", str(e)), slots, stored, e) for e in range(stack)]

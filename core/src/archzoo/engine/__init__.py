@@ -1,0 +1,1 @@
+"""Running requests: the scheduler, the paged cache, CUDA graphs and sampling."""

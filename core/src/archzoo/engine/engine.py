@@ -1,0 +1,159 @@
+"""The loop: plan a step, queue it, and only then read the one before."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from archzoo.engine import cache, graphs
+from archzoo.engine.inputs import InputBuffers
+from archzoo.engine.request import Request
+from archzoo.engine.runner import Launched, Runner
+from archzoo.engine.scheduler import Scheduler
+from archzoo.errors import ArchzooError
+from archzoo.kernels.backend import Backend
+from archzoo.kernels.specs import NO_TOKEN
+from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.rotary import Rotary
+
+
+def not_finite(dtype: torch.dtype) -> ArchzooError:
+    hint = "; float16 overflows easily, so try dtype='bfloat16'" if dtype == torch.float16 else ""
+    return ArchzooError(f"the logits are not finite, or every token is banned{hint}")
+
+
+class Engine:
+    """Runs requests from any number of callers in shared steps. Whoever waits does the work."""
+
+    def __init__(
+        self,
+        model: CausalLM,
+        backend: Backend,
+        *,
+        max_length: int,
+        cache_tokens: int | None,
+        max_batch_tokens: int | None,
+    ) -> None:
+        self.device, dtype = model.embed.weight.device, model.embed.weight.dtype
+        on_gpu = self.device.type == "cuda"
+        page_size = 64 if on_gpu else 16
+        cache_tokens = cache_tokens or cache.default_tokens(model, self.device, dtype, max_length)
+        pages = -(-cache_tokens // page_size)
+        self.capacity = pages * page_size
+        rows = min(max_batch_tokens or (8192 if on_gpu else 1024), self.capacity)
+        caches = cache.allocate_cache(model, self.capacity, self.device, dtype)
+        longest = min(pages, -(-max_length // page_size))
+        buffers = InputBuffers(self.device, max(rows, graphs.MAX_ROWS), longest, page_size)
+        rotaries = [module for module in model.modules() if isinstance(module, Rotary)]
+        self.scheduler = Scheduler(pages, page_size, rows, rotaries)
+        self.runner = Runner(model, backend, caches, buffers)
+        self.overlap = on_gpu
+        """Queue each step before reading the last. A request that stops early wastes one step."""
+        self._stream = torch.cuda.Stream(self.device) if on_gpu else None
+        self._lock = threading.RLock()
+        self._stepping = False
+        self._closed = False
+        self._live: dict[Request, None] = {}
+        self._unread: Launched | None = None
+
+    @contextmanager
+    def running(self, requests: Sequence[Request]) -> Iterator[None]:
+        """Queue requests. On leaving, in whatever way, those not done are cancelled."""
+        try:
+            with self._lock:
+                self._check_usable()
+                if self._stream is not None:  # the caller may just have written to the weights
+                    self._stream.wait_stream(torch.cuda.current_stream(self.device))
+                self._live.update(dict.fromkeys(requests))
+                self.scheduler.waiting.extend(requests)
+            yield
+        finally:
+            for request in requests:
+                request.done = True
+            with self._lock:
+                for request in requests:
+                    self._live.pop(request, None)
+                # The collector may close an abandoned stream in the middle of a step.
+                if not self._stepping and not self._closed:
+                    self.scheduler.reap()
+                    if not self._live:
+                        self.scheduler.waiting.clear()
+
+    def run(self, requests: Sequence[Request]) -> None:
+        """Run requests to their end, or raise the first one's error."""
+        with self.running(requests):
+            for request in requests:
+                while not request.done:
+                    self.step()
+                if request.error is not None:
+                    raise request.error
+
+    def step(self) -> None:
+        with self._lock:
+            self._check_usable()
+            on_stream = nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+            try:
+                self._stepping = True
+                with on_stream, torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                    self._step()
+            except BaseException:
+                self._recover()
+                raise
+            finally:
+                self._stepping = False
+
+    def close(self) -> None:
+        with self._lock:
+            self._check_usable()
+            self._closed = True
+            if self._stream is not None:
+                self._stream.synchronize()
+            self._unread = None
+            del self.runner, self.scheduler
+
+    def _step(self) -> None:
+        earlier, plan = self._unread, self.scheduler.plan()
+        self._unread = launched = (
+            self.runner.launch(plan) if plan.decodes or plan.prefills else None
+        )
+        if earlier is not None:
+            self._collect(earlier)
+        if launched is None:
+            return
+        for row, (request, _, _, last) in enumerate(launched.chunks):
+            if last and request.generates:
+                request.pending_row = row
+        # Penalties and processors need the whole history before the next step is planned.
+        if not self.overlap or any(chunk.request.edits_logits for chunk in launched.chunks):
+            self._unread = None
+            self._collect(launched)
+
+    def _collect(self, launched: Launched) -> None:
+        launched.wait()
+        tokens = launched.tokens[: len(launched.chunks)].tolist()
+        for row, (request, _, _, last) in enumerate(launched.chunks):
+            if not last or request.done:
+                continue
+            request.pending_row = None
+            if not request.generates:
+                request.finish("length")
+            elif tokens[row] == NO_TOKEN:
+                request.fail(not_finite(self.runner.dtype))
+            else:
+                if request.sampling.logprobs and launched.logprobs is not None:
+                    request.logprobs.append(launched.logprobs[row].item())
+                request.accept(tokens[row])
+
+    def _recover(self) -> None:
+        """After an interrupt or an error inside a step, rebuild the state from the tokens."""
+        self._unread = None
+        self.scheduler.restart([request for request in self._live if not request.done])
+        if self._stream is not None:
+            self._stream.synchronize()
+
+    def _check_usable(self) -> None:
+        if self._closed:
+            raise ArchzooError("the model is closed")
+        if self._stepping:
+            raise ArchzooError("a model cannot be used from inside its own logits_processor")

@@ -1,0 +1,68 @@
+"""CUDA graphs, captured the first time that each padded shape comes up."""
+
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+
+import torch
+
+from archzoo.errors import warn
+from archzoo.kernels.batch import MAX_SEQUENCES, Shape
+
+MAX_ROWS = 1024
+"""Past this many rows the card is busy for longer than the host takes to launch its kernels."""
+
+
+def pad(shape: Shape) -> Shape:
+    """The shape of the graph that will run this one."""
+    rows = shape.rows
+    if not shape.prefills:
+        rows = 1 << (rows - 1).bit_length() if rows <= 16 else _round_up(rows, 16)
+        return shape._replace(rows=rows, sequences=rows)
+    rows = max(16, 1 << (rows - 1).bit_length()) if rows <= 64 else _round_up(rows, 64)
+    sequences = next(size for size in (1, 16, 64, MAX_SEQUENCES) if size >= shape.sequences)
+    return shape._replace(rows=rows, sequences=min(sequences, rows))
+
+
+def _round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+class Graphs:
+    """All graphs share one memory pool, so a step must leave its results in outside buffers."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.captured: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
+        self._usable = True
+
+    def run(self, key: Hashable, step: Callable[[], None]) -> None:
+        if (graph := self.captured.get(key)) is not None:
+            graph.replay()
+            return
+        # The first run is the real step and compiles its kernels; capturing runs nothing.
+        step()
+        if self._usable:
+            try:
+                self.captured[key] = self._capture(step)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self._usable = False
+                warn(
+                    "this architecture cannot be captured as a CUDA graph, so it runs slower; "
+                    f"does its forward() copy between host and device? ({str(error).splitlines()[0]})"
+                )
+
+    def _capture(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                step()
+            except BaseException:
+                with suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+        return graph

@@ -1,0 +1,132 @@
+"""A plan as index arrays, which reach the device in one copy."""
+
+from typing import Generic, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from archzoo.engine.scheduler import Plan
+from archzoo.kernels.batch import MAX_SEQUENCES, Array, Batch, Layout, Shape
+from archzoo.kernels.specs import Draw
+
+_ALIGN = 4
+"""Every array starts on 16 bytes, so that a kernel is never compiled anew for an alignment."""
+_DRAW_WORDS = 6
+
+
+class _Views(Generic[Array]):
+    """The arrays of one shape, cut from a flat buffer. Pages come last: their number varies."""
+
+    def __init__(self, buffer: Array, shape: Shape) -> None:
+        self.fixed = 0
+
+        def cut(size: int) -> Array:
+            start = self.fixed
+            self.fixed += -(-size // _ALIGN) * _ALIGN
+            return buffer[start : start + size]
+
+        rows, sequences = shape.rows, shape.sequences
+        self.tokens: Array = cut(rows)
+        self.last_rows: Array = cut(sequences)
+        self.draw: list[Array] = [cut(sequences) for _ in range(_DRAW_WORDS)]
+        self.layout: Layout[Array] = Layout(
+            positions=cut(rows),
+            prompt_lengths=cut(rows),
+            slots=cut(rows),
+            decoding=cut(1),
+            row_starts=cut(sequences + 1),
+            lengths=cut(sequences),
+            page_starts=cut(sequences + 1),
+            pages=buffer[self.fixed :],
+        )
+
+
+class Inputs(NamedTuple):
+    """Views of the device buffer: the same addresses whenever the shape is the same."""
+
+    tokens: Tensor
+    last_rows: Tensor
+    draw: Draw
+    batch: Batch
+
+
+class InputBuffers:
+    """One buffer on the device, and two on the host so that one can be written while one is sent."""
+
+    def __init__(self, device: torch.device, rows: int, pages: int, page_size: int) -> None:
+        """`rows` is the most in a step, and `pages` the most in a sequence."""
+        size = 4 * (rows + _ALIGN) + 11 * (MAX_SEQUENCES + _ALIGN) + MAX_SEQUENCES * pages
+        pinned = device.type == "cuda"
+        self._page_size = page_size
+        self._device = torch.zeros(size, dtype=torch.int32, device=device)
+        self._hosts = [
+            torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=pinned) for _ in range(2)
+        ]
+        self._shape: Shape | None = None
+
+    def send(self, plan: Plan, shape: Shape) -> Inputs:
+        """Queue the copy. The step before last must have been read."""
+        if shape != self._shape:
+            self._on_hosts = [_Views(host.numpy(), shape) for host in self._hosts]
+            self._on_device = views = _Views(self._device, shape)
+            temperature, top_k, top_p, min_p, low, high = views.draw
+            floats = [field.view(torch.float32) for field in (temperature, top_p, min_p)]
+            self._draw = Draw(
+                floats[0], top_k, floats[1], floats[2], low, high, views.layout.lengths
+            )
+            self._shape = shape
+        self._hosts.reverse()
+        self._on_hosts.reverse()
+        host, device = self._on_hosts[0], self._on_device
+        used = host.fixed + _write(plan, host, self._page_size)
+        self._device[:used].copy_(self._hosts[0][:used], non_blocking=True)
+        batch = Batch(shape, self._page_size, device.layout, host.layout)
+        return Inputs(device.tokens, device.last_rows, self._draw, batch)
+
+
+def _write(plan: Plan, views: _Views[NDArray[np.int32]], page_size: int) -> int:
+    """Fill the host's arrays, padding included, and return the number of pages."""
+    layout, chunks = views.layout, plan.decodes + plan.prefills
+    count = len(chunks)
+    requests = [chunk.request for chunk in chunks]
+    ends = np.array([chunk.end for chunk in chunks], np.int32)
+    sizes = ends - np.array([chunk.start for chunk in chunks], np.int32)
+    row_ends = sizes.cumsum()
+    page_ends = (-(-ends // page_size)).cumsum()
+    rows, pages = int(row_ends[-1]), int(page_ends[-1])
+
+    layout.decoding[0] = len(plan.decodes)
+    _fill(layout.lengths, ends, 0)
+    _fill(views.last_rows, row_ends - 1, 0)
+    layout.row_starts[0] = layout.page_starts[0] = 0
+    _fill(layout.row_starts[1:], row_ends, rows)
+    _fill(layout.page_starts[1:], page_ends, pages)
+    held = b"".join([r.pages[: -(-end // page_size)] for r, _, end, _ in chunks])
+    layout.pages[:pages] = np.frombuffer(held, np.int32)
+
+    positions = np.arange(rows) + (ends - row_ends).repeat(sizes)
+    page_index, offset = np.divmod(positions, page_size)
+    page_index += layout.page_starts[:count].repeat(sizes)
+    _fill(layout.positions, positions, 0)
+    _fill(layout.slots, layout.pages[page_index] * page_size + offset, -1)
+    _fill(layout.prompt_lengths, np.array([r.rotary_length for r in requests]).repeat(sizes), 1)
+
+    decoded = [
+        r.tokens[start] if r.pending_row is None else -1 - r.pending_row
+        for r, start, _, _ in plan.decodes
+    ]
+    prompts = b"".join([r.tokens[start:end] for r, start, end, _ in plan.prefills])
+    views.tokens[: len(decoded)] = decoded
+    _fill(views.tokens[len(decoded) :], np.frombuffer(prompts, np.int32), 0)
+
+    words = np.frombuffer(b"".join([r.draw for r in requests]), np.int32).reshape(count, -1)
+    for field, values in zip(views.draw, words.T, strict=True):
+        _fill(field, values, 0)
+    return pages
+
+
+def _fill(target: NDArray[np.int32], values: NDArray[np.integer], padding: int) -> None:
+    target[: len(values)] = values
+    target[len(values) :] = padding

@@ -1,0 +1,93 @@
+"""How one request chooses its tokens and when it stops."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
+from torch import Tensor
+
+from archzoo.errors import ArchzooError, describe
+
+Processor = Callable[[Tensor, Tensor], Tensor]
+
+
+class Sampling(BaseModel):
+    """The options of `generate`. They act in this order: bias, penalties, the logits processor,
+    temperature, top-k, top-p, min-p. None leaves an option at its default.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    max_new_tokens: NonNegativeInt = 64
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
+    n: PositiveInt = 1
+    """Samples for each prompt."""
+    top_k: NonNegativeInt = 0
+    """0 keeps every token."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: PositiveFloat = 1.0
+    """Divides the positive logits, and multiplies the negative, of tokens in the text so far."""
+    presence_penalty: float = 0.0
+    """Taken off the logit of every token already generated."""
+    frequency_penalty: float = 0.0
+    """Taken off a token's logit for each time that it was generated."""
+    seed: int | None = None
+    """Without one, a seed is drawn from torch's global generator."""
+    stop: str | Sequence[str] = ()
+    """The text ends before the first of these strings."""
+    stop_token_ids: Sequence[NonNegativeInt] = ()
+    ignore_eos: bool = False
+    """Go on past the checkpoint's end tokens; `stop` and `stop_token_ids` still count."""
+    logit_bias: Mapping[NonNegativeInt, Any] = Field(default_factory=dict)
+    """Added to these tokens' logits; -inf bans a token."""
+    logits_processor: Processor | Sequence[Processor] = ()
+    """As in transformers: (token ids [1, length], logits [1, vocab]) to new logits."""
+    logprobs: bool = False
+    """Report each new token's log-probability under the model itself, before any option."""
+
+    def __init__(self, **options: Any) -> None:
+        if unknown := sorted(options.keys() - type(self).model_fields.keys()):
+            known = ", ".join(type(self).model_fields)
+            raise ArchzooError(f"unknown sampling option {', '.join(unknown)}; known: {known}")
+        try:
+            super().__init__(**{k: v for k, v in options.items() if v is not None})
+        except ValidationError as error:
+            raise ArchzooError(f"sampling: {describe(error)}") from None
+
+    @field_validator("stop")
+    @classmethod
+    def _stop_strings(cls, stop: str | Sequence[str]) -> tuple[str, ...]:
+        strings = (stop,) if isinstance(stop, str) else tuple(stop)
+        if "" in strings:
+            raise ValueError("a stop string cannot be empty")
+        return strings
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _biases(cls, biases: Mapping[int, Any]) -> dict[int, float]:
+        if not all(isinstance(b, int | float) and b < float("inf") for b in biases.values()):
+            raise ValueError("each bias must be a finite number or -inf")
+        return {token: float(bias) for token, bias in biases.items()}
+
+    def _processors(self) -> Sequence[Processor]:
+        given = self.logits_processor
+        return given if isinstance(given, Sequence) else (given,)
+
+    def _edits_logits(self) -> bool:
+        penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1
+        return bool(any(penalties) or self.logit_bias or self._processors())
+
+    def _truncates(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)

@@ -1,0 +1,1 @@
+"""One back-end interface: plain torch defines it, Triton and FlashInfer make it fast."""

@@ -1,0 +1,109 @@
+"""The back-end interface, written out in plain torch. Every other back end must agree with it."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from archzoo.kernels import torch_attention, torch_sampling
+from archzoo.kernels.batch import Batch
+from archzoo.kernels.specs import Act, Add, Draw, Heads, LayerCache, Norm, QKPrep, Routing
+from archzoo.kernels.torch_math import activate, add_to, normalize
+
+
+class Backend:
+    """Activations are contiguous [rows, width]; weights are [out, in]. No input is overwritten."""
+
+    name = "torch"
+    capturable = False
+    """Whether a step reads the batch on the device alone, so that a CUDA graph can replay it."""
+    runs_kernels = False
+    """Whether a plugin's `Op` may run its own kernel."""
+
+    def prepare(self, batch: Batch) -> None:
+        """Host-side work before a step runs or is replayed."""
+
+    def fuses(self, rows: int) -> bool:
+        """Whether, at this many rows, norms and adds are best done inside the projections."""
+        return rows == 1
+
+    def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
+        """Token ids, where `-1 - i` stands for `sampled[i]`, which the host has yet to read."""
+        earlier = sampled[(-1 - tokens).clamp(min=0)].clamp(min=0)
+        return torch.where(tokens < 0, earlier, tokens)
+
+    def embed(self, ids: Tensor, table: Tensor, scale: float) -> Tensor:
+        rows = F.embedding(ids, table)
+        return rows if scale == 1 else rows * scale
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        norm: Norm | None = None,
+        act: Act | None = None,
+        fp32: bool = False,
+    ) -> Tensor:
+        """An input projection: `act(norm(x) @ weight.T + bias)`, in fp32 if asked."""
+        y = F.linear(x if norm is None else normalize(x, norm), weight, bias)
+        y = y if act is None else activate(y, act)
+        return y.float() if fp32 else y
+
+    def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, add: Add | None) -> Tensor:
+        """An output projection, finished by `add`.
+
+        With no `add`, the result is [parts, rows, out] and `combine` will sum the parts.
+        """
+        y = F.linear(x, weight, bias)
+        return y[None] if add is None else add_to(y, add)
+
+    def combine(
+        self,
+        parts: Tensor,
+        dtype: torch.dtype,
+        branch_norm: Norm | None,
+        add: Add,
+        norm: Norm | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The seam between sub-layers: `h = add(branch_norm(sum of parts))`, and `norm(h)`."""
+        y = (parts[0] if len(parts) == 1 else parts.sum(0)).to(dtype)
+        h = add_to(y if branch_norm is None else normalize(y, branch_norm), add)
+        return h, None if norm is None else normalize(h, norm)
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+        """Cosines then sines, in fp32, from frequencies [pairs] or [rows, pairs]."""
+        angles = positions[:, None].float() * frequencies
+        return torch.cat([angles.cos(), angles.sin()], -1) * gain
+
+    def attention(
+        self, qkv: Tensor, prep: QKPrep, heads: Heads, cache: LayerCache, batch: Batch
+    ) -> Tensor:
+        """Prepare q, k and v, store k and v in the cache, and attend: [rows, heads * size]."""
+        q = torch_attention.prepare_and_store(qkv, prep, heads, cache, batch)
+        return torch_attention.attend(q, heads, cache, batch)
+
+    def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
+        """Softmax over all experts, then the best `top_k`, rescaled to sum to one if asked."""
+        weights, ids = logits.softmax(-1).topk(top_k)
+        return Routing(ids.int(), weights / weights.sum(-1, keepdim=True) if normalize else weights)
+
+    def experts(
+        self, x: Tensor, gate_up: Tensor, down: Tensor, act: Act, routing: Routing, add: Add | None
+    ) -> Tensor:
+        """Each row's weighted sum of gated MLPs; `add` and the result are as in `project`."""
+        y = torch.zeros_like(x, dtype=torch.float32)
+        for expert in routing.ids.unique().tolist():
+            rows, choice = torch.where(routing.ids == expert)
+            out = F.linear(activate(F.linear(x[rows], gate_up[expert]), act), down[expert])
+            y.index_add_(0, rows, out * routing.weights[rows, choice, None])
+        return y[None] if add is None else add_to(y.to(x.dtype), add)
+
+    def custom(self, name: str, run: Callable[[], Tensor]) -> Tensor:
+        """Run a plugin's own `Op`."""
+        return run()
+
+    def sample(self, logits: Tensor, draw: Draw, truncate: bool, out: Tensor) -> None:
+        """Write each row's token to `out`. Top-k, top-p and min-p count only with `truncate`."""
+        out.copy_(torch_sampling.sample(logits, draw, truncate))

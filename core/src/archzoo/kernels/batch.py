@@ -1,0 +1,59 @@
+"""The ragged batch of one step: which sequence each row belongs to, and where its keys live."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+MAX_SEQUENCES = 256
+"""The most sequences in one step."""
+
+Array = TypeVar("Array", Tensor, NDArray[np.int32])
+T = TypeVar("T")
+
+
+class Shape(NamedTuple):
+    """All that a launch may depend on. Under a CUDA graph, rows and sequences are padded."""
+
+    rows: int
+    sequences: int
+    decodes: bool
+    prefills: bool
+
+
+@dataclass(frozen=True)
+class Layout(Generic[Array]):
+    """Int32 index arrays. Decoding sequences come first, with one row each.
+
+    A padding row has slot -1; a padding sequence has no rows and length 0.
+    """
+
+    positions: Array  # [rows]
+    prompt_lengths: Array  # [rows] of the row's request
+    slots: Array  # [rows] where the row's key and value go
+    decoding: Array  # [1] how many sequences decode
+    row_starts: Array  # [sequences + 1]
+    lengths: Array  # [sequences] keys to attend to, this step's included
+    page_starts: Array  # [sequences + 1] into `pages`
+    pages: Array  # each sequence's pages, one after another
+
+
+@dataclass
+class Batch:
+    """A layout on the device, and its twin on the host for back ends that plan there."""
+
+    shape: Shape
+    page_size: int
+    device: Layout[Tensor]
+    host: Layout[NDArray[np.int32]]
+    _memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Share one result between the layers of a step."""
+        if key not in self._memo:
+            self._memo[key] = compute()
+        result: T = self._memo[key]
+        return result

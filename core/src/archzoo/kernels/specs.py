@@ -1,0 +1,110 @@
+"""What layers ask of a back end, as plain data."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+Function = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
+
+
+class Norm(NamedTuple):
+    """`x / rms(x) * (weight + offset) + bias` over the last axis of `weight`.
+
+    A centered norm subtracts the mean first.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool = False
+    offset: float = 0.0
+
+
+class Act(NamedTuple):
+    """`f(x)`, or gated: `f(min(gate, limit)) * (clamp(up, ±limit) + up_offset)`.
+
+    A gated input holds all the gate columns, then all the up columns.
+    """
+
+    function: Function
+    gated: bool = False
+    limit: float | None = None
+    up_offset: float = 0.0
+
+
+class Add(NamedTuple):
+    """The end of a branch: `residual + scale * branch`."""
+
+    residual: Tensor | None = None
+    scale: float = 1.0
+
+
+class Routing(NamedTuple):
+    """Each row's experts: `ids` (int32, distinct in a row) and `weights` (fp32), both [rows, k]."""
+
+    ids: Tensor
+    weights: Tensor
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of attention and its rule for scores.
+
+    A score is `q·k * scale`, then soft-capped, then `+ slope * (key - query position)`. A query
+    sees keys up to its own position, within `window` (itself included), where
+    `block_mask[head, query // block_size, key // block_size]` is set.
+    """
+
+    queries: int
+    keys: int
+    size: int
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+    slopes: Tensor | None = None
+    block_mask: Tensor | None = None
+    block_size: int = 1
+
+
+class QKPrep(NamedTuple):
+    """What happens to the projected q, k and v before attention, in field order.
+
+    A norm's weight is [size] or [heads, size] to norm each head, or [heads * size] to norm them
+    together. `rotation` is fp32 [rows, rotated width]: cosines, then sines. `query_scale` is
+    fp32 [rows].
+    """
+
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    clip: float | None = None
+    rotation: Tensor | None = None
+    interleaved: bool = False
+    query_scale: Tensor | None = None
+
+
+class LayerCache(NamedTuple):
+    """One layer's keys and values, each [kv heads, slots, head size]."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Draw(NamedTuple):
+    """How to pick each row's token. Every field has one entry per row.
+
+    Temperature 0 is greedy; `top_k` 0, `top_p` 1 and `min_p` 0 keep everything. The noise depends
+    on `seed_low`, `seed_high` and `position` alone, so no row's draw depends on its neighbours.
+    """
+
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    seed_low: Tensor
+    seed_high: Tensor
+    position: Tensor
+
+
+NO_TOKEN = -1
+"""Sampled from a row that holds NaN or +inf, or nothing but -inf."""

@@ -1,0 +1,146 @@
+"""Paged attention in plain torch."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from archzoo.kernels.batch import Batch
+from archzoo.kernels.specs import Heads, LayerCache, Norm, QKPrep
+from archzoo.kernels.torch_math import normalize
+
+QUERY_TILE = 256
+"""Prefill rows scored at once, which bounds the memory for scores."""
+GROUP_KEYS = 16384
+"""Padded keys gathered at once for decoding sequences."""
+
+
+class _Group(NamedTuple):
+    """Sequences attended to together, padded to the same number of keys."""
+
+    rows: slice
+    positions: Tensor  # [sequences, queries]
+    slots: Tensor  # [sequences, keys]
+    causal: Tensor | None  # [sequences, 1, queries, keys]; None if every key is visible
+
+
+def prepare_and_store(
+    qkv: Tensor, prep: QKPrep, heads: Heads, cache: LayerCache, batch: Batch
+) -> Tensor:
+    """Write this step's keys and values to the cache; return queries [rows, heads, size]."""
+    x = qkv.view(len(qkv), -1, heads.size)
+    qk, v = x[:, : -heads.keys].float(), x[:, -heads.keys :]
+    if prep.q_norm is not None or prep.k_norm is not None:
+        q, k = qk[:, : heads.queries], qk[:, heads.queries :]
+        qk = torch.cat([_normalize_heads(q, prep.q_norm), _normalize_heads(k, prep.k_norm)], 1)
+    if prep.clip is not None:
+        qk, v = qk.clamp(-prep.clip, prep.clip), v.clamp(-prep.clip, prep.clip)
+    if prep.rotation is not None:
+        qk = rotate(qk, prep.rotation, prep.interleaved)
+    q, k = qk[:, : heads.queries], qk[:, heads.queries :]
+    if prep.query_scale is not None:
+        q = q * prep.query_scale[:, None, None]
+    slots = batch.once("slots", batch.device.slots.long)
+    cache.keys.index_copy_(1, slots, k.to(qkv.dtype).transpose(0, 1))
+    cache.values.index_copy_(1, slots, v.transpose(0, 1))
+    return q.to(qkv.dtype)
+
+
+def _normalize_heads(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    return normalize(x.reshape(len(x), -1, norm.weight.shape[-1]), norm).view(x.shape)
+
+
+def rotate(x: Tensor, rotation: Tensor, interleaved: bool) -> Tensor:
+    """Turn the leading pairs of each head of `x` [rows, heads, size]."""
+    width = rotation.shape[-1]
+    cos, sin = rotation[:, None].chunk(2, -1)
+    a, b = (x[..., 0:width:2], x[..., 1:width:2]) if interleaved else x[..., :width].chunk(2, -1)
+    pair = [a * cos - b * sin, b * cos + a * sin]
+    turned = torch.stack(pair, -1).flatten(-2) if interleaved else torch.cat(pair, -1)
+    return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], -1)
+
+
+def attend(q: Tensor, heads: Heads, cache: LayerCache, batch: Batch) -> Tensor:
+    outputs = []
+    for group in batch.once("groups", lambda: list(_groups(batch))):
+        count, queries = group.positions.shape
+        k, v = (
+            store.index_select(1, group.slots.view(-1))
+            .view(heads.keys, count, -1, heads.size)
+            .transpose(0, 1)
+            .float()
+            for store in cache
+        )
+        x = q[group.rows].view(count, queries, heads.queries, heads.size).transpose(1, 2).float()
+        out = _weigh(x, k, v, _bias(heads, group), heads)
+        outputs.append(out.transpose(1, 2).reshape(count * queries, -1))
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(q.dtype)
+
+
+def _weigh(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, heads: Heads) -> Tensor:
+    if heads.soft_cap is None:
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=heads.scale, enable_gqa=True)
+    k, v = (x.repeat_interleave(heads.queries // heads.keys, 1) for x in (k, v))
+    scores = torch.tanh(q @ k.mT * (heads.scale / heads.soft_cap)) * heads.soft_cap
+    return (scores if bias is None else scores + bias).softmax(-1) @ v
+
+
+def _bias(heads: Heads, group: _Group) -> Tensor | None:
+    """What to add to the scores: the position bias, and -inf where a key is hidden."""
+    bias = group.causal
+    if heads.window is None and heads.slopes is None and heads.block_mask is None:
+        return bias
+    keys = torch.arange(group.slots.shape[1], device=group.slots.device)
+    distance = (group.positions[..., None] - keys)[:, None]
+    bias = torch.zeros_like(distance, dtype=torch.float32) if bias is None else bias
+    if heads.slopes is not None:
+        bias = bias - heads.slopes[:, None, None] * distance
+    if heads.window is not None:
+        bias = torch.where(distance < heads.window, bias, -torch.inf)
+    if heads.block_mask is not None:
+        blocks = group.positions[..., None] // heads.block_size, keys // heads.block_size
+        visible = heads.block_mask[:, blocks[0], blocks[1]].transpose(0, 1)
+        bias = torch.where(visible, bias, -torch.inf)
+    return bias
+
+
+def _groups(batch: Batch) -> Iterator[_Group]:
+    host = batch.host
+    decoding, first = int(host.decoding[0]), 0
+    while first < decoding:
+        last, longest = first + 1, host.lengths[first]
+        while last < decoding:
+            longest = max(longest, host.lengths[last])
+            if longest * (last + 1 - first) > GROUP_KEYS:
+                break
+            last += 1
+        yield _group(batch, slice(first, last), slice(first, last))
+        first = last
+    for sequence in range(decoding, batch.shape.sequences):
+        start, end = host.row_starts[sequence : sequence + 2].tolist()
+        for row in range(start, end, QUERY_TILE):
+            rows = slice(row, min(row + QUERY_TILE, end))
+            yield _group(batch, slice(sequence, sequence + 1), rows)
+
+
+def _group(batch: Batch, sequences: slice, rows: slice) -> _Group:
+    host, device = batch.host, batch.device.positions.device
+    positions = host.positions[rows].reshape(sequences.stop - sequences.start, -1)
+    keys = np.arange(positions.max() + 1)
+    # Padding repeats the sequence's own last key: unwritten memory could hold NaN.
+    held = np.minimum(keys, positions[:, -1:])
+    pages = host.pages[host.page_starts[sequences, None] + held // batch.page_size]
+    slots = pages.astype(np.int64) * batch.page_size + held % batch.page_size
+    hidden = (keys > positions[..., None])[:, None]
+    causal = np.where(hidden, np.float32("-inf"), np.float32(0))
+    return _Group(
+        rows,
+        torch.tensor(positions, device=device),
+        torch.from_numpy(slots).to(device),
+        torch.from_numpy(causal).to(device) if hidden.any() else None,
+    )

@@ -1,0 +1,43 @@
+"""Norms, activations and adds in plain torch."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from archzoo.kernels.specs import Act, Add, Function, Norm
+
+FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+}
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    y = x.float()
+    if norm.centered:
+        y = y - y.mean(-1, keepdim=True)
+    y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + norm.eps)
+    y = y * (norm.weight.float() + norm.offset if norm.offset else norm.weight)
+    return (y if norm.bias is None else y + norm.bias).to(x.dtype)
+
+
+def activate(x: Tensor, act: Act) -> Tensor:
+    function = FUNCTIONS[act.function]
+    if not act.gated:
+        return function(x)
+    gate, up = x.float().chunk(2, -1)
+    if act.limit is not None:
+        gate, up = gate.clamp(max=act.limit), up.clamp(-act.limit, act.limit)
+    return (function(gate) * (up + act.up_offset if act.up_offset else up)).to(x.dtype)
+
+
+def add_to(branch: Tensor, add: Add) -> Tensor:
+    if add.residual is not None:
+        return torch.add(add.residual, branch, alpha=add.scale)
+    return branch if add.scale == 1 else branch * add.scale

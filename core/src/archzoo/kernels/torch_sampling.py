@@ -1,0 +1,51 @@
+"""Sampling in plain torch: the largest of `logit / temperature` plus hashed Gumbel noise."""
+
+import torch
+from torch import Tensor
+
+from archzoo.kernels.specs import NO_TOKEN, Draw
+
+_WORD = 0xFFFFFFFF
+
+
+def sample(logits: Tensor, draw: Draw, truncate: bool) -> Tensor:
+    best, tokens = logits.max(-1)
+    for row in draw.temperature.nonzero()[:, 0].tolist():
+        own = Draw(*(field[row] for field in draw))
+        scores = (logits[row] - best[row]) / own.temperature
+        kept = (scores >= _floor(scores, own)).nonzero()[:, 0] if truncate else None
+        if kept is None or not len(kept):
+            kept = torch.arange(len(scores), device=scores.device)
+        tokens[row] = kept[(scores[kept] + _noise(kept, own)).argmax()]
+    return torch.where(best.isfinite(), tokens, NO_TOKEN)
+
+
+def _floor(scores: Tensor, draw: Draw) -> Tensor:
+    """The lowest score that survives top-k, then top-p, then min-p. Ties all survive."""
+    floor = draw.min_p.log()
+    if draw.top_k == 0 and draw.top_p == 1:
+        return floor
+    if 0 < draw.top_k < len(scores):
+        scores = scores[scores >= scores.topk(int(draw.top_k)).values[-1].nan_to_num(-torch.inf)]
+    if not len(scores):
+        return floor
+    ranked = scores.sort(descending=True).values
+    if draw.top_p < 1:
+        short = ranked.double().softmax(-1).cumsum(-1) < draw.top_p
+        ranked = ranked[: int(short.sum()) + 1]
+    return torch.maximum(floor, ranked[-1])
+
+
+def _noise(tokens: Tensor, draw: Draw) -> Tensor:
+    first = _mix((draw.seed_low.long() & _WORD) ^ _mix(draw.position.long()))
+    second = _mix((draw.seed_high.long() + first) & _WORD)
+    bits = _mix((_mix(tokens ^ first) + second) & _WORD)
+    uniform = (bits.double() + 0.5) / 2**32
+    return -torch.log(-torch.log1p(-uniform)).float()
+
+
+def _mix(x: Tensor) -> Tensor:
+    """The 32-bit finaliser of MurmurHash3, on words held in int64."""
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _WORD
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _WORD
+    return x ^ (x >> 16)

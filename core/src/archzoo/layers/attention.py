@@ -1,0 +1,183 @@
+"""Causal attention over the paged cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from archzoo.errors import ArchzooError
+from archzoo.kernels.specs import Heads, QKPrep
+from archzoo.layers.linear import ColumnLinear, RowLinear
+from archzoo.layers.module import Module
+from archzoo.layers.norm import QKNorm
+from archzoo.layers.rotary import Rotary
+from archzoo.layers.stream import Stream, expect
+
+MAX_HEAD_DIM = 256
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Scoring:
+    """How a query scores a key, as data that every back end honours."""
+
+    scale: float | None = None
+    """On `q·k`; by default `head_dim ** -0.5`."""
+    query_scale: Callable[[Tensor], Tensor] | None = None
+    """A further factor for each token, from the tokens' positions."""
+    soft_cap: float | None = None
+    """`soft_cap * tanh(score / soft_cap)`, after the scale."""
+    slopes: Tensor | None = None
+    """[heads]: adds `slope * (key position - query position)`, as ALiBi does."""
+    block_mask: Tensor | None = None
+    """Bool [heads or 1, query blocks, key blocks]: the causal pairs that are visible."""
+    block_size: int = 1
+    """Positions in a block of `block_mask`."""
+
+
+class PagedAttention(Module):
+    """Attention without its projections, from [q | k | v] to the heads' outputs.
+
+    Queries and keys are normed (`q_norm`, `k_norm`), clipped to `±clip` along with the values,
+    and then turned. A `window` counts the query's own token.
+    """
+
+    slopes: Tensor | None
+    block_mask: Tensor | None
+
+    def __init__(
+        self,
+        heads: int,
+        head_dim: int,
+        *,
+        kv_heads: int | None = None,
+        qk_norm: QKNorm | None = None,
+        clip: float | None = None,
+        rotary: Rotary | None = None,
+        window: int | None = None,
+        scoring: Scoring | None = None,
+    ) -> None:
+        super().__init__()
+        kv_heads = heads if kv_heads is None else kv_heads
+        self.scoring = scoring = scoring or Scoring()
+        if heads < 1 or kv_heads < 1 or heads % kv_heads:
+            raise ArchzooError(f"{heads} attention heads cannot share {kv_heads} key/value heads")
+        if not 1 <= head_dim <= MAX_HEAD_DIM:
+            raise ArchzooError(f"head_dim is {head_dim}; it can be 1 to {MAX_HEAD_DIM}")
+        for name, value in ("sliding window", window), ("clip", clip), ("cap", scoring.soft_cap):
+            if value is not None and not value > 0:
+                raise ArchzooError(f"attention's {name} must be positive, not {value}")
+        self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
+        self.clip, self.window = clip, window
+        self.q_norm = qk_norm and qk_norm._build(heads, head_dim)
+        self.k_norm = qk_norm and qk_norm._build(kv_heads, head_dim)
+        self.rotary = rotary
+        if rotary is not None:
+            rotary._fit(head_dim)
+        self.register_buffer("slopes", _slopes(scoring, heads), persistent=False)
+        self.register_buffer("block_mask", _block_mask(scoring, heads), persistent=False)
+        if self.block_mask is not None:
+            self.max_positions = self.block_mask.shape[1] * scoring.block_size
+
+    def forward(self, x: Stream) -> Stream:
+        step = expect(x, (self.heads + 2 * self.kv_heads) * self.head_dim, self)
+        scoring, rotary, by_position = self.scoring, self.rotary, self.scoring.query_scale
+        query_scale = None
+        if by_position is not None:
+            query_scale = step.batch.once(by_position, lambda: by_position(x.positions).float())
+        prep = QKPrep(
+            self.q_norm and self.q_norm.spec(),
+            self.k_norm and self.k_norm.spec(),
+            self.clip,
+            None if rotary is None else rotary._rotation(step),
+            rotary is not None and rotary.spec.interleaved,
+            query_scale,
+        )
+        heads = Heads(
+            self.heads,
+            self.kv_heads,
+            self.head_dim,
+            self.head_dim**-0.5 if scoring.scale is None else scoring.scale,
+            self.window,
+            scoring.soft_cap,
+            self.slopes,
+            self.block_mask,
+            scoring.block_size,
+        )
+        return x.like(
+            step.backend.attention(x.tensor(), prep, heads, step.caches[self], step.batch)
+        )
+
+    def extra_repr(self) -> str:
+        options = {
+            "scale": self.scoring.scale,
+            "window": self.window,
+            "clip": self.clip,
+            "soft cap": self.scoring.soft_cap,
+        }
+        notes = [f"{name} {value:g}" for name, value in options.items() if value is not None]
+        notes += [name for name in ("slopes", "block_mask") if getattr(self, name) is not None]
+        return ", ".join([f"{self.heads} heads of {self.head_dim}, {self.kv_heads} kv", *notes])
+
+
+class Attention(PagedAttention):
+    """The whole sub-layer. Map `q`, `k`, `v` and `o`, and `q_norm` and `k_norm` if it has them.
+
+    `bias` covers q, k and v, and also o unless `out_bias` says otherwise.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        heads: int,
+        *,
+        kv_heads: int | None = None,
+        head_dim: int | None = None,
+        bias: bool = False,
+        out_bias: bool | None = None,
+        qk_norm: QKNorm | None = None,
+        clip: float | None = None,
+        rotary: Rotary | None = None,
+        window: int | None = None,
+        scoring: Scoring | None = None,
+    ) -> None:
+        size = hidden // max(heads, 1) if head_dim is None else head_dim
+        super().__init__(
+            heads,
+            size,
+            kv_heads=kv_heads,
+            qk_norm=qk_norm,
+            clip=clip,
+            rotary=rotary,
+            window=window,
+            scoring=scoring,
+        )
+        parts = {"q": heads * size, "k": self.kv_heads * size, "v": self.kv_heads * size}
+        self.qkv = ColumnLinear(hidden, parts, bias=bias)
+        self.o = RowLinear(heads * size, hidden, bias=bias if out_bias is None else out_bias)
+
+    def forward(self, x: Stream) -> Stream:
+        return self.o(super().forward(self.qkv(x)))
+
+
+def _slopes(scoring: Scoring, heads: int) -> Tensor | None:
+    if scoring.slopes is None:
+        return None
+    if scoring.slopes.shape != (heads,):
+        raise ArchzooError(f"slopes must be [{heads}], not {list(scoring.slopes.shape)}")
+    return scoring.slopes.float().contiguous()
+
+
+def _block_mask(scoring: Scoring, heads: int) -> Tensor | None:
+    mask = scoring.block_mask
+    if mask is None:
+        return None
+    square = mask.ndim == 3 and len(mask) in (1, heads) and mask.shape[1] == mask.shape[2]
+    if not square or mask.dtype != torch.bool or scoring.block_size < 1:
+        raise ArchzooError(
+            f"block_mask must be bool [{heads} or 1, blocks, blocks] with a positive block_size, "
+            f"not {mask.dtype} {list(mask.shape)} with {scoring.block_size}"
+        )
+    if not mask.diagonal(dim1=1, dim2=2).all():
+        raise ArchzooError("block_mask must let every block see itself")
+    return mask.contiguous()

@@ -1,0 +1,46 @@
+"""The frame of every model: embedding, blocks, final norm, head."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from archzoo.errors import ArchzooError
+from archzoo.layers.embedding import Embedding, Head
+from archzoo.layers.module import Module
+from archzoo.layers.stream import Stream
+
+
+class CausalLM(nn.Module):
+    """An architecture's entry class. A subclass takes its config and passes the parts here."""
+
+    def __init__(
+        self, *, embed: Embedding, blocks: Iterable[Module], norm: Module | None, head: Head
+    ) -> None:
+        super().__init__()
+        self.embed = embed
+        self.blocks = nn.ModuleList(blocks)
+        self.norm = norm
+        self.head = head
+        if not self.blocks:
+            raise ArchzooError("a model needs at least one block")
+        if head.tied:
+            if head.weight.shape != embed.weight.shape:
+                raise ArchzooError("a tied head must have the embedding's shape")
+            head.weight = embed.weight
+
+    def forward(self, tokens: Stream) -> Stream:
+        """From token ids to the stream before the final norm."""
+        h = self.embed(tokens)
+        for block in self.blocks:
+            h = block(h)
+            if not isinstance(h, Stream):
+                raise ArchzooError(
+                    f"{type(block).__name__}.forward returned {type(h).__name__}, not a Stream; "
+                    "use h.like(tensor)"
+                )
+        return h
+
+    def logits(self, h: Stream) -> Tensor:
+        """From any rows of that stream to fp32 logits."""
+        logits: Tensor = nn.Module.__call__(self.head, h if self.norm is None else self.norm(h))
+        return logits

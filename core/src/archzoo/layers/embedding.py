@@ -1,0 +1,72 @@
+"""From token ids to the stream, and from the stream to logits."""
+
+import torch
+from torch import Tensor
+
+from archzoo.errors import ArchzooError
+from archzoo.layers.linear import Linear
+from archzoo.layers.module import Module, parameter
+from archzoo.layers.stream import Stream, expect
+
+
+class Embedding(Module):
+    """A table of token vectors, times `scale` as rounded to the model's dtype.
+
+    With `learned_positions`, a second table of that many rows is added; map it as `positions`.
+    """
+
+    def __init__(
+        self, vocab: int, hidden: int, *, scale: float = 1.0, learned_positions: int | None = None
+    ) -> None:
+        super().__init__()
+        self.weight = parameter(vocab, hidden)
+        self.scale = scale
+        self.max_positions = learned_positions
+        self.positions = None if learned_positions is None else Embedding(learned_positions, hidden)
+
+    def forward(self, tokens: Stream) -> Stream:
+        """`tokens` holds int32 ids [tokens]."""
+        step = tokens._step
+        scale = torch.tensor(self.scale, dtype=step.dtype, device="cpu").item()
+        h = tokens.like(step.backend.embed(tokens.tensor(), self.weight, scale))
+        if self.positions is None:
+            return h
+        return h + self.positions(Stream(step, tokens.shape, tokens.positions))
+
+    def extra_repr(self) -> str:
+        scale = "" if self.scale == 1 else f", times {self.scale:g}"
+        return " x ".join(map(str, self.weight.shape)) + scale
+
+
+class Head(Linear):
+    """Logits in fp32: the projection, times `scale`, then `soft_cap * tanh(x / soft_cap)`."""
+
+    def __init__(
+        self,
+        hidden: int,
+        vocab: int,
+        *,
+        tied: bool = False,
+        bias: bool = False,
+        scale: float = 1.0,
+        soft_cap: float | None = None,
+    ) -> None:
+        super().__init__(hidden, vocab, bias)
+        if soft_cap is not None and not soft_cap > 0:
+            raise ArchzooError(f"the logits' soft cap must be positive, not {soft_cap}")
+        self.tied = tied
+        self.scale = scale
+        self.soft_cap = soft_cap
+
+    def forward(self, x: Stream) -> Tensor:
+        step = expect(x, self.inputs, self)
+        tensor, norm = x._as_input()
+        logits = step.backend.linear(tensor, self.weight, self.bias, norm, fp32=True)
+        if self.soft_cap is not None:
+            return logits.mul_(self.scale / self.soft_cap).tanh_().mul_(self.soft_cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def extra_repr(self) -> str:
+        scale = "" if self.scale == 1 else f", times {self.scale:g}"
+        cap = "" if self.soft_cap is None else f", soft cap {self.soft_cap:g}"
+        return super().extra_repr() + ", tied" * self.tied + scale + cap

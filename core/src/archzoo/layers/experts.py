@@ -1,0 +1,61 @@
+"""Routed experts."""
+
+from functools import partial
+
+from torch import Tensor
+
+from archzoo.errors import ArchzooError
+from archzoo.kernels.specs import Routing
+from archzoo.layers import activation
+from archzoo.layers.linear import Linear
+from archzoo.layers.module import Module
+from archzoo.layers.stream import Product, Stream, expect
+
+
+class Router(Linear):
+    """Softmax over all experts, then the best `top_k`; `normalize` rescales those to sum to one.
+
+    For another rule, subclass it and override `choose`.
+    """
+
+    def __init__(
+        self, hidden: int, experts: int, top_k: int, *, normalize: bool = False, bias: bool = False
+    ) -> None:
+        super().__init__(hidden, experts, bias)
+        if not 1 <= top_k <= experts:
+            raise ArchzooError(f"cannot route each token to {top_k} of {experts} experts")
+        self.top_k = top_k
+        self.normalize = normalize
+
+    def choose(self, logits: Tensor, x: Stream) -> Routing:
+        """Each token's `top_k` distinct experts and their weights, from fp32 logits."""
+        return x._step.backend.route(logits, self.top_k, self.normalize)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, top {self.top_k}" + ", normalized" * self.normalize
+
+    def _route(self, x: Stream) -> Routing:
+        step = expect(x, self.inputs, self)
+        logits = step.backend.linear(x.tensor(), self.weight, self.bias, fp32=True)
+        ids, weights = self.choose(logits, x)
+        return Routing(ids.int().contiguous(), weights.float().contiguous())
+
+
+class Experts(Module):
+    """Gated MLPs mixed by a router. Map `router`, and `gate`, `up` and `down` (with `{e}`)."""
+
+    def __init__(
+        self, hidden: int, width: int, router: Router, *, act: str | activation.Activation = "silu"
+    ) -> None:
+        super().__init__()
+        self.router = router
+        self.gate_up = Linear(hidden, {"gate": width, "up": width}, False, stack=router.outputs)
+        self.down = Linear(width, hidden, False, stack=router.outputs)
+        self.act = activation.resolve(act, gated=True)
+
+    def forward(self, x: Stream) -> Stream:
+        step = expect(x, self.gate_up.inputs, self)
+        routing = self.router._route(x)
+        weights = self.gate_up.weight, self.down.weight
+        run = partial(step.backend.experts, x.tensor(), *weights, self.act, routing)
+        return Product(step, x.shape, run)

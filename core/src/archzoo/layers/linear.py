@@ -1,0 +1,76 @@
+"""Projections into a sub-layer (column) and out of it (row)."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from archzoo.errors import ArchzooError
+from archzoo.layers import activation
+from archzoo.layers.module import Module, parameter
+from archzoo.layers.stream import Product, Stream, expect
+
+
+class Linear(Module):
+    """A weight [out, in], or a stack of them, whose rows may be several named parts.
+
+    In a weight map the parts stand in for the layer: `attn.qkv` with parts q, k and v is mapped
+    as `attn.q`, `attn.k` and `attn.v`.
+    """
+
+    def __init__(
+        self, inputs: int, outputs: int | Mapping[str, int], bias: bool, stack: int | None = None
+    ) -> None:
+        super().__init__()
+        self.parts = dict(outputs) if isinstance(outputs, Mapping) else {}
+        self.inputs = inputs
+        self.outputs = sum(outputs.values()) if isinstance(outputs, Mapping) else outputs
+        self.stack = stack
+        leading = () if stack is None else (stack,)
+        self.weight = parameter(*leading, self.outputs, inputs)
+        self.bias = parameter(*leading, self.outputs) if bias else None
+
+    def extra_repr(self) -> str:
+        stack = "" if self.stack is None else f"{self.stack} x "
+        outputs = " + ".join(f"{name} {size}" for name, size in self.parts.items()) or self.outputs
+        return f"{stack}{self.inputs} -> {outputs}" + ("" if self.bias is None else ", bias")
+
+
+class ColumnLinear(Linear):
+    """A sub-layer's first projection. It absorbs the pending norm and applies `act`.
+
+    With `gated`, `outputs` has two parts of one size, and the result is `act(first) * second`.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int | Mapping[str, int],
+        *,
+        bias: bool = False,
+        act: str | activation.Activation | None = None,
+        gated: bool = False,
+    ) -> None:
+        super().__init__(inputs, outputs, bias)
+        if gated and (act is None or len(self.parts) != 2 or len(set(self.parts.values())) != 1):
+            raise ArchzooError("a gated ColumnLinear needs an activation and two equal parts")
+        self.act = None if act is None else activation.resolve(act, gated)
+
+    def forward(self, x: Stream) -> Stream:
+        step = expect(x, self.inputs, self)
+        tensor, norm = x._as_input()
+        y = step.backend.linear(tensor, self.weight, self.bias, norm, self.act)
+        return Stream(step, tuple(y.shape), y)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ("" if self.act is None else f", {self.act.function}")
+
+
+class RowLinear(Linear):
+    """A sub-layer's last projection. It waits, so that the residual add can join it."""
+
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias)
+
+    def forward(self, x: Stream) -> Stream:
+        step = expect(x, self.inputs, self)
+        run = partial(step.backend.project, x.tensor(), self.weight, self.bias)
+        return Product(step, (x.shape[0], self.outputs), run)

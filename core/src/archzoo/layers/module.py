@@ -1,0 +1,53 @@
+"""Base classes for a plugin's own modules."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from archzoo.errors import ArchzooError
+from archzoo.layers.stream import Stream
+
+
+class Module(nn.Module):
+    """A torch module from streams to a stream.
+
+    The loader fills every parameter from the checkpoint, in the model's dtype. Buffers are the
+    module's own constants: they move to the device and keep their dtype.
+    """
+
+    max_positions: int | None = None
+    """Set by a module that cannot go past some position, such as a learned table."""
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Stream: ...
+
+
+class Op(Module):
+    """An operation that core lacks. It takes streams and hands their tensors to your code.
+
+    `reference` is plain torch and defines the result, [tokens, width]. Define `kernel` with the
+    same signature, and it runs in its place wherever Triton does.
+    """
+
+    kernel: Callable[..., Tensor]
+
+    def reference(self, *tensors: Any) -> Tensor:
+        raise ArchzooError(f"{type(self).__name__} must define reference(), in plain torch")
+
+    def forward(self, x: Stream, *more: Stream) -> Stream:
+        backend = x._step.backend
+        has_reference = type(self).reference is not Op.reference
+        fast = has_reference and backend.runs_kernels and hasattr(self, "kernel")
+        run = self.kernel if fast else self.reference
+        tensors = [value.tensor() for value in (x, *more)]
+        return x.like(backend.custom(type(self).__name__, lambda: run(*tensors)))
+
+
+def parameter(*shape: int) -> nn.Parameter:
+    """A parameter with a shape and no memory, until the loader gives it some."""
+    if not all(isinstance(size, int) and 0 < size < 2**31 for size in shape):
+        raise ArchzooError(f"a weight cannot have the shape {list(shape)}")
+    return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)

@@ -1,0 +1,142 @@
+"""Rotary settings, read from the old and the new config spellings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from archzoo.errors import describe
+
+_NEEDS = {
+    "default": (),
+    "linear": ("factor",),
+    "dynamic": ("factor", "original_length"),
+    "yarn": ("factor", "original_length"),
+    "llama3": ("factor", "original_length", "low_freq_factor", "high_freq_factor"),
+    "longrope": ("factor", "original_length", "short_factor", "long_factor"),
+}
+_RENAMED = {
+    "rope_type": "kind",
+    "rope_theta": "theta",
+    "partial_rotary_factor": "partial",
+    "original_max_position_embeddings": "original_length",
+}
+_INERT = ("type", "finetuned")
+
+
+class RopeSpec(BaseModel):
+    """Rotary settings. As a config field's default, it states the family's defaults.
+
+    `partial` is the share of each head that turns. Where the default leaves it None, the family
+    has no partial rotary and a config that asks for it is refused.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    theta: PositiveFloat = 10000.0
+    partial: float | None = Field(default=None, gt=0, le=1)
+    interleaved: bool = False
+    kind: Literal["default", "linear", "dynamic", "yarn", "llama3", "longrope"] = "default"
+    factor: PositiveFloat | None = None
+    original_length: PositiveInt | None = None
+    attention_factor: PositiveFloat | None = None
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+    low_freq_factor: PositiveFloat | None = None
+    high_freq_factor: PositiveFloat | None = None
+    short_factor: tuple[PositiveFloat, ...] | None = None
+    long_factor: tuple[PositiveFloat, ...] | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if missing := [name for name in _NEEDS[self.kind] if getattr(self, name) is None]:
+            raise ValueError(f"{self.kind} scaling needs {', '.join(missing)}")
+        return self
+
+
+@dataclass(frozen=True)
+class RopeKeys:
+    """Where a family keeps its rotary settings: `Annotated[RopeSpec, RopeKeys(...)]`.
+
+    `theta`, `partial` and `scaling` name the old top-level keys (None: there is none).
+    `layer_type` picks an entry of a `rope_parameters` that is nested by layer type. `kinds` pairs
+    the family's own names for a kind of scaling with the usual ones.
+    """
+
+    theta: str | None = "rope_theta"
+    partial: str | None = "partial_rotary_factor"
+    scaling: str | None = "rope_scaling"
+    layer_type: str | None = None
+    kinds: tuple[tuple[str, str], ...] = ()
+
+    def _names(self) -> set[str]:
+        shared = {"rope_parameters", "rope_is_neox_style", "original_max_position_embeddings"}
+        return shared | {name for name in (self.theta, self.partial, self.scaling) if name}
+
+    def _read(self, raw: Mapping[str, Any], default: RopeSpec, max_length: int) -> RopeSpec:
+        found = {"theta": raw.get(self.theta or ""), "partial": raw.get(self.partial or "")}
+        values = default.model_dump() | _present(found)
+        # As in transformers, the old table wins over the new one; its base may be in either.
+        new = self._table(raw, "rope_parameters")
+        old = self._table(raw, self.scaling)
+        if old:
+            new = {name: new[name] for name in ("theta", "partial") if name in new}
+        values |= new | old
+        if (half := raw.get("rope_is_neox_style")) is not None:
+            if not isinstance(half, bool):
+                raise ValueError(f"rope_is_neox_style must be true or false, not {half!r}")
+            values["interleaved"] = not half
+        if default.partial is None and values["partial"] not in (None, 1):
+            raise ValueError(
+                f"partial_rotary_factor={values['partial']!r}: this family has no partial rotary"
+            )
+        if values["kind"] == "dynamic":
+            values["original_length"] = max_length
+        elif values["kind"] != "default":
+            length = raw.get("original_max_position_embeddings") or values["original_length"]
+            values["original_length"] = length = length or max_length
+            implied = values["kind"] in ("yarn", "longrope") and values["factor"] is None
+            if implied and isinstance(length, int) and length > 0:
+                values["factor"] = max_length / length
+        try:
+            return RopeSpec(**values)
+        except ValidationError as error:
+            problem = describe(error)
+            for theirs, ours in _RENAMED.items():
+                problem = problem.replace(f"{ours}=", f"{theirs}=")
+            raise ValueError(
+                f"rotary settings (rope_parameters, rope_scaling): {problem}"
+            ) from None
+
+    def _table(self, raw: Mapping[str, Any], name: str | None) -> dict[str, Any]:
+        table = raw.get(name or "")
+        if table is None:
+            return {}
+        if not isinstance(table, Mapping):
+            raise ValueError(f"{name} must be an object or null, not {table!r}")
+        if any(isinstance(value, Mapping) for value in table.values()):
+            if self.layer_type is None:
+                raise ValueError(f"{name} is nested by layer type, which this family is not")
+            table = table.get(self.layer_type) or {}
+        values = _present({_RENAMED.get(k, k): v for k, v in table.items() if k not in _INERT})
+        if (kind := values.get("kind", table.get("type"))) is not None:
+            values["kind"] = dict(self.kinds).get(str(kind), kind)
+        elif "factor" in values:
+            raise ValueError(f"{name} has a factor but no rope_type")
+        return values
+
+
+def _present(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

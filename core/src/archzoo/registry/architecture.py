@@ -1,0 +1,70 @@
+"""What a plugin registers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from archzoo.errors import ArchzooError
+from archzoo.layers.causal_lm import CausalLM
+from archzoo.registry.config import Config
+from archzoo.registry.weight_map import WeightMap
+
+API_VERSION = 1
+"""The newest plugin API that this core speaks. It speaks all earlier ones too."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Architecture:
+    """One family of checkpoints and the code that runs it."""
+
+    entry_class: type[CausalLM]
+    """Built from the config. Its name is the one in config.json's `architectures`."""
+    config: type[Config]
+    weights: WeightMap | Callable[[Any], WeightMap]
+    """The weight map, or a function from the config to it."""
+    model_type: str
+    examples: Sequence[Mapping[str, Any]] = ()
+    """Tiny configs, as config.json would hold them, from which conformance builds its models."""
+    class_names: Sequence[str] = ()
+    """Further names under which `architectures` lists this family."""
+    model_types: Sequence[str] = ()
+    """Further values of `model_type`; these count only along with one of the class names."""
+    reference: str | None = None
+    """`module:function`, for a family that transformers lacks. Only conformance imports it."""
+    api_version: int = 1
+    """The plugin API that this was written against."""
+    plugin: str = ""
+    """The name of the plugin that registered it; the registry fills this in."""
+
+    def __post_init__(self) -> None:
+        if self.api_version > API_VERSION:
+            raise ArchzooError(
+                f"{self.model_type} needs plugin API {self.api_version}, but this archzoo-core "
+                f"speaks {API_VERSION}; upgrade archzoo-core"
+            )
+        for name, base in ("entry_class", CausalLM), ("config", Config):
+            value = getattr(self, name)
+            if not (isinstance(value, type) and issubclass(value, base)):
+                raise ArchzooError(f"{name} must be a subclass of {base.__name__}, not {value!r}")
+        if not (isinstance(self.weights, WeightMap) or callable(self.weights)):
+            raise ArchzooError(f"weights must be a WeightMap, not {self.weights!r}")
+        if not (isinstance(self.model_type, str) and self.model_type):
+            raise ArchzooError(f"model_type must be a name, not {self.model_type!r}")
+        if isinstance(self.class_names, str) or isinstance(self.model_types, str):
+            raise ArchzooError("class_names and model_types take lists of names")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Every class name that it answers to, its own first."""
+        return (self.entry_class.__name__, *self.class_names)
+
+    def _build(self, config: Config) -> CausalLM:
+        """The model's structure, with no memory for weights."""
+        construct: Callable[..., CausalLM] = self.entry_class
+        try:
+            return construct(config)
+        except (ArchzooError, ArithmeticError) as error:
+            raise ArchzooError(f"config.json does not fit {self.names[0]}: {error}") from error
+
+    def _weight_map(self, config: Config) -> WeightMap:
+        return self.weights if isinstance(self.weights, WeightMap) else self.weights(config)

@@ -1,0 +1,126 @@
+"""The known architectures, and which of them a config.json means."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from archzoo.errors import ArchzooError, warn
+from archzoo.registry.architecture import Architecture
+
+_ROLE = re.compile(r"(Model)?(For[A-Z]\w*|LMHeadModel|Model)$")
+
+
+class UnknownArchitecture(ArchzooError, KeyError):
+    __str__ = ArchzooError.__str__
+
+
+class Catalog(Mapping[str, Architecture]):
+    """Architectures by `model_type`; a class name finds one too.
+
+    One that reuses another's `model_type` is listed under its class name, and rivals for both
+    are listed as `plugin:ClassName`. `failures` holds the exception of each plugin that broke.
+    """
+
+    def __init__(self, found: Sequence[Architecture], failures: dict[str, BaseException]) -> None:
+        self.failures = failures
+        self._found = found
+        self._listed: dict[str, Architecture] = {}
+        for item in found:
+            if self._of_type(item.model_type) == [item]:
+                self._listed[item.model_type] = item
+            elif self._of_class(item.names[0]) == [item]:
+                self._listed[item.names[0]] = item
+            else:
+                self._listed[f"{item.plugin}:{item.names[0]}"] = item
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._listed))
+
+    def __len__(self) -> int:
+        return len(self._listed)
+
+    def __getitem__(self, name: str) -> Architecture:
+        if name in self._listed:
+            return self._listed[name]
+        return self._only(self._of_type(name) or self._of_class(name), repr(name))
+
+    def __repr__(self) -> str:
+        return f"<architectures: {', '.join(self)}>"
+
+    def _choose(self, raw: Mapping[str, Any], plugin: str | None) -> Architecture:
+        """The architecture for a config: by both of its names, or else by `model_type`."""
+        if plugin is not None:
+            return self._of_plugin(plugin)._choose(raw, None)
+        model_type, classes = raw.get("model_type"), raw.get("architectures") or []
+        listed = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
+        if not listed or not isinstance(model_type, str | None):
+            raise ArchzooError(
+                "config.json: model_type must be a name and architectures a list of names, "
+                f"not {model_type!r} and {classes!r}"
+            )
+        if not model_type and not classes:
+            raise ArchzooError("config.json has neither model_type nor architectures")
+        wanted = f"model_type {model_type!r} with architectures {classes}"
+        if not model_type:
+            return self._only([item for name in classes for item in self._of_class(name)], wanted)
+        stems = {_stem(name) for name in classes}
+        typed = [item for item in self._found if model_type in (item.model_type, *item.model_types)]
+        named = [item for item in typed if set(classes) & set(item.names)]
+        named = named or [item for item in typed if stems & {_stem(name) for name in item.names}]
+        if named or not classes:
+            return self._only(named or self._of_type(model_type), wanted)
+        # A plugin that merely reuses a model_type must not get the original family's checkpoints.
+        original = _stem(model_type) in stems
+        chosen = self._only([] if original else self._of_type(model_type), wanted)
+        warn(f"no plugin knows {wanted}; going by model_type and running it as {chosen.names[0]}")
+        return chosen
+
+    def _of_type(self, model_type: str) -> list[Architecture]:
+        typed = [item for item in self._found if item.model_type == model_type]
+        return [item for item in typed if _is_namesake(item, model_type)] or typed
+
+    def _of_class(self, name: str) -> list[Architecture]:
+        own = [item for item in self._found if item.names[0].lower() == str(name).lower()]
+        return own or [item for item in self._found if name in item.names]
+
+    def _of_plugin(self, plugin: str) -> "Catalog":
+        """One plugin's architectures. Its distribution's name will do for its own."""
+        name = re.sub(r"^archzoo[-_]", "", str(plugin))
+        if name in self.failures:
+            raise ArchzooError(self._failure(name)) from self.failures[name]
+        found = [item for item in self._found if item.plugin in (plugin, name)]
+        if not found:
+            known = ", ".join(sorted({item.plugin for item in self._found})) or "none"
+            raise ArchzooError(f"no plugin is named {plugin!r}; installed plugins: {known}")
+        return Catalog(found, {})
+
+    def _failure(self, name: str) -> str:
+        error = self.failures[name]
+        return f"the plugin {name!r} failed to load: {type(error).__name__}: {error}"
+
+    def _only(self, candidates: Sequence[Architecture], wanted: str) -> Architecture:
+        candidates = list(dict.fromkeys(candidates))
+        if len(candidates) == 1:
+            return candidates[0]
+        if candidates:
+            rivals = " and ".join(f"{item.plugin!r} ({item.names[0]})" for item in candidates)
+            raise UnknownArchitecture(
+                f"the plugins {rivals} each claim {wanted}; choose one with plugin=NAME "
+                "(--plugin NAME on the command line)"
+            )
+        failures = "".join(f" Note that {self._failure(name)}." for name in self.failures)
+        raise UnknownArchitecture(
+            f"no architecture matches {wanted}. Installed: {', '.join(self) or 'none'}. "
+            "Install the plugin for this family with pip (`pip install ./plugins/NAME` in an "
+            f"archzoo checkout), or write one, starting from `archzoo new NAME`.{failures}"
+        )
+
+
+def _stem(name: str) -> str:
+    """A class name or `model_type` without its role, case and punctuation."""
+    return re.sub(r"[^a-z0-9]", "", _ROLE.sub("", name).lower())
+
+
+def _is_namesake(item: Architecture, model_type: str) -> bool:
+    """Whether this is the family that the `model_type` was named for, not a later reuse of it."""
+    return _stem(item.names[0]) == _stem(model_type.removesuffix("_text"))

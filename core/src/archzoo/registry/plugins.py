@@ -1,0 +1,131 @@
+"""Finding plugins: through entry points, or registered by a script."""
+
+import threading
+from dataclasses import replace
+from importlib.metadata import entry_points
+from types import SimpleNamespace
+
+import pluggy
+
+from archzoo.errors import ArchzooError
+from archzoo.registry.architecture import Architecture
+from archzoo.registry.catalog import Catalog
+
+PROJECT = "archzoo"
+hookimpl = pluggy.HookimplMarker(PROJECT)
+_hookspec = pluggy.HookspecMarker(PROJECT)
+
+
+class _Hooks:
+    @_hookspec
+    def archzoo_architectures(self) -> list[Architecture]:  # type: ignore[empty-body]
+        """The architectures that this plugin provides."""
+
+
+class _Plugins:
+    """The plugins of this process. It holds classes and maps, never a model."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.manager = pluggy.PluginManager(PROJECT)
+        self.manager.add_hookspecs(_Hooks)
+        self.provided: dict[str, list[Architecture]] = {}
+        self.failures: dict[str, BaseException] = {}
+        self.discovered = False
+
+    def discover(self) -> None:
+        if self.discovered:
+            return
+        self.discovered = True
+        try:
+            for point in sorted(entry_points(group=PROJECT), key=lambda point: point.name):
+                name = point.name
+                if name in self.provided or name in self.failures:
+                    name += f"@{point.dist.name if point.dist else point.module}"
+                try:
+                    self.add(point.load(), name)
+                except (Exception, SystemExit) as error:
+                    self.failures[name] = error
+        except BaseException:  # interrupted: start again next time
+            for name in list(self.provided):
+                self.remove(name)
+            self.failures.clear()
+            self.discovered = False
+            raise
+
+    def add(self, plugin: object, name: str) -> None:
+        """Ask this plugin alone, so that its failure is its own."""
+        if self.manager.is_registered(plugin):
+            raise ArchzooError(f"already registered as {self.manager.get_name(plugin)!r}")
+        others = self.manager.get_plugins()
+        try:
+            self.manager.register(plugin, name)
+            self.manager.check_pending()
+            answers = self.manager.subset_hook_caller("archzoo_architectures", others)()
+            if len(answers) != 1 or not isinstance(answers[0], list | tuple):
+                raise ArchzooError(
+                    "it needs a function archzoo_architectures(), marked with @archzoo.hookimpl, "
+                    "that returns a list of Architecture"
+                )
+            for item in answers[0]:
+                if not isinstance(item, Architecture):
+                    raise ArchzooError(f"archzoo_architectures() listed {item!r}")
+            self.provided[name] = [replace(item, plugin=name) for item in answers[0]]
+        except BaseException:
+            self.remove(name)
+            raise
+
+    def remove(self, name: str) -> None:
+        self.provided.pop(name, None)
+        if self.manager.has_plugin(name):
+            self.manager.unregister(name=name)
+
+
+_plugins = _Plugins()
+
+
+def architectures() -> Catalog:
+    """Every architecture there is: a mapping from `model_type`, with class names as aliases."""
+    with _plugins.lock:
+        _plugins.discover()
+        found = [item for items in _plugins.provided.values() for item in items]
+        return Catalog(found, dict(_plugins.failures))
+
+
+def register(plugin: object, name: str = "script") -> None:
+    """Add a plugin without installing it, in place of any of the same name.
+
+    `plugin` is a module with the `archzoo_architectures` hook, an `Architecture`, or a list of
+    them. Architectures registered under one name add up; one with the same class name is replaced.
+    """
+    with _plugins.lock:
+        _plugins.discover()
+        before, old = _plugins.provided.get(name, []), _plugins.manager.get_plugin(name)
+        if isinstance(plugin, Architecture | list | tuple):
+            new = [plugin] if isinstance(plugin, Architecture) else list(plugin)
+            names = {item.names[0] for item in new if isinstance(item, Architecture)}
+            items = [item for item in before if item.names[0] not in names] + new
+            plugin = _Holder(archzoo_architectures=hookimpl(lambda: items))
+        _plugins.remove(name)
+        try:
+            _plugins.add(plugin, name)
+        except (ArchzooError, pluggy.PluginValidationError) as error:
+            if old is not None:
+                _plugins.add(old, name)
+            raise ArchzooError(f"cannot register the plugin {name!r}: {error}") from error
+
+
+def unregister(name: str = "script") -> None:
+    """Forget a plugin. Models already loaded through it keep working."""
+    with _plugins.lock:
+        _plugins.discover()
+        if name not in _plugins.provided:
+            raise ArchzooError(f"no plugin is named {name!r}")
+        _plugins.remove(name)
+
+
+class _Holder(SimpleNamespace):
+    """A plugin made of one function. Pluggy needs it to be hashable."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__

@@ -1,0 +1,120 @@
+"""Where a checkpoint keeps each of a model's weights."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from archzoo.errors import ArchzooError
+
+_LIST = re.compile(r"\{([^{}]*,[^{}]*)\}")
+_PLACEHOLDER = re.compile(r"\{[ie]\}")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A checkpoint module whose layout is not simply [out, in].
+
+    Several of our modules mapped to one name are packed along its outputs, in the order given.
+    """
+
+    name: str
+    _: KW_ONLY
+    groups: int = 1
+    """The packed parts take turns this many times: once a head for [q k v][q k v]..."""
+    transposed: bool = False
+    """Matrices are stored [in, out]."""
+    flat: bool = False
+    """The stack of experts is folded into the first axis."""
+    weight: str = ".weight"
+    """What follows `name` in the weight's tensor name."""
+    bias: str = ".bias"
+    """What follows `name` in the bias's tensor name."""
+    transform: Callable[[Tensor], Tensor] | None = None
+    """Applied to the stored weight, in fp32, as it is loaded."""
+
+
+Source = str | Stored
+Sources = Source | Sequence[Source]
+
+
+class Entry(NamedTuple):
+    """Some of our modules, and the one stored module that holds them."""
+
+    ours: tuple[str, ...]
+    stored: Stored
+
+
+Rule = list[list[Entry]]
+"""Alternative ways in which a checkpoint may hold the same modules; the usual way first."""
+
+
+class WeightMap:
+    """Our module names on the left, the checkpoint's on the right.
+
+    `model` covers what lies outside the blocks, and `block` each block, relative to `blocks`
+    (where `{i}` is its number). On the left, `{a,b}` lists modules. On the right, `{}` repeats the
+    listed word, `{x,y}` gives one of its own for each, and neither means that they are packed in
+    one tensor. `{e}` is an expert's number; without it experts are stacked. A list on the right
+    gives alternatives. Modules that a config leaves out are skipped.
+
+    Stored tensors that match a pattern in `ignore` (`*` for anything) are left unread.
+    """
+
+    def __init__(
+        self,
+        model: Mapping[str, Sources],
+        *,
+        blocks: str,
+        block: Mapping[str, Sources],
+        ignore: Sequence[str] = (),
+    ) -> None:
+        if "{i}" not in blocks:
+            raise ArchzooError(f"weight map: blocks={blocks!r} needs {{i}} for the block's number")
+        self.model = dict(model)
+        self.blocks = blocks
+        self.block = dict(block)
+        self.ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+        self._model_rules = [_rule(ours, theirs) for ours, theirs in self.model.items()]
+        self._block_rules = [_rule(ours, theirs) for ours, theirs in self.block.items()]
+
+    def _rules(self, blocks: int) -> Iterator[Rule]:
+        yield from self._model_rules
+        for i in range(blocks):
+            for rule in self._block_rules:
+                yield [[self._in_block(entry, i) for entry in way] for way in rule]
+
+    def _in_block(self, entry: Entry, i: int) -> Entry:
+        name = f"{self.blocks}.{entry.stored.name}".rstrip(".").replace("{i}", str(i))
+        ours = tuple(f"blocks.{i}.{module}".rstrip(".") for module in entry.ours)
+        return Entry(ours, replace(entry.stored, name=name))
+
+
+def _rule(ours: str, theirs: Sources) -> Rule:
+    modules, words = _expand(ours)
+    sources = [theirs] if isinstance(theirs, str | Stored) else list(theirs)
+    if not sources or any(brace in name for name in modules for brace in "{}"):
+        raise ArchzooError(f"weight map: cannot read the entry for {ours!r}")
+    rule = []
+    for source in sources:
+        stored = Stored(source) if isinstance(source, str) else source
+        names, _ = _expand(stored.name)
+        if "{}" in stored.name and words:
+            names = [stored.name.replace("{}", word) for word in words]
+        bare = _PLACEHOLDER.sub("", "".join(names))
+        if len(names) not in (1, len(modules)) or "{" in bare or "}" in bare or stored.groups < 1:
+            raise ArchzooError(f"weight map: {stored.name!r} does not fit {ours!r}")
+        parts = [tuple(modules)] if len(names) == 1 else [(module,) for module in modules]
+        rule.append([Entry(p, replace(stored, name=n)) for p, n in zip(parts, names, strict=True)])
+    return rule
+
+
+def _expand(pattern: str) -> tuple[list[str], list[str]]:
+    """The names that a pattern's `{a,b}` stands for, and the listed words."""
+    match = _LIST.search(pattern)
+    if match is None:
+        return [pattern], []
+    words = [word.strip() for word in match[1].split(",")]
+    return [pattern[: match.start()] + word + pattern[match.end() :] for word in words], words

@@ -1,0 +1,9 @@
+"""The EXAONE families."""
+
+from archzoo import Architecture, hookimpl
+from archzoo_exaone.exaone3 import EXAONE3
+
+
+@hookimpl
+def archzoo_architectures() -> list[Architecture]:
+    return [EXAONE3]

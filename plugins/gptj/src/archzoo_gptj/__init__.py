@@ -1,0 +1,10 @@
+"""GPT-J and GPT-NeoX."""
+
+from archzoo import Architecture, hookimpl
+from archzoo_gptj.gpt_neox import GPT_NEOX
+from archzoo_gptj.gptj import GPTJ
+
+
+@hookimpl
+def archzoo_architectures() -> list[Architecture]:
+    return [GPT_NEOX, GPTJ]

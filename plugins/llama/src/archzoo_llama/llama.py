@@ -1,0 +1,84 @@
+"""Llama: pre-norm blocks of rotary attention and a gated MLP."""
+
+from archzoo import Architecture, CausalLM, Config, Module, Stream, WeightMap
+from archzoo.layers import Attention, Embedding, GatedMLP, Head, RMSNorm, RopeSpec, Rotary
+
+
+class LlamaConfig(Config):
+    vocab_size: int = 32000
+    hidden_size: int = 4096
+    intermediate_size: int = 11008
+    num_hidden_layers: int = 32
+    num_attention_heads: int = 32
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    hidden_act: str = "silu"
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    rope: RopeSpec
+
+
+class LlamaBlock(Module):
+    def __init__(self, c: LlamaConfig) -> None:
+        super().__init__()
+        self.attn_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
+        self.attn = Attention(
+            c.hidden_size,
+            c.num_attention_heads,
+            kv_heads=c.num_key_value_heads,
+            head_dim=c.head_dim,
+            bias=c.attention_bias,
+            rotary=Rotary(c.rope),
+        )
+        self.mlp_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
+        self.mlp = GatedMLP(c.hidden_size, c.intermediate_size, act=c.hidden_act, bias=c.mlp_bias)
+
+    def forward(self, h: Stream) -> Stream:
+        h = h + self.attn(self.attn_norm(h))
+        return h + self.mlp(self.mlp_norm(h))
+
+
+class LlamaForCausalLM(CausalLM):
+    def __init__(self, c: LlamaConfig) -> None:
+        super().__init__(
+            embed=Embedding(c.vocab_size, c.hidden_size),
+            blocks=[LlamaBlock(c) for _ in range(c.num_hidden_layers)],
+            norm=RMSNorm(c.hidden_size, c.rms_norm_eps),
+            head=Head(c.hidden_size, c.vocab_size, tied=c.tie_word_embeddings),
+        )
+
+
+WEIGHTS = WeightMap(
+    {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"},
+    blocks="model.layers.{i}",
+    block={
+        "attn_norm": "input_layernorm",
+        "attn.{q,k,v,o}": "self_attn.{}_proj",
+        "mlp_norm": "post_attention_layernorm",
+        "mlp.{gate,up,down}": "mlp.{}_proj",
+    },
+)
+
+TINY = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rope_theta": 100.0,
+}
+
+LLAMA = Architecture(
+    entry_class=LlamaForCausalLM,
+    config=LlamaConfig,
+    weights=WEIGHTS,
+    model_type="llama",
+    examples=[
+        TINY,
+        TINY | {"head_dim": 24, "attention_bias": True, "mlp_bias": True},
+        TINY | {"tie_word_embeddings": True, "rope_scaling": {"type": "linear", "factor": 4.0}},
+    ],
+)

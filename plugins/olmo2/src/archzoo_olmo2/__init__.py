@@ -1,0 +1,9 @@
+"""The dense OLMo families."""
+
+from archzoo import Architecture, hookimpl
+from archzoo_olmo2.olmo2 import OLMO2
+
+
+@hookimpl
+def archzoo_architectures() -> list[Architecture]:
+    return [OLMO2]
