@@ -77,6 +77,10 @@ class Text:
             raise ArchzooError(f"{purpose} needs a tokenizer (token ids do not): {self._absence}")
         return self.tokenizer
 
+    def require_template(self) -> None:
+        if not self.require("chat").chat_template:
+            raise ArchzooError(f"{self._source.name} has no chat template; use generate instead")
+
     def encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
         tokenizer = self.require("a text prompt")
         for text in texts:
@@ -103,8 +107,8 @@ class Text:
         """A conversation through the chat template, ready for the assistant's turn."""
         tokenizer = self.require("chat")
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-        if not tokenizer.chat_template and "chat_template" not in options:
-            raise ArchzooError(f"{self._source.name} has no chat template; use generate instead")
+        if "chat_template" not in options:
+            self.require_template()
         try:
             text: str = tokenizer.apply_chat_template(list(conversation), tokenize=False, **options)
         except Exception as error:

@@ -1,0 +1,35 @@
+"""Arguments that several commands share, as annotations: `device: options.Device = "auto"`."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+
+def _option(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, show_default=False)
+
+
+Source = Annotated[str, Argument(metavar="MODEL", help="A folder, a safetensors file or a hub id.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+
+Revision = Annotated[str | None, _option("REV", "A branch, tag or commit on the Hub.")]
+Subfolder = Annotated[str | None, _option("DIR", "Where the checkpoint lies inside MODEL.")]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Let the checkpoint's own tokenizer code run.")
+]
+Plugin = Annotated[str | None, _option("NAME", "The plugin to use where several claim the model.")]
+
+Device = Annotated[str, _option("NAME", "auto, cpu, cuda or cuda:N.")]
+Dtype = Annotated[str, _option("NAME", "auto, float32, bfloat16 or float16.")]
+Backend = Annotated[str, _option("NAME", "auto, triton, flashinfer or torch.")]
+MaxLength = Annotated[int | None, _option("N", "The longest sequence, in tokens.")]
+CacheTokens = Annotated[int | None, _option("N", "The size of the key-value cache, in tokens.")]
+MaxBatchTokens = Annotated[int | None, _option("N", "The most tokens in one step.")]
+
+MaxNewTokens = Annotated[int, Option(metavar="N", help="The most tokens to generate.")]
+Temperature = Annotated[float | None, _option("T", "0 is greedy.")]
+TopK = Annotated[int | None, _option("K", "Sample among the K likeliest tokens.")]
+TopP = Annotated[float | None, _option("P", "Sample among the likeliest tokens that add up to P.")]
+MinP = Annotated[float | None, _option("P", "Drop tokens under P times the likeliest's chance.")]
+RepetitionPenalty = Annotated[float | None, _option("R", "Above 1 discourages repeated tokens.")]
+Seed = Annotated[int | None, _option("N", "Makes sampling repeatable.")]
