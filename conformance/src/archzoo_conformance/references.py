@@ -108,6 +108,6 @@ class KnownFault:
     when: Callable[[Mapping[str, Any]], object]
     """Whether that config meets the fault."""
     versions: str = ""
-    """The faulty versions, such as ">=5,<5.30": of transformers, or for a `Plain` of its package."""
+    """The faulty versions, as ">=5,<5.30": of transformers, or for a `Plain` of its package."""
     mend: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
     """A config with which the reference computes the right thing."""

@@ -1,0 +1,202 @@
+"""Checking a user's own checkpoint."""
+
+import os
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import archzoo
+from archzoo import ArchzooError, Model
+from archzoo_conformance import internals, measure, probe
+from archzoo_conformance.comparison import compare
+from archzoo_conformance.drives import Drive, Tokens
+from archzoo_conformance.errors import Skip, one_line
+from archzoo_conformance.oracles import opening
+from archzoo_conformance.oracles.base import Oracle
+from archzoo_conformance.results import Curve, Result, Subject, Verdict
+
+TOKENS = 128
+_DECODED = 32
+_DECODED_BY_BLOCK = 16
+"""Fewer, since each step reads the whole checkpoint again."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    model: str
+    reference: str | None = None
+    revision: str | None = None
+    subfolder: str | None = None
+    plugin: str | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+    backend: str = "auto"
+    text: str | None = None
+    tokens: int | None = None
+    max_kl: float | None = None
+    by_block: bool = False
+    trust_remote_code: bool = False
+    seed: int = 0
+    trace: bool = False
+    """Go through the blocks even if the logits are right, for the plots."""
+
+
+def check(
+    options: Options, progress: Callable[[int, int, str], None]
+) -> tuple[Subject, dict[str, Any]]:
+    """The results, and the settings that "auto" and the defaults came to."""
+    with ExitStack() as stack:
+        progress(0, 3, "loading")
+        run = _Run(options, stack)
+        subject = Subject(name=options.model, plugin=run.plan.architecture.plugin)
+        for done, (name, step) in enumerate(run.steps()):
+            progress(min(done + 1, 2), 3, name)
+            try:
+                result = step()
+            except Skip as skip:
+                result = Result(status="skipped", reason=str(skip))
+            labels = {"check": name, "backend": run.model.backend, "dtype": run.dtype}
+            subject.results.append(result.model_copy(update=labels))
+        settings = {"device": str(run.model.device), "backend": run.model.backend}
+        settings |= {"dtype": run.dtype, "tokens": str(len(run.ids))}
+        return subject, settings | ({"loading": "block by block"} if run.by_block else {})
+
+
+class _Run:
+    def __init__(self, options: Options, stack: ExitStack) -> None:
+        self.options, self._stack = options, stack
+        self._device = internals.parse_device(options.device)
+        self._dtype = internals.parse_dtype(options.dtype)
+        internals.select_backend(options.backend, self._device)
+        where: dict[str, Any] = {"revision": options.revision, "subfolder": options.subfolder}
+        self.source = internals.Source(options.model, **where)
+        self.other = None if options.reference is None else internals.Source(options.reference)
+        self.plan = internals.Blueprint.read(self.source, options.plugin)
+        self.ids = self._ids()
+        self.tensors = stack.enter_context(internals.stored_tensors(self.source))
+        self.by_block = options.by_block or not self._fits()
+        self.model = stack.enter_context(self._load(where))
+        self.dtype = str(self.model.dtype).removeprefix("torch.")
+
+    def steps(self) -> Iterator[tuple[str, Callable[[], Result]]]:
+        """A lossy copy is judged by its own weights; how far it lies from its original is apart."""
+        lossy = self.other is not None and self.options.max_kl is not None
+        oracle, narrowed = self._oracle(self.source if lossy else self.other or self.source)
+        decoded = _DECODED_BY_BLOCK if self.by_block else _DECODED
+        prefill = Drive([[Tokens(self.ids)]])
+        decode = Drive([[Tokens(self.ids, max(1, len(self.ids) - decoded))]])
+        yield "prefill", partial(compare, self.model, oracle, prefill, self.options.trace or None)
+        yield "decode", partial(compare, self.model, oracle, decode)
+        if self.other is not None and (lossy or narrowed):
+            del oracle
+            yield "distance", partial(self._distance, self._oracle(self.other, exact=True)[0])
+
+    def _distance(self, original: Oracle) -> Result:
+        (ours,), expected = self.model.logits([self.ids]), original.logits(Tokens(self.ids))
+        if ours.shape != expected.shape:
+            raise ArchzooError(f"{self.options.reference} has another vocabulary than the model")
+        found, bound = measure.measures(ours.cpu(), expected), self.options.max_kl
+        curve = Curve(ours=measure.points(measure.relative_errors(ours.cpu(), expected)))
+        result = Result(
+            status="skipped", reference=original.name, measures=found, by_position=curve
+        )
+        if bound is None:
+            result.reason = "the distance from the original is only reported; --max-kl bounds it"
+        else:
+            result.verdict = Verdict(measure="kl", value=found.kl, bound=bound)
+            result.status = "passed" if result.verdict.holds else "failed"
+        return result
+
+    def _ids(self) -> tuple[int, ...]:
+        options, plan = self.options, self.plan
+        limits = plan.config.max_position_embeddings, internals.position_limit(plan)
+        limit = min(limit for limit in limits if limit is not None) - 1
+        if options.text is None:
+            vocabulary = range(plan.module.embed.weight.shape[0])
+            count = options.tokens or min(TOKENS, limit)
+            ids = random.Random(options.seed).choices(vocabulary, k=min(count, limit + 1))
+        else:
+            text = internals.Text(self.source, plan.raw, options.trust_remote_code)
+            ids = text.encode([options.text], True)[0][: options.tokens]
+            count = len(ids)
+        if not 2 <= count <= limit:
+            raise ArchzooError(f"{count} tokens cannot be checked; this model takes 2 to {limit}")
+        return tuple(ids)
+
+    def _fits(self) -> bool:
+        """Whether there is room for the model, and for the reference in two dtypes at once."""
+        count = sum(tensor.numel() for tensor in self.tensors.values())
+        if self._device.type == "cuda":
+            size = (self._dtype or self.plan.stated_dtype or torch.float32).itemsize
+            if 1.2 * count * size > torch.cuda.mem_get_info(self._device)[0]:
+                return False
+        return count * (4 + 4 + 8) < _memory() / 2
+
+    def _load(self, where: Mapping[str, Any]) -> AbstractContextManager[Model]:
+        options, room = self.options, len(self.ids) + 1
+        sizes = {"max_length": room, "cache_tokens": 2 * room + 128, "max_batch_tokens": None}
+        dtype = self._dtype or (torch.float32 if self._device.type == "cpu" else None)
+        if self.by_block:
+            dtype = dtype or self.plan.stated_dtype or _commonest(self.tensors)
+            return probe.load_by_block(
+                self.source, self.plan, self._device, dtype, options.backend, sizes
+            )
+        chosen = {"plugin": self.plan.architecture, "backend": options.backend}
+        return archzoo.load(
+            options.model, self._device, dtype or "auto", **where, **chosen, **sizes
+        )
+
+    def _oracle(self, source: internals.Source, exact: bool = False) -> tuple[Oracle, bool]:
+        """The reference for a checkpoint, and whether its weights were rounded to the model's."""
+        raw, own = source.config(), source is self.source
+        tensors = (
+            self.tensors if own else self._stack.enter_context(internals.stored_tensors(source))
+        )
+        stored = _commonest(self.tensors)
+        narrowed = not exact and stored.itemsize == 2 and _commonest(tensors) != stored
+        if narrowed:
+            tensors = {k: v.to(stored) if v.is_floating_point() else v for k, v in tensors.items()}
+        has_code = "AutoModelForCausalLM" in (raw.get("auto_map") or {})
+        try:
+            if has_code and self.options.trust_remote_code:
+                source.fetch(["*.py"])
+                oracle = opening.own_code(str(source.folder), stored if narrowed else None)
+            else:
+                architecture = self.plan.architecture if own else internals.claimant(raw, self.plan)
+                oracle = opening.Reference(architecture, raw, tensors).open(tensors, self.by_block)
+            oracle.logits(Tokens(self.ids))
+        except Exception as error:
+            offer = has_code and not self.options.trust_remote_code
+            remedy = "; --trust-remote-code runs the checkpoint's own code" if offer else ""
+            raise ArchzooError(
+                f"there is no reference to check {source.name} against: {one_line(error)}{remedy}"
+            ) from error
+        if not own:
+            rounding = f", rounded to {stored}".replace("torch.", "") if narrowed else ""
+            oracle.name += f" with the weights of {source.name}{rounding}"
+        return oracle, narrowed
+
+
+def _commonest(tensors: Mapping[str, Tensor]) -> torch.dtype:
+    """The dtype of most weights."""
+    counts: Counter[torch.dtype] = Counter()
+    for tensor in tensors.values():
+        counts[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
+    return counts.most_common(1)[0][0]
+
+
+def _memory() -> int:
+    """The machine's memory in bytes, or a container's share of it."""
+    total = 16 << 30  # where the system does not say
+    with suppress(AttributeError, OSError, ValueError):
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total

@@ -1,0 +1,117 @@
+"""A config means to the plugin what it means to the reference: keys absent, changed or respelt."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from archzoo import ArchzooError
+from archzoo_conformance import internals
+from archzoo_conformance.checks import edits, variants
+from archzoo_conformance.errors import Skip
+from archzoo_conformance.results import Result
+from archzoo_conformance.tiny import MAX_PARAMETERS, Tiny
+
+Examples = Sequence[tuple[str, Tiny]]
+
+
+def defaults(examples: Examples) -> variants.Cases:
+    """Each key but the sizes is deleted in turn, from the first example that has it."""
+    seen = set()
+    for label, tiny in examples:
+        for key, value in edits.leaves(tiny.config):
+            config = edits.edited(tiny.config, {key: edits.DELETED})
+            if key not in seen and not (type(value) is int and _is_size(tiny, config)):
+                yield f"{label} without {key}", partial(variants.compare, tiny, config)
+            seen.add(key)
+    label, tiny = examples[0]
+    if tiny.native is not None:
+        yield "defaults as transformers declares them", partial(_declared_defaults, tiny)
+
+
+def keys(examples: Examples) -> variants.Cases:
+    """Each switch, constant and activation is changed in turn, even if the plugin ignores it."""
+    tried: dict[str, tuple[str, Tiny, Any]] = {}
+    for label, tiny in reversed(examples):
+        stated = dict(edits.leaves(tiny.config))
+        for key, values in edits.alternatives(tiny).items():
+            if key in stated or key not in tried:
+                tried[key] = label, tiny, values[0]
+    for key, (label, tiny, value) in tried.items():
+        config = edits.edited(tiny.config, {key: value})
+        yield f"{label} with {key}={json.dumps(value)}", partial(variants.compare, tiny, config)
+
+
+def spellings(examples: Examples) -> variants.Cases:
+    """Each example as transformers saves it today, and with the rotary keys of version 4."""
+    if all(tiny.native is None for _, tiny in examples):
+        yield "", _no_spellings
+    for label, tiny in examples:
+        if tiny.native is None:
+            continue
+        saved = json.loads(tiny.native.to_json_string())
+        yield f"{label} as transformers saves it", partial(_respelt, tiny, saved)
+        rope = tiny.config.get("rope_parameters")
+        if isinstance(rope, Mapping) and "rope_theta" in rope:
+            old = _old_rotary(tiny.config, dict(rope))
+            yield f"{label} with the old rotary keys", partial(variants.compare, tiny, old)
+
+
+def _respelt(tiny: Tiny, saved: Mapping[str, Any]) -> Result:
+    """The same model as an example, so the plugin may not refuse it."""
+    internals.blueprint(tiny.architecture, tiny.raw | dict(saved))
+    return variants.compare(tiny, saved)
+
+
+def _no_spellings() -> Result:
+    raise Skip("transformers has no config class for this family, so it has no newer spelling")
+
+
+def _old_rotary(config: Mapping[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
+    old = {key: value for key, value in config.items() if key != "rope_parameters"}
+    old |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    kind = rope.pop("rope_type", "default")
+    return old | {"rope_scaling": None if kind == "default" else {"type": kind, **rope}}
+
+
+def _is_size(tiny: Tiny, config: Mapping[str, Any]) -> bool:
+    """Whether going back to a default leaves the model several times larger, or impossible."""
+    try:
+        plan = internals.blueprint(tiny.architecture, config)
+    except ArchzooError:
+        return True
+    before, after = (sum(p.numel() for p in x.module.parameters()) for x in (tiny.plan, plan))
+    return after > min(2 * before, MAX_PARAMETERS)
+
+
+def _declared_defaults(tiny: Tiny) -> Result:
+    """Stating transformers' default must change nothing in the model's structure.
+
+    This finds what no short sequence can show, such as a window of 4096 or the default sizes.
+    """
+    wrong, spelt = [], internals.spellings(tiny.architecture)
+    for name, field in edits.reference_fields(tiny).items():
+        if field.default is dataclasses.MISSING or field.default is None:
+            continue
+        names = next((names for names in spelt.values() if name in names), [])
+        absent = edits.edited(tiny.raw, dict.fromkeys({*names} & {*tiny.raw}, edits.DELETED))
+        if names and not _same_model(tiny, absent, absent | {name: field.default}):
+            wrong.append(f"{name}={field.default!r}")
+    reason = f"the plugin's defaults differ from the reference's {', '.join(wrong)}"
+    return Result(
+        status="failed" if wrong else "passed",
+        reason=reason if wrong else None,
+        reference=tiny.oracle.name,
+    )
+
+
+def _same_model(tiny: Tiny, *configs: Mapping[str, Any]) -> bool:
+    try:
+        first, second = (internals.parse(tiny.architecture, config) for config in configs)
+        if first == second:
+            return True
+        plans = [internals.blueprint(tiny.architecture, config) for config in configs]
+    except ArchzooError:
+        return True  # a refusal is no misreading
+    return len({(repr(p.module), p.config.max_position_embeddings) for p in plans}) == 1

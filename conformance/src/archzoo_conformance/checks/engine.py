@@ -1,0 +1,99 @@
+"""Every way in which the engine can cut, batch and reuse a sequence must give the same logits."""
+
+from collections.abc import Callable
+
+import torch
+
+from archzoo_conformance import internals, measure
+from archzoo_conformance.comparison import Target
+from archzoo_conformance.drives import Drive, Tokens
+from archzoo_conformance.results import Result, Verdict
+from archzoo_conformance.tiny import Tiny
+
+_PAGES = 3
+_GREEDY_TOKENS = 16
+
+
+class _Cutter:
+    """Sequences that fit one model. Those of one label share their first tokens."""
+
+    def __init__(self, tiny: Tiny, page: int, check: str) -> None:
+        self._tiny, self._check = tiny, check
+        self.page, self.span = page, tiny.room(_PAGES * page)
+
+    def __call__(self, label: object, length: int, decoded: int | None = None) -> Tokens:
+        length = min(length, self.span)
+        ids = self._tiny.tokens((self._check, label), length)
+        return Tokens(ids, None if decoded is None else max(1, length - decoded))
+
+
+def _prefill(cut: _Cutter) -> Drive:
+    return Drive([[cut(0, cut.span)]])
+
+
+def _decode(cut: _Cutter) -> Drive:
+    """One request alone, so that every step has one row."""
+    return Drive([[cut(0, cut.span, cut.span - 2)]])
+
+
+def _chunked(cut: _Cutter) -> Drive:
+    """Chunks divide no page, and later ones share their steps with a decoding request."""
+    mixed = [cut(1, 12, 9), cut(2, 2 * cut.page + 3, 2)]
+    return Drive([[cut(0, cut.span)], mixed], max_batch_tokens=cut.page // 2 - 3)
+
+
+def _ragged(cut: _Cutter) -> Drive:
+    """Batches of sizes that need padding. The last outgrows the cache, which preempts a request."""
+    page = cut.page
+    whole = [cut(i, length) for i, length in enumerate([1, page + 1, 2 * page - 1, 7, page])]
+    decoded = [cut(5, 2 * page + 4, 7), cut(6, 11, 10), cut(7, page + 3, 5)]
+    return Drive([whole, decoded], cache_tokens=6 * page - page * (cut.span > 2 * page))
+
+
+def _prefix(cut: _Cutter) -> Drive:
+    """Prompts that end just before, on and after the edge of a page that is in the cache."""
+    page = cut.page
+    ends = page - 1, page, page + 1, page + 5, 2 * page, 2 * page + 1
+    fork = cut(0, page).ids + cut(1, cut.span).ids[page : 2 * page + 5]
+    # The same tokens in the second page, after another first one, must not be a hit.
+    graft = cut(2, page).ids + cut(0, 2 * page + 5).ids[page:]
+    others = [Tokens(ids, max(1, len(ids) - 3)) for ids in (fork, graft)]
+    return Drive([[cut(0, 2 * page + 4, 3)], [cut(0, end + 3, 3) for end in ends], others])
+
+
+_DRIVES: dict[str, Callable[[_Cutter], Drive]] = {
+    "prefill": _prefill,
+    "decode": _decode,
+    "chunked": _chunked,
+    "ragged": _ragged,
+    "prefix": _prefix,
+}
+
+
+def run(check: str, tiny: Tiny, target: Target) -> Result:
+    cut = _Cutter(tiny, internals.page_size(tiny.load(target)), check)
+    if check == "greedy":
+        return _greedy(tiny, target, cut)
+    return tiny.compare(target, _DRIVES[check](cut))
+
+
+def _greedy(tiny: Tiny, target: Target, cut: _Cutter) -> Result:
+    """With nothing forced, tokens go from step to step on the device, past the host.
+
+    Near ties may fall either way, so a token counts by how far it is from the reference's best.
+    """
+    prompt = cut(0, cut.page + _GREEDY_TOKENS // 2, _GREEDY_TOKENS - 1)
+    start, count = prompt.ids[: prompt.prompt], len(prompt.ids) - prompt.first
+    new = tiny.load(target).generate([start], count, ignore_eos=True)[0].token_ids
+    tokens = Tokens((*start, *new[:-1]), len(start))
+    expected = tiny.oracle.logits(tokens)
+    regrets = expected.amax(-1) - expected[range(len(new)), new]
+    if target.dtype == torch.float32:
+        verdict = Verdict(measure="max_regret", value=regrets.max(), bound=2 * measure.FP32_BOUND)
+    else:
+        own = measure.rounded(tiny.oracle, [tokens], target.dtype)
+        gap = measure.largest_errors(own, expected).median().item()
+        bound = 2 * measure.HALF_FACTOR * gap
+        verdict = Verdict(measure="median_regret", value=regrets.median(), bound=bound)
+    status = "passed" if verdict.holds else "failed"
+    return Result(status=status, verdict=verdict, reference=tiny.oracle.name)

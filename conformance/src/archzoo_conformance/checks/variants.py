@@ -1,0 +1,53 @@
+"""Checkpoints that differ a little from an example."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+
+from archzoo import ArchzooError
+from archzoo_conformance.comparison import PLAIN, Target
+from archzoo_conformance.drives import Drive, Tokens
+from archzoo_conformance.errors import Mismatch, Skip, one_line
+from archzoo_conformance.results import Result
+from archzoo_conformance.tiny import Refused, Tiny
+
+Cases = Iterator[tuple[str, Callable[[], Result]]]
+"""A check's cases: a label, and how to run it."""
+LENGTH = 48
+
+
+def one_prefill(tiny: Tiny) -> Drive:
+    return Drive([[Tokens(tiny.tokens("variant", tiny.room(LENGTH)))]])
+
+
+def compare(
+    base: Tiny,
+    config: Mapping[str, Any],
+    tensors: Mapping[str, Tensor] | None = None,
+    *,
+    target: Target = PLAIN,
+    make_drive: Callable[[Tiny], Drive] = one_prefill,
+    trace: bool | None = None,
+) -> Result:
+    """Either side may decline a variant, which is then skipped. Neither may misread it."""
+    with ExitStack() as stack:
+        try:
+            tiny = stack.enter_context(Tiny(base.architecture, config, base.seed, tensors))
+            drive = make_drive(tiny)
+            for tokens in drive.sequences:
+                if not tiny.oracle.logits(tokens).amax(-1).isfinite().all():
+                    raise Skip("the reference's logits are not finite")
+        except Refused as error:
+            raise Skip(str(error)) from error
+        except (Skip, Mismatch, ArchzooError):
+            raise
+        except Exception as error:
+            raise Skip(f"the reference cannot run the config: {one_line(error)}") from error
+        try:
+            result = tiny.compare(target, drive, trace)
+        except ArchzooError as error:
+            result = Result(status="failed", reason=str(error), reference=tiny.oracle.name)
+    result.config = tiny.config if result.status == "failed" else None
+    return result

@@ -1,0 +1,64 @@
+"""The weight map in both directions, and in each of its layouts."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from archzoo.errors import some
+from archzoo_conformance import internals
+from archzoo_conformance.checks import variants
+from archzoo_conformance.comparison import PLAIN
+from archzoo_conformance.errors import Missing, Skip
+from archzoo_conformance.oracles import library
+from archzoo_conformance.oracles.hosted import HostedOracle
+from archzoo_conformance.results import Result
+from archzoo_conformance.tiny import Tiny
+
+
+def cases(examples: Sequence[tuple[str, Tiny]]) -> variants.Cases:
+    seen = set()
+    for label, tiny in examples:
+        yield f"{label}, loaded and exported", partial(_round_trip, tiny)
+        roles = internals.roles(tiny.plan)
+        if (names := frozenset(roles)) in seen:
+            continue
+        seen.add(names)
+        for way in range(1, max(len(ways) for ways in internals.rules(tiny.plan))):
+            yield f"{label}, layout {way + 1} of the map", partial(_other_layout, tiny, way)
+        if tiny.native is not None and isinstance(oracle := tiny.oracle, HostedOracle):
+            tensors = library.saved(oracle.model, original_format=False)
+            if tensors.keys() != tiny.tensors.keys():
+                yield f"{label}, as transformers holds it", partial(_in_memory, tiny, tensors)
+
+
+def _round_trip(tiny: Tiny) -> Result:
+    """What comes back out is what went in, to the bit; a `transform` cannot be undone."""
+    model, changed = tiny.load(PLAIN), internals.transformed(tiny.plan)
+    unmatched = set(tiny.tensors)
+    for way in range(max(len(ways) for ways in internals.rules(tiny.plan))):
+        for name, tensor in internals.exported(model, way).items():
+            stored = tiny.tensors.get(name)
+            if name in changed or (stored is not None and torch.equal(tensor, stored.float())):
+                unmatched.discard(name)
+    if unmatched:
+        reason = f"these tensors do not come back as stored: {some(sorted(unmatched))}"
+        return Result(status="failed", reason=reason, reference=tiny.oracle.name)
+    return Result(status="passed", reference=tiny.oracle.name)
+
+
+def _other_layout(tiny: Tiny, way: int) -> Result:
+    exported = internals.exported(tiny.load(PLAIN), way)
+    try:
+        return variants.compare(tiny, tiny.config, {k: v.bfloat16() for k, v in exported.items()})
+    except Missing as error:
+        raise Skip(f"the reference does not read this layout: {error}") from error
+
+
+def _in_memory(tiny: Tiny, tensors: Mapping[str, Tensor]) -> Result:
+    """The names of `state_dict()`, which some trainers save."""
+    known = {b.name for ways in internals.rules(tiny.plan) for way in ways for b in way}
+    if unknown := sorted(tensors.keys() - known):
+        raise Skip(f"the weight map has no layout with {some(unknown, 2)}")
+    return variants.compare(tiny, tiny.config, tensors)

@@ -1,0 +1,66 @@
+"""One drive of one model against its reference."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from archzoo import ArchzooError, Model
+from archzoo_conformance import measure
+from archzoo_conformance.drives import Drive
+from archzoo_conformance.errors import Skip, one_line
+from archzoo_conformance.localise import localise
+from archzoo_conformance.oracles.base import Oracle
+from archzoo_conformance.results import Result
+
+
+class Target(NamedTuple):
+    """Where and how a model runs."""
+
+    device: torch.device
+    backend: str
+    dtype: torch.dtype
+
+    def labels(self) -> dict[str, str]:
+        return {"backend": self.backend, "dtype": str(self.dtype).removeprefix("torch.")}
+
+
+PLAIN = Target(torch.device("cpu"), "torch", torch.float32)
+
+
+def compare(model: Model, oracle: Oracle, drive: Drive, trace: bool | None = None) -> Result:
+    """`trace` says whether to go through the blocks; by default only a failure does."""
+    result = Result(status="failed", reference=oracle.name, notes=list(oracle.notes))
+    try:
+        logits = drive.run(model)
+    except ArchzooError as error:
+        result.reason = one_line(error)
+    else:
+        wanted = oracle.logits(drive.sequences[0]).shape[-1]
+        if (found := logits[0].shape[-1]) != wanted:
+            result.reason = f"the model has {found} logits a token, and the reference {wanted}"
+            return result
+        judged = measure.judge(logits, oracle, drive.sequences, model.dtype)
+        result.measures, result.verdict, result.by_position = judged
+        result.status = "passed" if result.verdict.holds else "failed"
+    if result.status == "failed" if trace is None else trace:
+        try:
+            divergence, result.by_block = localise(model, oracle, drive)
+        except Exception as error:  # the verdict stands, whatever a faulty model does to the trace
+            result.notes.append(f"the blocks could not be traced: {one_line(error)}")
+        else:
+            if result.status == "failed":
+                result.first_divergence = divergence
+                if divergence is None:
+                    result.notes.append("no block is wrong by itself on the reference's input")
+    return result
+
+
+def outcome(run: Callable[[], Result]) -> Result:
+    """A plugin and its reference are foreign code: whatever they raise is a finding."""
+    try:
+        return run()
+    except Skip as skip:
+        return Result(status="skipped", reason=str(skip))
+    except Exception as error:
+        return Result(status="failed", reason=one_line(error))

@@ -1,0 +1,146 @@
+"""What the suite needs of core beyond its public names. `probe` has the rest."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from archzoo import Architecture, ArchzooError, Config, Model
+from archzoo.checkpoint.bindings import Binding, Ways, bind, export
+from archzoo.checkpoint.source import Source
+from archzoo.checkpoint.tensors import open_tensors
+from archzoo.kernels.selection import NAMES as BACKENDS
+from archzoo.kernels.selection import obstacle, select_backend
+from archzoo.layers import Embedding, Head
+from archzoo.layers.linear import Linear
+from archzoo.layers.norm import Norm
+from archzoo.model.loading import Blueprint, parse_device, parse_dtype
+from archzoo.model.text import Text
+from archzoo.registry.config import _paths
+from archzoo.registry.plugins import architectures
+
+__all__ = [
+    "BACKENDS",
+    "Blueprint",
+    "Source",
+    "Text",
+    "obstacle",
+    "parse_device",
+    "parse_dtype",
+    "select_backend",
+]
+
+
+class Role(NamedTuple):
+    """What a plugin takes a stored tensor for."""
+
+    shape: tuple[int, ...]
+    kind: str
+    """embedding, matrix, gain, bias or other."""
+    slots: tuple[str, ...]
+    gain: float = 1.0
+    """What the model multiplies it by: a scale, or a matrix's root of its fan-in."""
+    offset: float = 0.0
+
+
+def installed(plugin: str | None) -> tuple[dict[str, Architecture], dict[str, str]]:
+    """Architectures by name, of one plugin or of all, and why each broken plugin is broken."""
+    catalog = architectures() if plugin is None else architectures()._of_plugin(plugin)
+    return dict(catalog), {name: catalog._failure(name) for name in catalog.failures}
+
+
+def claimant(raw: Mapping[str, Any], beside: Blueprint) -> Architecture | None:
+    """The architecture of a second checkpoint. It needs none if transformers has its class."""
+    if all(raw.get(key) == beside.raw.get(key) for key in ("model_type", "architectures")):
+        return beside.architecture
+    try:
+        return architectures()._choose(raw, None)
+    except ArchzooError:
+        return None
+
+
+def blueprint(architecture: Architecture, raw: Mapping[str, Any]) -> Blueprint:
+    config = parse(architecture, raw)
+    return Blueprint(dict(raw), architecture, config, architecture._build(config).eval())
+
+
+def parse(architecture: Architecture, raw: Mapping[str, Any]) -> Config:
+    return architecture.config._parse(raw)
+
+
+def spellings(architecture: Architecture) -> dict[str, list[str]]:
+    """For each config field, its dotted names in config.json."""
+    return {
+        name: [".".join(map(str, path)) for path in _paths(name, field)]
+        for name, field in architecture.config.model_fields.items()
+    }
+
+
+def position_limit(plan: Blueprint) -> int | None:
+    limits = (getattr(module, "max_positions", None) for module in plan.module.modules())
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+def rules(plan: Blueprint) -> list[Ways]:
+    return bind(plan.module, plan.architecture._weight_map(plan.config))
+
+
+def roles(plan: Blueprint) -> dict[str, Role]:
+    """The tensors of the weight map's usual layout. A tied head is not stored."""
+    return {
+        binding.name: _role(binding)
+        for ways in rules(plan)
+        for binding in ways[0]
+        if not (plan.module.head.tied and binding.slots[0].name == "head.weight")
+    }
+
+
+def transformed(plan: Blueprint) -> set[str]:
+    """The stored tensors that the weight map changes as it loads them."""
+    return {b.name for ways in rules(plan) for way in ways for b in way if b.stored.transform}
+
+
+def exported(model: Model, way: int) -> dict[str, Tensor]:
+    weight_map = model.architecture._weight_map(model.config)
+    return export(model._engine.runner.model, weight_map, way)
+
+
+def blocks(model: Model) -> int:
+    return len(model._engine.runner.model.blocks)
+
+
+def page_size(model: Model) -> int:
+    return model._engine.scheduler.page_size
+
+
+def poison_cache(model: Model) -> None:
+    """Make any read of a slot that was never written show in the logits."""
+    for cache in model._engine.runner.caches.values():
+        for tensor in cache:
+            tensor.fill_(torch.nan)
+
+
+@contextmanager
+def stored_tensors(source: Source) -> Iterator[dict[str, Tensor]]:
+    """Mapped from disk, not read."""
+    with open_tensors(source) as tensors:
+        yield {name: tensor.read() for name, tensor in tensors.items()}
+
+
+def _role(binding: Binding) -> Role:
+    slot = binding.slots[0]
+    module, role = slot.module, Role(binding.shape(), "other", tuple(s.name for s in binding.slots))
+    if slot.attribute == "bias":
+        return role._replace(kind="bias")
+    if slot.attribute != "weight":
+        return role
+    if isinstance(module, Norm):
+        return role._replace(kind="gain", offset=module.offset)
+    if isinstance(module, Embedding):
+        return role._replace(kind="embedding", gain=module.scale)
+    if isinstance(module, Linear):
+        scale = module.scale if isinstance(module, Head) else 1
+        return role._replace(kind="matrix", gain=scale * module.inputs**0.5)
+    return role

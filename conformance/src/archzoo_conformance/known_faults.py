@@ -1,0 +1,71 @@
+"""Where transformers is wrong, and how faults bear on a config."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+
+from archzoo_conformance.errors import Skip
+from archzoo_conformance.references import KnownFault
+
+
+def _dbrx_base(config: Mapping[str, Any]) -> Any:
+    return (config.get("attn_config") or {}).get("rope_theta")
+
+
+def _olmo3_tables(config: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {"rope_type": "default", "rope_theta": config["rope_theta"]}
+    scaling = dict(config.get("rope_scaling") or {})
+    if "type" in scaling:
+        scaling.setdefault("rope_type", scaling.pop("type"))
+    rest = {k: v for k, v in config.items() if k not in ("rope_theta", "rope_scaling")}
+    return rest | {
+        "rope_parameters": {"sliding_attention": plain, "full_attention": plain | scaling}
+    }
+
+
+TRANSFORMERS = [
+    KnownFault(
+        "dbrx",
+        "it ignores attn_config.rope_theta and turns with base 10000",
+        versions=">=5",
+        when=lambda c: _dbrx_base(c) and not {"rope_theta", "rope_parameters"} & set(c),
+        mend=lambda c: {**c, "rope_theta": _dbrx_base(c)},
+    ),
+    KnownFault(
+        "olmo3",
+        "it gives a top-level rope_theta to the full layers only",
+        versions=">=5",
+        when=lambda c: "rope_theta" in c and "rope_parameters" not in c,
+        mend=_olmo3_tables,
+    ),
+    KnownFault(
+        "gemma3_text",
+        "it reads attn_logit_softcapping but never applies it",
+        versions=">=5",
+        when=lambda c: c.get("attn_logit_softcapping"),
+    ),
+    KnownFault(
+        None,
+        "it ignores rope_is_neox_style",
+        versions=">=5",
+        when=lambda c: c.get("rope_is_neox_style") is False,
+    ),
+]
+
+
+def mend(
+    config: Mapping[str, Any], faults: Iterable[KnownFault], name: str, version: str | None
+) -> tuple[dict[str, Any], list[str]]:
+    """The config to give a reference, and a note for each fault that was worked around."""
+    notes = []
+    for fault in faults:
+        faulty = SpecifierSet(fault.versions)
+        current = version is None or faulty.contains(version, prereleases=True)
+        if current and fault.model_type in (None, config.get("model_type")) and fault.when(config):
+            note = f"known fault of {name}{fault.versions}: {fault.reason}"
+            if fault.mend is None:
+                raise Skip(note)
+            config = fault.mend(config)
+            notes.append(f"{note}; it was given a mended config")
+    return dict(config), notes

@@ -1,0 +1,50 @@
+"""Random weights on which faults show.
+
+With the usual initialisation, logits barely depend on rotary, norms or epsilon. Here matrices keep
+the variance, scores are sharp, gains and biases are far from neutral, and embeddings are so small
+that epsilon matters. Each stored tensor is independent noise: the plugin's view of it sets only the
+scale, so it cannot make a wrong weight map look right.
+"""
+
+import zlib
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from archzoo_conformance import internals
+from archzoo_conformance.internals import Role
+
+_EMBEDDING = 0.003
+_BIAS = 0.3
+_SHARPNESS = 1.3
+
+
+def weights(
+    plan: internals.Blueprint, seed: int, shapes: Mapping[str, tuple[int, ...]] | None = None
+) -> dict[str, Tensor]:
+    """In bfloat16, so that every dtype holds the same values. `shapes` overrides the plugin's."""
+    roles, head = internals.roles(plan), plan.module.head
+    # A tied head is as small as the embedding; the final norm makes up for it.
+    spread = _EMBEDDING / plan.module.embed.scale * head.scale * head.inputs**0.5
+    tensors = {}
+    for name, shape in (shapes or {name: role.shape for name, role in roles.items()}).items():
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        role = roles.get(name, Role(shape, "bias" if name.endswith("bias") else "other", ("",)))
+        values = _draw(role, shape, generator)
+        if head.tied and role.slots[0].startswith("norm."):
+            values /= spread
+        tensors[name] = (values - role.offset).bfloat16()
+    return tensors
+
+
+def _draw(role: Role, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    if role.kind == "gain" or (role.kind == "other" and len(shape) < 2):
+        return torch.rand(shape, generator=generator) + 0.5
+    sharp = any(slot.endswith((".q.weight", ".k.weight")) for slot in role.slots)
+    spreads = {
+        "embedding": _EMBEDDING / role.gain,
+        "matrix": (_SHARPNESS if sharp else 1) / role.gain,
+        "bias": _BIAS,
+    }
+    return torch.randn(shape, generator=generator) * spreads.get(role.kind, shape[-1] ** -0.5)

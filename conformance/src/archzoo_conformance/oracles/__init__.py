@@ -1,0 +1,1 @@
+"""Running a reference: transformers' class, a twin, plain torch or a checkpoint's own code."""

@@ -1,0 +1,150 @@
+"""A reference that is a transformers model."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, LogitsProcessorList
+
+from archzoo_conformance.drives import Tokens, forcing
+from archzoo_conformance.errors import Skip
+from archzoo_conformance.oracles import library
+from archzoo_conformance.oracles.base import Oracle, Recorder
+from archzoo_conformance.results import Part
+
+_CLASSES: dict[Part, re.Pattern[str]] = {
+    "norm": re.compile(r"Norm$"),
+    "attention": re.compile(r"Attention$|Attn$"),
+    "mlp": re.compile(r"MLP|Mlp|MoE|Moe|FFN|FeedForward|Experts"),
+}
+
+
+class HostedOracle(Oracle):
+    """Only parameters change dtype; rotary frequencies and other constants stay in fp32.
+
+    With `by_block`, a block's weights take the working dtype only while it runs.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        name: str,
+        notes: list[str],
+        prepare: Callable[[Any, int, int], Mapping[str, Any] | None] | None = None,
+        by_block: bool = False,
+    ) -> None:
+        super().__init__()
+        self.model, self.name, self.notes = model.eval(), name, notes
+        self._prepare, self._by_block = prepare, by_block
+        self._stored = {parameter: parameter.data for parameter in model.parameters()}
+
+    @cached_property
+    def decodes_stepwise(self) -> bool:
+        return self._prepare is None and self._rotary_keeps_state
+
+    @property
+    def _rotary_keeps_state(self) -> bool:
+        kinds = str(getattr(self.model.config.get_text_config(), "rope_parameters", None))
+        return "dynamic" in kinds or "longrope" in kinds
+
+    def _pass(self, tokens: Tokens, dtype: torch.dtype, recorder: Recorder | None = None) -> Tensor:
+        with self._running(dtype), ExitStack() as hooks:
+            length, extra = len(tokens.ids), None
+            if self._prepare is not None:
+                extra = self._prepare(self.model, length, tokens.prompt or length)
+            if recorder is not None:
+                self._attach(recorder, hooks)
+            output = self.model(torch.tensor([tokens.ids]), use_cache=False, **(extra or {}))
+        logits: Tensor = output.logits[0]
+        return logits
+
+    def _decode(self, tokens: Tokens, dtype: torch.dtype) -> Tensor:
+        seen: list[Tensor] = []
+        prompt = torch.tensor([tokens.ids[: tokens.prompt]])
+        self.model.generation_config = GenerationConfig()
+        with self._running(dtype):
+            self.model.generate(
+                prompt,
+                attention_mask=torch.ones_like(prompt),
+                max_new_tokens=len(tokens.ids) - tokens.first,
+                logits_processor=LogitsProcessorList([forcing(tokens, seen)]),
+                use_cache=True,
+            )
+        return torch.stack(seen)
+
+    @contextmanager
+    def _running(self, dtype: torch.dtype) -> Iterator[None]:
+        def cast(module: nn.Module, to: torch.dtype | None, *_: object) -> None:
+            for parameter in module.parameters():
+                parameter.data = self._stored[parameter].to(to)
+
+        with library.quiet(), ExitStack() as stack:
+            stack.callback(cast, self.model, None)
+            waiting = self._blocks if self._by_block else []
+            later = {parameter for block in waiting for parameter in block.parameters()}
+            for parameter in self._stored.keys() - later:
+                parameter.data = parameter.data.to(dtype)
+            for block in waiting:
+                stack.enter_context(block.register_forward_pre_hook(lambda b, _: cast(b, dtype)))
+                stack.enter_context(block.register_forward_hook(lambda b, *_: cast(b, None)))
+            if self._rotary_keeps_state:  # it remembers the longest sequence, until a short one
+                self.model(torch.zeros(1, 1, dtype=torch.long), use_cache=False)
+            yield
+
+    @cached_property
+    def _blocks(self) -> list[nn.Module]:
+        count = getattr(self.model.config.get_text_config(), "num_hidden_layers", None)
+        for name, module in self.model.named_modules():
+            if isinstance(module, nn.ModuleList) and len(module) == count and "vision" not in name:
+                return list(module)
+        raise Skip(f"cannot find the blocks of {type(self.model).__name__}")
+
+    def _attach(self, recorder: Recorder, hooks: ExitStack) -> None:
+        def begin(module: nn.Module, args: Any, kwargs: Any) -> None:
+            recorder.begin_part(_first((*args, kwargs.get("hidden_states"), *kwargs.values())))
+
+        def end(part: Part, name: str, module: nn.Module, args: Any, output: Any) -> None:
+            recorder.end_part(part, name, _first(output))
+
+        def enter(block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+            if args:
+                return (recorder.leave(args[0]), *args[1:]), kwargs
+            return args, kwargs | {"hidden_states": recorder.leave(kwargs["hidden_states"])}
+
+        def leave(block: nn.Module, args: Any, output: Any) -> Any:
+            h = recorder.leave(_first(output))
+            return h if isinstance(output, Tensor) else (h, *output[1:])
+
+        blocks = self._blocks
+        for part, name, module in _parts(self.model, "", blocks):
+            hooks.enter_context(module.register_forward_pre_hook(begin, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(partial(end, part, name)))
+        hooks.enter_context(blocks[0].register_forward_pre_hook(enter, with_kwargs=True))
+        for block in blocks:
+            hooks.enter_context(block.register_forward_hook(leave))
+
+
+def _parts(
+    module: nn.Module, name: str, blocks: list[nn.Module]
+) -> Iterator[tuple[Part, str, nn.Module]]:
+    """The outermost norms, attentions and MLPs, told by their class names."""
+    part = next((p for p, names in _CLASSES.items() if names.search(type(module).__name__)), None)
+    children = list(module.named_children())
+    # A "norm" with layers inside, like DBRX's NormAttentionNorm, is only a container.
+    container = (part == "norm" and children) or any(m in blocks for m in module.modules())
+    if part is not None and not container:
+        yield part, name, module
+        return
+    for child_name, child in children:
+        yield from _parts(child, child_name, blocks)
+
+
+def _first(values: Any) -> Tensor:
+    """The stream among a module's arguments or results."""
+    if isinstance(values, Tensor):
+        return values
+    return next(value for value in values if isinstance(value, Tensor))

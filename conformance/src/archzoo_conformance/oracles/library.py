@@ -1,0 +1,137 @@
+"""Getting configs and models out of transformers, quietly and strictly."""
+
+import json
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.initialization import no_init_weights
+from transformers.utils import logging
+
+from archzoo_conformance.errors import Mismatch, Missing, Skip, one_line
+
+VERSION: str = transformers.__version__
+_EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence transformers, and leave the caller's random numbers as they were."""
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def has_class(model_type: object) -> bool:
+    mapping = transformers.CONFIG_MAPPING
+    return (
+        isinstance(model_type, str)
+        and model_type in mapping
+        and mapping[model_type] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+
+
+@quiet()
+def parse(config: Mapping[str, Any]) -> Any:
+    """Read a config.json as `from_pretrained` would, with no code of the checkpoint's."""
+    if not has_class(model_type := config.get("model_type")):
+        raise Skip(
+            f"transformers {VERSION} has no class for the model_type {model_type!r}, "
+            "and the plugin names no other reference"
+        )
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        try:
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            raise Skip(f"transformers {VERSION} refuses the config: {one_line(error)}") from error
+
+
+@quiet()
+def load(parsed: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Any:
+    model, found = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(parsed)].from_pretrained(
+        None,
+        config=parsed,
+        state_dict=dict(tensors),
+        dtype=dtype,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **_EAGER,
+    )
+    _require_complete(model, found)
+    if dtype != torch.float32:
+        _restore_buffers(model)
+    return model
+
+
+@quiet()
+def load_own_code(source: str) -> Any:
+    """The model that a checkpoint's own code builds."""
+    model, found = AutoModelForCausalLM.from_pretrained(
+        source,
+        trust_remote_code=True,
+        dtype=torch.float32,
+        output_loading_info=True,
+        attn_implementation="eager",
+    )
+    _require_complete(model, found)
+    return model
+
+
+@quiet()
+def skeleton(parsed: Any) -> Any:
+    """The model on the meta device."""
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
+    except Exception as error:
+        raise Skip(f"transformers {VERSION} cannot build the config: {one_line(error)}") from error
+
+
+@quiet()
+def saved(model: Any, original_format: bool = True) -> dict[str, Tensor]:
+    """The tensors that `save_pretrained` writes."""
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        model.save_pretrained(folder, save_original_format=original_format)
+        return {k: v.clone() for k, v in load_file(Path(folder, "model.safetensors")).items()}
+
+
+def _require_complete(model: Any, found: Mapping[str, Any]) -> None:
+    problems = [f"finds no {name}" for name in sorted(found["missing_keys"])]
+    problems += [
+        f"wants {name} as {list(wanted)}, not {list(given)}"
+        for name, given, wanted in sorted(found["mismatched_keys"])
+    ]
+    if problems:
+        more = f" (and {len(problems) - 3} more)" if len(problems) > 3 else ""
+        kind = Mismatch if found["mismatched_keys"] else Missing
+        raise kind(f"the reference {type(model).__name__} {'; '.join(problems[:3])}{more}")
+
+
+def _restore_buffers(model: Any) -> None:
+    """Constants such as Gemma's embedding scale were made in 16 bits: make them again in fp32."""
+    with nn.modules.module.register_module_parameter_registration_hook(_on_meta), no_init_weights():
+        fresh = type(model)(model.config)
+    stored = model.state_dict()
+    for name, buffer in fresh.named_buffers(remove_duplicate=False):
+        if name not in stored:
+            model.get_buffer(name).data = buffer
+
+
+def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    return None if parameter is None else nn.Parameter(parameter.to("meta"), requires_grad=False)

@@ -1,0 +1,119 @@
+"""From an architecture and a checkpoint to its reference."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, reduce
+from importlib import import_module, metadata
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from archzoo import Architecture
+from archzoo_conformance import known_faults
+from archzoo_conformance.errors import Mismatch, Missing, Skip, one_line
+from archzoo_conformance.oracles import library
+from archzoo_conformance.oracles.base import Oracle
+from archzoo_conformance.oracles.hosted import HostedOracle
+from archzoo_conformance.oracles.plain import PlainOracle
+from archzoo_conformance.references import KnownFault, Plain, Twin, Unsupported
+
+
+class _Tensors(Mapping[str, Tensor]):
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise Missing(f"the reference reads the tensor {name}, which the checkpoint lacks")
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
+class Reference:
+    """An architecture's reference for one checkpoint, before any model is built."""
+
+    def __init__(
+        self,
+        architecture: Architecture | None,
+        config: Mapping[str, Any],
+        tensors: Mapping[str, Tensor],
+    ) -> None:
+        self._path = path = architecture and architecture.reference
+        function, faults = _import(path) if path else (None, [])
+        self.given = given = _call(function, config, tensors)
+        if isinstance(given, Plain):
+            assert path is not None
+            package, version = _package(path.partition(":")[0])
+            mended, self._notes = known_faults.mend(config, faults, package, version)
+            self._label = f"plain torch {path}" + (f" ({package} {version})" if version else "")
+            if self._notes:
+                self.given = _call(function, mended, tensors)
+            return
+        faults = [*faults, *known_faults.TRANSFORMERS]
+        mended, self._notes = known_faults.mend(
+            config if given is None else given.config, faults, "transformers", library.VERSION
+        )
+        self.parsed = library.parse(mended)
+        """The config as transformers holds it; a plain reference has none."""
+
+    def open(self, tensors: Mapping[str, Tensor], by_block: bool = False) -> Oracle:
+        """`tensors` are for transformers' own class; any other reference has its own already."""
+        twin = self.given
+        if isinstance(twin, Plain):
+            return PlainOracle(twin, self._label, self._notes)
+        tensors = tensors if twin is None else twin.tensors
+        dtypes = [t.dtype for t in tensors.values() if t.is_floating_point() and t.ndim]
+        dtype = reduce(torch.promote_types, dtypes) if by_block else torch.float32
+        model = library.load(self.parsed, tensors, dtype)
+        name = f"{type(model).__name__} (transformers {library.VERSION})"
+        if twin is None:
+            return HostedOracle(model, name, self._notes, None, by_block)
+        return HostedOracle(model, f"twin on {name}", self._notes, twin.prepare, by_block)
+
+
+def own_code(folder: str, rounded_to: torch.dtype | None) -> Oracle:
+    model = library.load_own_code(folder)
+    if rounded_to is not None:
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(rounded_to)
+    name = f"the checkpoint's own {type(model).__name__} (on transformers {library.VERSION})"
+    return HostedOracle(model, name, [])
+
+
+def _call(
+    function: Callable[..., object] | None, config: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> Twin | Plain | None:
+    try:
+        given = function and function(json.loads(json.dumps(config)), _Tensors(tensors))
+    except Unsupported as error:
+        raise Skip(f"the reference cannot express the config: {error}") from error
+    if not isinstance(given, Twin | Plain | None):
+        raise Mismatch(f"a reference must return a Twin, a Plain or None, not {given!r:.80}")
+    return given
+
+
+def _import(path: str) -> tuple[Callable[..., object], list[KnownFault]]:
+    module_name, _, name = path.partition(":")
+    try:
+        module = import_module(module_name)
+        return getattr(module, name), list(getattr(module, "KNOWN_FAULTS", ()))
+    except Exception as error:
+        raise Mismatch(
+            f"cannot import the reference {path!r} as module:function: {one_line(error)}"
+        ) from error
+
+
+@cache
+def _package(module: str) -> tuple[str, str | None]:
+    """The distribution that goes by a module's top-level name, and its version."""
+    name = module.partition(".")[0].replace("_", "-")
+    try:
+        return name, metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return name, None

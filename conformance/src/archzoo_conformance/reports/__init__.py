@@ -1,0 +1,1 @@
+"""Showing a report: on the terminal, or as one HTML file."""

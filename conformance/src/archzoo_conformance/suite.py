@@ -1,0 +1,164 @@
+"""Running the checks of an architecture."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+
+from archzoo import Architecture, ArchzooError
+from archzoo_conformance import checks, internals
+from archzoo_conformance.checks import config, engine, weights
+from archzoo_conformance.checks.case import Case
+from archzoo_conformance.comparison import PLAIN, Target, outcome
+from archzoo_conformance.drives import Tokens
+from archzoo_conformance.errors import one_line
+from archzoo_conformance.results import Result
+from archzoo_conformance.tiny import Tiny
+
+DTYPES = torch.float32, torch.bfloat16, torch.float16
+_CONFIG_CHECKS = {
+    "weights": weights.cases,
+    "defaults": config.defaults,
+    "keys": config.keys,
+    "spellings": config.spellings,
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    targets: Sequence[Target]
+    absent: dict[str, str] = field(default_factory=dict)
+    """Back ends that cannot run here, and why."""
+    only: Sequence[str] = checks.ALL
+    budget: int = checks.BUDGET
+    seed: int = 0
+    replay: Case | None = None
+
+    @staticmethod
+    def available(
+        device: str, backends: Sequence[str], dtypes: Sequence[str]
+    ) -> tuple[list[Target], dict[str, str]]:
+        """With no names, every back end and dtype that can run on the device."""
+        place = internals.parse_device(device)
+        names = [internals.select_backend(name, place).name for name in backends]
+        obstacles = {name: internals.obstacle(name, place) for name in internals.BACKENDS}
+        absent = {name: why for name, why in obstacles.items() if why and not names}
+        kinds = [internals.parse_dtype(name) for name in dtypes]
+        if None in kinds:
+            raise ArchzooError("a tiny checkpoint has no dtype of its own; name one, or none")
+        return [
+            Target(place, name, dtype)
+            for name in dict.fromkeys(names or [n for n in obstacles if n not in absent])
+            for dtype in dict.fromkeys(kinds or DTYPES)
+            if dtype is not None
+        ], absent
+
+
+def run(name: str, architecture: Architecture, options: Options) -> Iterator[Result]:
+    """Every result for one architecture, as it comes."""
+    with ExitStack() as stack:
+        suite = _Suite(name, architecture, options)
+        yield from suite.build(stack)
+        if suite.examples:
+            yield from suite.engine()
+            yield from suite.config()
+            yield from suite.drawn()
+
+
+class _Suite:
+    def __init__(self, name: str, architecture: Architecture, options: Options) -> None:
+        self.name, self.architecture, self.options = name, architecture, options
+        self.examples: list[tuple[str, Tiny]] = []
+
+    def build(self, stack: ExitStack) -> Iterator[Result]:
+        """Make the examples' checkpoints. One that cannot be made stands in for all its checks."""
+
+        def add(label: str, example: Mapping[str, Any]) -> Result:
+            tiny = stack.enter_context(Tiny(self.architecture, example, self.options.seed))
+            tiny.oracle.logits(Tokens((0, 1)))
+            self.examples.append((label, tiny))
+            return Result(status="passed")
+
+        obstacles = {}
+        if not self.architecture.examples:
+            obstacles[""] = Result(status="skipped", reason="the architecture has no examples")
+        for index, example in enumerate(self.architecture.examples):
+            label = f"example {index}"
+            if (result := outcome(partial(add, label, example))).status != "passed":
+                obstacles[label] = result
+        for (label, result), check in product(obstacles.items(), self.options.only):
+            yield self._filed(result, check, label)
+
+    def engine(self) -> Iterator[Result]:
+        if not (chosen := self._among(checks.ENGINE)):
+            return
+        for (label, tiny), target in product(self.examples, self.options.targets):
+            for check in chosen:
+                result = outcome(partial(engine.run, check, tiny, target))
+                result.config = tiny.config
+                yield self._filed(result, check, label, target)
+            tiny.unload()
+        for backend, why in self.options.absent.items():
+            yield Result(check="backends", status="skipped", backend=backend, reason=why)
+
+    def config(self) -> Iterator[Result]:
+        for check in self._among(checks.CONFIG):
+            try:
+                for label, case in _CONFIG_CHECKS[check](self.examples):
+                    yield self._filed(outcome(case), check, label, PLAIN)
+            except Exception as error:  # in listing the cases, which runs the plugin's code too
+                yield self._filed(Result(status="failed", reason=one_line(error)), check, "")
+
+    def drawn(self) -> Iterator[Result]:
+        options, examples = self.options, [tiny for _, tiny in self.examples]
+        if "drawn" not in options.only:
+            return
+        exact = [target for target in options.targets if target.dtype == torch.float32]
+        if not exact or not (options.budget or options.replay):
+            why = "the budget is 0" if exact else "drawn cases are too short to judge in 16 bits"
+            yield Result(check="drawn", status="skipped", reason=why)
+            return
+        for target in exact:
+            if (case := options.replay) is not None:
+                label, result = "replay", case.run(examples[0], target)
+            else:
+                from archzoo_conformance.checks import drawn  # Hypothesis is slow to import
+
+                label = f"budget {options.budget}"
+                result, case = drawn.search(examples, target, options.budget)
+            yield self._filed(result, "drawn", label, target, case)
+
+    def _among(self, group: Sequence[str]) -> list[str]:
+        return [check for check in group if check in self.options.only]
+
+    def _filed(
+        self,
+        result: Result,
+        check: str,
+        label: str,
+        target: Target | None = None,
+        case: Case | None = None,
+    ) -> Result:
+        """The result with its place in the report, and on a failure the command to repeat it."""
+        labels = {} if target is None else target.labels()
+        filed = result.model_copy(update={"check": check, "case": label, **labels})
+        if result.status != "failed":
+            filed.config = None
+            return filed
+        flags = {
+            "plugin": self.architecture.plugin,
+            "architecture": self.name,
+            "check": check,
+            "device": target and str(target.device),
+            **labels,
+            "seed": str(self.options.seed),
+            "replay": case and case.model_dump_json(),
+        }
+        words = (word for flag, value in flags.items() if value for word in (f"--{flag}", value))
+        filed.replay = shlex.join(["archzoo", "check", *words])
+        return filed
