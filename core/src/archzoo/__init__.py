@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from archzoo.model.loading import load
     from archzoo.model.model import Completion, Model
     from archzoo.registry.architecture import API_VERSION, Architecture
-    from archzoo.registry.config import Config, key
+    from archzoo.registry.config import Config, WindowedConfig, key
     from archzoo.registry.plugins import architectures, hookimpl, register, unregister
     from archzoo.registry.weight_map import Stored, WeightMap
 
@@ -36,6 +36,7 @@ __all__ = [
     "Stored",
     "Stream",
     "WeightMap",
+    "WindowedConfig",
     "architectures",
     "hookimpl",
     "key",
@@ -52,7 +53,7 @@ _HOMES = {
     "model.loading": ("load",),
     "model.model": ("Completion", "Model"),
     "registry.architecture": ("API_VERSION", "Architecture"),
-    "registry.config": ("Config", "key"),
+    "registry.config": ("Config", "WindowedConfig", "key"),
     "registry.plugins": ("architectures", "hookimpl", "register", "unregister"),
     "registry.weight_map": ("Stored", "WeightMap"),
 }

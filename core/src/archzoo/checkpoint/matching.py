@@ -9,6 +9,7 @@ from archzoo.checkpoint.tensors import StoredTensor
 from archzoo.errors import ArchzooError, some, warn
 
 _WRAPPERS = re.compile(r"(^(module\.|_orig_mod\.)+)|((?<=\.)(_orig_mod\.)+)")
+_LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.")
 _BUFFERS = (
     "rotary_emb.inv_freq",
     "rotary_emb.cos_cached",
@@ -43,7 +44,7 @@ def match(
         for name in held
         if name not in used
         and not name.endswith(_BUFFERS)
-        and not any(fnmatchcase(name, pattern) for pattern in ignore)
+        and not any(fnmatchcase(n, pattern) for n in (name, held[name].name) for pattern in ignore)
     ]
     stray = [held[name].name for name in unused if not _VISION.match(name)]
     cast = [f"{t.name} ({t.dtype_name})" for _, t in matches if t.dtype is None]
@@ -68,15 +69,26 @@ def match(
 def _settle_names(
     rules: Sequence[Ways], tensors: Mapping[str, StoredTensor]
 ) -> dict[str, StoredTensor]:
-    """Drop trainers' wrappers, and give a backbone that was saved alone its prefix back."""
+    """Drop what trainers and multimodal models wrap around a name, and settle its prefix.
+
+    A backbone that was saved alone lacks the prefix, and a model saved inside another has it twice.
+    """
+    wanted = {binding.name for ways in rules for way in ways for binding in way}
+    bare = {name: _WRAPPERS.sub("", name) for name in tensors}
+    bare = {k: v if v in wanted else _LANGUAGE_MODEL.sub("", v) for k, v in bare.items()}
+
+    def settle(name: str, prefix: str) -> str:
+        if name in wanted:
+            return name
+        if name.startswith(prefix):
+            inner = name.removeprefix(prefix)
+            return inner if inner in wanted or inner.startswith(prefix) else name
+        return prefix + name
+
+    prefixes = ["", *sorted({name.partition(".")[0] + "." for name in wanted})]
+    prefix = max(prefixes, key=lambda p: sum(settle(name, p) in wanted for name in bare.values()))
     held: dict[str, StoredTensor] = {}
     for name, tensor in tensors.items():
-        if (rival := held.setdefault(_WRAPPERS.sub("", name), tensor)) is not tensor:
+        if (rival := held.setdefault(settle(bare[name], prefix), tensor)) is not tensor:
             raise ArchzooError(f"the checkpoint holds one weight twice: {rival.name} and {name}")
-    wanted = {binding.name for ways in rules for way in ways for binding in way}
-    prefixes = ["", *sorted({name.partition(".")[0] + "." for name in wanted})]
-    prefix = max(prefixes, key=lambda prefix: sum(prefix + name in wanted for name in held))
-    return {
-        name if name in wanted or prefix + name in held else prefix + name: tensor
-        for name, tensor in held.items()
-    }
+    return held

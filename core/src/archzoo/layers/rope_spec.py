@@ -105,8 +105,8 @@ class RopeKeys:
         if values["kind"] == "dynamic":
             values["original_length"] = max_length
         elif values["kind"] != "default":
-            length = raw.get("original_max_position_embeddings") or values["original_length"]
-            values["original_length"] = length = length or max_length
+            outer = None if self.layer_type else raw.get("original_max_position_embeddings")
+            values["original_length"] = length = outer or values["original_length"] or max_length
             implied = values["kind"] in ("yarn", "longrope") and values["factor"] is None
             if implied and isinstance(length, int) and length > 0:
                 values["factor"] = max_length / length
@@ -130,6 +130,11 @@ class RopeKeys:
             if self.layer_type is None:
                 raise ValueError(f"{name} is nested by layer type, which this family is not")
             table = table.get(self.layer_type) or {}
+            if not isinstance(table, Mapping):
+                raise ValueError(f"{name}.{self.layer_type} must be an object, not {table!r}")
+        elif self.layer_type is not None and self.scaling is None:
+            # One flat table for all layer types reads as the old top-level keys do.
+            table = {"rope_theta": table.get(self.theta or "")}
         values = _present({_RENAMED.get(k, k): v for k, v in table.items() if k not in _INERT})
         if (kind := values.get("kind", table.get("type"))) is not None:
             values["kind"] = dict(self.kinds).get(str(kind), kind)

@@ -19,8 +19,8 @@ class Rotary(Module):
     LongRoPE, `recompute` makes a request that grows past the original length compute all its keys
     anew with the long factors; otherwise its earlier keys stay as they are.
 
-    For frequencies that depend on length in another way, subclass it and override `frequencies`
-    and `regime`.
+    For a rotation that depends on length in another way, subclass it and override `frequencies`
+    or `gain`, and `regime`.
     """
 
     base: Tensor
@@ -51,8 +51,12 @@ class Rotary(Module):
         theta = spec.theta * (stretch - (spec.factor - 1)) ** (self.width / (self.width - 2))
         return 1 / theta ** (torch.arange(0, self.width, 2, device=length.device) / self.width)
 
+    def gain(self, positions: Tensor, prompt_lengths: Tensor) -> float | Tensor:
+        """The factor on cosines and sines: a number, or fp32 [tokens]."""
+        return self._gain
+
     def regime(self, length: int) -> Hashable:
-        """Equal for two prompt lengths exactly when they give the same frequencies."""
+        """Equal for two prompt lengths exactly when they give the same rotation."""
         limit = self.spec.original_length or 0
         if self.spec.kind == "dynamic":
             return max(length, limit)
@@ -66,7 +70,9 @@ class Rotary(Module):
 
     def _fit(self, head_dim: int) -> None:
         """Work out the frequencies, once attention has said how large a head is."""
-        if self._head_dim not in (None, head_dim):
+        if self._head_dim == head_dim:
+            return
+        if self._head_dim is not None:
             raise ArchzooError("one Rotary cannot serve heads of two sizes; make one for each")
         self._head_dim = head_dim
         spec, width = self.spec, self._given_width
@@ -78,17 +84,19 @@ class Rotary(Module):
         self.register_buffer("base", _scaled(spec, periods), persistent=False)
         if spec.kind == "longrope":
             self.register_buffer("_long", _divided(periods, spec.long_factor), persistent=False)
-        # Layers with equal settings share one table a step; a subclass may have settings of its own.
+        # Layers with equal settings share one table a step. A subclass may add settings.
         settings = {k: v for k, v in vars(self).items() if k not in vars(Module())}
+        settings |= {name: buffer.tolist() for name, buffer in self.named_buffers()}
         self._key = type(self), repr(settings)
 
     def _rotation(self, step: Step) -> Tensor:
         def compute() -> Tensor:
-            layout = step.batch.device
-            frequencies = self.frequencies(layout.positions, layout.prompt_lengths)
-            return step.backend.rotation(
-                layout.positions, frequencies.float().contiguous(), self._gain
-            )
+            positions, lengths = step.batch.device.positions, step.batch.device.prompt_lengths
+            frequencies = self.frequencies(positions, lengths).float().contiguous()
+            gain = self.gain(positions, lengths)
+            if isinstance(gain, Tensor):
+                return step.backend.rotation(positions, frequencies, 1.0) * gain.float()[:, None]
+            return step.backend.rotation(positions, frequencies, float(gain))
 
         return step.batch.once(self._key, compute)
 
@@ -128,7 +136,6 @@ def _divided(periods: Tensor, factors: tuple[float, ...] | None) -> Tensor:
 
 
 def _gain(spec: RopeSpec) -> float:
-    """The factor on cosines and sines."""
     if spec.kind not in ("yarn", "longrope"):
         return 1.0
     if spec.attention_factor is not None:

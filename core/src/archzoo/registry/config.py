@@ -1,7 +1,7 @@
 """The base class of every architecture's config."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import (
     AliasChoices,
@@ -29,6 +29,9 @@ _UNSUPPORTED = {
     "add_cross_attention": "only decoder-only models are supported",
 }
 _READ_BY_CORE = {"is_causal", "dtype", "torch_dtype", "eos_token_id", *_UNSUPPORTED}
+_OUTERMOST = ("model_type", "architectures", "tie_word_embeddings")
+"""Keys for which a multimodal config has the last word over its section."""
+_REFUSALS = ("literal_error", "none_required")
 
 
 def key(default: Any, *names: str) -> Any:
@@ -55,17 +58,22 @@ class Config(BaseModel):
     architectures: list[str] | None = None
     max_position_embeddings: PositiveInt = 2048
 
+    section: ClassVar[str | None] = None
+    """The object in which a multimodal config.json keeps the language model's keys."""
+
     @classmethod
     def _parse(cls, raw: Mapping[str, Any]) -> Self:
         try:
             return cls.model_validate(dict(raw))
         except ValidationError as error:
-            raise ArchzooError(f"config.json: {describe(error)}") from None
+            refused = any(item["type"] in _REFUSALS for item in error.errors())
+            note = " (this architecture cannot honour other values)" if refused else ""
+            raise ArchzooError(f"config.json: {describe(error)}{note}") from None
 
     @classmethod
     def _keys(cls) -> set[str]:
         """The top-level keys that this class or core reads."""
-        names = set(_READ_BY_CORE)
+        names = _READ_BY_CORE | ({cls.section} if cls.section else set())
         for name, field in cls.model_fields.items():
             if field.annotation is RopeSpec:
                 names |= _rope_keys(field)._names()
@@ -77,12 +85,12 @@ class Config(BaseModel):
     def _read_shared_keys(cls, raw: Any) -> Any:
         if not isinstance(raw, dict):
             return raw
-        for name, reason in _UNSUPPORTED.items():
-            if value := raw.get(name):
-                method = value.get("quant_method") if isinstance(value, dict) else None
-                raise ValueError(f"{name}{f' ({method})' if method else ''}: {reason}")
-        if raw.get("is_causal") is False:
-            raise ValueError("is_causal=False: only causal attention is supported")
+        _refuse_unsupported(raw)
+        if cls.section is not None and (inner := raw.get(cls.section)) is not None:
+            if not isinstance(inner, dict):
+                raise ValueError(f"{cls.section} must be an object, not {inner!r}")
+            _refuse_unsupported(inner)
+            raw = inner | {name: raw[name] for name in _OUTERMOST if raw.get(name) is not None}
         ropes = {}
         for name, field in cls.model_fields.items():
             if field.annotation is RopeSpec and not isinstance(raw.get(name), RopeSpec):
@@ -102,6 +110,45 @@ class Config(BaseModel):
             except ValidationError:
                 continue  # absent, or wrong in a way that the field itself will report
         return int(field.default)
+
+
+class WindowedConfig(Config):
+    """A config whose layers each see either a window or the whole sequence.
+
+    `layer_types` says which. Where config.json lacks it, the family's rule in `slides` does.
+    """
+
+    num_hidden_layers: int
+    sliding_window: int | None = 4096
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    def slides(self, i: int) -> bool:
+        """Whether block `i` has the window when there are no `layer_types`."""
+        return True
+
+    def window(self, i: int) -> int | None:
+        """Block `i`'s window, or None if it sees everything."""
+        types = self.layer_types
+        slides = self.slides(i) if types is None else types[i] == "sliding_attention"
+        return self.sliding_window if slides else None
+
+    @model_validator(mode="after")
+    def _one_type_a_layer(self) -> Self:
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError(
+                f"layer_types has {len(self.layer_types)} entries, "
+                f"but num_hidden_layers is {self.num_hidden_layers}"
+            )
+        return self
+
+
+def _refuse_unsupported(raw: Mapping[str, Any]) -> None:
+    for name, reason in _UNSUPPORTED.items():
+        if value := raw.get(name):
+            method = value.get("quant_method") if isinstance(value, dict) else None
+            raise ValueError(f"{name}{f' ({method})' if method else ''}: {reason}")
+    if raw.get("is_causal") is False:
+        raise ValueError("is_causal=False: only causal attention is supported")
 
 
 def _rope_keys(field: FieldInfo) -> RopeKeys:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from archzoo.errors import ArchzooError
 
 _LIST = re.compile(r"\{([^{}]*,[^{}]*)\}")
 _PLACEHOLDER = re.compile(r"\{[ie]\}")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class WeightMap:
     (where `{i}` is its number). On the left, `{a,b}` lists modules. On the right, `{}` repeats the
     listed word, `{x,y}` gives one of its own for each, and neither means that they are packed in
     one tensor. `{e}` is an expert's number; without it experts are stacked. A list on the right
-    gives alternatives. Modules that a config leaves out are skipped.
+    gives alternatives; where `blocks` is a list too, they pair up with its entries. Modules that a
+    config leaves out are skipped.
 
     Stored tensors that match a pattern in `ignore` (`*` for anything) are left unread.
     """
@@ -67,14 +69,15 @@ class WeightMap:
         self,
         model: Mapping[str, Sources],
         *,
-        blocks: str,
+        blocks: str | Sequence[str],
         block: Mapping[str, Sources],
         ignore: Sequence[str] = (),
     ) -> None:
-        if "{i}" not in blocks:
+        self._places = [blocks] if isinstance(blocks, str) else list(blocks)
+        if not self._places or not all("{i}" in place for place in self._places):
             raise ArchzooError(f"weight map: blocks={blocks!r} needs {{i}} for the block's number")
         self.model = dict(model)
-        self.blocks = blocks
+        self.blocks = self._places[0]
         self.block = dict(block)
         self.ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
         self._model_rules = [_rule(ours, theirs) for ours, theirs in self.model.items()]
@@ -84,12 +87,20 @@ class WeightMap:
         yield from self._model_rules
         for i in range(blocks):
             for rule in self._block_rules:
-                yield [[self._in_block(entry, i) for entry in way] for way in rule]
+                ways = range(max(len(rule), len(self._places)))
+                pairs = [(_nth(self._places, n), _nth(rule, n)) for n in ways]
+                yield [[_in_block(entry, place, i) for entry in way] for place, way in pairs]
 
-    def _in_block(self, entry: Entry, i: int) -> Entry:
-        name = f"{self.blocks}.{entry.stored.name}".rstrip(".").replace("{i}", str(i))
-        ours = tuple(f"blocks.{i}.{module}".rstrip(".") for module in entry.ours)
-        return Entry(ours, replace(entry.stored, name=name))
+
+def _nth(alternatives: Sequence[T], n: int) -> T:
+    """The last alternative stands for all later ones."""
+    return alternatives[min(n, len(alternatives) - 1)]
+
+
+def _in_block(entry: Entry, place: str, i: int) -> Entry:
+    name = f"{place}.{entry.stored.name}".rstrip(".").replace("{i}", str(i))
+    ours = tuple(f"blocks.{i}.{module}".rstrip(".") for module in entry.ours)
+    return Entry(ours, replace(entry.stored, name=name))
 
 
 def _rule(ours: str, theirs: Sources) -> Rule:

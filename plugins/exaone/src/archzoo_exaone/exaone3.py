@@ -1,7 +1,8 @@
-"""EXAONE 3: Llama's maths under other names."""
+"""EXAONE 3: Llama's maths under other names, or under Llama's where transformers saved it so."""
 
 from archzoo import Architecture, CausalLM, Config, Module, Stream, WeightMap, key
 from archzoo.layers import Attention, Embedding, GatedMLP, Head, RMSNorm, RopeSpec, Rotary
+from archzoo_exaone import examples
 
 
 class ExaoneConfig(Config):
@@ -52,25 +53,19 @@ class ExaoneForCausalLM(CausalLM):
 
 
 WEIGHTS = WeightMap(
-    {"embed": "transformer.wte", "norm": "transformer.ln_f", "head": "lm_head"},
-    blocks="transformer.h.{i}",
+    {
+        "embed": ["transformer.wte", "model.embed_tokens"],
+        "norm": ["transformer.ln_f", "model.norm"],
+        "head": "lm_head",
+    },
+    blocks=["transformer.h.{i}", "model.layers.{i}"],
     block={
-        "attn_norm": "ln_1",
-        "attn.{q,k,v,o}": "attn.attention.{q,k,v,out}_proj",
-        "mlp_norm": "ln_2",
-        "mlp.{gate,up,down}": "mlp.c_{fc_0,fc_1,proj}",
+        "attn_norm": ["ln_1", "input_layernorm"],
+        "attn.{q,k,v,o}": ["attn.attention.{q,k,v,out}_proj", "self_attn.{}_proj"],
+        "mlp_norm": ["ln_2", "post_attention_layernorm"],
+        "mlp.{gate,up,down}": ["mlp.c_{fc_0,fc_1,proj}", "mlp.{}_proj"],
     },
 )
-
-TINY = {
-    "vocab_size": 97,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "rope_theta": 100.0,
-}
 
 EXAONE3 = Architecture(
     entry_class=ExaoneForCausalLM,
@@ -78,5 +73,6 @@ EXAONE3 = Architecture(
     weights=WEIGHTS,
     model_type="exaone",
     class_names=["LlamaForCausalLM"],
-    examples=[TINY, TINY | {"head_dim": 24, "tie_word_embeddings": True}],
+    examples=examples.EXAONE3,
+    reference="archzoo_exaone.references:exaone3",
 )

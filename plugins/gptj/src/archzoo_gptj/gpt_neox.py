@@ -4,6 +4,7 @@ from typing import Annotated
 
 from archzoo import Architecture, CausalLM, Config, Module, Stored, Stream, WeightMap
 from archzoo.layers import MLP, Attention, Embedding, Head, LayerNorm, RopeKeys, RopeSpec, Rotary
+from archzoo_gptj import examples
 
 ROPE_KEYS = RopeKeys(theta="rotary_emb_base", partial="rotary_pct")
 
@@ -67,22 +68,10 @@ def weights(c: GPTNeoXConfig) -> WeightMap:
     )
 
 
-TINY = {
-    "vocab_size": 97,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "rotary_emb_base": 100,
-}
-
 GPT_NEOX = Architecture(
     entry_class=GPTNeoXForCausalLM,
     config=GPTNeoXConfig,
     weights=weights,
     model_type="gpt_neox",
-    examples=[
-        TINY,
-        TINY | {"rotary_pct": 0.75, "use_parallel_residual": False, "attention_bias": False},
-    ],
+    examples=examples.GPT_NEOX,
 )

@@ -2,6 +2,7 @@
 
 from archzoo import Architecture, CausalLM, Config, Module, Stream, WeightMap, key
 from archzoo.layers import MLP, Attention, Embedding, Head, LayerNorm, RopeSpec, Rotary
+from archzoo_gptj import examples
 
 
 class GPTJConfig(Config):
@@ -51,12 +52,10 @@ WEIGHTS = WeightMap(
     },
 )
 
-TINY = {"vocab_size": 97, "n_embd": 64, "n_layer": 2, "n_head": 4, "rotary_dim": 8}
-
 GPTJ = Architecture(
     entry_class=GPTJForCausalLM,
     config=GPTJConfig,
     weights=WEIGHTS,
     model_type="gptj",
-    examples=[TINY, TINY | {"n_inner": 80, "rotary_dim": 16, "tie_word_embeddings": True}],
+    examples=examples.GPTJ,
 )

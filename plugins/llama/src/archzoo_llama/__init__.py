@@ -1,9 +1,16 @@
 """Llama and its close kin."""
 
 from archzoo import Architecture, hookimpl
+from archzoo_llama.granite import GRANITE
+from archzoo_llama.internlm2 import INTERNLM2
+from archzoo_llama.internlm3 import INTERNLM3
+from archzoo_llama.iquestcoder import IQUESTCODER
 from archzoo_llama.llama import LLAMA
+from archzoo_llama.mistral import MISTRAL
+from archzoo_llama.phi3 import PHI3
+from archzoo_llama.smollm3 import SMOLLM3
 
 
 @hookimpl
 def archzoo_architectures() -> list[Architecture]:
-    return [LLAMA]
+    return [LLAMA, MISTRAL, PHI3, INTERNLM2, INTERNLM3, IQUESTCODER, SMOLLM3, GRANITE]

@@ -2,6 +2,7 @@
 
 from archzoo import Architecture, CausalLM, Config, Module, Stream, WeightMap
 from archzoo.layers import Attention, Embedding, GatedMLP, Head, RMSNorm, RopeSpec, Rotary
+from archzoo_llama import examples
 
 
 class LlamaConfig(Config):
@@ -17,21 +18,25 @@ class LlamaConfig(Config):
     mlp_bias: bool = False
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
-    rope: RopeSpec
+    rope: RopeSpec = RopeSpec()
+
+    def attention(self, i: int) -> Attention:
+        """Block `i`'s attention, which is where Llama's kin differ from it."""
+        return Attention(
+            self.hidden_size,
+            self.num_attention_heads,
+            kv_heads=self.num_key_value_heads,
+            head_dim=self.head_dim,
+            bias=self.attention_bias,
+            rotary=Rotary(self.rope),
+        )
 
 
 class LlamaBlock(Module):
-    def __init__(self, c: LlamaConfig) -> None:
+    def __init__(self, c: LlamaConfig, i: int) -> None:
         super().__init__()
         self.attn_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
-        self.attn = Attention(
-            c.hidden_size,
-            c.num_attention_heads,
-            kv_heads=c.num_key_value_heads,
-            head_dim=c.head_dim,
-            bias=c.attention_bias,
-            rotary=Rotary(c.rope),
-        )
+        self.attn = c.attention(i)
         self.mlp_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
         self.mlp = GatedMLP(c.hidden_size, c.intermediate_size, act=c.hidden_act, bias=c.mlp_bias)
 
@@ -44,7 +49,7 @@ class LlamaForCausalLM(CausalLM):
     def __init__(self, c: LlamaConfig) -> None:
         super().__init__(
             embed=Embedding(c.vocab_size, c.hidden_size),
-            blocks=[LlamaBlock(c) for _ in range(c.num_hidden_layers)],
+            blocks=[LlamaBlock(c, i) for i in range(c.num_hidden_layers)],
             norm=RMSNorm(c.hidden_size, c.rms_norm_eps),
             head=Head(c.hidden_size, c.vocab_size, tied=c.tie_word_embeddings),
         )
@@ -61,24 +66,10 @@ WEIGHTS = WeightMap(
     },
 )
 
-TINY = {
-    "vocab_size": 97,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "rope_theta": 100.0,
-}
-
 LLAMA = Architecture(
     entry_class=LlamaForCausalLM,
     config=LlamaConfig,
     weights=WEIGHTS,
     model_type="llama",
-    examples=[
-        TINY,
-        TINY | {"head_dim": 24, "attention_bias": True, "mlp_bias": True},
-        TINY | {"tie_word_embeddings": True, "rope_scaling": {"type": "linear", "factor": 4.0}},
-    ],
+    examples=examples.LLAMA,
 )

@@ -1,10 +1,12 @@
 """OLMoE: pre-norm blocks with routed experts, and queries and keys normed over all heads."""
 
-from archzoo import Architecture, CausalLM, Config, Module, Stored, Stream, WeightMap, key
-from archzoo.layers import Attention, Embedding, Experts, Head, RMSNorm, RopeSpec, Rotary, Router
+from archzoo import Architecture, key
+from archzoo.layers import Attention, Experts, RMSNorm, Rotary, Router
+from archzoo_moe import examples
+from archzoo_moe.decoder import WEIGHTS, MoeConfig, MoeForCausalLM
 
 
-class OlmoeConfig(Config):
+class OlmoeConfig(MoeConfig):
     vocab_size: int = 50304
     hidden_size: int = 2048
     intermediate_size: int = 2048
@@ -14,78 +16,37 @@ class OlmoeConfig(Config):
     num_experts: int = key(64, "num_local_experts")
     num_experts_per_tok: int = 8
     norm_topk_prob: bool = False
-    hidden_act: str = "silu"
     max_position_embeddings: int = 4096
     attention_bias: bool = False
     clip_qkv: float | None = None
     rms_norm_eps: float = 1e-5
-    tie_word_embeddings: bool = False
-    rope: RopeSpec
 
-
-class OlmoeBlock(Module):
-    def __init__(self, c: OlmoeConfig) -> None:
-        super().__init__()
-        d = c.hidden_size
-        self.attn_norm = RMSNorm(d, c.rms_norm_eps)
-        self.attn = Attention(
-            d,
-            c.num_attention_heads,
-            kv_heads=c.num_key_value_heads,
-            bias=c.attention_bias,
-            qk_norm=RMSNorm.over_all_heads(c.rms_norm_eps),
-            clip=c.clip_qkv,
-            rotary=Rotary(c.rope),
-        )
-        self.mlp_norm = RMSNorm(d, c.rms_norm_eps)
-        router = Router(d, c.num_experts, c.num_experts_per_tok, normalize=c.norm_topk_prob)
-        self.mlp = Experts(d, c.intermediate_size, router, act=c.hidden_act)
-
-    def forward(self, h: Stream) -> Stream:
-        h = h + self.attn(self.attn_norm(h))
-        return h + self.mlp(self.mlp_norm(h))
-
-
-class OlmoeForCausalLM(CausalLM):
-    def __init__(self, c: OlmoeConfig) -> None:
-        super().__init__(
-            embed=Embedding(c.vocab_size, c.hidden_size),
-            blocks=[OlmoeBlock(c) for _ in range(c.num_hidden_layers)],
-            norm=RMSNorm(c.hidden_size, c.rms_norm_eps),
-            head=Head(c.hidden_size, c.vocab_size, tied=c.tie_word_embeddings),
+    def attention(self, i: int) -> Attention:
+        return Attention(
+            self.hidden_size,
+            self.num_attention_heads,
+            kv_heads=self.num_key_value_heads,
+            head_dim=self.head_dim,
+            bias=self.attention_bias,
+            qk_norm=RMSNorm.over_all_heads(self.rms_norm_eps),
+            clip=self.clip_qkv,
+            rotary=Rotary(self.rope),
         )
 
+    def mlp(self, i: int) -> Experts:
+        d, top_k = self.hidden_size, self.num_experts_per_tok
+        router = Router(d, self.num_experts, top_k, normalize=self.norm_topk_prob)
+        return Experts(d, self.intermediate_size, router, act=self.hidden_act)
 
-WEIGHTS = WeightMap(
-    {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"},
-    blocks="model.layers.{i}",
-    block={
-        "attn_norm": "input_layernorm",
-        "attn.{q,k,v,o}": "self_attn.{}_proj",
-        "attn.{q,k}_norm": "self_attn.{}_norm",
-        "mlp_norm": "post_attention_layernorm",
-        "mlp.router": "mlp.gate",
-        "mlp.{gate,up}": ["mlp.experts.{e}.{}_proj", Stored("mlp.experts.gate_up_proj", weight="")],
-        "mlp.down": ["mlp.experts.{e}.down_proj", Stored("mlp.experts.down_proj", weight="")],
-    },
-)
 
-TINY = {
-    "vocab_size": 97,
-    "hidden_size": 64,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "num_experts": 6,
-    "num_experts_per_tok": 2,
-    "rope_theta": 100.0,
-}
+class OlmoeForCausalLM(MoeForCausalLM):
+    pass
+
 
 OLMOE = Architecture(
     entry_class=OlmoeForCausalLM,
     config=OlmoeConfig,
     weights=WEIGHTS,
     model_type="olmoe",
-    examples=[TINY, TINY | {"norm_topk_prob": True, "clip_qkv": 1.0, "attention_bias": True}],
+    examples=examples.OLMOE,
 )

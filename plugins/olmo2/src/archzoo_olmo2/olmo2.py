@@ -2,6 +2,7 @@
 
 from archzoo import Architecture, CausalLM, Config, Module, Stream, WeightMap
 from archzoo.layers import Attention, Embedding, GatedMLP, Head, RMSNorm, RopeSpec, Rotary
+from archzoo_olmo2 import examples
 
 
 class Olmo2Config(Config):
@@ -16,21 +17,24 @@ class Olmo2Config(Config):
     attention_bias: bool = False
     rms_norm_eps: float = 1e-5
     tie_word_embeddings: bool = False
-    rope: RopeSpec
+    rope: RopeSpec = RopeSpec()
+
+    def attention(self, i: int) -> Attention:
+        return Attention(
+            self.hidden_size,
+            self.num_attention_heads,
+            kv_heads=self.num_key_value_heads,
+            head_dim=self.head_dim,
+            bias=self.attention_bias,
+            qk_norm=RMSNorm.over_all_heads(self.rms_norm_eps),
+            rotary=Rotary(self.rope),
+        )
 
 
 class Olmo2Block(Module):
-    def __init__(self, c: Olmo2Config) -> None:
+    def __init__(self, c: Olmo2Config, i: int) -> None:
         super().__init__()
-        self.attn = Attention(
-            c.hidden_size,
-            c.num_attention_heads,
-            kv_heads=c.num_key_value_heads,
-            head_dim=c.head_dim,
-            bias=c.attention_bias,
-            qk_norm=RMSNorm.over_all_heads(c.rms_norm_eps),
-            rotary=Rotary(c.rope),
-        )
+        self.attn = c.attention(i)
         self.attn_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
         self.mlp = GatedMLP(c.hidden_size, c.intermediate_size, act=c.hidden_act)
         self.mlp_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
@@ -44,7 +48,7 @@ class Olmo2ForCausalLM(CausalLM):
     def __init__(self, c: Olmo2Config) -> None:
         super().__init__(
             embed=Embedding(c.vocab_size, c.hidden_size),
-            blocks=[Olmo2Block(c) for _ in range(c.num_hidden_layers)],
+            blocks=[Olmo2Block(c, i) for i in range(c.num_hidden_layers)],
             norm=RMSNorm(c.hidden_size, c.rms_norm_eps),
             head=Head(c.hidden_size, c.vocab_size, tied=c.tie_word_embeddings),
         )
@@ -62,20 +66,10 @@ WEIGHTS = WeightMap(
     },
 )
 
-TINY = {
-    "vocab_size": 97,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "rope_theta": 100.0,
-}
-
 OLMO2 = Architecture(
     entry_class=Olmo2ForCausalLM,
     config=Olmo2Config,
     weights=WEIGHTS,
     model_type="olmo2",
-    examples=[TINY, TINY | {"attention_bias": True, "tie_word_embeddings": True}],
+    examples=examples.OLMO2,
 )

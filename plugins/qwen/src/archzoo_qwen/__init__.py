@@ -1,10 +1,11 @@
 """The dense Qwen families."""
 
 from archzoo import Architecture, hookimpl
+from archzoo_qwen.qwen1 import QWEN
 from archzoo_qwen.qwen2 import QWEN2
 from archzoo_qwen.qwen3 import QWEN3
 
 
 @hookimpl
 def archzoo_architectures() -> list[Architecture]:
-    return [QWEN2, QWEN3]
+    return [QWEN, QWEN2, QWEN3]

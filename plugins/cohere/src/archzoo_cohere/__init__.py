@@ -1,0 +1,10 @@
+"""Cohere's Command families."""
+
+from archzoo import Architecture, hookimpl
+from archzoo_cohere.cohere import COHERE
+from archzoo_cohere.cohere2 import COHERE2
+
+
+@hookimpl
+def archzoo_architectures() -> list[Architecture]:
+    return [COHERE, COHERE2]

@@ -1,0 +1,42 @@
+"""Cohere2 (Command R7B, Command A): most layers have a window, and only those have rotary."""
+
+from typing import Literal
+
+from archzoo import Architecture, WindowedConfig, key
+from archzoo.layers import Attention, RopeSpec, Rotary
+from archzoo_cohere import examples
+from archzoo_cohere.cohere import WEIGHTS, CohereConfig, CohereForCausalLM
+
+
+class Cohere2Config(CohereConfig, WindowedConfig):
+    sliding_window_pattern: int = key(4, "sliding_window_pattern", "_sliding_window_pattern")
+    use_qk_norm: Literal[False] | None = False
+    rope: RopeSpec = RopeSpec(interleaved=True)
+
+    def slides(self, i: int) -> bool:
+        return (i + 1) % self.sliding_window_pattern != 0
+
+    def attention(self, i: int) -> Attention:
+        window = self.window(i)
+        return Attention(
+            self.hidden_size,
+            self.num_attention_heads,
+            kv_heads=self.num_key_value_heads,
+            head_dim=self.head_dim,
+            bias=self.attention_bias,
+            rotary=Rotary(self.rope) if window else None,
+            window=window,
+        )
+
+
+class Cohere2ForCausalLM(CohereForCausalLM):
+    pass
+
+
+COHERE2 = Architecture(
+    entry_class=Cohere2ForCausalLM,
+    config=Cohere2Config,
+    weights=WEIGHTS,
+    model_type="cohere2",
+    examples=examples.COHERE2,
+)

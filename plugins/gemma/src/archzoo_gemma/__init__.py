@@ -1,0 +1,11 @@
+"""The Gemma families."""
+
+from archzoo import Architecture, hookimpl
+from archzoo_gemma.gemma import GEMMA
+from archzoo_gemma.gemma2 import GEMMA2
+from archzoo_gemma.gemma3 import GEMMA3
+
+
+@hookimpl
+def archzoo_architectures() -> list[Architecture]:
+    return [GEMMA, GEMMA2, GEMMA3]

@@ -1,0 +1,34 @@
+"""Tiny configs for conformance. Their constants are small enough to matter within 48 tokens."""
+
+TINY = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+}
+WINDOWED = TINY | {"sliding_window": 8, "query_pre_attn_scalar": 24}
+UNTIED = {"tie_word_embeddings": False, "attention_bias": True}
+CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+NO_CAPS = {"attn_logit_softcapping": None, "final_logit_softcapping": None}
+FULL_FIRST = {"layer_types": ["full_attention", "sliding_attention"]}
+OLD_ROPES = {
+    "rope_theta": 1000.0,
+    "rope_local_base_freq": 100.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+NEW_ROPES = {
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1000.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    }
+}
+
+GEMMA = [TINY | {"rope_theta": 100.0, "hidden_act": "gelu"}, TINY | UNTIED]
+GEMMA2 = [WINDOWED | CAPS | {"rope_theta": 100.0}, WINDOWED | NO_CAPS | FULL_FIRST | UNTIED]
+GEMMA3 = [
+    WINDOWED | OLD_ROPES | {"sliding_window_pattern": 2},
+    WINDOWED | NEW_ROPES | FULL_FIRST | UNTIED | {"final_logit_softcapping": 3.0},
+]

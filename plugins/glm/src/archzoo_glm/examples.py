@@ -1,0 +1,23 @@
+"""Tiny configs for conformance. Their constants are small enough to matter within 48 tokens."""
+
+SIZES = {"vocab_size": 97, "hidden_size": 64, "num_attention_heads": 4}
+TINY = SIZES | {
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "rope_theta": 100.0,
+    "pad_token_id": 0,
+}
+CHAT = SIZES | {"padded_vocab_size": 97, "ffn_hidden_size": 96, "num_layers": 2, "kv_channels": 16}
+GROUPED = {"multi_query_attention": True, "multi_query_group_num": 2, "add_qkv_bias": True}
+
+GLM = [
+    TINY,
+    TINY | {"attention_bias": False, "partial_rotary_factor": 0.75, "tie_word_embeddings": True},
+]
+CHATGLM = [
+    CHAT | GROUPED | {"_name_or_path": "THUDM/chatglm2-6b-32k", "rope_ratio": 16},
+    CHAT | GROUPED | {"_name_or_path": "THUDM/chatglm3-6b-32k", "rope_ratio": 50},
+    CHAT,
+]

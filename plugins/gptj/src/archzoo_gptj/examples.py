@@ -1,0 +1,31 @@
+"""Tiny configs for conformance. Their constants are small enough to matter within 48 tokens."""
+
+J = {"vocab_size": 97, "n_embd": 64, "n_inner": 96, "n_layer": 2, "n_head": 4}
+NEOX = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+OLD_LINEAR = {
+    "rotary_emb_base": 100,
+    "rotary_pct": 0.75,
+    "rope_scaling": {"type": "linear", "factor": 4.0},
+}
+NEW_DYNAMIC = {
+    "max_position_embeddings": 24,
+    "rope_parameters": {
+        "rope_type": "dynamic",
+        "rope_theta": 100.0,
+        "factor": 2.0,
+        "partial_rotary_factor": 0.5,
+    },
+}
+
+GPTJ = [J | {"rotary_dim": 8}, J | {"rotary_dim": 16, "tie_word_embeddings": True}]
+GPT_NEOX = [
+    NEOX | {"rotary_emb_base": 100},
+    NEOX | OLD_LINEAR | {"use_parallel_residual": False, "attention_bias": False},
+    NEOX | NEW_DYNAMIC | {"tie_word_embeddings": True},
+]

@@ -1,0 +1,57 @@
+"""Phi-3 and Phi-4: Llama with packed projections, a window, and partial or LongRoPE rotary."""
+
+from typing import Annotated, Literal
+
+from archzoo import Architecture, WeightMap
+from archzoo.layers import Attention, RopeKeys, RopeSpec, Rotary
+from archzoo_llama import examples, llama
+
+ROPE_KEYS = RopeKeys(kinds=(("su", "longrope"), ("yarn", "longrope")))
+
+
+class Phi3Config(llama.LlamaConfig):
+    vocab_size: int = 32064
+    hidden_size: int = 3072
+    intermediate_size: int = 8192
+    max_position_embeddings: int = 4096
+    sliding_window: int | None = None
+    attention_bias: Literal[False] = False
+    mlp_bias: Literal[False] = False
+    rms_norm_eps: float = 1e-5
+    rope: Annotated[RopeSpec, ROPE_KEYS] = RopeSpec(partial=1, original_length=4096)
+
+    def attention(self, i: int) -> Attention:
+        return Attention(
+            self.hidden_size,
+            self.num_attention_heads,
+            kv_heads=self.num_key_value_heads,
+            head_dim=self.head_dim,
+            rotary=Rotary(self.rope, recompute=True),
+            window=self.sliding_window,
+        )
+
+
+class Phi3ForCausalLM(llama.LlamaForCausalLM):
+    pass
+
+
+WEIGHTS = WeightMap(
+    llama.WEIGHTS.model,
+    blocks="model.layers.{i}",
+    block={
+        "attn_norm": "input_layernorm",
+        "attn.{q,k,v}": "self_attn.qkv_proj",
+        "attn.o": "self_attn.o_proj",
+        "mlp_norm": "post_attention_layernorm",
+        "mlp.{gate,up}": "mlp.gate_up_proj",
+        "mlp.down": "mlp.down_proj",
+    },
+)
+
+PHI3 = Architecture(
+    entry_class=Phi3ForCausalLM,
+    config=Phi3Config,
+    weights=WEIGHTS,
+    model_type="phi3",
+    examples=examples.PHI3,
+)
