@@ -25,11 +25,14 @@ class Source:
     ) -> None:
         if not isinstance(source, str | os.PathLike) or source == "":
             raise ArchzooError(f"the source must be a folder, a file or a hub id, not {source!r}")
+        for option, value in ("revision", revision), ("subfolder", subfolder):
+            if not isinstance(value, str | None):
+                raise ArchzooError(f"{option} must be a string, not {value!r}")
         self.name = os.fspath(source)
         self.weights_file: str | None = None
         """The one weights file that the user named, if any."""
         self._hub: dict[str, Any] | None = None
-        path = Path(source).expanduser()
+        path = Path(os.path.expanduser(source))
         if os.path.isfile(path):
             if path.name != "config.json":
                 self.weights_file = path.name
@@ -49,7 +52,7 @@ class Source:
 
     def find(self, name: str) -> Path | None:
         path = self.folder / name
-        if path.is_file():
+        if os.path.isfile(path):
             return path
         return None if self._hub is None else self._download(name)
 

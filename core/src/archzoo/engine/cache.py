@@ -40,7 +40,7 @@ def allocate_cache(
                 2, layer.kv_heads, slots, layer.head_dim, device=device, dtype=dtype
             )
             caches[layer] = LayerCache(*memory)
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:  # TypeError: a size past 64 bits
         caches.clear()
         raise ArchzooError(
             f"a cache of {slots} tokens needs {slots * bytes_per_token(model, dtype) / 1e9:.1f} GB, "

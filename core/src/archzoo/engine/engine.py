@@ -95,7 +95,12 @@ class Engine:
             on_stream = nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
             try:
                 self._stepping = True
-                with on_stream, torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                with (
+                    on_stream,
+                    torch.inference_mode(False),  # buffers made here outlive the caller's mode
+                    torch.no_grad(),
+                    torch.autocast(self.device.type, enabled=False),
+                ):
                     self._step()
             except BaseException:
                 self._recover()

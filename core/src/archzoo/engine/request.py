@@ -67,11 +67,11 @@ class Request:
         return self.limit > self.prompt_length
 
     def accept(self, token: int) -> None:
+        """Ctrl-C in another call may land here; the token is then sampled and offered again."""
+        stops = token in self.end_tokens or (self.watcher is not None and self.watcher(token))
         self.tokens.append(token)
-        if token in self.end_tokens or (self.watcher is not None and self.watcher(token)):
-            self.finish("stop")
-        elif len(self.tokens) >= self.limit:
-            self.finish("length")
+        if stops or len(self.tokens) >= self.limit:
+            self.finish_reason, self.done = "stop" if stops else "length", True
 
     def finish(self, reason: Literal["stop", "length"]) -> None:
         self.finish_reason = reason

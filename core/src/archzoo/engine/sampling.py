@@ -1,6 +1,7 @@
 """How one request chooses its tokens and when it stops."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
+from numbers import Real
 from typing import Any
 
 from pydantic import (
@@ -19,6 +20,8 @@ from torch import Tensor
 from archzoo.errors import ArchzooError, describe
 
 Processor = Callable[[Tensor, Tensor], Tensor]
+_MAX_BIAS = 1e30
+"""Far enough below the largest fp32 number that a biased logit stays finite."""
 
 
 class Sampling(BaseModel):
@@ -66,6 +69,18 @@ class Sampling(BaseModel):
         except ValidationError as error:
             raise ArchzooError(f"sampling: {describe(error)}") from None
 
+    @field_validator("max_new_tokens", "n", "top_k", "temperature", "seed", mode="before")
+    @classmethod
+    def _no_flags(cls, value: object) -> object:
+        if isinstance(value, bool):
+            raise ValueError("it takes a number")
+        return value
+
+    @field_validator("stop_token_ids", mode="before")
+    @classmethod
+    def _any_collection(cls, ids: object) -> object:
+        return tuple(ids) if isinstance(ids, Set) else ids
+
     @field_validator("stop")
     @classmethod
     def _stop_strings(cls, stop: str | Sequence[str]) -> tuple[str, ...]:
@@ -77,9 +92,9 @@ class Sampling(BaseModel):
     @field_validator("logit_bias")
     @classmethod
     def _biases(cls, biases: Mapping[int, Any]) -> dict[int, float]:
-        if not all(isinstance(b, int | float) and b < float("inf") for b in biases.values()):
-            raise ValueError("each bias must be a finite number or -inf")
-        return {token: float(bias) for token, bias in biases.items()}
+        if not all(isinstance(bias, Real) and bias <= _MAX_BIAS for bias in biases.values()):
+            raise ValueError(f"each bias must be a number from -inf to {_MAX_BIAS:g}")
+        return {t: float("-inf" if bias < -_MAX_BIAS else bias) for t, bias in biases.items()}
 
     def _processors(self) -> Sequence[Processor]:
         given = self.logits_processor

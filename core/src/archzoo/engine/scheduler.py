@@ -3,12 +3,15 @@
 import hashlib
 from collections import deque
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from archzoo.engine.pages import PagePool
 from archzoo.engine.request import Request
 from archzoo.kernels.batch import MAX_SEQUENCES
 from archzoo.layers.rotary import Rotary
+
+_END = attrgetter("end")
 
 
 class Chunk(NamedTuple):
@@ -64,6 +67,7 @@ class Scheduler:
         # A request just set aside may have a token in flight; it can return from the next step on.
         if len(self.waiting) == waiting:
             self._admit(plan, budget)
+        plan.decodes.sort(key=_END, reverse=True)  # the longest start first, so none ends alone
         return plan
 
     def reap(self) -> None:
@@ -78,7 +82,7 @@ class Scheduler:
         self.pool = PagePool(self.pool.count)
         self.running, self.waiting = [], deque(requests)
         for request in requests:
-            del request.pages[:]
+            del request.pages[:], request.logprobs[len(request.tokens) - request.prompt_length :]
             request.computed, request.published, request.pending_row = 0, 0, None
 
     def _admit(self, plan: Plan, budget: int) -> None:

@@ -80,6 +80,12 @@ class Stream:
     def __sub__(self, other: "Stream | Tensor | float") -> "Stream":
         return self + -other
 
+    def __rsub__(self, other: Tensor | float) -> "Stream":
+        return -self + other
+
+    def __rtruediv__(self, other: Tensor | float) -> "Stream":
+        return self.like(other / self.tensor())
+
     def __truediv__(self, other: "Stream | Tensor | float") -> "Stream":
         if isinstance(other, int | float):
             return self * (1 / other)

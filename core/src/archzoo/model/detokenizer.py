@@ -9,9 +9,17 @@ _PARTIAL = "\ufffd"
 
 
 def continuation(decode: Decode, prompt: Sequence[int], new: Sequence[int]) -> str:
-    """The text that `new` adds to the prompt."""
+    """The text that `new` adds to the prompt: the same that a `Detokenizer` gives."""
     context, before = _context(decode, prompt)
-    return decode([*context, *new])[len(before) :]
+    decoded = decode([*context, *new])
+    if _PARTIAL not in decoded:
+        return decoded[len(before) :]
+    # With byte fallback, one broken character would spoil the whole ones just before it.
+    detokenizer = Detokenizer(decode, prompt, ())
+    for token in new:
+        detokenizer.push(token)
+    detokenizer.finish()
+    return detokenizer.text
 
 
 class Detokenizer:
@@ -28,35 +36,36 @@ class Detokenizer:
         self._held = ""
 
     def push(self, token: int) -> bool:
-        """Take one token; True once a stop string has appeared."""
-        self._window.append(token)
-        decoded = self._decode(self._window)
+        """Take one token; True once a stop string has appeared. If interrupted, it takes none."""
+        window, settled = [*self._window, token], self._settled
+        decoded = self._decode(window)
         whole = decoded.rstrip(_PARTIAL)
-        self._take(whole, final=False)
-        if whole == decoded and (context := self._decode(self._window[self._settled :])):
+        ready, held, stopped = self._split(whole[self._seen :], final=False)
+        seen = max(self._seen, len(whole))
+        if whole == decoded and (context := self._decode(window[settled:])):
             if _PARTIAL not in context:
-                del self._window[: self._settled]
-                self._seen = len(context)
-            self._settled = len(self._window)
-        return self.stopped
+                window, seen = window[settled:], len(context)
+            settled = len(window)
+        self._window, self._settled, self._seen, self._held = window, settled, seen, held
+        self.text += ready
+        self.stopped = stopped
+        return stopped
 
     def finish(self) -> None:
         """No more tokens will come: release what was held back."""
         if not self.stopped:
-            self._take(self._decode(self._window), final=True)
+            self.text += self._split(self._decode(self._window)[self._seen :], final=True)[0]
 
-    def _take(self, decoded: str, final: bool) -> None:
-        held = self._held + decoded[self._seen :]
-        self._seen = max(self._seen, len(decoded))
-        if hits := [at for at in map(held.find, self._stop) if at >= 0]:
-            self.stopped = True
-            held = held[: min(hits)]
-        ready = len(held)
-        if self._stop and not final and not self.stopped:
-            risky = (i for i in range(ready) if any(s.startswith(held[i:]) for s in self._stop))
+    def _split(self, new: str, final: bool) -> tuple[str, str, bool]:
+        """The text to release, the text to hold back, and whether a stop string has appeared."""
+        text = self._held + new
+        if hits := [at for at in map(text.find, self._stop) if at >= 0]:
+            return text[: min(hits)], "", True
+        ready = len(text)
+        if self._stop and not final:
+            risky = (i for i in range(ready) if any(s.startswith(text[i:]) for s in self._stop))
             ready = next(risky, ready)
-        self.text += held[:ready]
-        self._held = held[ready:]
+        return text[:ready], text[ready:], False
 
 
 def _context(decode: Decode, prompt: Sequence[int]) -> tuple[list[int], str]:

@@ -146,7 +146,7 @@ def _trace(module: CausalLM, dtype: torch.dtype) -> list[Launch]:
     """Decode one row on the meta device. This uses the module up."""
     module.head.weight = parameter(*module.head.weight.shape)  # untied, so it has its own name
     loader.allocate(module, _META, dtype)
-    owners = {}
+    owners: dict[torch.Tensor, Owner] = {}
     for name, weight in module.named_parameters():
         block = _IN_BLOCK.match(name)
         path = name[block.end() if block else 0 :].removesuffix(".weight")

@@ -125,6 +125,8 @@ class Model:
         if isinstance(one, list | tuple) and one and isinstance(one[0], Mapping):
             one = self._text.render(given.conversations_of(one)[0], template_options or {})
             add_special_tokens = False
+        elif template_options:
+            raise ArchzooError("template_options need a conversation, not a text or token ids")
         jobs = self._jobs([one], sampling, add_special_tokens, options, streaming=True)
         if len(jobs) != 1:
             raise ArchzooError(f"stream gives one sample, not n={len(jobs)}; use generate")

@@ -100,6 +100,5 @@ def _checked(prompt: Any, name: str, vocab: int, max_length: int) -> "array[int]
 
 
 def _is_id(token: Any, vocab: int) -> bool:
-    return (
-        isinstance(token, int | np.integer) and not isinstance(token, bool) and 0 <= token < vocab
-    )
+    whole = isinstance(token, int | np.integer) and not isinstance(token, bool)
+    return whole and 0 <= int(token) < vocab

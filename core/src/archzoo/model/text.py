@@ -62,12 +62,14 @@ class Text:
     def end_tokens(self) -> frozenset[int]:
         """Those of the config, the generation config and the tokenizer together."""
         own = None if self.tokenizer is None else self.tokenizer.eos_token_id
-        return frozenset(self._stated_ends | ({own} - {None}))
+        return frozenset(self._stated_ends if own is None else {*self._stated_ends, own})
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
         stated = self._generation
         options = {k: stated[k] for k in _SAMPLING_DEFAULTS if stated.get(k) is not None}
+        if options.get("top_k") == -1:  # other engines' way to keep every token
+            options["top_k"] = 0
         if stated.get("do_sample"):
             return {"temperature": 1.0} | options
         return {k: v for k, v in options.items() if k == "repetition_penalty"}
@@ -106,6 +108,8 @@ class Text:
     def render(self, conversation: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
         """A conversation through the chat template, ready for the assistant's turn."""
         tokenizer = self.require("chat")
+        if not isinstance(options, Mapping):
+            raise ArchzooError(f"template_options must be a mapping, not {options!r:.80}")
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         if "chat_template" not in options:
             self.require_template()

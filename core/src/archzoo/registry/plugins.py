@@ -109,10 +109,11 @@ def register(plugin: object, name: str = "script") -> None:
         _plugins.remove(name)
         try:
             _plugins.add(plugin, name)
-        except (ArchzooError, pluggy.PluginValidationError) as error:
+        except Exception as error:
             if old is not None:
                 _plugins.add(old, name)
             raise ArchzooError(f"cannot register the plugin {name!r}: {error}") from error
+        _plugins.failures.pop(name, None)
 
 
 def unregister(name: str = "script") -> None:

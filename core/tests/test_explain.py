@@ -1,0 +1,103 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+import archzoo
+import tiny_models
+from archzoo import Op
+from archzoo.checkpoint.source import Source
+from archzoo.kernels.backend import Backend
+from archzoo.model.explanation import Placement, explain
+from archzoo_llama.llama import LLAMA, LlamaForCausalLM
+
+ATTENTION = "rotary + cache write + attention"
+LLAMA_BLOCK = [
+    "attn_norm + attn.qkv",
+    ATTENTION,
+    "attn.o + add",
+    "mlp_norm + mlp.gate_up + silu",
+    "mlp.down + add",
+]
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "olmo2": {},
+    "gptj": {"rotary_dim": 4},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+}
+
+
+def explained(folder, dtype="auto", plugin=None):
+    return explain(Source(folder), plugin, dtype, None)
+
+
+def test_a_config_is_all_that_it_needs(tmp_path, reference):
+    reference.config.save_pretrained(tmp_path)
+    found = explained(tmp_path, "bfloat16")
+    assert [(stage.blocks, stage.launches) for stage in found.schedule] == [
+        ([0, 1], LLAMA_BLOCK),
+        ([], ["embed", "rotary table", "norm + head"]),
+    ]
+    assert found.launches_per_token == 13
+    assert "blocks 0-1: LlamaBlock" in found.layers
+    keys = Placement(("blocks.{i}.attn.k.weight",), ("model.layers.{i}.self_attn.k_proj.weight",))
+    assert keys in found.weight_map
+    assert "initializer_range" in found.ignored_keys
+    assert not {"hidden_size", "rope_parameters"} & set(found.ignored_keys)
+    cached = reference(torch.tensor([[3]])).past_key_values.layers
+    assert found.memory.cache_bytes_per_token == sum(4 * layer.keys.numel() for layer in cached)
+    assert found.memory.weight_bytes == 2 * reference.num_parameters()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_schedule_counts_the_calls_of_a_real_step(tmp_path, monkeypatch, family):
+    reference = tiny_models.save(tmp_path, model_type=family, **FAMILIES[family])
+    found, model, calls = explained(tmp_path), archzoo.load(tmp_path, "cpu"), []
+    for name in [
+        "embed",
+        "linear",
+        "project",
+        "combine",
+        "rotation",
+        "attention",
+        "route",
+        "experts",
+    ]:
+        monkeypatch.setattr(Backend, name, noting(calls, name, getattr(Backend, name)))
+    model.generate([[3]], 1)
+    assert found.launches_per_token == len(calls) + calls.count("experts")
+    assert [stage.blocks for stage in found.schedule] == [[0, 1], []]
+    assert found.memory.parameters == reference.num_parameters()
+
+
+def noting(calls, name, method):
+    return lambda *args, **options: calls.append(name) or method(*args, **options)
+
+
+class Squash(Op):
+    def reference(self, x):
+        return x.tanh() * 2
+
+
+def with_last_block_ending_in(ending):
+    class Family(LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            plain = self.blocks[-1].forward
+            self.blocks[-1].forward = lambda h: ending(plain(h))
+
+    return replace(LLAMA, entry_class=Family)
+
+
+def test_a_plugins_own_operations_are_counted_in_their_block(checkpoint):
+    plugin = with_last_block_ending_in(lambda h: Squash()(h.like(torch.sin(h)[:, :] * 2)))
+    first, last, _ = explained(checkpoint, plugin=plugin).schedule
+    assert first.launches == LLAMA_BLOCK
+    assert last.launches == [*LLAMA_BLOCK, "torch: sin", "torch: mul", "op: Squash"]
+
+
+def test_a_forward_that_reads_values_has_no_schedule_but_all_the_rest(checkpoint):
+    plugin = with_last_block_ending_in(lambda h: h * h.tensor().max().item())
+    found = explained(checkpoint, plugin=plugin)
+    assert (found.schedule, found.launches_per_token) == ([], None)
+    assert "real values" in found.schedule_error and found.weight_map

@@ -1,0 +1,97 @@
+"""What may be passed as prompts, and how long they may be."""
+
+import numpy as np
+import pytest
+import torch
+
+import archzoo
+from archzoo import ArchzooError
+from tiny_models import VOCAB, tokens
+
+
+def test_every_form_of_a_prompt_gives_the_same(model):
+    [expected] = model.generate("hello", 4)
+    ids = expected.prompt_token_ids
+    for prompts in (
+        ["hello"],
+        iter(["hello"]),
+        np.array(["hello"]),
+        (tuple(ids),),
+        torch.tensor([ids]),
+        [torch.tensor(ids)],
+        [np.array(ids, np.uint16)],
+        [list(np.array(ids))],
+    ):
+        assert model.generate(prompts, 4) == [expected]
+    assert model.generate([ids, "hello"], 4) == [expected] * 2
+    assert "".join(model.stream(torch.tensor(ids), 4)) == expected.text
+
+
+def test_nothing_to_do(model):
+    assert model.generate([]) == model.logits([]) == model.chat([]) == []
+    [completion] = model.generate("hello", 0, logprobs=True)
+    assert (completion.text, completion.token_ids, completion.logprobs) == ("", [], [])
+    assert list(model.stream("hello", 0)) == []
+
+
+@pytest.mark.parametrize("method", ["generate", "logits"])
+@pytest.mark.parametrize(
+    ("prompts", "message"),
+    [
+        (None, "prompts must be a list"),
+        (b"hello", "prompts must be a list"),
+        ({"input_ids": [[3]]}, "prompts must be a list"),
+        ([3, 4], r"one prompt of token ids is \[\["),
+        (["a", None], "prompt 1"),
+        (["a", []], "prompt 1 is empty"),
+        (["a", ""], "prompt 1 is empty"),
+        ([[3], [3, VOCAB]], f"prompt 1 has the token id {VOCAB}; .* to {VOCAB - 1}"),
+        ([[-1]], "token id -1"),
+        ([[2**32 + 3]], f"token id {2**32 + 3}"),
+        ([[3.0]], "token id 3.0"),
+        ([[3, True]], "token id True"),
+        ([["a", "b"]], "token id 'a'"),
+        ([[[3]]], r"token id \[3\]"),
+        ([[torch.tensor([3, 4])]], "token id tensor"),
+        ([[3] * 257], "257 tokens, but max_length is 256"),
+        (["\ud800"], "not valid Unicode"),
+    ],
+    ids=lambda value: ascii(value)[:24],
+)
+def test_a_bad_prompt_is_refused(model, method, prompts, message):
+    with pytest.raises(ArchzooError, match=message):
+        getattr(model, method)(prompts, add_special_tokens=False)
+
+
+@pytest.mark.parametrize(
+    "conversations",
+    ["hello", ["hello"], [[]], [{"role": "user"}], [{"role": "user", "content": None}], None],
+    ids=str,
+)
+def test_a_bad_conversation_is_refused(model, conversations):
+    with pytest.raises(ArchzooError, match="conversation"):
+        model.chat(conversations)
+
+
+def test_bad_template_options_are_refused(model):
+    with pytest.raises(ArchzooError, match="template_options"):
+        model.chat([{"role": "user", "content": "a"}], template_options="brief")
+    with pytest.raises(ArchzooError, match="template_options"):
+        model.stream("a", template_options={"speaker": "otter"})
+
+
+def test_a_stream_is_refused_when_it_is_made_not_when_it_is_read(model):
+    with pytest.raises(ArchzooError, match="n=2"):
+        model.stream("a", n=2)
+    with pytest.raises(ArchzooError, match="token id"):
+        model.stream([VOCAB])
+
+
+def test_generation_ends_at_max_length(checkpoint):
+    model = archzoo.load(checkpoint, "cpu", max_length=20)
+    completions = model.generate([tokens(17), tokens(20)], 10**12, ignore_eos=True)
+    assert [(len(c.token_ids), c.finish_reason) for c in completions] == [
+        (3, "length"),
+        (0, "length"),
+    ]
+    assert model.logits([tokens(20)])[0].shape == (20, VOCAB)
