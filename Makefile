@@ -1,0 +1,29 @@
+# Each target first sets up .venv, so it works in a fresh clone.
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+WORKERS ?= 2
+SOURCES := $(wildcard core/src conformance/src plugins/*/src examples/*/src)
+PROJECTS := $(SOURCES:src=pyproject.toml)
+
+.PHONY: demo test lint setup
+
+demo: setup
+	$(BIN)/archzoo generate $(MODEL) --chat "Why is the sky blue? Answer briefly." --max-new-tokens 120
+	$(BIN)/archzoo check $(MODEL)
+
+# Pass pytest's own arguments like this: make test ARGS="-m 'not hub' -x"
+test: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist worksteal -ra $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy $(SOURCES)
+
+setup: .venv/installed
+
+.venv/installed: requirements-dev.txt $(PROJECTS)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
