@@ -61,6 +61,9 @@ def check(
     replay: Annotated[
         str | None, _option("CASE", "Plugins only: a drawn case, as it was printed.")
     ] = None,
+    jobs: Annotated[
+        int | None, _option("N", "Plugins only: processes on a CPU; one for each core.", min=1)
+    ] = None,
 ) -> None:
     """Prove that a checkpoint or a plugin computes what its reference computes.
 
@@ -78,7 +81,13 @@ def check(
         "revision": revision,
         "subfolder": subfolder,
     }
-    of_plugins = {"architecture": architecture, "check": only, "budget": budget, "replay": replay}
+    of_plugins = {
+        "architecture": architecture,
+        "check": only,
+        "budget": budget,
+        "replay": replay,
+        "jobs": jobs,
+    }
     for name, value in (of_model if model is None else of_plugins).items():
         if value is not None:
             need = "needs a MODEL" if model is None else "is for plugins; leave out MODEL"
@@ -95,15 +104,17 @@ def check(
 
     if model is None:
         report = running.check_plugins(
-            plugin,
-            _split(architecture),
-            _split(only),
-            device,
-            backends,
-            dtypes,
-            budget,
-            seed,
-            replay,
+            plugin=plugin,
+            architectures=_split(architecture),
+            only=_split(only),
+            device=device,
+            backends=backends,
+            dtypes=dtypes,
+            budget=budget,
+            seed=seed,
+            replay=replay,
+            jobs=jobs,
+            trace=html is not None,
         )
     else:
         report = running.check_checkpoint(

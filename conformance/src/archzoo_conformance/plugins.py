@@ -1,7 +1,14 @@
 """Checking installed plugins."""
 
+import gc
+import multiprocessing
+import os
+import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
+import torch
 from pydantic import ValidationError
 
 from archzoo import Architecture, ArchzooError
@@ -43,17 +50,45 @@ def parse_replay(text: str) -> Case:
 
 
 def check(
-    plugin: str | None, names: Sequence[str], options: suite.Options, progress: Progress
+    plugin: str | None,
+    names: Sequence[str],
+    options: suite.Options,
+    jobs: int | None,
+    progress: Progress,
 ) -> list[Subject]:
+    """Tiny models gain nothing from threads, so on a CPU each core takes an architecture."""
     found, broken = choose(plugin, names)
+    forks = sys.platform == "linux" and options.targets[0].device.type == "cpu"
+    jobs = min(jobs or len(os.sched_getaffinity(0)), len(found)) if forks else 1
+    torch.set_num_threads(1)
+    gc.freeze()  # or each collection would walk all of torch and transformers
     subjects = []
-    for done, (name, architecture) in enumerate(found.items()):
-        subjects.append(subject := Subject(name=name, plugin=architecture.plugin))
-        progress(done, len(found), name)
-        for result in suite.run(name, architecture, options):
-            subject.results.append(result)
-            progress(done, len(found), f"{name}: {result.check}")
+    if jobs > 1:
+        with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
+            futures = [pool.submit(_subject, plugin, name, options) for name in found]
+            try:
+                for name, future in zip(found, futures, strict=True):
+                    progress(len(subjects), len(found), name)
+                    subjects.append(future.result())
+            finally:
+                pool.shutdown(cancel_futures=True)
+    else:
+        for name in found:
+            tell = partial(progress, len(subjects), len(found))
+            subjects.append(_subject(plugin, name, options, tell))
     for name, why in broken.items():
         failure = Result(check="import", status="failed", reason=why)
         subjects.append(Subject(name=name, plugin=name, results=[failure]))
     return subjects
+
+
+def _subject(
+    plugin: str | None, name: str, options: suite.Options, tell: Callable[[str], object] = str
+) -> Subject:
+    architecture = internals.installed(plugin)[0][name]
+    subject = Subject(name=name, plugin=architecture.plugin)
+    tell(name)
+    for result in suite.run(name, architecture, options):
+        subject.results.append(result)
+        tell(f"{name}: {result.check}")
+    return subject

@@ -17,6 +17,7 @@ _PACKAGES = "archzoo-core", "archzoo-conformance", "torch", "transformers"
 
 
 def check_plugins(
+    *,
     plugin: str | None,
     architectures: Sequence[str],
     only: Sequence[str],
@@ -26,6 +27,8 @@ def check_plugins(
     budget: int | None,
     seed: int,
     replay: str | None,
+    jobs: int | None,
+    trace: bool,
 ) -> Report:
     if replay is not None and len(architectures) != 1:
         raise ArchzooError("--replay needs the one --architecture that the case was drawn for")
@@ -37,9 +40,11 @@ def check_plugins(
         budget=checks.BUDGET if budget is None else budget,
         seed=seed,
         replay=None if replay is None else plugins.parse_replay(replay),
+        thorough=bool(dtypes or only),
+        trace=trace,
     )
     with _progress() as progress:
-        subjects = plugins.check(plugin, architectures, options, progress)
+        subjects = plugins.check(plugin, architectures, options, jobs, progress)
     labels = [target.labels() for target in targets]
     settings = {
         "device": str(targets[0].device),
@@ -78,7 +83,7 @@ def _progress() -> Iterator[plugins.Progress]:
     with stdout_kept_clear(), terminal.progress() as bar:
         task = bar.add_task("")
         yield lambda done, total, text: bar.update(
-            task, completed=done, total=total, description=one_line(text)
+            task, completed=done, total=total, description=one_line(text), refresh=True
         )
 
 

@@ -38,6 +38,11 @@ class Options:
     budget: int = checks.BUDGET
     seed: int = 0
     replay: Case | None = None
+    thorough: bool = False
+    """The torch back end runs the same code in every dtype, so without this its 16-bit dtypes get
+    only prefill and decode."""
+    trace: bool = False
+    """Go through the blocks of a prefill even if it is right, for the plots."""
 
     @staticmethod
     def available(
@@ -98,8 +103,12 @@ class _Suite:
         if not (chosen := self._among(checks.ENGINE)):
             return
         for (label, tiny), target in product(self.examples, self.options.targets):
+            brief = target.backend == "torch" and target.dtype != torch.float32
             for check in chosen:
-                result = outcome(partial(engine.run, check, tiny, target))
+                if brief and not self.options.thorough and check not in ("prefill", "decode"):
+                    continue
+                trace = (self.options.trace and check == "prefill") or None
+                result = outcome(partial(engine.run, check, tiny, target, trace))
                 result.config = tiny.config
                 yield self._filed(result, check, label, target)
             tiny.unload()
@@ -125,13 +134,12 @@ class _Suite:
             return
         for target in exact:
             if (case := options.replay) is not None:
-                label, result = "replay", case.run(examples[0], target)
+                result = case.run(examples[0], target)
             else:
                 from archzoo_conformance.checks import drawn  # Hypothesis is slow to import
 
-                label = f"budget {options.budget}"
                 result, case = drawn.search(examples, target, options.budget)
-            yield self._filed(result, "drawn", label, target, case)
+            yield self._filed(result, "drawn", result.case, target, case)
 
     def _among(self, group: Sequence[str]) -> list[str]:
         return [check for check in group if check in self.options.only]
@@ -149,6 +157,7 @@ class _Suite:
         filed = result.model_copy(update={"check": check, "case": label, **labels})
         if result.status != "failed":
             filed.config = None
+            filed.by_position = filed.by_block and filed.by_position
             return filed
         flags = {
             "plugin": self.architecture.plugin,

@@ -35,7 +35,7 @@ def search(examples: Sequence[Tiny], target: Target, budget: int) -> tuple[Resul
     @hypothesis.seed(examples[0].seed)
     @hypothesis.settings(
         hypothesis.settings.get_profile("default"),
-        max_examples=budget + 1,  # the first draw is always the plain example
+        max_examples=budget,
         database=None,
         deadline=None,
         phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
@@ -45,6 +45,8 @@ def search(examples: Sequence[Tiny], target: Target, budget: int) -> tuple[Resul
     )
     @hypothesis.given(st.one_of([_cases(tiny) for tiny in examples]))
     def holds(case: Case) -> None:
+        # Hypothesis always begins with the simplest case, which would waste a small budget.
+        hypothesis.assume(failures or case.batch != [(1, 0)])
         if (key := case.model_dump_json()) not in results:
             if failures and next(spare, None) is None:
                 return
@@ -62,7 +64,7 @@ def search(examples: Sequence[Tiny], target: Target, budget: int) -> tuple[Resul
     if not passed:
         return declined[0], None
     worst = max(passed, key=lambda result: result.verdict.value if result.verdict else 0)
-    worst.notes = [f"{len(passed)} cases passed, and {len(declined)} were declined by either side"]
+    worst.case = f"the worst of {len(passed)}, with {len(declined)} more declined"
     return worst, None
 
 

@@ -90,7 +90,7 @@ def skips(report: Report) -> dict[str, list[str]]:
     found: dict[str, dict[str, None]] = {}
     for subject in report.subjects:
         for result in (result for result in subject.results if result.status == "skipped"):
-            what = title(subject, result)
+            what = " ".join(filter(None, (subject.name, result.case or result.check)))
             if result.check == "backends":
                 what = f"the {result.backend} back end"
             found.setdefault(result.reason or "", {})[what] = None

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -19,8 +19,10 @@ _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 def progress() -> Progress:
     """On stderr, and only if that is a terminal."""
     console = Console(stderr=True)
-    columns = SpinnerColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    hidden = not console.is_terminal
+    # No thread refreshes it, since the process may fork.
+    return Progress(*columns, console=console, transient=True, auto_refresh=False, disable=hidden)
 
 
 def show(report: Report) -> None:
