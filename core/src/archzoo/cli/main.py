@@ -22,6 +22,7 @@ _BUILT_IN = {
     "chat": "archzoo.cli.chat:chat",
     "list": "archzoo.cli.listing:list_architectures",
     "explain": "archzoo.cli.explain:explain",
+    "bench": "archzoo.cli.bench:bench",
 }
 _CONFORMANCE = ("check", "new")
 _BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141

@@ -44,7 +44,7 @@ class Runner:
         self.model, self.backend, self.caches = model, backend, caches
         self.device, self.dtype = model.embed.weight.device, model.embed.weight.dtype
         self._on_gpu = self.device.type == "cuda"
-        self.graphs = graphs.Graphs(self.device) if self._on_gpu and backend.capturable else None
+        self.graphs = graphs.Graphs(self.device) if self._on_gpu else None
         self._buffers = buffers
         self._sampled = torch.zeros(MAX_SEQUENCES, dtype=torch.int32, device=self.device)
         self._outboxes = [
@@ -61,7 +61,9 @@ class Runner:
         reads = any(request.reader for request in requests)
         truncate = any(request.truncates for request in requests)
         hands_on = any(r.edits_logits or r.sampling.logprobs for r in requests)
-        graphed = self.graphs is not None and rows <= graphs.MAX_ROWS and not reads
+        graphed = (
+            self._on_gpu and self.backend.captures(shape) and rows <= graphs.MAX_ROWS and not reads
+        )
         inputs = self._buffers.send(plan, graphs.pad(shape) if graphed else shape)
         self.backend.prepare(inputs.batch)
         if hands_on and self._logits is None:

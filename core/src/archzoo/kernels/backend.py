@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from archzoo.kernels import torch_attention, torch_sampling
-from archzoo.kernels.batch import Batch
+from archzoo.kernels.batch import Batch, Shape
 from archzoo.kernels.specs import Act, Add, Draw, Heads, LayerCache, Norm, QKPrep, Routing
 from archzoo.kernels.torch_math import activate, add_to, normalize
 
@@ -16,10 +16,12 @@ class Backend:
     """Activations are contiguous [rows, width]; weights are [out, in]. No input is overwritten."""
 
     name = "torch"
-    capturable = False
-    """Whether a step reads the batch on the device alone, so that a CUDA graph can replay it."""
     runs_kernels = False
     """Whether a plugin's `Op` may run its own kernel."""
+
+    def captures(self, shape: Shape) -> bool:
+        """Whether such a step reads the batch on the device alone, so a graph can replay it."""
+        return False
 
     def prepare(self, batch: Batch) -> None:
         """Host-side work before a step runs or is replayed."""
@@ -90,9 +92,17 @@ class Backend:
         return Routing(ids.int(), weights / weights.sum(-1, keepdim=True) if normalize else weights)
 
     def experts(
-        self, x: Tensor, gate_up: Tensor, down: Tensor, act: Act, routing: Routing, add: Add | None
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        gate_up: Tensor,
+        down: Tensor,
+        act: Act,
+        routing: Routing,
+        add: Add | None,
     ) -> Tensor:
-        """Each row's weighted sum of gated MLPs; `add` and the result are as in `project`."""
+        """Each row's weighted sum of gated MLPs on `norm(x)`; `add` and the result are as in `project`."""
+        x = x if norm is None else normalize(x, norm)
         y = torch.zeros_like(x, dtype=torch.float32)
         for expert in routing.ids.unique().tolist():
             rows, choice = torch.where(routing.ids == expert)

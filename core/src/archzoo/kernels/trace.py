@@ -78,7 +78,7 @@ class Recorder(Backend):
                     recorder.launches.append(Launch(recorder.block, f"torch: {name}"))
                 return result
 
-        return Watch()
+        return Watch()  # type: ignore[no-untyped-call]
 
     def embed(self, ids: Tensor, table: Tensor, scale: float) -> Tensor:
         with self._launch(table):
@@ -129,9 +129,17 @@ class Recorder(Backend):
             return super().route(logits, top_k, normalize)
 
     def experts(
-        self, x: Tensor, gate_up: Tensor, down: Tensor, act: Act, routing: Routing, add: Add | None
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        gate_up: Tensor,
+        down: Tensor,
+        act: Act,
+        routing: Routing,
+        add: Add | None,
     ) -> Tensor:
-        with self._launch(gate_up, act.function), self._launch(down, _describe(add)):
+        first = self._launch(norm and norm.weight, gate_up, act.function, owner=gate_up)
+        with first, self._launch(down, _describe(add)):
             return x.new_empty((1, *x.shape) if add is None else x.shape)
 
     def custom(self, name: str, run: Callable[[], Tensor]) -> Tensor:

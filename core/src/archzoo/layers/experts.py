@@ -36,7 +36,8 @@ class Router(Linear):
 
     def _route(self, x: Stream) -> Routing:
         step = expect(x, self.inputs, self)
-        logits = step.backend.linear(x.tensor(), self.weight, self.bias, fp32=True)
+        tensor, norm = x._as_input()
+        logits = step.backend.linear(tensor, self.weight, self.bias, norm, fp32=True)
         ids, weights = self.choose(logits, x)
         return Routing(ids.int().contiguous(), weights.float().contiguous())
 
@@ -57,5 +58,5 @@ class Experts(Module):
         step = expect(x, self.gate_up.inputs, self)
         routing = self.router._route(x)
         weights = self.gate_up.weight, self.down.weight
-        run = partial(step.backend.experts, x.tensor(), *weights, self.act, routing)
+        run = partial(step.backend.experts, *x._as_input(), *weights, self.act, routing)
         return Product(step, x.shape, run)

@@ -1,0 +1,47 @@
+"""The ceiling on decoding: the bytes that a step must read, and how fast the device reads."""
+
+import time
+
+import torch
+
+from archzoo.bench.workloads import Workload
+from archzoo.engine.cache import attention_layers
+from archzoo.kernels.backend import Backend
+from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.experts import Experts
+
+
+def read_bandwidth(device: torch.device, backend: Backend) -> float:
+    """Bytes a second: the faster of a plain sum and a one-row product, over a large buffer."""
+    on_gpu = device.type == "cuda"
+    size = min(4 << 30, torch.cuda.mem_get_info(device)[0] // 2) if on_gpu else 512 << 20
+    dtype = torch.bfloat16 if on_gpu else torch.float32
+    matrix = torch.empty(size // dtype.itemsize >> 16 << 4, 4096, device=device, dtype=dtype)
+    matrix.normal_()
+    best = float("inf")
+    for read in [matrix.sum, lambda: backend.linear(matrix[:1], matrix)] * 3:
+        torch.get_device_module(device).synchronize(device)
+        start = time.perf_counter()
+        for _ in range(repeats := 10 if on_gpu else 1):
+            read()
+        torch.get_device_module(device).synchronize(device)
+        best = min(best, (time.perf_counter() - start) / repeats)
+    return matrix.nbytes / best
+
+
+def step_bytes(model: CausalLM, load: Workload) -> float:
+    """The active weights and the keys and values of an average decoding step.
+
+    Experts count as often as a batch is expected to choose them, were routing uniform.
+    """
+    total = float(sum(parameter.nbytes for parameter in model.parameters()))
+    total -= sum(parameter.nbytes for parameter in model.embed.parameters())
+    total += model.head.weight.nbytes if model.head.tied else 0
+    for module in model.modules():
+        if isinstance(module, Experts):
+            idle = (1 - module.router.top_k / module.router.outputs) ** len(load.lengths)
+            total -= idle * (module.gate_up.weight.nbytes + module.down.weight.nbytes)
+    for layer in attention_layers(model):
+        keys = sum(min(old + new / 2, layer.window or old + new) for old, new in load.lengths)
+        total += keys * 2 * layer.kv_heads * layer.head_dim * model.head.weight.itemsize
+    return total

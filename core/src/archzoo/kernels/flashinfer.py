@@ -1,0 +1,124 @@
+"""FlashInfer's attention between our Triton kernels, for the layers that it can honour."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from flashinfer import BatchPrefillWithPagedKVCacheWrapper
+from torch import Tensor
+
+from archzoo.errors import warn
+from archzoo.kernels.batch import Batch, Shape
+from archzoo.kernels.specs import Heads, LayerCache, QKPrep
+from archzoo.kernels.triton.backend import TritonBackend
+from archzoo.kernels.triton.qk import prepare_and_store
+
+WORKSPACE_BYTES = 256 << 20
+
+
+class _Rule(NamedTuple):
+    """All that FlashInfer fixes when it plans. Given later, a window or a cap would be dropped."""
+
+    queries: int
+    keys: int
+    size: int
+    scale: float
+    window: int | None
+    soft_cap: float | None
+    dtype: torch.dtype
+
+
+def declines(heads: Heads, dtype: torch.dtype) -> str | None:
+    """What FlashInfer would drop or get wrong in this layer, if anything."""
+    if dtype not in (torch.float16, torch.bfloat16):
+        return str(dtype)
+    if heads.size not in (64, 128, 256):
+        return f"heads of size {heads.size}"
+    if heads.slopes is not None:
+        return "a position bias"
+    return None if heads.block_mask is None else "a block mask"
+
+
+class _Planner:
+    """One wrapper. For decoding its buffers stay in place, so that a graph can replay it."""
+
+    def __init__(self, rule: _Rule, batch: Batch, workspace: Tensor) -> None:
+        self.rule = rule
+        self._sent: torch.cuda.Event | None = None
+        buffers = {}
+        if not batch.shape.prefills:
+            count, pages = batch.shape.sequences, batch.device.pages
+            buffers = {
+                "qo_indptr_buf": pages.new_empty(count + 1),
+                "paged_kv_indptr_buf": pages.new_empty(count + 1),
+                "paged_kv_indices_buf": torch.empty_like(pages),
+                "paged_kv_last_page_len_buf": pages.new_empty(count),
+            }
+        self.wrapper = BatchPrefillWithPagedKVCacheWrapper(
+            workspace, "HND", use_cuda_graph=bool(buffers), backend="fa2", **buffers
+        )
+
+    def plan(self, batch: Batch) -> None:
+        host, rule, size = batch.host, self.rule, batch.page_size
+        # A padding sequence gets one row and one key, from whichever page is listed next.
+        lengths = np.maximum(host.lengths, 1)
+        row_starts = np.append(0, np.maximum(np.diff(host.row_starts), 1).cumsum())
+        page_starts = np.append(0, (-(-lengths // size)).cumsum())
+        pages = np.zeros(page_starts[-1])
+        pages[: host.page_starts[-1]] = host.pages[: host.page_starts[-1]]
+        arrays = row_starts, page_starts, pages, (lengths - 1) % size + 1
+        if self._sent is not None:  # the wrapper has one pinned buffer, which may still be in use
+            self._sent.synchronize()
+        rows, starts, held, last = (
+            torch.from_numpy(a.astype(np.int32)).pin_memory() for a in arrays
+        )
+        self.wrapper.plan(
+            *(rows, starts, held.to(batch.device.pages.device, non_blocking=True), last),
+            *(rule.queries, rule.keys, rule.size, size),
+            causal=True,
+            sm_scale=rule.scale,
+            window_left=-1 if rule.window is None else min(rule.window, 2**30) - 1,
+            logits_soft_cap=rule.soft_cap,
+            q_data_type=rule.dtype,
+        )
+        self._sent = torch.cuda.current_stream().record_event()
+
+
+class FlashInferBackend(TritonBackend):
+    name = "flashinfer"
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+        self._from_first_row = torch.zeros(1, dtype=torch.int32, device=device)
+        self._planners: dict[int | None, dict[_Rule, _Planner]] = {}
+        self._declined: set[str] = set()
+
+    def captures(self, shape: Shape) -> bool:
+        return not shape.prefills
+
+    def prepare(self, batch: Batch) -> None:
+        for planner in self._planners_for(batch.shape).values():
+            planner.plan(batch)
+
+    def attention(
+        self, qkv: Tensor, prep: QKPrep, heads: Heads, cache: LayerCache, batch: Batch
+    ) -> Tensor:
+        if reason := declines(heads, qkv.dtype):
+            if reason not in self._declined:
+                self._declined.add(reason)
+                warn(f"FlashInfer cannot honour {reason}; those layers attend through Triton")
+            return super().attention(qkv, prep, heads, cache, batch)
+        planners = self._planners_for(batch.shape)
+        sizes = heads.queries, heads.keys, heads.size
+        rule = _Rule(*sizes, heads.scale, heads.window, heads.soft_cap, qkv.dtype)
+        if rule not in planners:
+            planners[rule] = _Planner(rule, batch, self._workspace)
+            planners[rule].plan(batch)
+        q = prepare_and_store(self.card, qkv, prep, heads, cache, batch, self._from_first_row)
+        paged = tuple(x.unflatten(1, (-1, batch.page_size)).transpose(0, 1) for x in cache)
+        out: Tensor = planners[rule].wrapper.run(q, paged, enable_pdl=False)
+        return out.view(len(qkv), -1)
+
+    def _planners_for(self, shape: Shape) -> dict[_Rule, _Planner]:
+        return self._planners.setdefault(None if shape.prefills else shape.sequences, {})

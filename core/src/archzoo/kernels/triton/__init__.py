@@ -1,0 +1,1 @@
+"""The Triton kernels. docs/kernels.md explains the rules that they all follow."""

@@ -1,0 +1,49 @@
+"""What a card offers, and the one place where kernels are launched."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+COUNTERS = 1 << 16
+
+
+@dataclass
+class Card:
+    processors: int
+    shared_bytes: int
+    """Shared memory that one program may use."""
+    hopper: bool
+    """Whether dependent launch and bulk prefetch exist."""
+    counters: Tensor
+    """Zeros, with which a kernel's programs find out who is last. The last one resets its own."""
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        counters = torch.zeros(COUNTERS, dtype=torch.int32, device=device)
+        if device.type != "cuda":  # Triton's interpreter
+            return cls(4, 227 << 10, False, counters)
+        card = torch.cuda.get_device_properties(device)
+        return cls(
+            card.multi_processor_count,
+            card.shared_memory_per_block_optin,
+            card.major >= 9,
+            counters,
+        )
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        kernel[grid](*args, HOPPER=self.hopper, launch_pdl=self.hopper, **options)
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    """The least one that is not smaller."""
+    return 1 << (size - 1).bit_length()
+
+
+def clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))

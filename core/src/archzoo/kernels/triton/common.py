@@ -1,0 +1,157 @@
+"""Pieces that several kernels share, and the keyword arguments that go with them."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from archzoo.kernels.specs import Act, Norm
+
+
+@triton.jit
+def signal(HOPPER: tl.constexpr) -> None:
+    """Let the next kernel start, and fetch its weights while this one works."""
+    if HOPPER:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def wait(HOPPER: tl.constexpr) -> None:
+    """Wait for all earlier kernels. Before this, store nothing and load nothing that they write.
+
+    Never call it inside a loop: the pipeliner would hoist loads above it.
+    """
+    if HOPPER:
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def prefetch(
+    start: tl.tensor,
+    stride: tl.constexpr,
+    count: tl.tensor,
+    size: tl.tensor,
+    WARPS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """Ask L2 for `count` runs of `size` elements, `stride` apart; at most one run a thread."""
+    ITEM: tl.constexpr = start.dtype.element_ty.primitive_bitwidth // 8
+    if HOPPER and stride * ITEM % 16 == 0:
+        run = tl.arange(0, 32 * WARPS)
+        fetch(start + run * stride, tl.where(run < count, size * ITEM // 16 * 16, 0))
+
+
+@triton.jit
+def fetch(addresses: tl.tensor, sizes: tl.tensor) -> None:
+    """Bulk prefetches into L2. Addresses and sizes are multiples of 16 bytes; size 0 is skipped."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;"
+        " mov.b32 $0, 0; }",
+        "=r,l,r",
+        [addresses.to(tl.int64), sizes.to(tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def is_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """True in the last of `programs` to get here, which may then read what the others stored."""
+    tl.debug_barrier()
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1
+    tl.store(counter, 0, mask=last)
+    return last
+
+
+@triton.jit
+def load_upto(pointers: tl.tensor, index: tl.tensor, END: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+    """Load, with zeros from `END` on; there is no mask if blocks divide `END`."""
+    if END % BLOCK == 0:
+        values = tl.load(pointers)
+    else:
+        values = tl.load(pointers, mask=index < END, other=0.0)
+    return values
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, into: tl.tensor) -> tl.tensor:
+    """A product that keeps fp32 inputs exact, where the default would round them to tf32."""
+    if a.dtype == tl.float32:
+        result = tl.dot(a, b, into, input_precision="ieee")
+    else:
+        result = tl.dot(a, b, into)
+    return result
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    square = x * x
+    near_zero = x * (1 - square * (1 / 3 - square * (2 / 15 - square * (17 / 315))))
+    return tl.where(square < 0.01, near_zero, 2 * tl.sigmoid(2 * x) - 1)
+
+
+@triton.jit
+def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    if FUNCTION == "silu":
+        x = x * tl.sigmoid(x)
+    elif FUNCTION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif FUNCTION == "gelu_tanh":
+        x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif FUNCTION == "quick_gelu":
+        x = x * tl.sigmoid(1.702 * x)
+    elif FUNCTION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif FUNCTION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    else:
+        tl.static_assert(FUNCTION is None)
+    return x
+
+
+@triton.jit
+def gate(
+    x: tl.tensor,
+    up: tl.tensor,
+    FUNCTION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+) -> tl.tensor:
+    if LIMIT is not None:
+        x, up = tl.where(x > LIMIT, LIMIT, x), clip(up, LIMIT)
+    if UP_OFFSET != 0:
+        up += UP_OFFSET
+    return activate(x, FUNCTION) * up
+
+
+@triton.jit
+def clip(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Clamp to ±LIMIT, if there is one. NaN stays NaN."""
+    if LIMIT is not None:
+        x = tl.where(x > LIMIT, LIMIT, tl.where(x < -LIMIT, -LIMIT, x))
+    return x
+
+
+@triton.jit
+def weight_rows(block: tl.tensor, N: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr) -> Any:
+    """A program's rows of the weight; gate and up rows alternate. Spare rows repeat the last."""
+    row = block * ROWS + tl.arange(0, ROWS)
+    if GATED:
+        row = tl.minimum(row // 2, N - 1) + row % 2 * N
+    elif N % ROWS != 0:
+        row = tl.minimum(row, N - 1)
+    return row
+
+
+def act_options(act: Act | None) -> dict[str, Any]:
+    function, gated, limit, up_offset = act or (None, False, None, 0.0)
+    limit = None if limit is None else float(limit)
+    return {"FUNCTION": function, "GATED": gated, "LIMIT": limit, "UP_OFFSET": float(up_offset)}
+
+
+def norm_arguments(norm: Norm | None) -> tuple[Any, ...]:
+    """A kernel's `gain`, `shift`, `eps`, `offset` and `CENTERED`."""
+    if norm is None:
+        return None, None, 0.0, 0.0, False
+    return norm.weight, norm.bias, float(norm.eps), float(norm.offset), norm.centered

@@ -1,0 +1,218 @@
+"""One row times a matrix, with the norm before it and the activation or the add after it."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from archzoo.kernels.specs import Act, Add, Norm, Routing
+from archzoo.kernels.triton.card import Card, blocks, clamp, power_of_two
+from archzoo.kernels.triton.common import (
+    act_options,
+    activate,
+    gate,
+    load_upto,
+    norm_arguments,
+    prefetch,
+    signal,
+    wait,
+    weight_rows,
+)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    """Weight rows that a program owns, over the whole of their length."""
+    chunk: int
+    warps: int
+    held: int
+    """Chunks loaded into registers before the wait."""
+    ahead: int
+    """Further chunks prefetched into L2 before the wait."""
+
+
+def tiling(card: Card, rows: int, width: int, routed: bool) -> Tiling:
+    """For a weight [rows, width]."""
+    chunk = clamp(power_of_two(width), 16, 1024)
+    return Tiling(4 if card.hopper else 32, chunk, max(chunk // 256, 1), 2, 0)
+
+
+@triton.jit
+def _weights(
+    rows: tl.tensor, start: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
+    k = start + tl.arange(0, CHUNK)[None, :]
+    if start + CHUNK <= K:
+        w = tl.load(rows + k, eviction_policy="evict_first")
+    else:
+        w = tl.load(rows + k, mask=k < K, other=0.0, eviction_policy="evict_first")
+    return w
+
+
+@triton.jit
+def _vector(x: tl.tensor, start: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    k = start + tl.arange(0, CHUNK)[None, :]
+    return load_upto(x + k, k, K, 1 if start + CHUNK <= K else CHUNK)
+
+
+@triton.jit
+def _moments(x: tl.tensor, eps: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+    k = tl.arange(0, BLOCK)
+    values = load_upto(x + k, k, K, BLOCK).to(tl.float32)
+    mean = tl.sum(values) / K
+    values = tl.where(k < K, values - mean, 0.0)
+    return mean, tl.rsqrt(tl.sum(values * values) / K + eps)
+
+
+@triton.jit
+def _gemv(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    scale: tl.tensor,
+    expert_ids: tl.tensor,
+    expert_weights: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    CENTERED: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    K_BLOCK: tl.constexpr,
+    SUMMED: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    HELD: tl.constexpr,
+    AHEAD: tl.constexpr,
+    WARPS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """With experts, the gated form runs one choice in each grid column and applies its weight;
+    the plain form sums the products of `SUMMED` choices with as many rows of `x`.
+    """
+    CHUNKS: tl.constexpr = (K + CHUNK - 1) // CHUNK
+    OUTPUTS: tl.constexpr = ROWS // 2 if GATED else ROWS
+    FANS_OUT: tl.constexpr = GATED and expert_ids is not None
+    block, choice = tl.program_id(0), tl.program_id(1)
+    if FANS_OUT:
+        # Signalling after the wait is what lets the down projection read the ids before its own.
+        wait(HOPPER)
+        weight += tl.load(expert_ids + choice).to(tl.int64) * (2 * N * K)
+        scale *= tl.load(expert_weights + choice)
+    signal(HOPPER)
+
+    row = weight_rows(block, N, ROWS, GATED)
+    rows = weight + row[:, None].to(tl.int64) * K
+    matrices = ()
+    for j in tl.static_range(SUMMED):
+        if expert_ids is not None and not FANS_OUT:
+            matrices += (rows + tl.load(expert_ids + j, volatile=True).to(tl.int64) * (N * K),)
+        else:
+            matrices += (rows,)
+    held, held_gains = (), ()
+    for i in tl.static_range(HELD):
+        held += (_weights(matrices[i // CHUNKS], i % CHUNKS * CHUNK, K, CHUNK),)
+        if gain is not None:
+            held_gains += (_vector(gain, i * CHUNK, K, CHUNK),)
+    if AHEAD > 0:
+        first = weight + (block * OUTPUTS).to(tl.int64) * K + HELD * CHUNK
+        count = tl.minimum(OUTPUTS, N - block * OUTPUTS)
+        prefetch(first, K, count, AHEAD, WARPS, HOPPER)
+        if GATED:
+            prefetch(first + N * K, K, count, AHEAD, WARPS, HOPPER)
+    if bias is not None:
+        biases = tl.load(bias + row).to(tl.float32)
+    if not FANS_OUT:
+        wait(HOPPER)
+
+    n = block * OUTPUTS + tl.arange(0, OUTPUTS)
+    if residual is not None:
+        added = load_upto(residual + n, n, N, OUTPUTS).to(tl.float32)
+    if CENTERED:
+        mean, inverse = _moments(x, eps, K, K_BLOCK)
+    products = tl.zeros((ROWS, CHUNK), tl.float32)
+    squares = tl.zeros((1, CHUNK), tl.float32)
+    for i in tl.static_range(SUMMED * CHUNKS):
+        if i < HELD:
+            w = held[i]
+        else:
+            w = _weights(matrices[i // CHUNKS], i % CHUNKS * CHUNK, K, CHUNK)
+        values = _vector(x + i // CHUNKS * K, i % CHUNKS * CHUNK, K, CHUNK).to(tl.float32)
+        if gain is not None:
+            if CENTERED:
+                values = (values - mean) * inverse
+            else:
+                squares += values * values
+            if i < HELD:
+                values *= held_gains[i].to(tl.float32) + offset
+            else:
+                values *= _vector(gain, i * CHUNK, K, CHUNK).to(tl.float32) + offset
+            if shift is not None:
+                values += _vector(shift, i * CHUNK, K, CHUNK).to(tl.float32)
+        products += w.to(tl.float32) * values
+    y = tl.sum(products, 1)
+    if gain is not None and not CENTERED:
+        y *= tl.rsqrt(tl.sum(squares) / K + eps)
+    if bias is not None:
+        y += biases
+    if GATED:
+        first_half, second_half = tl.split(tl.reshape(y, (OUTPUTS, 2)))
+        result = gate(first_half, second_half, FUNCTION, LIMIT, UP_OFFSET) * scale
+    else:
+        result = activate(y, FUNCTION) * scale
+    if residual is not None:
+        result += added
+    tl.store(out + choice * N + n, result, mask=n < N)
+
+
+def gemv(
+    card: Card,
+    x: Tensor,
+    weight: Tensor,
+    *,
+    bias: Tensor | None = None,
+    norm: Norm | None = None,
+    act: Act | None = None,
+    add: Add | None = None,
+    routing: Routing | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """With `routing`, a gated product takes one row to one for each choice; a plain one, back."""
+    assert norm is None or norm.centered or norm.bias is None, "RMSNorm has no bias"
+    rows, width = weight.shape[-2:]
+    gated = act is not None and act.gated
+    choices = 1 if routing is None else routing.ids.shape[1]
+    outputs, columns, summed = (rows // 2, choices, 1) if gated else (rows, 1, choices)
+    tile = tiling(card, rows * columns, width, routing is not None)
+    held = min(tile.held, blocks(width, tile.chunk) * summed)
+    ahead = clamp(width - held * tile.chunk, 0, tile.ahead * tile.chunk) if routing is None else 0
+    out = x.new_empty(columns, outputs, dtype=dtype)
+    residual, scale = add or Add()
+    card.launch(
+        _gemv,
+        (blocks(rows, tile.rows), columns),
+        *(x, weight, out, bias, residual, float(scale)),
+        *(routing or (None, None)),
+        *norm_arguments(norm),
+        N=outputs,
+        K=width,
+        K_BLOCK=power_of_two(width),
+        SUMMED=summed,
+        **act_options(act),
+        ROWS=tile.rows,
+        CHUNK=tile.chunk,
+        HELD=held,
+        AHEAD=ahead,
+        WARPS=tile.warps,
+        num_warps=tile.warps,
+    )
+    return out

@@ -1,0 +1,174 @@
+"""Sampling without a sort: a floor found by bisection, then the best score under Gumbel noise."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from archzoo.kernels import specs
+from archzoo.kernels.triton.card import Card, blocks, power_of_two
+from archzoo.kernels.triton.common import is_last, signal, wait
+
+NO_TOKEN = tl.constexpr(specs.NO_TOKEN)
+INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _weigh(
+    logits: tl.tensor,
+    pivot: tl.tensor,
+    top: tl.tensor,
+    temperature: tl.tensor,
+    COUNT: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The count or the mass of logits from `pivot` up, the least of them, and the next below."""
+    amount = tl.zeros((BLOCK,), tl.float32)
+    least, below = tl.full((BLOCK,), INF, tl.float32), tl.full((BLOCK,), -INF, tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        x = tl.load(logits + token, mask=token < VOCAB, other=-INF)
+        kept = x >= pivot
+        amount += tl.where(kept, 1.0 if COUNT else tl.exp((x - top) / temperature), 0.0)
+        least = tl.minimum(least, tl.where(kept, x, INF))
+        below = tl.maximum(below, tl.where(x < pivot, x, -INF))
+    return tl.sum(amount), tl.min(least), tl.max(below)
+
+
+@triton.jit
+def _bisect(
+    logits: tl.tensor,
+    need: tl.tensor,
+    low: tl.tensor,
+    top: tl.tensor,
+    temperature: tl.tensor,
+    COUNT: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The highest logit that keeps `need`. Both ends snap to real logits, so few passes do."""
+    high = top
+    while low < high:
+        middle = low / 2 + high / 2
+        middle = tl.where(middle > low, middle, high)
+        amount, least, below = _weigh(logits, middle, top, temperature, COUNT, VOCAB, BLOCK)
+        low, high = tl.where(amount >= need, least, low), tl.where(amount >= need, high, below)
+    return low
+
+
+@triton.jit
+def _floor(
+    logits: tl.tensor,
+    floors: tl.tensor,
+    temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    min_ps: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """The lowest logit of each row that survives top-k, then top-p, then min-p."""
+    signal(HOPPER)
+    wait(HOPPER)
+    row = tl.program_id(0)
+    logits += row.to(tl.int64) * VOCAB
+    temperature, top_k = tl.load(temperatures + row), tl.load(top_ks + row)
+    top_p, min_p = tl.load(top_ps + row), tl.load(min_ps + row)
+    floor = -INF
+    if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
+        _, _, top = _weigh(logits, INF, 0.0, 1.0, True, VOCAB, BLOCK)
+        _, floor, _ = _weigh(logits, -3.4028234e38, 0.0, 1.0, True, VOCAB, BLOCK)
+        if top_k > 0:
+            floor = _bisect(logits, top_k.to(tl.float32), floor, top, 1.0, True, VOCAB, BLOCK)
+        if top_p < 1:
+            mass, _, _ = _weigh(logits, floor, top, temperature, False, VOCAB, BLOCK)
+            floor = _bisect(logits, top_p * mass, floor, top, temperature, False, VOCAB, BLOCK)
+        if min_p > 0:
+            floor = tl.maximum(floor, top + temperature * tl.log(min_p))
+    tl.store(floors + row, floor)
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _sample(
+    logits: tl.tensor,
+    out: tl.tensor,
+    floors: tl.tensor,
+    best_scores: tl.tensor,
+    best_tokens: tl.tensor,
+    counters: tl.tensor,
+    temperatures: tl.tensor,
+    seeds_low: tl.tensor,
+    seeds_high: tl.tensor,
+    positions: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    part, row, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
+    token = part * BLOCK + tl.arange(0, BLOCK)
+    temperature = tl.load(temperatures + row)
+    noise = tl.zeros((BLOCK,), tl.float32)
+    if temperature > 0:
+        position = _mix(tl.load(positions + row).to(tl.uint32, bitcast=True))
+        first = _mix(tl.load(seeds_low + row).to(tl.uint32, bitcast=True) ^ position)
+        second = _mix(tl.load(seeds_high + row).to(tl.uint32, bitcast=True) + first)
+        bits = _mix(_mix(token.to(tl.uint32) ^ first) + second)
+        u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 0.99999994)
+        # The winners have small u, where 1 - u would round it away.
+        waiting = tl.where(u < 0.01, u * (1 + u * (0.5 + u / 3)), -tl.log(1 - u))
+        noise = -temperature * tl.log(waiting)
+    wait(HOPPER)
+
+    x = tl.load(logits + row.to(tl.int64) * VOCAB + token, mask=token < VOCAB, other=-INF)
+    scores = x + noise
+    if floors is not None:
+        scores = tl.where(x < tl.load(floors + row), -INF, scores)
+    scores = tl.where(x < INF, scores, INF)  # NaN counts as +inf
+    best = tl.max(scores)
+    tl.store(best_scores + row * PARTS + part, best)
+    tl.store(best_tokens + row * PARTS + part, tl.min(tl.where(scores == best, token, VOCAB)))
+    if is_last(counters + row, parts):
+        i = tl.arange(0, PARTS)
+        bests = tl.load(best_scores + row * PARTS + i, i < parts, -INF, cache_modifier=".cg")
+        tokens = tl.load(best_tokens + row * PARTS + i, i < parts, VOCAB, cache_modifier=".cg")
+        best = tl.max(bests)
+        winner = tl.min(tl.where(bests == best, tokens, VOCAB))
+        tl.store(out + row, tl.where(tl.abs(best) < INF, winner, NO_TOKEN))
+
+
+def sample(card: Card, logits: Tensor, draw: specs.Draw, truncate: bool, out: Tensor) -> None:
+    rows, vocab = logits.shape
+    floors = None
+    if truncate:
+        floors = logits.new_empty(rows)
+        block = min(power_of_two(vocab), 8192)
+        card.launch(
+            _floor,
+            (rows,),
+            *(logits, floors, draw.temperature, draw.top_k, draw.top_p, draw.min_p),
+            VOCAB=vocab,
+            BLOCK=block,
+            num_warps=max(block // 256, 1),
+        )
+    block = min(power_of_two(vocab), 2048)
+    parts = power_of_two(blocks(vocab, block))
+    bests = logits.new_empty(rows, parts), logits.new_empty(rows, parts, dtype=torch.int32)
+    card.launch(
+        _sample,
+        (blocks(vocab, block), rows),
+        *(logits, out, floors, *bests, card.counters),
+        *(draw.temperature, draw.seed_low, draw.seed_high, draw.position),
+        VOCAB=vocab,
+        BLOCK=block,
+        PARTS=parts,
+    )

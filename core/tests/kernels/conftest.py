@@ -1,0 +1,66 @@
+"""Each kernel test runs on a card (marked `gpu`) and in Triton's interpreter.
+
+Triton decides between the two when it is imported, so `test_interpreter.py` starts the interpreted
+cases in processes of their own.
+"""
+
+import os
+
+import pytest
+import torch
+
+from archzoo.kernels.selection import select_backend
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+# The largest relative L2 error against fp32 torch: rounding the inputs' products and the result.
+BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+class Rig:
+    """A Triton back end, and tensors for it in one dtype."""
+
+    def __init__(self, device, dtype):
+        self.device, self.dtype = torch.device(device), dtype
+        self.backend = select_backend("triton", self.device)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def random(self, *shape, scale=1.0, dtype=None):
+        values = torch.randn(shape, generator=self.generator) * scale
+        return values.to(self.device, dtype or self.dtype)
+
+    def check(self, ours, reference):
+        """Row by row, so that one wrong row cannot hide among many."""
+        assert ours.shape == reference.shape
+        error = (ours.float() - reference).norm(dim=-1) / reference.norm(dim=-1).clamp(min=1e-6)
+        assert error.max() < BOUNDS[self.dtype]
+
+    @classmethod
+    def widen(cls, value):
+        """The same arguments in fp32, for the torch back end."""
+        if isinstance(value, torch.Tensor):
+            return value.float() if value.is_floating_point() else value
+        if hasattr(value, "_fields"):
+            return type(value)(*map(cls.widen, value))
+        return tuple(map(cls.widen, value)) if isinstance(value, tuple) else value
+
+
+def pytest_generate_tests(metafunc):
+    if "rig" not in metafunc.fixturenames:
+        return
+    # The interpreter computes with NumPy, which has no bfloat16.
+    names = ["float32", "float16"] if INTERPRETED else ["float32", "float16", "bfloat16"]
+    if metafunc.definition.get_closest_marker("one_dtype"):
+        names = ["float32"]
+    device, marks = ("cpu", []) if INTERPRETED else ("cuda", [pytest.mark.gpu])
+    cases = [pytest.param((device, getattr(torch, n)), id=n, marks=marks) for n in names]
+    metafunc.parametrize("rig", cases, indirect=True)
+
+
+@pytest.fixture
+def rig(request):
+    return Rig(*request.param)
+
+
+@pytest.fixture
+def make_rig():
+    return Rig

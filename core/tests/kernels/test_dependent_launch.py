@@ -1,0 +1,143 @@
+"""Compile every kernel without a card, and read from the PTX what happens before its wait."""
+
+import os
+import re
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton", reason="Triton does not exist on this platform")
+if os.environ.get("TRITON_INTERPRET") == "1":
+    pytest.skip("the interpreter compiles nothing", allow_module_level=True)
+
+import triton.language as tl  # noqa: E402
+from triton.backends.compiler import GPUTarget  # noqa: E402
+
+from archzoo.kernels.specs import Act, Add, Draw, Heads, LayerCache, Norm, QKPrep  # noqa: E402
+from archzoo.kernels.triton.backend import TritonBackend  # noqa: E402
+from archzoo.kernels.triton.card import Card  # noqa: E402
+from attention_cases import batch_of  # noqa: E402
+
+WEIGHTS = {"weight", "bias", "gain", "shift", "branch_gain", "branch_shift", "q_gain", "k_gain"}
+COPIED_IN = {"tokens", "positions", "slots", "decoding", "row_starts", "lengths", "page_starts"}
+COPIED_IN |= {"pages", "temperatures", "seeds_low", "seeds_high"}
+ALSO = {"_decode": {"keys", "values"}, "_gemv": {"expert_ids"}}
+
+
+class Compiler(Card):
+    """A card that compiles what it is asked to launch."""
+
+    def launch(self, kernel, grid, *args, **options):
+        options |= {"HOPPER": self.hopper, "launch_pdl": self.hopper}
+        self.compiled.append(kernel.warmup(*args, grid=grid, **options))
+
+
+@pytest.fixture
+def backend_for(monkeypatch):
+    def make(capability, shared_bytes):
+        class Driver:
+            def get_current_device(self):
+                return f"sm_{capability}"
+
+            def get_current_stream(self, device):
+                return 0
+
+            def get_current_target(self):
+                return GPUTarget("cuda", capability, 32)
+
+        monkeypatch.setattr(triton.runtime.driver, "_active", Driver())
+        backend = TritonBackend(torch.device("cpu"))
+        backend.card = Compiler(132, shared_bytes, capability >= 90, backend.card.counters)
+        backend.card.compiled = []
+        return backend
+
+    return make
+
+
+def launch_everything(backend):
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype)
+
+    norm, act = Norm(empty(4096), None, 1e-5), Act("silu", gated=True)
+    for rows in 1, 20:
+        x = empty(rows, 4096)
+        backend.linear(x, empty(8192, 4096), None, norm, act)
+        backend.project(x, empty(4096, 4096), empty(4096), Add(x))
+        routing = backend.route(empty(rows, 8, dtype=torch.float32), 2, True)
+        backend.experts(x, norm, empty(8, 1024, 4096), empty(8, 4096, 512), act, routing, Add(x))
+    batch, _ = batch_of(torch.device("cpu"), [(5, 1)], [(0, 9)], padded=True)
+    ids = backend.feed(batch.device.positions, batch.device.slots)
+    backend.embed(ids, empty(10, 4096), 1.0)
+    rotation = backend.rotation(ids, empty(64, dtype=torch.float32), 1.0)
+    qk_norm = Norm(empty(128), None, 1e-5)
+    prep, cache = QKPrep(qk_norm, qk_norm, None, rotation), LayerCache(*empty(2, 8, 64, 128))
+    backend.attention(empty(16, 48 * 128), prep, Heads(32, 8, 128, 0.1), cache, batch)
+    real = empty(16, dtype=torch.float32)
+    draw = Draw(real, ids, real, real, ids, ids, ids)
+    backend.sample(empty(16, 50000, dtype=torch.float32), draw, True, ids)
+    return backend.card.compiled
+
+
+def before_the_wait(kernel):
+    """The pointer arguments that some path reads, and those that it writes, before any wait."""
+    names = [name for name, kind in kernel.src.signature.items() if kind != "constexpr"]
+    pointers = {name for name in names if kernel.src.signature[name].startswith("*")}
+    lines = [line.split("//")[0].strip() for line in kernel.asm["ptx"].splitlines()]
+    labels = {line[:-1]: i for i, line in enumerate(lines) if line.endswith(":")}
+    origins = {}
+    for line in lines * 2:  # twice, for values that come around a loop
+        registers = re.findall(r"%rd\d+", line)
+        if parameter := re.search(r"ld\.param.*_param_(\d+)\]", line):
+            if registers and int(parameter[1]) < len(names):
+                origins[registers[0]] = {names[int(parameter[1])]} & pointers
+        elif re.match(r"\S+\s+%rd\d+,", line) and "global" not in line:
+            sources = [origins.get(register, set()) for register in registers]
+            origins[registers[0]] = set().union(*sources)
+    read, written, seen, paths = set(), set(), set(), [0]
+    while paths:
+        i = paths.pop()
+        while i < len(lines) and i not in seen and "griddepcontrol.wait" not in lines[i]:
+            seen.add(i)
+            line = lines[i]
+            if ".global" in line and (address := re.search(r"\[\s*(%rd\d+)", line)):
+                touched = origins.get(address[1]) or {"an unknown address"}
+                (written if re.search(r"\b(st|atom|red)\.", line) else read).update(touched)
+            if jump := re.search(r"\bbra(\.uni)?\s+(\S+);", line):
+                paths.append(labels[jump[2]])
+            if re.match(r"bra\b|ret;", line):
+                break
+            i += 1
+    return read, written
+
+
+def test_before_its_wait_a_kernel_reads_only_constants_and_writes_nothing(backend_for):
+    early = {}
+    for kernel in launch_everything(backend_for(90, 227 << 10)):
+        read, written = before_the_wait(kernel)
+        assert "griddepcontrol.wait" in kernel.asm["ptx"], kernel.name
+        assert not written, kernel.name
+        assert read <= WEIGHTS | COPIED_IN | ALSO.get(kernel.name, set()), kernel.name
+        early.setdefault(kernel.name, set()).update(read)
+    assert "weight" in early["_gemv"] and "weight" in early["_gemm"]
+
+
+def test_the_reader_sees_loads_hoisted_above_a_wait_inside_a_loop(backend_for):
+    @triton.jit
+    def racy(x, weight, out, HOPPER: tl.constexpr):
+        at = tl.arange(0, 64)[:, None] * 1024 + tl.arange(0, 64)[None, :]
+        total = tl.zeros((64, 64), tl.float32)
+        for k in range(0, 1024, 64):
+            w = tl.load(weight + at + k)
+            tl.extra.cuda.gdc_wait()
+            total += tl.dot(tl.load(x + at + k), w)
+        tl.store(out + at, total)
+
+    card, x = backend_for(90, 227 << 10).card, torch.empty(16, dtype=torch.bfloat16)
+    card.launch(racy, (1,), x, x, x, num_stages=3)
+    assert "x" in before_the_wait(card.compiled[0])[0]
+
+
+def test_older_cards_get_no_hopper_instruction_and_fit_their_shared_memory(backend_for):
+    for kernel in launch_everything(backend_for(86, 99 << 10)):
+        assert not re.search(r"griddepcontrol|cp\.async\.bulk|wgmma", kernel.asm["ptx"])
+        assert kernel.metadata.shared <= 99 << 10, kernel.name

@@ -1,0 +1,102 @@
+import pytest
+import torch
+
+from archzoo.kernels.backend import Backend
+from archzoo.kernels.specs import Act, Add, Norm
+
+TORCH = Backend()
+ROWS = [1, 3, 33, 300]
+
+
+def norm_of(rig, kind, width):
+    if kind is None:
+        return None
+    gain = rig.random(width, scale=0.3)
+    if kind == "layer":
+        return Norm(gain + 1, rig.random(width, scale=0.3), 0.05, centered=True)
+    return Norm(gain, None, 0.05, offset=1.0)
+
+
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize(
+    ("width", "outputs", "norm", "bias", "act", "fp32"),
+    [
+        (64, 128, "rms", False, None, False),
+        (2400, 70, "rms", True, Act("silu", gated=True), False),
+        (4096, 24, "layer", True, Act("gelu"), False),
+        (100, 97, "layer", True, None, True),
+        (72, 96, None, False, Act("quick_gelu", True, limit=0.7, up_offset=1.0), False),
+    ],
+)
+def test_linear(rig, rows, width, outputs, norm, bias, act, fp32):
+    x = rig.random(rows, width) + 0.5
+    weight = rig.random(outputs, width, scale=width**-0.5)
+    arguments = x, weight, rig.random(outputs) if bias else None, norm_of(rig, norm, width), act
+    before = x.clone()
+    ours = rig.backend.linear(*arguments, fp32)
+    rig.check(ours, TORCH.linear(*rig.widen(arguments)))
+    assert ours.dtype == (torch.float32 if fp32 else rig.dtype)
+    assert torch.equal(x, before)
+
+
+@pytest.mark.one_dtype
+@pytest.mark.parametrize("function", ["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"])
+def test_activations(rig, function):
+    arguments = rig.random(1, 32, scale=3), torch.eye(32, device=rig.device), None, None
+    act = Act(function)
+    rig.check(rig.backend.linear(*arguments, act), TORCH.linear(*arguments, act))
+
+
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize(("width", "outputs", "bias"), [(3000, 50, True), (2048, 64, False)])
+def test_project(rig, rows, width, outputs, bias):
+    weight = rig.random(outputs, width, scale=width**-0.5)
+    arguments = rig.random(rows, width), weight, rig.random(outputs) if bias else None
+    add = Add(rig.random(rows, outputs), 0.5)
+    wide = rig.widen(arguments)
+    rig.check(rig.backend.project(*arguments, add), TORCH.project(*wide, rig.widen(add)))
+    rig.check(rig.backend.project(*arguments, None).float().sum(0), TORCH.project(*wide, None)[0])
+
+
+@pytest.mark.parametrize(
+    ("parts", "width", "branch", "residual", "scale", "norm"),
+    [
+        (1, 64, None, False, 1.0, "rms"),
+        (3, 100, None, True, 0.3, "layer"),
+        (1, 2304, "rms", True, 1.0, "rms"),
+        (2, 100, "layer", True, 1.0, None),
+        (1, 64, None, False, 2.0, None),
+    ],
+)
+def test_combine(rig, parts, width, branch, residual, scale, norm):
+    x = rig.random(parts, 3, width) + 0.5
+    add = Add(rig.random(3, width) if residual else None, scale)
+    arguments = norm_of(rig, branch, width), add, norm_of(rig, norm, width)
+    ours = rig.backend.combine(x, rig.dtype, *arguments)
+    reference = TORCH.combine(x.float(), torch.float32, *rig.widen(arguments))
+    rig.check(ours[0], reference[0])
+    assert (ours[1] is None) == (norm is None)
+    if norm is not None:
+        rig.check(ours[1], reference[1])
+
+
+def test_embed(rig):
+    table, ids = rig.random(11, 1100), torch.tensor([3, 0, 10], device=rig.device).int()
+    rig.check(rig.backend.embed(ids, table, 3.0), TORCH.embed(ids, table.float(), 3.0))
+
+
+@pytest.mark.one_dtype
+def test_feed_takes_tokens_from_the_last_step(rig):
+    tokens = torch.tensor([5, -1, -3, 0, -2] * 60, device=rig.device).int()
+    sampled = torch.tensor([70, -1, 90], device=rig.device).int()
+    assert rig.backend.feed(tokens, sampled).tolist() == [5, 70, 90, 0, 0] * 60
+    assert TORCH.feed(tokens, sampled).tolist() == [5, 70, 90, 0, 0] * 60
+
+
+@pytest.mark.one_dtype
+@pytest.mark.parametrize("shape", [(12,), (4, 12), (1, 12)])
+def test_rotation_is_accurate_at_far_positions(rig, shape):
+    positions = torch.tensor([0, 257, 4095, 131071], device=rig.device).int()
+    frequencies = rig.random(*shape).abs()
+    ours = rig.backend.rotation(positions, frequencies, 1.2)
+    rig.check(ours, TORCH.rotation(positions, frequencies, 1.2))

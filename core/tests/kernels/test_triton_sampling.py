@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+from archzoo.kernels.backend import Backend
+from archzoo.kernels.specs import NO_TOKEN, Draw
+
+pytestmark = [pytest.mark.one_dtype, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+
+def sample(backend, logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
+    rows, device = len(logits), logits.device
+    generator = torch.Generator().manual_seed(1)
+    seeds = torch.randint(-(2**31), 2**31, (2, rows), generator=generator).int().to(device)
+    settings = float(temperature), top_k, top_p, min_p
+    fields = [torch.full((rows,), value, device=device) for value in settings]
+    fields[1] = fields[1].int()
+    out = torch.full((rows,), -7, dtype=torch.int32, device=device)
+    draw = Draw(*fields, *(seed.clone() for seed in seeds), torch.arange(rows, device=device).int())
+    backend.sample(logits, draw, settings[1:] != (0, 1, 0), out)
+    return out.tolist()
+
+
+@pytest.mark.parametrize("vocab", [97, 9001])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"temperature": 0.8},
+        {"temperature": 5, "top_k": 3},
+        {"temperature": 1, "top_k": 20000},
+        {"temperature": 1.5, "top_p": 0.3},
+        {"temperature": 2, "top_k": 12, "top_p": 0.5},
+        {"temperature": 1.2, "min_p": 0.2},
+        {"temperature": 1, "top_p": 1e-20},
+    ],
+    ids=str,
+)
+def test_the_same_seeds_give_the_same_tokens_as_torch(rig, vocab, options):
+    logits = rig.random(12, vocab, scale=2)
+    logits[:, ::5] = -torch.inf
+    logits[:, 1] = torch.finfo(torch.float32).min
+    assert sample(rig.backend, logits, **options) == sample(Backend(), logits, **options)
+
+
+def test_a_greedy_tie_goes_to_the_first_token(rig):
+    logits = torch.zeros(1, 5000, device=rig.device)
+    logits[0, [2100, 2101, 4999]] = 1
+    assert sample(rig.backend, logits, 0) == [2100]
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0}, {"temperature": 1, "top_k": 4, "top_p": 0.5}]
+)
+def test_logits_that_are_not_finite_give_no_token(rig, options):
+    logits = rig.random(4, 5000)
+    logits[0, 4000], logits[1, 3], logits[2] = torch.nan, torch.inf, -torch.inf
+    tokens = sample(rig.backend, logits, **options)
+    assert tokens[:3] == [NO_TOKEN] * 3 and tokens[3] >= 0
