@@ -7,13 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from archzoo_conformance.pytest_plugin import plugin_tests
     from archzoo_conformance.references import KnownFault, Plain, Twin, Unsupported
 
-__all__ = ["KnownFault", "Plain", "Twin", "Unsupported"]
+__all__ = ["KnownFault", "Plain", "Twin", "Unsupported", "plugin_tests"]
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.references"), name)
+        home = "pytest_plugin" if name == "plugin_tests" else "references"
+        return getattr(import_module(f"{__name__}.{home}"), name)
