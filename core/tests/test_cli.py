@@ -23,9 +23,10 @@ HOSTILE = "[bold]\x1b]0;title\x07\x9b2J[/red]"
 def run(monkeypatch, capsys):
     """Runs the command; gives its exit status, stdout and stderr."""
 
-    def run(*arguments, stdin=b""):
+    def run(*arguments, stdin=b"", terminal=False):
         monkeypatch.setattr("sys.argv", ["archzoo", *map(str, arguments)])
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
+        sys.stdin.isatty = lambda: terminal
         with warnings.catch_warnings(), pytest.raises(SystemExit) as stopped:
             main.main()
         return stopped.value.code, *capsys.readouterr()
@@ -157,6 +158,22 @@ def test_chat_keeps_the_history_and_uses_the_checkpoints_sampling(run, talker):
     status, out, err = run(*command, stdin=b"one\n\ntwo\r\n/clear\nthree\n/exit\nfour\n")
     assert (status, out.splitlines(), err) == (0, expected, "")
     assert run(*command, "--temperature", 0, stdin=b"one")[1] == greedy + "\n" != first + "\n"
+
+
+def test_at_a_terminal_an_error_or_ctrl_c_ends_only_the_turn(run, checkpoint, monkeypatch):
+    asked = []
+
+    def stream(self, messages, sampling):
+        asked.append([message["content"] for message in messages])
+        if messages[-1]["content"] == "long":
+            raise archzoo.ArchzooError("too long")
+        yield "half"
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(archzoo.Model, "stream", stream)
+    status, out, err = run("chat", checkpoint, stdin=b"one\nlong\ntwo\n", terminal=True)
+    assert (status, out) == (0, "> half\n> > half\n> \n") and "too long" in err
+    assert asked[-1] == ["one", "half", "two"]
 
 
 def test_chat_refuses_early_without_a_template_and_a_conversation_too_long(run, folder):

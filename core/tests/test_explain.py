@@ -5,7 +5,7 @@ import torch
 
 import archzoo
 import tiny_models
-from archzoo import Op
+from archzoo import Op, WeightMap
 from archzoo.checkpoint.source import Source
 from archzoo.kernels.backend import Backend
 from archzoo.model.explanation import Placement, explain
@@ -22,6 +22,7 @@ LLAMA_BLOCK = [
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "olmo2": {},
+    "gpt2": {},
     "gptj": {"rotary_dim": 4},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
 }
@@ -47,6 +48,15 @@ def test_a_config_is_all_that_it_needs(tmp_path, reference):
     cached = reference(torch.tensor([[3]])).past_key_values.layers
     assert found.memory.cache_bytes_per_token == sum(4 * layer.keys.numel() for layer in cached)
     assert found.memory.weight_bytes == 2 * reference.num_parameters()
+
+
+def test_the_weight_map_shows_alternatives_with_placeholders(checkpoint):
+    old = LLAMA.weights
+    block = old.block | {"mlp_norm": ["ln.1", "norm"]}
+    weights = WeightMap(old.model, blocks=["h.{i}", "v1.layers.{i}"], block=block)
+    found = explained(checkpoint, plugin=replace(LLAMA, weights=weights))
+    stored = [row.stored for row in found.weight_map if "mlp_norm" in row.ours[0]]
+    assert stored == [("h.{i}.ln.1.weight", "v1.layers.{i}.norm.weight")]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

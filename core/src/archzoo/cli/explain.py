@@ -3,6 +3,8 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from rich.filesize import decimal
+
 from archzoo.cli import options
 from archzoo.cli.terminal import one_line, show, show_json, show_table, stdout_kept_clear
 
@@ -60,11 +62,11 @@ def _show(found: "Explanation") -> None:
     show(f"\nMemory in {memory.dtype}")
     show_table(
         [
-            (f"weights ({memory.parameters:,} parameters)", _size(memory.weight_bytes)),
-            ("cache for each token", _size(memory.cache_bytes_per_token)),
+            (f"weights ({memory.parameters:,} parameters)", decimal(memory.weight_bytes)),
+            ("cache for each token", decimal(memory.cache_bytes_per_token)),
             (
                 f"cache for {memory.max_length:,} tokens",
-                _size(memory.cache_bytes_per_token * memory.max_length),
+                decimal(memory.cache_bytes_per_token * memory.max_length),
             ),
         ],
         "  ",
@@ -73,9 +75,3 @@ def _show(found: "Explanation") -> None:
 
 def _launches(count: int) -> str:
     return f"{count} launch" + "es" * (count != 1)
-
-
-def _size(count: int) -> str:
-    from rich.filesize import decimal
-
-    return decimal(count)

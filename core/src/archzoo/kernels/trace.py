@@ -110,6 +110,8 @@ class Recorder(Backend):
     ) -> tuple[Tensor, Tensor | None]:
         steps = branch_norm and branch_norm.weight, _describe(add), norm and norm.weight
         with self._launch(*(steps if any(step is not None for step in steps) else ["sum"])):
+            if branch_norm is None and norm is None:  # a bare add ends what came before it
+                self.launches[-1] = self.launches[-1]._replace(block=self.launches[-2].block)
             return super().combine(parts, dtype, branch_norm, add, norm)
 
     def rotation(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:

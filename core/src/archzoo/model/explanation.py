@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from archzoo.checkpoint import loader
-from archzoo.checkpoint.bindings import bind
+from archzoo.checkpoint.bindings import Binding, bind
 from archzoo.checkpoint.source import Source
 from archzoo.engine import cache
 from archzoo.kernels.trace import Launch, Owner, Recorder
@@ -22,7 +22,7 @@ from archzoo.registry.weight_map import WeightMap
 
 T = TypeVar("T")
 _META = torch.device("meta")
-_IN_BLOCK = re.compile(r"blocks\.(\d+)\.?")
+_IN_BLOCK = re.compile(r"^blocks\.(\d+)\.?")
 
 
 @dataclass(frozen=True)
@@ -118,28 +118,27 @@ def _described(module: nn.Module) -> list[str]:
 
 
 def _placements(module: CausalLM, weight_map: WeightMap) -> list[Placement]:
+    """One row for all blocks and experts alike, with `{i}` and `{e}` for their numbers."""
     rows = []
     for ways in bind(module, weight_map):
-        columns = [[b for b in way if not b.expert] for way in ways]
-        for binding in columns[0]:
-            ours = tuple(_IN_BLOCK.sub("blocks.{i}.", slot.name) for slot in binding.slots)
-            names = []
-            for other in (b for way in columns for b in way if _overlap(b.slots, binding.slots)):
-                name = other.stored.name
-                if other.expert is not None:
-                    name += other.name[len(name.replace("{e}", "0")) :]
-                else:
-                    name = other.name
-                if block := _IN_BLOCK.match(binding.slots[0].name):
-                    prefix = weight_map.blocks.replace("{i}", block[1])
-                    name = weight_map.blocks + name.removeprefix(prefix)
-                names.append(name)
-            rows.append(Placement(ours, tuple(dict.fromkeys(names))))
+        firsts = [[binding for binding in way if not binding.expert] for way in ways]
+        for usual in firsts[0]:
+            slots = {slot.name for slot in usual.slots}
+            rivals = [b for way in firsts for b in way if any(s.name in slots for s in b.slots)]
+            ours = tuple(_IN_BLOCK.sub("blocks.{i}.", slot.name) for slot in usual.slots)
+            stored = dict.fromkeys(_pattern(binding, weight_map) for binding in rivals)
+            rows.append(Placement(ours, tuple(stored)))
     return list(dict.fromkeys(rows))
 
 
-def _overlap(first: Sequence[object], second: Sequence[object]) -> bool:
-    return any(a is b for a in first for b in second)
+def _pattern(binding: Binding, weight_map: WeightMap) -> str:
+    module = binding.stored.name
+    name = module + binding.name.removeprefix(module.replace("{e}", "0"))
+    if block := _IN_BLOCK.match(binding.slots[0].name):
+        for place in weight_map._places:
+            if name.startswith(prefix := place.replace("{i}", block[1])):
+                return place + name.removeprefix(prefix)
+    return name
 
 
 def _trace(module: CausalLM, dtype: torch.dtype) -> list[Launch]:
