@@ -53,5 +53,5 @@ def test_a_model_once_fetched_loads_offline(monkeypatch):
     expected = archzoo.load(PYTHIA, "cpu").generate(TEXT, 5)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert archzoo.load(PYTHIA, "cpu").generate(TEXT, 5) == expected
-    with pytest.raises(archzoo.ArchzooError, match="not a local folder"):
+    with pytest.raises(archzoo.ArchzooError, match=r"not a local folder.*(?i:offline)"):
         archzoo.load(PYTHIA, "cpu", revision="never-fetched")

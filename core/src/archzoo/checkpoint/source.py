@@ -108,7 +108,7 @@ class Source:
         except Exception as error:
             raise self._hub_error(error) from error
 
-    def _hub_error(self, error: Exception) -> ArchzooError:
+    def _hub_error(self, error: BaseException) -> ArchzooError:
         from huggingface_hub import errors
 
         if isinstance(error, errors.GatedRepoError):
@@ -117,8 +117,11 @@ class Source:
             reason = "it has no such revision"
         elif isinstance(error, errors.RepositoryNotFoundError):
             reason = "there is no such model, or it is private and needs a token"
+        elif isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+            return self._hub_error(error.__cause__)
         else:
-            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            first_line = str(error).strip().partition("\n")[0]
+            reason = f"{type(error).__name__}: {first_line}"
         return ArchzooError(
             f"{self.name} is not a local folder, and the Hub did not give it: {reason}"
         )
