@@ -42,8 +42,9 @@ def allocate_cache(
             caches[layer] = LayerCache(*memory)
     except (RuntimeError, TypeError) as error:  # TypeError: a size past 64 bits
         caches.clear()
+        size = slots * bytes_per_token(model, dtype) / 1e9
         raise ArchzooError(
-            f"a cache of {slots} tokens needs {slots * bytes_per_token(model, dtype) / 1e9:.1f} GB, "
+            f"a cache of {slots} tokens needs {size:.1f} GB, "
             f"more than is free on {device}; pass a smaller cache_tokens"
         ) from error
     return caches

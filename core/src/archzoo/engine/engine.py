@@ -8,6 +8,7 @@ import torch
 
 from archzoo.engine import cache, graphs
 from archzoo.engine.inputs import InputBuffers
+from archzoo.engine.rehearsal import rehearse
 from archzoo.engine.request import Request
 from archzoo.engine.runner import Launched, Runner
 from archzoo.engine.scheduler import Scheduler
@@ -56,6 +57,10 @@ class Engine:
         self._closed = False
         self._live: dict[Request, None] = {}
         self._unread: Launched | None = None
+        if self._stream is not None and backend.runs_kernels:
+            self._stream.wait_stream(torch.cuda.current_stream(self.device))
+            with self._on_device():
+                rehearse(self.runner, rows, max_length)
 
     @contextmanager
     def running(self, requests: Sequence[Request]) -> Iterator[None]:
@@ -92,15 +97,9 @@ class Engine:
     def step(self) -> None:
         with self._lock:
             self._check_usable()
-            on_stream = nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
             try:
                 self._stepping = True
-                with (
-                    on_stream,
-                    torch.inference_mode(False),  # buffers made here outlive the caller's mode
-                    torch.no_grad(),
-                    torch.autocast(self.device.type, enabled=False),
-                ):
+                with self._on_device():
                     self._step()
             except BaseException:
                 self._recover()
@@ -116,6 +115,16 @@ class Engine:
                 self._stream.synchronize()
             self._unread = None
             del self.runner, self.scheduler
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        with (
+            nullcontext() if self._stream is None else torch.cuda.stream(self._stream),
+            torch.inference_mode(False),  # buffers made here outlive the caller's mode
+            torch.no_grad(),
+            torch.autocast(self.device.type, enabled=False),
+        ):
+            yield
 
     def _step(self) -> None:
         earlier, plan = self._unread, self.scheduler.plan()

@@ -49,9 +49,10 @@ class Graphs:
                 raise
             except RuntimeError as error:
                 self._usable = False
+                cause = str(error).partition("\n")[0]
                 warn(
                     "this architecture cannot be captured as a CUDA graph, so it runs slower; "
-                    f"does its forward() copy between host and device? ({str(error).splitlines()[0]})"
+                    f"does its forward() copy between host and device? ({cause})"
                 )
 
     def _capture(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:

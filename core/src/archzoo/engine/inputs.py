@@ -53,7 +53,7 @@ class Inputs(NamedTuple):
 
 
 class InputBuffers:
-    """One buffer on the device, and two on the host so that one can be written while one is sent."""
+    """One buffer on the device, and two on the host: one is written while the other is sent."""
 
     def __init__(self, device: torch.device, rows: int, pages: int, page_size: int) -> None:
         """`rows` is the most in a step, and `pages` the most in a sequence."""

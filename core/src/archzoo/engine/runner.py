@@ -53,7 +53,7 @@ class Runner:
         ]
         self._logits: Tensor | None = None
 
-    def launch(self, plan: Plan) -> Launched:
+    def launch(self, plan: Plan, capture: bool = True) -> Launched:
         chunks = plan.decodes + plan.prefills
         requests = [chunk.request for chunk in chunks]
         rows = len(plan.decodes) + sum(chunk.end - chunk.start for chunk in plan.prefills)
@@ -85,7 +85,7 @@ class Runner:
             else:
                 self.backend.sample(logits, inputs.draw, truncate, self._sampled[: len(logits)])
 
-        if self.graphs is not None and graphed:
+        if self.graphs is not None and graphed and capture:
             self.graphs.run((inputs.batch.shape, truncate, hands_on), step)
         else:
             step()

@@ -44,7 +44,7 @@ class TritonBackend(Backend):
         if len(x) == 1:
             return gemv(self.card, x, weight, bias=bias, norm=norm, act=act, dtype=dtype)
         x = self._normed(x, norm)
-        if len(x) <= gemm.MAX_ROWS:
+        if gemm.beats_library(len(x), weight):
             return gemm.gemm(self.card, x, weight, bias, act, dtype)[0]
         if dtype == x.dtype or not x.is_cuda:
             y = F.linear(x, weight, bias).to(dtype)
@@ -57,7 +57,7 @@ class TritonBackend(Backend):
         if len(x) == 1:
             y = gemv(self.card, x, weight, bias=bias, add=add)
             return y[None] if add is None else y
-        if len(x) <= gemm.MAX_ROWS:
+        if gemm.beats_library(len(x), weight):
             return self._added(gemm.gemm(self.card, x, weight, bias, split=True), x.dtype, add)
         return self._added(F.linear(x, weight, bias)[None], x.dtype, add)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 COUNTERS = 1 << 16
+_INTERPRETED_PROCESSORS = 8
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Card:
     def of(cls, device: torch.device) -> "Card":
         counters = torch.zeros(COUNTERS, dtype=torch.int32, device=device)
         if device.type != "cuda":  # Triton's interpreter
-            return cls(4, 227 << 10, False, counters)
+            return cls(_INTERPRETED_PROCESSORS, 227 << 10, False, counters)
         card = torch.cuda.get_device_properties(device)
         return cls(
             card.multi_processor_count,
@@ -31,6 +32,11 @@ class Card:
             card.major >= 9,
             counters,
         )
+
+    @property
+    def compiles(self) -> bool:
+        """False in Triton's interpreter, which is quickest with few and large programs."""
+        return self.processors > _INTERPRETED_PROCESSORS
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         kernel[grid](*args, HOPPER=self.hopper, launch_pdl=self.hopper, **options)

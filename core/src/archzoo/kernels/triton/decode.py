@@ -21,15 +21,17 @@ class Tiling(NamedTuple):
     """The most programs that share one sequence's keys."""
     warps: int
     stages: int
-    held: bool
-    """Whether the first tile is loaded into registers before the wait."""
 
 
 def tiling(card: Card, programs: int, block: int, item: int) -> Tiling:
-    """For this many (sequence, KV head) pairs, and heads of `block` elements of `item` bytes."""
-    keys = clamp(16384 // (block * item), 16, 64)
-    splits = clamp(2 * card.processors // programs, 1, 64)
-    return Tiling(keys, splits, 4, 3, True)
+    """For this many (sequence, KV head) pairs, and heads of `block` elements of `item` bytes.
+
+    A few programs need many warps each to draw the full bandwidth; many do better with few.
+    """
+    keys = clamp(16384 // (block * item), 16, 128)
+    splits = clamp((2 if programs <= 16 else 3) * card.processors // programs, 1, 64)
+    paired = programs > card.processors and block >= 128
+    return Tiling(keys, splits, 2 if programs > 2 * card.processors else 8 if paired else 4, 3)
 
 
 @triton.jit
@@ -100,7 +102,6 @@ def _decode(
     GROUP_BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
     KEYS: tl.constexpr,
-    HELD: tl.constexpr,
     WARPS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
@@ -132,8 +133,7 @@ def _decode(
     end = tl.minimum(start + stretch * KEYS, position)
     keys += kv_head.to(tl.int64) * head_stride
     values += kv_head.to(tl.int64) * head_stride
-    if HELD:
-        held_k, held_v = load_tile(keys, values, pages, start, end, PAGE, KEYS, SIZE, BLOCK, True)
+    held_k, held_v = load_tile(keys, values, pages, start, end, PAGE, KEYS, SIZE, BLOCK, True)
     if q_gain is not None:
         SHARED: tl.constexpr = PREP[0] == "shared"
         prefetch(
@@ -176,25 +176,23 @@ def _decode(
         tl.zeros((LINES, BLOCK), tl.float32) + new_v.to(tl.float32) * own_weight,
     )
     column = head[:, None]
-    if HELD:
-        state = attend(
-            state,
-            q,
-            held_k,
-            held_v,
-            column,
-            position,
-            start + n,
-            end,
-            scale,
-            slopes,
-            block_mask,
-            RULE,
-            True,
-        )
-        start += KEYS
-    if start < end:
-        for at in range(start, end, KEYS):
+    state = attend(
+        state,
+        q,
+        held_k,
+        held_v,
+        column,
+        position,
+        start + n,
+        end,
+        scale,
+        slopes,
+        block_mask,
+        RULE,
+        True,
+    )
+    if start + KEYS < end:
+        for at in range(start + KEYS, end, KEYS):
             k, v = load_tile(keys, values, pages, at, end, PAGE, KEYS, SIZE, BLOCK, True)
             state = attend(
                 state, q, k, v, column, position, at + n, end, scale, slopes, block_mask, RULE, True
@@ -249,7 +247,6 @@ def decode(
         GROUP_BLOCK=group_block,
         PAGE=batch.page_size,
         KEYS=tile.keys,
-        HELD=tile.held,
         WARPS=tile.warps,
         num_warps=tile.warps,
         num_stages=tile.stages,

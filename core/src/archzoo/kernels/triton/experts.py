@@ -141,7 +141,7 @@ def grouped_experts(
     (rows, top_k), (experts, hidden, width) = routing.ids.shape, down.shape
     members, counts = routing.ids.new_empty(experts, rows), routing.ids.new_empty(experts)
     card.launch(_gather, (experts,), routing.ids, members, counts, rows, TOP_K=top_k)
-    crowded = rows * top_k > 24 * experts and x.itemsize == 2
+    crowded = (rows * top_k > 24 * experts or rows >= 1024) and x.itemsize == 2
     tokens, tile_rows, chunk, warps = (
         (128, 128, 64, 8) if crowded else (16, 64, 256 // x.itemsize, 4)
     )

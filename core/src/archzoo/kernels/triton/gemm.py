@@ -20,9 +20,6 @@ from archzoo.kernels.triton.common import (
     weight_rows,
 )
 
-MAX_ROWS = 64
-"""Past this many rows the library's GEMM is as fast."""
-
 
 class Tiling(NamedTuple):
     tokens: int
@@ -33,15 +30,32 @@ class Tiling(NamedTuple):
     """Programs that share those rows, each taking a stretch of the columns."""
     warps: int
     stages: int
-    ahead: int
-    """Chunks prefetched into L2 before the wait."""
+
+
+def beats_library(tokens: int, weight: Tensor) -> bool:
+    """The smaller the matrix, the more a launch costs beside it, and the longer fusion pays."""
+    size = weight.numel()
+    return tokens <= (256 if size <= 1 << 23 else 128 if size <= 1 << 25 else 64)
 
 
 def tiling(card: Card, tokens: int, rows: int, width: int, item: int, split: bool) -> Tiling:
-    """For `tokens` times a weight [rows, width] with `item` bytes an element."""
-    chunk = clamp(power_of_two(width), 16, 256 // item)
-    splits = clamp(card.processors // blocks(rows, 64), 1, blocks(width, 4 * chunk)) if split else 1
-    return Tiling(clamp(power_of_two(tokens), 16, 64), 64, chunk, splits, 4, 3, 4)
+    """For `tokens` times a weight [rows, width] with `item` bytes an element.
+
+    The aim is one program for each processor with a deep pipeline, or else two that fit together.
+    """
+    tokens, tiles = power_of_two(tokens), blocks(rows, 64)
+    roomy = 3 * tiles > 2 * card.processors or width >= 4 * rows
+    tile_tokens = clamp(tokens, 16, 128 if roomy else 64)
+    tiles *= blocks(tokens, tile_tokens)
+    splits = clamp(card.processors // tiles, 1, blocks(width, 512)) if split else 1
+    narrow = not split and 2.1 * tiles < card.processors and card.compiles
+    tile_rows = (16 if tile_tokens == 32 else 32) if narrow else 64
+    alone = tiles <= card.processors and card.hopper
+    chunk_bytes = 128 * (2 if alone else 1) * (2 if tile_tokens <= 32 or narrow else 1)
+    room = min(card.shared_bytes, (200 if alone else 100) << 10)
+    stages = clamp(room // ((tile_rows + tile_tokens) * chunk_bytes), 2, 4)
+    chunk = clamp(power_of_two(width), 16, chunk_bytes // item)
+    return Tiling(tile_tokens, tile_rows, chunk, splits, 4, stages)
 
 
 @triton.jit
@@ -120,13 +134,12 @@ def _gemm(
     signal(HOPPER)
     start = split * LENGTH
     row = weight_rows(block, N, ROWS, GATED)
-    if AHEAD > 0:
-        first = weight + (block * OUTPUTS).to(tl.int64) * K + start
-        runs = tl.where(tile == 0, tl.minimum(OUTPUTS, N - block * OUTPUTS), 0)
-        size = tl.minimum(AHEAD, K - start)
-        prefetch(first, K, runs, size, WARPS, HOPPER)
-        if GATED:
-            prefetch(first + N * K, K, runs, size, WARPS, HOPPER)
+    first = weight + (block * OUTPUTS).to(tl.int64) * K + start
+    runs = tl.where(tile == 0, tl.minimum(OUTPUTS, N - block * OUTPUTS), 0)
+    size = tl.minimum(AHEAD, K - start)
+    prefetch(first, K, runs, size, WARPS, HOPPER)
+    if GATED:
+        prefetch(first + N * K, K, runs, size, WARPS, HOPPER)
     if bias is not None:
         biases = tl.load(bias + row, mask=split == 0, other=0.0).to(tl.float32)
     wait(HOPPER)
@@ -170,7 +183,7 @@ def gemm(
         TOKENS=tile.tokens,
         ROWS=tile.rows,
         CHUNK=tile.chunk,
-        AHEAD=min(tile.ahead * tile.chunk, length),
+        AHEAD=min(512, length),
         WARPS=tile.warps,
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -15,7 +15,6 @@ from archzoo.kernels.triton.common import (
     gate,
     load_upto,
     norm_arguments,
-    prefetch,
     signal,
     wait,
     weight_rows,
@@ -29,14 +28,14 @@ class Tiling(NamedTuple):
     warps: int
     held: int
     """Chunks loaded into registers before the wait."""
-    ahead: int
-    """Further chunks prefetched into L2 before the wait."""
 
 
-def tiling(card: Card, rows: int, width: int, routed: bool) -> Tiling:
-    """For a weight [rows, width]."""
-    chunk = clamp(power_of_two(width), 16, 1024)
-    return Tiling(4 if card.hopper else 32, chunk, max(chunk // 256, 1), 2, 0)
+def tiling(card: Card, width: int, routed: bool, gated: bool) -> Tiling:
+    """For rows of this width. A thread does best with about 16 loads in flight at once."""
+    whole = power_of_two(width)
+    # An expert's first product cannot fetch ahead, so it asks for whole rows in one go.
+    chunk = clamp(whole if routed and gated else whole // 4, min(whole, 512), 2048)
+    return Tiling(4 if card.compiles else 32, chunk, max(chunk // 256, 1), 8 if routed else 4)
 
 
 @triton.jit
@@ -92,8 +91,6 @@ def _gemv(
     ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
     HELD: tl.constexpr,
-    AHEAD: tl.constexpr,
-    WARPS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     """With experts, the gated form runs one choice in each grid column and applies its weight;
@@ -123,12 +120,6 @@ def _gemv(
         held += (_weights(matrices[i // CHUNKS], i % CHUNKS * CHUNK, K, CHUNK),)
         if gain is not None:
             held_gains += (_vector(gain, i * CHUNK, K, CHUNK),)
-    if AHEAD > 0:
-        first = weight + (block * OUTPUTS).to(tl.int64) * K + HELD * CHUNK
-        count = tl.minimum(OUTPUTS, N - block * OUTPUTS)
-        prefetch(first, K, count, AHEAD, WARPS, HOPPER)
-        if GATED:
-            prefetch(first + N * K, K, count, AHEAD, WARPS, HOPPER)
     if bias is not None:
         biases = tl.load(bias + row).to(tl.float32)
     if not FANS_OUT:
@@ -192,9 +183,8 @@ def gemv(
     gated = act is not None and act.gated
     choices = 1 if routing is None else routing.ids.shape[1]
     outputs, columns, summed = (rows // 2, choices, 1) if gated else (rows, 1, choices)
-    tile = tiling(card, rows * columns, width, routing is not None)
+    tile = tiling(card, width, routing is not None, gated)
     held = min(tile.held, blocks(width, tile.chunk) * summed)
-    ahead = clamp(width - held * tile.chunk, 0, tile.ahead * tile.chunk) if routing is None else 0
     out = x.new_empty(columns, outputs, dtype=dtype)
     residual, scale = add or Add()
     card.launch(
@@ -211,8 +201,6 @@ def gemv(
         ROWS=tile.rows,
         CHUNK=tile.chunk,
         HELD=held,
-        AHEAD=ahead,
-        WARPS=tile.warps,
         num_warps=tile.warps,
     )
     return out

@@ -20,7 +20,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def tiling(card: Card, rows: int, block: int, item: int) -> Tiling:
+def tiling(card: Card, block: int, item: int) -> Tiling:
     """For heads padded to `block` elements of `item` bytes."""
     if item > 2:
         return Tiling(32, 16 if block > 128 else 32, 4, 1)
@@ -135,7 +135,7 @@ def prefill(
     """Fill the rows of `out` that belong to sequences that are not decoding."""
     layout, shape = batch.device, batch.shape
     block = max(power_of_two(heads.size), 16)
-    tile = tiling(card, shape.rows, block, queries.itemsize)
+    tile = tiling(card, block, queries.itemsize)
     tiles = (shape.rows - 1) // tile.queries + shape.sequences
     card.launch(
         _prefill,

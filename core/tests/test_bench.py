@@ -1,0 +1,75 @@
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import archzoo
+import tiny_models
+from archzoo import ArchzooError
+from archzoo.bench import workloads
+from archzoo.bench.bandwidth import step_bytes
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """A system that takes 10 us a prompt token and 2 ms a step, on a clock of its own."""
+    clock, seen = SimpleNamespace(now=0.0), []
+    monkeypatch.setattr(workloads, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def generate(prompts, counts, temperature):
+        seen.extend(map(tuple, prompts))
+        clock.now += 1e-5 * sum(map(len, prompts)) + 2e-3 * (max(counts) - 1)
+
+    def measure(name):
+        figure = workloads.measure(workloads.workload(name), generate, 50000)
+        assert len(set(seen)) == len(seen), "a repeated prompt would hit the prefix cache"
+        return figure
+
+    return measure
+
+
+@pytest.mark.parametrize(
+    ("name", "figure"),
+    [("first-token", 1.28), ("decode-1", 500), ("decode-32", 16000), ("prefill", 100000)],
+)
+def test_each_figure_follows_its_definition(timed, name, figure):
+    assert timed(name) == pytest.approx(figure)
+
+
+def test_the_offline_lengths_are_fixed():
+    offline = workloads.workload("offline")
+    assert len(offline.lengths) == 256 and offline.lengths[:2] == ((964, 494), (876, 1011))
+
+
+@pytest.mark.parametrize("name", ["decode", "decode-0", "decode-x", ""])
+def test_an_unknown_workload_is_refused(name):
+    with pytest.raises(ArchzooError, match="first-token"):
+        workloads.workload(name)
+
+
+def test_a_step_reads_active_experts_the_head_and_the_cache_but_not_the_embedding(tmp_path):
+    tiny_models.save(tmp_path, model_type="olmoe", num_experts=4, num_experts_per_tok=1)
+    block = 2 * 32 * 32 + 2 * 32 * 16 + 32 + 16 + 2 * 32 + 4 * 32 + 3 * 32 * 48
+    cache = 2 * (128 + 257 / 2) * 2 * 16
+    with archzoo.load(tmp_path, "cpu") as model:
+        counted = step_bytes(model._engine.runner.model, workloads.workload("decode-1"))
+    assert counted == 4 * (2 * block + 32 + 320 * 32 + cache)
+
+
+def test_the_command_reports_both_systems_and_says_what_it_skipped(tmp_path):
+    tiny_models.build().config.save_pretrained(tmp_path)
+    options = "--random-weights --against transformers --json --device cpu"
+    options += " --workload first-token --workload prefill"
+    command = [sys.executable, "-c", "from archzoo.cli.main import main; main()", "bench"]
+    result = subprocess.run(
+        [*command, str(tmp_path), *options.split(), "--plot", str(tmp_path / "plot.png")],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    first, prefill = json.loads(result.stdout)["results"]
+    assert first["speedup"] == pytest.approx(first["transformers"] / first["archzoo"])
+    assert prefill["archzoo"] is None and "2001 tokens" in prefill["skipped"]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,170 @@
+"""The engine under CUDA graphs, with steps queued ahead, against transformers on the CPU."""
+
+import random
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+
+import archzoo
+import tiny_models
+from archzoo import ArchzooError, ArchzooWarning, Sampling
+
+pytestmark = pytest.mark.gpu
+CONFIG = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+CONFIG |= {"max_position_embeddings": 2048}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    return folder, tiny_models.save(folder, tiny_models.byte_level(), **CONFIG)
+
+
+def load(saved, **options):
+    return archzoo.load(saved[0], "cuda", **{"dtype": "float32", "cache_tokens": 32768} | options)
+
+
+def requests(count, longest, seed=0):
+    """Ragged prompts, many with a common start, and ragged numbers of new tokens."""
+    draw = random.Random(seed)
+    common = [draw.randrange(3, 259) for _ in range(longest)]
+    prompts = [
+        common[: draw.randrange(longest)] * (i % 2) + common[-draw.randint(1, 20) :][::-1]
+        for i in range(count)
+    ]
+    samplings = [Sampling(max_new_tokens=draw.randint(1, 80), ignore_eos=True) for _ in prompts]
+    return prompts, samplings
+
+
+def regret(reference, completion):
+    """For each new token, how far below the reference's best logit it lies."""
+    ids = torch.tensor([completion.prompt_token_ids + completion.token_ids])
+    logits = reference(ids).logits[0, len(completion.prompt_token_ids) - 1 : -1]
+    return logits.amax(-1) - logits.gather(1, torch.tensor(completion.token_ids)[:, None])[:, 0]
+
+
+def assert_greedy(reference, completions):
+    assert max(regret(reference, completion).max() for completion in completions) < 2e-4
+
+
+@pytest.mark.parametrize(
+    ("count", "longest", "options"),
+    [
+        (1, 1500, {}),
+        (300, 150, {}),
+        (40, 300, {"cache_tokens": 1024, "max_batch_tokens": 100}),
+    ],
+    ids=["alone", "more than a batch", "preempted and chunked"],
+)
+def test_graphs_give_the_reference_tokens_with_nan_in_the_unused_cache(
+    saved, count, longest, options
+):
+    with load(saved, **options) as model:
+        engine = model._engine
+        for cache in engine.runner.caches.values():
+            cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+        for seed in range(2):  # the second round replays the first one's graphs
+            prompts, samplings = requests(count, longest, seed)
+            completions = model.generate(prompts, sampling=samplings)
+            assert [len(c.token_ids) for c in completions] == [s.max_new_tokens for s in samplings]
+            assert_greedy(saved[1], completions)
+        assert engine.runner.graphs.captured
+        assert engine.scheduler.pool.available == engine.scheduler.pool.count
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.8},
+        {"temperature": 1.0, "top_k": 20, "top_p": 0.8, "min_p": 0.02},
+        {"temperature": 0.7, "repetition_penalty": 1.3, "logprobs": True},
+        {"temperature": 1.0, "logprobs": True, "stop_token_ids": list(range(40))},
+    ],
+    ids=str,
+)
+def test_a_seed_gives_the_tokens_that_it_gives_on_the_cpu(saved, options):
+    prompts, _ = requests(3, 30)
+    with load(saved) as model, archzoo.load(saved[0], "cpu") as cpu:
+        ours, expected = (m.generate(prompts, 20, seed=3, n=2, **options) for m in (model, cpu))
+    assert [c.token_ids for c in ours] == [c.token_ids for c in expected]
+    for one, other in zip(ours, expected, strict=True):
+        assert (one.logprobs or []) == pytest.approx(other.logprobs or [], abs=1e-4)
+
+
+def test_two_models_and_several_threads_share_the_card(saved):
+    results = []
+
+    def work(model, seed):
+        prompts, samplings = requests(7, 100, seed)
+        results.extend(model.generate(prompts, sampling=samplings))
+
+    with load(saved) as first, load(saved) as second:
+        threads = [
+            threading.Thread(target=work, args=((first, second)[i % 2], i)) for i in range(4)
+        ]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        assert first._engine.runner.graphs.captured and second._engine.runner.graphs.captured
+    assert len(results) == 28
+    assert_greedy(saved[1], results)
+
+
+def test_a_stream_equals_generate_and_can_be_abandoned(saved):
+    with load(saved) as model:
+        next(model.stream("hello", 50, ignore_eos=True))
+        [whole] = model.generate("hello", 50, ignore_eos=True)
+        assert "".join(model.stream("hello", 50, ignore_eos=True)) == whole.text
+
+
+def test_logits_that_overflow_are_an_error_and_the_model_recovers(saved):
+    with load(saved) as model:
+        row = model._engine.runner.model.embed.weight[7]
+        row.fill_(torch.inf)
+        with pytest.raises(ArchzooError, match="not finite"):
+            model.generate([[5, 7]], 5)
+        assert_greedy(saved[1], model.generate([[5, 6]], 20, logit_bias={7: -1e9}, ignore_eos=True))
+
+
+def test_a_plugin_that_reads_the_host_runs_without_graphs(saved):
+    llama = archzoo.architectures()["llama"]
+
+    class Nosy(llama.entry_class):
+        def logits(self, h):
+            return super().logits(h) * (h.positions.min().item() >= 0)
+
+    with load(saved, plugin=replace(llama, entry_class=Nosy)) as model:
+        with pytest.warns(ArchzooWarning, match="CUDA graph"):
+            completions = model.generate([[5, 6, 7]], 20, ignore_eos=True)
+        assert_greedy(saved[1], completions)
+    assert torch.randn(3, device="cuda").isfinite().all()
+    with load(saved) as model:
+        assert_greedy(saved[1], model.generate([[5, 6, 7]], 20, ignore_eos=True))
+        assert model._engine.runner.graphs.captured
+
+
+def test_close_gives_the_memory_back(saved):
+    def cycle():
+        with load(saved, cache_tokens=1 << 20) as model:
+            prompts, samplings = requests(5, 400)
+            model.generate(prompts, sampling=samplings)
+        return model, torch.cuda.memory_reserved()
+
+    (_, first), (_, second) = cycle(), cycle()
+    assert second - first < 100 << 20  # the cache alone is 1 GiB
+
+
+def test_flashinfer_under_graphs_is_as_accurate_as_triton(saved):
+    pytest.importorskip("flashinfer", reason="needs the flashinfer extra")
+    prompts, samplings = requests(21, 300)
+    regrets = {}
+    for backend in "triton", "flashinfer":
+        with load(saved, dtype="bfloat16", backend=backend, max_batch_tokens=500) as model:
+            completions = model.generate(prompts, sampling=samplings)
+            assert model._engine.runner.graphs.captured
+        regrets[backend] = torch.cat([regret(saved[1], c) for c in completions])
+    # A wrong token costs about 3; bfloat16 moves a logit by at most about 0.1.
+    assert regrets["flashinfer"].max() < 0.2 and regrets["triton"].max() < 0.2
