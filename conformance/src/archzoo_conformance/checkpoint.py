@@ -2,7 +2,6 @@
 
 import os
 import random
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import archzoo
 from archzoo import ArchzooError, Model
@@ -21,6 +19,7 @@ from archzoo_conformance.drives import Drive, Tokens
 from archzoo_conformance.errors import Skip, one_line
 from archzoo_conformance.oracles import opening
 from archzoo_conformance.oracles.base import Oracle
+from archzoo_conformance.oracles.library import commonest_dtype
 from archzoo_conformance.results import Curve, Result, Subject, Verdict
 
 TOKENS = 128
@@ -112,7 +111,7 @@ class _Run:
             result.reason = "the distance from the original is only reported; --max-kl bounds it"
         else:
             result.verdict = Verdict(measure="kl", value=found.kl, bound=bound)
-            result.status = "passed" if result.verdict.holds else "failed"
+            result.status = result.verdict.status
         return result
 
     def _ids(self) -> tuple[int, ...]:
@@ -142,14 +141,18 @@ class _Run:
 
     def _load(self, where: Mapping[str, Any]) -> AbstractContextManager[Model]:
         options, room = self.options, len(self.ids) + 1
-        sizes = {"max_length": room, "cache_tokens": 2 * room + 128, "max_batch_tokens": None}
+        sizes: dict[str, Any] = {
+            "max_length": room,
+            "cache_tokens": 2 * room + 128,
+            "max_batch_tokens": None,
+        }
         dtype = self._dtype or (torch.float32 if self._device.type == "cpu" else None)
         if self.by_block:
-            dtype = dtype or self.plan.stated_dtype or _commonest(self.tensors)
+            dtype = dtype or self.plan.stated_dtype or commonest_dtype(self.tensors)
             return probe.load_by_block(
                 self.source, self.plan, self._device, dtype, options.backend, sizes
             )
-        chosen = {"plugin": self.plan.architecture, "backend": options.backend}
+        chosen: dict[str, Any] = {"plugin": self.plan.architecture, "backend": options.backend}
         return archzoo.load(
             options.model, self._device, dtype or "auto", **where, **chosen, **sizes
         )
@@ -160,8 +163,8 @@ class _Run:
         tensors = (
             self.tensors if own else self._stack.enter_context(internals.stored_tensors(source))
         )
-        stored = _commonest(self.tensors)
-        narrowed = not exact and stored.itemsize == 2 and _commonest(tensors) != stored
+        stored = commonest_dtype(self.tensors)
+        narrowed = not exact and stored.itemsize == 2 and commonest_dtype(tensors) != stored
         if narrowed:
             tensors = {k: v.to(stored) if v.is_floating_point() else v for k, v in tensors.items()}
         has_code = "AutoModelForCausalLM" in (raw.get("auto_map") or {})
@@ -183,14 +186,6 @@ class _Run:
             rounding = f", rounded to {stored}".replace("torch.", "") if narrowed else ""
             oracle.name += f" with the weights of {source.name}{rounding}"
         return oracle, narrowed
-
-
-def _commonest(tensors: Mapping[str, Tensor]) -> torch.dtype:
-    """The dtype of most weights."""
-    counts: Counter[torch.dtype] = Counter()
-    for tensor in tensors.values():
-        counts[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
-    return counts.most_common(1)[0][0]
 
 
 def _memory() -> int:

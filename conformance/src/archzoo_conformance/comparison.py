@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from archzoo import ArchzooError, Model
-from archzoo_conformance import measure
+from archzoo_conformance import internals, measure, ties
 from archzoo_conformance.drives import Drive
 from archzoo_conformance.errors import Skip, one_line
 from archzoo_conformance.localise import localise
@@ -41,8 +41,14 @@ def compare(model: Model, oracle: Oracle, drive: Drive, trace: bool | None = Non
             result.reason = f"the model has {found} logits a token, and the reference {wanted}"
             return result
         judged = measure.judge(logits, oracle, drive.sequences, model.dtype)
+        if not judged[1].holds and model.dtype == torch.float32 and internals.routers(model):
+            expected = torch.cat([oracle.logits(tokens) for tokens in drive.sequences])
+            logits, swaps = ties.rebroken(model, drive, expected)
+            if swaps:
+                judged = measure.judge(logits, oracle, drive.sequences, model.dtype)
+                result.notes.append(f"{swaps} ties between experts were broken as in the reference")
         result.measures, result.verdict, result.by_position = judged
-        result.status = "passed" if result.verdict.holds else "failed"
+        result.status = result.verdict.status
     if result.status == "failed" if trace is None else trace:
         try:
             divergence, result.by_block = localise(model, oracle, drive)

@@ -13,7 +13,7 @@ from archzoo.checkpoint.source import Source
 from archzoo.checkpoint.tensors import open_tensors
 from archzoo.kernels.selection import NAMES as BACKENDS
 from archzoo.kernels.selection import obstacle, select_backend
-from archzoo.layers import Embedding, Head
+from archzoo.layers import Embedding, Head, Router
 from archzoo.layers.linear import Linear
 from archzoo.layers.norm import Norm
 from archzoo.model.loading import Blueprint, parse_device, parse_dtype
@@ -109,6 +109,10 @@ def exported(model: Model, way: int) -> dict[str, Tensor]:
 
 def blocks(model: Model) -> int:
     return len(model._engine.runner.model.blocks)
+
+
+def routers(model: Model) -> list[Router]:
+    return [m for m in model._engine.runner.model.modules() if isinstance(m, Router)]
 
 
 def page_size(model: Model) -> int:

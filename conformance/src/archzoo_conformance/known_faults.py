@@ -13,6 +13,18 @@ def _dbrx_base(config: Mapping[str, Any]) -> Any:
     return (config.get("attn_config") or {}).get("rope_theta")
 
 
+def _dbrx_overlooked(config: Mapping[str, Any]) -> bool:
+    """Saving such a model writes the default beside the published base."""
+    used = (config.get("rope_parameters") or config).get("rope_theta", 10000)
+    return used == 10000 and _dbrx_base(config) not in (None, 10000)
+
+
+def _dbrx_mended(config: Mapping[str, Any]) -> dict[str, Any]:
+    base = {"rope_theta": _dbrx_base(config)}
+    table = config.get("rope_parameters")
+    return {**config, **({"rope_parameters": table | base} if table else base)}
+
+
 def _olmo3_tables(config: Mapping[str, Any]) -> dict[str, Any]:
     plain = {"rope_type": "default", "rope_theta": config["rope_theta"]}
     scaling = dict(config.get("rope_scaling") or {})
@@ -29,8 +41,8 @@ TRANSFORMERS = [
         "dbrx",
         "it ignores attn_config.rope_theta and turns with base 10000",
         versions=">=5",
-        when=lambda c: _dbrx_base(c) and not {"rope_theta", "rope_parameters"} & set(c),
-        mend=lambda c: {**c, "rope_theta": _dbrx_base(c)},
+        when=_dbrx_overlooked,
+        mend=_dbrx_mended,
     ),
     KnownFault(
         "olmo3",

@@ -63,9 +63,9 @@ def localise(model: Model, oracle: Oracle, drive: Drive) -> tuple[Divergence | N
         rounded = [oracle.trace(tokens, measure.control(dtype), fed) for tokens, fed in pairs]
     expected = joined(exact)
     if len(expected) - 2 != (count := internals.blocks(model)):
-        hint = f"the model has {count} blocks and the reference {len(expected) - 2}"
+        why = f"the model has {count} blocks and the reference {len(expected) - 2}"
         first = min(count, len(expected) - 2)
-        return Divergence(block=first, part="unknown", hint=hint), Curve(ours=[])
+        return Divergence(block=first, part="unknown", hint=why), Curve(ours=[])
     ours, rows = probe.trace(model, drive, expected)
     positions = torch.cat([torch.arange(len(tokens.ids)) for tokens in sequences])[rows]
     stages = list(zip(ours, _rows(expected, rows), _rows(joined(rounded), rows), strict=True))

@@ -28,7 +28,7 @@ def control(dtype: torch.dtype) -> torch.dtype:
 def relative_errors(values: Tensor, expected: Tensor) -> Tensor:
     """Each row's relative L2 error; infinite where it is not a number."""
     values, expected = _comparable(values, expected)
-    errors = (values - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+    errors: Tensor = (values - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
     return errors.nan_to_num(torch.inf, torch.inf)
 
 

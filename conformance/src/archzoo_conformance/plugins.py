@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -11,7 +12,7 @@ from functools import partial
 import torch
 from pydantic import ValidationError
 
-from archzoo import Architecture, ArchzooError
+from archzoo import Architecture, ArchzooError, ArchzooWarning
 from archzoo.errors import describe
 from archzoo_conformance import checks, internals, suite
 from archzoo_conformance.checks.case import Case
@@ -62,7 +63,7 @@ def check(
     jobs = min(jobs or len(os.sched_getaffinity(0)), len(found)) if forks else 1
     torch.set_num_threads(1)
     gc.freeze()  # or each collection would walk all of torch and transformers
-    subjects = []
+    subjects: list[Subject] = []
     if jobs > 1:
         with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
             futures = [pool.submit(_subject, plugin, name, options) for name in found]
@@ -88,7 +89,9 @@ def _subject(
     architecture = internals.installed(plugin)[0][name]
     subject = Subject(name=name, plugin=architecture.plugin)
     tell(name)
-    for result in suite.run(name, architecture, options):
-        subject.results.append(result)
-        tell(f"{name}: {result.check}")
+    # A plugin's warnings are for the owners of real checkpoints, not for edited examples.
+    with warnings.catch_warnings(action="ignore", category=ArchzooWarning):
+        for result in suite.run(name, architecture, options):
+            subject.results.append(result)
+            tell(f"{name}: {result.check}")
     return subject

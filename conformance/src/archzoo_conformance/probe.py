@@ -1,8 +1,8 @@
-"""Reaching into a running model: to watch its parts, or to load its blocks one at a time."""
+"""Reaching into a running model: to watch its parts or its routers, or to load block by block."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -74,16 +74,36 @@ def trace(model: Model, drive: Drive, feed: Trace) -> tuple[Trace, Tensor]:
     with ExitStack() as stack:
         stack.enter_context(patch.object(engine, "run", claim))
         stack.enter_context(patch.object(runner, "launch", begin))
-        stack.enter_context(patch.object(runner, "graphs", None))  # a replay runs no hooks
+        stack.enter_context(_afresh(model))
         for index, stage in enumerate([module.embed, *module.blocks]):
             hook = stage.register_forward_hook(partial(leave, index), prepend=True)
             stack.enter_context(hook)
         for block in module.blocks:
             for name, child in _children(block):
                 stack.enter_context(child.register_forward_hook(partial(note, _part(child), name)))
-        engine.scheduler.restart([])  # forget the prefixes of earlier runs
         drive.run(model)
     return joined(steps), torch.cat(rows)
+
+
+@contextmanager
+def routing(model: Model, edit: Callable[[Tensor, int], Tensor]) -> Iterator[None]:
+    """Pass every router's logits [tokens, experts], with its `top_k`, through `edit`."""
+
+    def choose(original: Any, top_k: int, logits: Tensor, x: Stream) -> Any:
+        return original(edit(logits, top_k), x)
+
+    with ExitStack() as stack:
+        stack.enter_context(_afresh(model))
+        for router in internals.routers(model):
+            wrapped = partial(choose, router.choose, router.top_k)
+            stack.enter_context(patch.object(router, "choose", wrapped))
+        yield
+
+
+def _afresh(model: Model) -> AbstractContextManager[object]:
+    """No prefix of an earlier run is reused, and no graph is replayed: a replay runs no hooks."""
+    model._engine.scheduler.restart([])
+    return patch.object(model._engine.runner, "graphs", None)
 
 
 @contextmanager

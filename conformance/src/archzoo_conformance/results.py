@@ -38,6 +38,10 @@ class Verdict(_Record):
     def holds(self) -> bool:
         return self.value <= self.bound
 
+    @property
+    def status(self) -> Status:
+        return "passed" if self.holds else "failed"
+
 
 class Divergence(_Record):
     block: int | None

@@ -34,10 +34,6 @@ class Refused(ArchzooError):
     """The plugin declines a config, as it may any but its examples."""
 
 
-class NotTiny(Skip):
-    pass
-
-
 class Tiny:
     """Where the reference is transformers' own class, that class says which tensors are stored."""
 
@@ -58,7 +54,6 @@ class Tiny:
             raise Refused(f"the plugin refuses the config: {error}") from error
         _require_tiny(self.plan.module)
         self.tensors = noise.weights(self.plan, seed) if tensors is None else dict(tensors)
-        self._reference = Reference(architecture, self.raw, self.tensors)
         if tensors is None and self._reference.given is None:
             shapes = _layout(self._reference.parsed)
             if shapes != {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}:
@@ -70,15 +65,19 @@ class Tiny:
         save_file(self.tensors, self.folder / "model.safetensors")
 
     @cached_property
+    def _reference(self) -> Reference:
+        return Reference(self.architecture, self.raw, self.tensors)
+
+    @cached_property
     def oracle(self) -> Oracle:
         return self._reference.open(self.tensors)
 
     @property
     def native(self) -> Any:
         """The config as transformers holds it, if the reference is the family's own class."""
-        parsed, given = getattr(self._reference, "parsed", None), self._reference.given
+        given = self._reference.given
         same = given is None or given.config.get("model_type") == self.raw["model_type"]
-        return parsed if same else None
+        return self._reference.parsed if same else None
 
     def tokens(self, label: object, length: int) -> tuple[int, ...]:
         """The same ids for the same seed and label."""
@@ -133,7 +132,7 @@ class Tiny:
 
 def _require_tiny(model: nn.Module) -> None:
     if (count := sum(parameter.numel() for parameter in model.parameters())) > MAX_PARAMETERS:
-        raise NotTiny(f"{count:,} parameters are not tiny; the most is {MAX_PARAMETERS:,}")
+        raise Skip(f"{count:,} parameters are not tiny; the most is {MAX_PARAMETERS:,}")
 
 
 def _layout(parsed: Any) -> dict[str, tuple[int, ...]]:

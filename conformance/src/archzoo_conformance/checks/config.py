@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 from archzoo import ArchzooError
 from archzoo_conformance import internals
 from archzoo_conformance.checks import edits, variants
+from archzoo_conformance.comparison import PLAIN, compare
 from archzoo_conformance.errors import Skip
+from archzoo_conformance.oracles import library
 from archzoo_conformance.results import Result
 from archzoo_conformance.tiny import MAX_PARAMETERS, Tiny
 
@@ -20,9 +23,10 @@ def defaults(examples: Examples) -> variants.Cases:
     """Each key but the sizes is deleted in turn, from the first example that has it."""
     seen = set()
     for label, tiny in examples:
-        for key, value in edits.leaves(tiny.config):
+        tables = {key: value for key, value in tiny.config.items() if key.startswith("rope_")}
+        for key, value in (dict(edits.leaves(tiny.config)) | tables).items():
             config = edits.edited(tiny.config, {key: edits.DELETED})
-            if key not in seen and not (type(value) is int and _is_size(tiny, config)):
+            if key not in seen and _can_go(tiny, key, value, config):
                 yield f"{label} without {key}", partial(variants.compare, tiny, config)
             seen.add(key)
     label, tiny = examples[0]
@@ -45,23 +49,23 @@ def keys(examples: Examples) -> variants.Cases:
 
 def spellings(examples: Examples) -> variants.Cases:
     """Each example as transformers saves it today, and with the rotary keys of version 4."""
-    if all(tiny.native is None for _, tiny in examples):
+    if not library.has_class(examples[0][1].architecture.model_type):
         yield "", _no_spellings
+        return
     for label, tiny in examples:
-        if tiny.native is None:
-            continue
-        saved = json.loads(tiny.native.to_json_string())
-        yield f"{label} as transformers saves it", partial(_respelt, tiny, saved)
+        yield f"{label} as transformers saves it", partial(_as_saved, tiny)
         rope = tiny.config.get("rope_parameters")
         if isinstance(rope, Mapping) and "rope_theta" in rope:
             old = _old_rotary(tiny.config, dict(rope))
             yield f"{label} with the old rotary keys", partial(variants.compare, tiny, old)
 
 
-def _respelt(tiny: Tiny, saved: Mapping[str, Any]) -> Result:
-    """The same model as an example, so the plugin may not refuse it."""
-    internals.blueprint(tiny.architecture, tiny.raw | dict(saved))
-    return variants.compare(tiny, saved)
+def _as_saved(tiny: Tiny) -> Result:
+    """It is the same model as the example, so the plugin may not refuse it."""
+    saved = json.loads((tiny.native or library.parse(tiny.raw)).to_json_string())
+    with Tiny(tiny.architecture, saved, tiny.seed, tiny.tensors) as respelt:
+        result = compare(respelt.load(PLAIN), tiny.oracle, variants.one_prefill(tiny))
+    return result.model_copy(update={"config": saved})
 
 
 def _no_spellings() -> Result:
@@ -75,14 +79,16 @@ def _old_rotary(config: Mapping[str, Any], rope: dict[str, Any]) -> dict[str, An
     return old | {"rope_scaling": None if kind == "default" else {"type": kind, **rope}}
 
 
-def _is_size(tiny: Tiny, config: Mapping[str, Any]) -> bool:
-    """Whether going back to a default leaves the model several times larger, or impossible."""
-    try:
-        plan = internals.blueprint(tiny.architecture, config)
-    except ArchzooError:
+def _can_go(tiny: Tiny, key: str, value: Any, without: Mapping[str, Any]) -> bool:
+    """Sizes stay, and so do the keys that a kind of rotary scaling cannot do without."""
+    if type(value) is not int and not re.search(r"rope_\w+\.", key):
         return True
+    try:
+        plan = internals.blueprint(tiny.architecture, without)
+    except ArchzooError:
+        return False
     before, after = (sum(p.numel() for p in x.module.parameters()) for x in (tiny.plan, plan))
-    return after > min(2 * before, MAX_PARAMETERS)
+    return after <= min(2 * before, MAX_PARAMETERS)
 
 
 def _declared_defaults(tiny: Tiny) -> Result:

@@ -48,7 +48,7 @@ def _ragged(cut: _Cutter) -> Drive:
     """Batches of sizes that need padding. The last outgrows the cache, which preempts a request."""
     page = cut.page
     whole = [cut(i, length) for i, length in enumerate([1, page + 1, 2 * page - 1, 7, page])]
-    decoded = [cut(5, 2 * page + 4, 7), cut(6, 11, 10), cut(7, page + 3, 7)]
+    decoded = [cut(5, 2 * page + 4, 7), cut(6, page + 3, 7), cut(7, 11, 10)]
     return Drive([whole, decoded], cache_tokens=5 * page)
 
 
@@ -57,10 +57,11 @@ def _prefix(cut: _Cutter) -> Drive:
     page = cut.page
     ends = page - 1, page, page + 1, page + 5, 2 * page, 2 * page + 1
     fork = cut(0, page).ids + cut(1, cut.span).ids[page : 2 * page + 5]
-    # The same tokens in the second page, after another first one, must not be a hit.
+    # The same tokens in the second page, after another cached first page, must not be a hit.
     graft = cut(2, page).ids + cut(0, 2 * page + 5).ids[page:]
     others = [Tokens(ids, max(1, len(ids) - 3)) for ids in (fork, graft)]
-    return Drive([[cut(0, 2 * page + 4, 3)], [cut(0, end + 3, 3) for end in ends], others])
+    cached = [cut(0, 2 * page + 4, 2), cut(2, page + 3, 2)]
+    return Drive([cached, [cut(0, end + 3, 3) for end in ends], others])
 
 
 _DRIVES: dict[str, Callable[[_Cutter], Drive]] = {
@@ -122,5 +123,4 @@ def _greedy(tiny: Tiny, target: Target, cuts: Sequence[_Cutter]) -> Result:
         gap = measure.largest_errors(own, expected).median().item()
         bound = 2 * measure.HALF_FACTOR * gap
         verdict = Verdict(measure="median_regret", value=regrets.median().item(), bound=bound)
-    status = "passed" if verdict.holds else "failed"
-    return Result(status=status, verdict=verdict, reference=tiny.oracle.name)
+    return Result(status=verdict.status, verdict=verdict, reference=tiny.oracle.name)

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,7 +27,7 @@ _EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 def quiet() -> Iterator[None]:
     """Silence transformers, and leave the caller's random numbers as they were."""
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(logging.CRITICAL)
+    logging.set_verbosity(logging.log_levels["critical"])
     logging.disable_progress_bar()
     try:
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
@@ -63,8 +64,9 @@ def parse(config: Mapping[str, Any]) -> Any:
 
 
 @quiet()
-def load(parsed: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Any:
-    model, found = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(parsed)].from_pretrained(
+def load(parsed: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype = torch.float32) -> Any:
+    kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(parsed)]
+    model, found = kind.from_pretrained(
         None,
         config=parsed,
         state_dict=dict(tensors),
@@ -74,15 +76,42 @@ def load(parsed: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Any:
         **_EAGER,
     )
     _require_complete(model, found)
-    if dtype != torch.float32:
-        _restore_buffers(model)
     return model
+
+
+@quiet()
+def load_as_stored(parsed: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """With the weights left in the stored dtype, where most stay mapped from disk."""
+    dtype = commonest_dtype(tensors)
+    model = load(parsed, tensors, dtype)
+    held = model.state_dict(keep_vars=True)
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and tensor.dtype != dtype:
+            if name in held:
+                held[name].data = tensor
+            elif "inv_freq" not in name and not torch.equal(tensor.to(dtype).to(tensor), tensor):
+                return load(parsed, tensors)  # it was rounded, and where it went is not known
+    # Constants such as Gemma's embedding scale were made in that dtype: make them again in fp32.
+    with nn.modules.module.register_module_parameter_registration_hook(_on_meta), no_init_weights():
+        fresh = type(model)(model.config)
+    for name, buffer in fresh.named_buffers(remove_duplicate=False):
+        if name not in held:
+            model.get_buffer(name).data = buffer
+    return model
+
+
+def commonest_dtype(tensors: Mapping[str, Tensor]) -> torch.dtype:
+    counts: Counter[torch.dtype] = Counter()
+    for tensor in tensors.values():
+        counts[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
+    return counts.most_common(1)[0][0]
 
 
 @quiet()
 def load_own_code(source: str) -> Any:
     """The model that a checkpoint's own code builds."""
-    model, found = AutoModelForCausalLM.from_pretrained(
+    kind: Any = AutoModelForCausalLM
+    model, found = kind.from_pretrained(
         source,
         trust_remote_code=True,
         dtype=torch.float32,
@@ -123,15 +152,5 @@ def _require_complete(model: Any, found: Mapping[str, Any]) -> None:
         raise kind(f"the reference {type(model).__name__} {'; '.join(problems[:3])}{more}")
 
 
-def _restore_buffers(model: Any) -> None:
-    """Constants such as Gemma's embedding scale were made in 16 bits: make them again in fp32."""
-    with nn.modules.module.register_module_parameter_registration_hook(_on_meta), no_init_weights():
-        fresh = type(model)(model.config)
-    stored = model.state_dict()
-    for name, buffer in fresh.named_buffers(remove_duplicate=False):
-        if name not in stored:
-            model.get_buffer(name).data = buffer
-
-
-def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
     return None if parameter is None else nn.Parameter(parameter.to("meta"), requires_grad=False)

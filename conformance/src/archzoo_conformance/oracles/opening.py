@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, reduce
+from functools import cache
 from importlib import import_module, metadata
 from typing import Any
 
@@ -44,7 +44,9 @@ class Reference:
         config: Mapping[str, Any],
         tensors: Mapping[str, Tensor],
     ) -> None:
-        self._path = path = architecture and architecture.reference
+        path = None if architecture is None else architecture.reference
+        self.parsed: Any = None
+        """The config as transformers holds it; a plain reference has none."""
         function, faults = _import(path) if path else (None, [])
         self.given = given = _call(function, config, tensors)
         if isinstance(given, Plain):
@@ -60,7 +62,6 @@ class Reference:
             config if given is None else given.config, faults, "transformers", library.VERSION
         )
         self.parsed = library.parse(mended)
-        """The config as transformers holds it; a plain reference has none."""
 
     def open(self, tensors: Mapping[str, Tensor], by_block: bool = False) -> Oracle:
         """`tensors` are for transformers' own class; any other reference has its own already."""
@@ -68,9 +69,7 @@ class Reference:
         if isinstance(twin, Plain):
             return PlainOracle(twin, self._label, self._notes)
         tensors = tensors if twin is None else twin.tensors
-        dtypes = [t.dtype for t in tensors.values() if t.is_floating_point() and t.ndim]
-        dtype = reduce(torch.promote_types, dtypes) if by_block else torch.float32
-        model = library.load(self.parsed, tensors, dtype)
+        model = (library.load_as_stored if by_block else library.load)(self.parsed, tensors)
         name = f"{type(model).__name__} (transformers {library.VERSION})"
         if twin is None:
             return HostedOracle(model, name, self._notes, None, by_block)

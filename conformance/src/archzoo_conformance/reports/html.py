@@ -73,7 +73,11 @@ def _plot(title: str, curve: Curve, names: list[str]) -> _Plot:
     powers = range(low, high + 1, math.ceil((high - low) / 6))
     return _Plot(
         title,
-        {key: [(x(i), y(v)) for i, v in enumerate(values)] for key, values in logs.items() if values},
+        {
+            key: [(x(i), y(v)) for i, v in enumerate(values)]
+            for key, values in logs.items()
+            if values
+        },
         [(x(index), names[index]) for index in marked],
         [(y(power), f"{'≤' * (10.0**power <= _FLOOR)}1e{power}") for power in powers],
     )

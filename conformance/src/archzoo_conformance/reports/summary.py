@@ -14,6 +14,7 @@ _MEASURES = {
     "median_regret": "median gap to the reference's best token",
     "kl": "mean KL",
 }
+_SHORT = {"max_error": "max", "median_relative_error": "rel.", "kl": "KL"}
 FIGURES = ("max error", "median rel.", "KL", "top-1", "bound")
 
 
@@ -49,9 +50,6 @@ def figures(result: Result) -> tuple[str, ...]:
     return (*(f"{error:.2e}" for error in errors), f"{m.top1:.1%}", bound)
 
 
-_SHORT = {"max_error": "max", "median_relative_error": "rel.", "kl": "KL"}
-
-
 def findings(result: Result) -> Iterator[tuple[str, str]]:
     """What there is to say of a result, each line with its heading."""
     if result.reason:
@@ -74,15 +72,21 @@ def findings(result: Result) -> Iterator[tuple[str, str]]:
         yield "replay", result.replay
 
 
-def distinct_failures(subject: Subject) -> list[tuple[Result, int]]:
-    """One failure for each cause, in fp32 if it shows there, with how many share the cause."""
+def distinct_failures(subject: Subject) -> list[tuple[Result, str]]:
+    """One failure for each cause, in fp32 if it shows there, and which others share the cause."""
     groups: dict[object, list[Result]] = {}
-    for result in subject.results:
-        if result.status == "failed":
-            place = result.first_divergence
-            cause = result.reason or (place and place.part) or result.check
-            groups.setdefault((cause, result.check == "drawn"), []).append(result)
-    return [(min(g, key=lambda r: r.dtype != "float32"), len(g)) for g in groups.values()]
+    for result in (result for result in subject.results if result.status == "failed"):
+        place = result.first_divergence
+        cause: object = result.reason or (place and place.part) or result.check
+        if result.check == "greedy" and groups:  # wrong logits choose wrong tokens
+            cause = next(iter(groups))
+        groups.setdefault(result.check if result.check == "drawn" else cause, []).append(result)
+    found = []
+    for group in groups.values():
+        shown, *rest = sorted(group, key=lambda result: result.dtype != "float32")
+        where = ", ".join(dict.fromkeys(result.check for result in rest))
+        found.append((shown, f" (and {len(rest)} alike: {where})" if rest else ""))
+    return found
 
 
 def skips(report: Report) -> dict[str, list[str]]:

@@ -44,9 +44,8 @@ def show(report: Report) -> None:
     for reason, what in summary.skips(report).items():
         line(f"skipped {some(what, 3)}: {reason}", _STYLES["skipped"])
     for subject in report.subjects:
-        for result, count in summary.distinct_failures(subject):
+        for result, alike in summary.distinct_failures(subject):
             console.print()
-            alike = f" (and {count - 1} more like it)" if count > 1 else ""
             line(f"FAILED {summary.title(subject, result)}{alike}", _STYLES["failed"])
             for heading, text in summary.findings(result):
                 line(f"{heading}: {text}", indent="  ")

@@ -1,0 +1,3 @@
+from archzoo_conformance import plugin_tests
+
+test_conformance = plugin_tests("apertus")
