@@ -48,7 +48,7 @@ def open_tensors(source: Source) -> Iterator[dict[str, StoredTensor]]:
                     f"{INDEX} puts {some(sorted(lacking))} in {path}, which lacks it"
                 )
             for name in held:
-                # The index decides between copies; what it does not list must still be accounted for.
+                # The index decides between copies; what it omits must still be accounted for.
                 if name not in tensors or name in (listed or ()):
                     header = file.get_slice(name)
                     shape = tuple(header.get_shape())
