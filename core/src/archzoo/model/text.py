@@ -7,9 +7,9 @@ from typing import Any
 
 from archzoo.checkpoint.source import Source
 from archzoo.errors import ArchzooError
+from archzoo.model.other_tokenizers import FILES, open_other
 
 _SIDE_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-_OTHER_FILES = ("*.model", "*.tiktoken", "vocab.*", "merges.txt")
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -18,6 +18,7 @@ class Text:
 
     def __init__(self, source: Source, config: Mapping[str, Any], trust_remote_code: bool) -> None:
         self._source = source
+        self._config = config
         self._trust_remote_code = trust_remote_code
         self._generation = source.json("generation_config.json") or {}
         self._stated_ends = _end_ids(config, "config.json")
@@ -42,21 +43,22 @@ class Text:
                     f"cannot read the tokenizer of {source.name}: {error!r}"
                 ) from error
         if has_settings:
-            source.fetch([*_SIDE_FILES, *_OTHER_FILES, *["*.py"] * self._trust_remote_code])
-        if not has_settings and not any(any(source.folder.glob(name)) for name in _OTHER_FILES):
+            source.fetch([*_SIDE_FILES, *FILES, *["*.py"] * self._trust_remote_code])
+        elif not any(any(source.folder.glob(name)) for name in FILES):
             return None
-        from transformers import AutoTokenizer
-
         try:
-            return AutoTokenizer.from_pretrained(
-                source.folder, trust_remote_code=self._trust_remote_code
-            )
-        except Exception as error:
-            reason = " ".join(str(error).split())
-            self._absence = (
-                f"{source.name} has no tokenizer.json, and its tokenizer failed: {reason}"
-            )
+            tokenizer = open_other(source, self._config, self._trust_remote_code)
+        except ArchzooError as error:
+            self._absence = f"{source.name} has no tokenizer.json; {error}"
             return None
+        # From settings alone, transformers makes up a tokenizer of nothing but special tokens.
+        if tokenizer.get_vocab().keys() <= {
+            *tokenizer.all_special_tokens,
+            *tokenizer.added_tokens_encoder,
+        }:
+            self._absence = f"{source.name} has a tokenizer_config.json, but no tokenizer.json"
+            return None
+        return tokenizer
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
