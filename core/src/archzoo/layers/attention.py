@@ -69,8 +69,8 @@ class PagedAttention(Module):
                 raise ArchzooError(f"attention's {name} must be positive, not {value}")
         self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
         self.clip, self.window = clip, window
-        self.q_norm = qk_norm and qk_norm._build(heads, head_dim)
-        self.k_norm = qk_norm and qk_norm._build(kv_heads, head_dim)
+        self.q_norm = None if qk_norm is None else qk_norm._build(heads, head_dim)
+        self.k_norm = None if qk_norm is None else qk_norm._build(kv_heads, head_dim)
         self.rotary = rotary
         if rotary is not None:
             rotary._fit(head_dim)
@@ -86,8 +86,8 @@ class PagedAttention(Module):
         if by_position is not None:
             query_scale = step.batch.once(by_position, lambda: by_position(x.positions).float())
         prep = QKPrep(
-            self.q_norm and self.q_norm.spec(),
-            self.k_norm and self.k_norm.spec(),
+            None if self.q_norm is None else self.q_norm.spec(),
+            None if self.k_norm is None else self.k_norm.spec(),
             self.clip,
             None if rotary is None else rotary._rotation(step),
             rotary is not None and rotary.spec.interleaved,

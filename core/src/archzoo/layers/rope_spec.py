@@ -135,7 +135,7 @@ class RopeKeys:
         elif self.layer_type is not None and self.scaling is None:
             # One flat table for all layer types reads as the old top-level keys do.
             table = {"rope_theta": table.get(self.theta or "")}
-        values = _present({_RENAMED.get(k, k): v for k, v in table.items() if k not in _INERT})
+        values = _present({_RENAMED.get(k) or k: v for k, v in table.items() if k not in _INERT})
         if (kind := values.get("kind", table.get("type"))) is not None:
             values["kind"] = dict(self.kinds).get(str(kind), kind)
         elif "factor" in values:

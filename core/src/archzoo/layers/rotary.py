@@ -26,6 +26,7 @@ class Rotary(Module):
     base: Tensor
     """The fixed frequencies: fp32 [width / 2]."""
     _long: Tensor
+    _powers: Tensor
 
     def __init__(
         self, spec: RopeSpec, *, width: int | None = None, recompute: bool = False
@@ -47,9 +48,10 @@ class Rotary(Module):
         length = torch.maximum(prompt_lengths, positions + 1)[:, None]
         if spec.kind == "longrope":
             return torch.where(length > spec.original_length, self._long, self.base)
-        stretch = spec.factor * length.clamp(min=spec.original_length) / spec.original_length
-        theta = spec.theta * (stretch - (spec.factor - 1)) ** (self.width / (self.width - 2))
-        return 1 / theta ** (torch.arange(0, self.width, 2, device=length.device) / self.width)
+        # The base grows by stretch ** (width / (width - 2)).
+        excess = (length - spec.original_length).clamp_(min=0)
+        stretch = (excess * (spec.factor / spec.original_length)).add_(1)
+        return self.base * stretch**self._powers
 
     def gain(self, positions: Tensor, prompt_lengths: Tensor) -> float | Tensor:
         """The factor on cosines and sines: a number, or fp32 [tokens]."""
@@ -84,10 +86,13 @@ class Rotary(Module):
         self.register_buffer("base", _scaled(spec, periods), persistent=False)
         if spec.kind == "longrope":
             self.register_buffer("_long", _divided(periods, spec.long_factor), persistent=False)
+        if spec.kind == "dynamic":
+            powers = -torch.arange(0, width, 2, dtype=torch.float32) / (width - 2)
+            self.register_buffer("_powers", powers, persistent=False)
         # Layers with equal settings share one table a step. A subclass may add settings.
         settings = {k: v for k, v in vars(self).items() if k not in vars(Module())}
         settings |= {name: buffer.tolist() for name, buffer in self.named_buffers()}
-        self._key = type(self), repr(settings)
+        self._key: tuple[object, str] = type(self), repr(settings)
 
     def _rotation(self, step: Step) -> Tensor:
         def compute() -> Tensor:

@@ -39,7 +39,7 @@ def key(default: Any, *names: str) -> Any:
 
     A dotted name reaches into a nested object. The field's own name is tried last.
     """
-    paths = [AliasPath(*name.split(".")) if "." in name else name for name in names]  # type: ignore[arg-type]
+    paths = [AliasPath(*name.split(".")) if "." in name else name for name in names]
     return Field(default, validation_alias=AliasChoices(*paths))
 
 

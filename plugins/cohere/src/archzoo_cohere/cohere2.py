@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import PositiveInt
+
 from archzoo import Architecture, WindowedConfig, key
 from archzoo.layers import Attention, RopeSpec, Rotary
 from archzoo_cohere import examples
@@ -9,7 +11,9 @@ from archzoo_cohere.cohere import WEIGHTS, CohereConfig, CohereForCausalLM
 
 
 class Cohere2Config(CohereConfig, WindowedConfig):
-    sliding_window_pattern: int = key(4, "sliding_window_pattern", "_sliding_window_pattern")
+    sliding_window_pattern: PositiveInt = key(
+        4, "sliding_window_pattern", "_sliding_window_pattern"
+    )
     use_qk_norm: Literal[False] | None = False
     rope: RopeSpec = RopeSpec(interleaved=True)
 

@@ -2,6 +2,8 @@
 
 from typing import Annotated
 
+from pydantic import PositiveInt
+
 from archzoo import Architecture, key
 from archzoo.layers import Attention, RMSNorm, RopeKeys, RopeSpec, Rotary, Scoring
 from archzoo_gemma import examples
@@ -17,7 +19,9 @@ class Gemma3Config(Gemma2Config):
     vocab_size: int = 262208
     max_position_embeddings: int = 131072
     sliding_window: int = 4096
-    sliding_window_pattern: int = key(6, "sliding_window_pattern", "_sliding_window_pattern")
+    sliding_window_pattern: PositiveInt = key(
+        6, "sliding_window_pattern", "_sliding_window_pattern"
+    )
     attn_logit_softcapping: None = None  # transformers would store a cap and never apply it
     final_logit_softcapping: float | None = None
     rope: Annotated[RopeSpec, FULL] = RopeSpec(theta=1_000_000)

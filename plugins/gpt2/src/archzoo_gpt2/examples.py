@@ -1,6 +1,6 @@
 """Tiny configs for conformance."""
 
-TINY = {
+TINY: dict[str, object] = {
     "vocab_size": 97,
     "n_embd": 64,
     "n_inner": 96,

@@ -1,7 +1,7 @@
 """Tiny configs for conformance. Their constants are small enough to matter within 48 tokens."""
 
-J = {"vocab_size": 97, "n_embd": 64, "n_inner": 96, "n_layer": 2, "n_head": 4}
-NEOX = {
+J: dict[str, object] = {"vocab_size": 97, "n_embd": 64, "n_inner": 96, "n_layer": 2, "n_head": 4}
+NEOX: dict[str, object] = {
     "vocab_size": 97,
     "hidden_size": 64,
     "intermediate_size": 96,

@@ -1,5 +1,7 @@
 """Granite: Llama with multipliers on the embedding, the scores, the branches and the logits."""
 
+from pydantic import PositiveFloat
+
 from archzoo import Architecture, CausalLM, Stream
 from archzoo.layers import Attention, Embedding, Head, RMSNorm, Rotary, Scoring
 from archzoo_llama import examples
@@ -10,7 +12,7 @@ class GraniteConfig(LlamaConfig):
     embedding_multiplier: float = 1.0
     attention_multiplier: float = 1.0
     residual_multiplier: float = 1.0
-    logits_scaling: float = 1.0
+    logits_scaling: PositiveFloat = 1.0
 
     def attention(self, i: int) -> Attention:
         return Attention(

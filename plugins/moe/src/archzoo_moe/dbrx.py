@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from pydantic import PositiveFloat
 from torch import Tensor
 
 from archzoo import Architecture, CausalLM, Config, Module, Stored, Stream, WeightMap, key
@@ -29,12 +30,12 @@ class DbrxConfig(Config):
     max_position_embeddings: int = key(2048, "max_position_embeddings", "max_seq_len")
     kv_n_heads: int = key(1, "attn_config.kv_n_heads")
     clip_qkv: float | None = key(None, "attn_config.clip_qkv")
-    published_theta: float | None = key(None, "attn_config.rope_theta")
+    published_theta: PositiveFloat | None = key(None, "attn_config.rope_theta")
     ffn_hidden_size: int = key(3584, "ffn_config.ffn_hidden_size")
     ffn_act_fn: str = key("silu", "ffn_config.ffn_act_fn.name")
     moe_num_experts: int = key(4, "ffn_config.moe_num_experts")
     moe_top_k: int = key(1, "ffn_config.moe_top_k")
-    p_norm: float | None = key(1.0, "ffn_config.moe_normalize_expert_weights")
+    p_norm: PositiveFloat | None = key(1.0, "ffn_config.moe_normalize_expert_weights")
     tie_word_embeddings: Literal[False] = False
     rope: RopeSpec = RopeSpec()
 

@@ -1,6 +1,6 @@
 """Tiny configs for conformance. Their constants are small enough to matter within 48 tokens."""
 
-TINY = {
+TINY: dict[str, object] = {
     "vocab_size": 97,
     "hidden_size": 64,
     "intermediate_size": 96,

@@ -1,5 +1,7 @@
 """GraniteMoE: stacked experts, and multipliers on the embedding, scores, branches and logits."""
 
+from pydantic import PositiveFloat
+
 from archzoo import Architecture, CausalLM, Stored, Stream, WeightMap
 from archzoo.layers import Attention, Embedding, Experts, Head, RMSNorm, Rotary, Router, Scoring
 from archzoo_moe import decoder, examples
@@ -19,7 +21,7 @@ class GraniteMoeConfig(decoder.MoeConfig):
     embedding_multiplier: float = 1.0
     attention_multiplier: float = 1.0
     residual_multiplier: float = 1.0
-    logits_scaling: float = 1.0
+    logits_scaling: PositiveFloat = 1.0
 
     def attention(self, i: int) -> Attention:
         return Attention(

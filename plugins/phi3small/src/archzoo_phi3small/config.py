@@ -15,12 +15,12 @@ UNUSED_TOKENS = (100256, 100258, 100259, 100260, 100264, 100265, *range(100267, 
 
 
 class Phi3SmallConfig(Config):
-    vocab_size: int = 100352
+    vocab_size: PositiveInt = 100352
     hidden_size: int = 4096
     intermediate_size: int = key(14336, "ff_intermediate_size")
     ff_dim_multiplier: None = None
     num_hidden_layers: int = 32
-    num_attention_heads: int = 32
+    num_attention_heads: PositiveInt = 32
     num_key_value_heads: int = 8
     hidden_act: Literal["gegelu"] = "gegelu"
     gegelu_limit: PositiveFloat | None = 20.0

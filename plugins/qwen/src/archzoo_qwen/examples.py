@@ -1,6 +1,11 @@
 """Tiny configs for conformance. Their constants are small enough to matter within 48 tokens."""
 
-SIZES = {"vocab_size": 97, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES: dict[str, object] = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 TINY = SIZES | {
     "intermediate_size": 96,
     "num_key_value_heads": 2,

@@ -1,7 +1,7 @@
 """The first QWen: Llama's blocks, with queries and rotary adjusted past the trained length."""
 
 import math
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field
 from torch import Tensor
@@ -18,11 +18,11 @@ class QWenConfig(Config):
     intermediate_size: int = key(22016, "ffn_hidden_size")  # of gate and up together
     num_hidden_layers: int = key(32, "n_layer")
     num_attention_heads: int = key(32, "n_head")
-    kv_channels: int = 128
+    kv_channels: int = Field(128, gt=0)
     max_position_embeddings: int = key(8192, "n_positions")
     seq_length: int = Field(8192, gt=1, lt=2**31)
-    rotary_emb_base: Annotated[float, Field(gt=0)] = 10000.0
-    rotary_pct: float = 1.0
+    rotary_emb_base: float = Field(10000.0, gt=0)
+    rotary_pct: float = Field(1.0, gt=0, le=1)
     use_dynamic_ntk: bool = True
     use_logn_attn: bool = True
     no_bias: bool = True

@@ -1,0 +1,394 @@
+"""Families that transformers has: as it saves them, and with their published config.json."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import archzoo
+from archzoo.checkpoint.source import Source
+from archzoo.model.loading import Blueprint
+from zoo import kit
+from zoo.kit import SIZES
+
+PLAIN = SIZES | {"rope_theta": 100.0, "max_position_embeddings": 64, "torch_dtype": "bfloat16"}
+SHORT = {"n_embd": 64, "n_head": 4, "n_layer": 3, "n_positions": 64, "vocab_size": 97}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3}
+LOCAL_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3}
+MULTIPLIERS = {
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 12.0,
+    "logits_scaling": 1.5,
+    "residual_multiplier": 0.22,
+    "tie_word_embeddings": True,
+}
+LLAMA3 = {
+    "factor": 8.0,
+    "high_freq_factor": 4.0,
+    "low_freq_factor": 1.0,
+    "original_max_position_embeddings": 32,
+    "rope_type": "llama3",
+}
+YARN = {"factor": 4.0, "original_max_position_embeddings": 16, "type": "yarn"}
+GEMMA = PLAIN | {"head_dim": 24, "hidden_act": "gelu_pytorch_tanh", "rms_norm_eps": 0.05}
+
+# Each model's keys as they were published, with small values: (class name, keys).
+PUBLISHED = {
+    "llama": ("LlamaForCausalLM", PLAIN | {"pretraining_tp": 1, "rope_scaling": LLAMA3}),
+    "mistral": ("MistralForCausalLM", PLAIN | {"sliding_window": 7}),
+    "phi3": (
+        "Phi3ForCausalLM",
+        PLAIN
+        | {
+            "attention_bias": False,
+            "original_max_position_embeddings": 16,
+            "partial_rotary_factor": 0.75,
+            "sliding_window": 21,
+            "rope_scaling": {
+                "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
+                "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+                "type": "su",
+            },
+        },
+    ),
+    "internlm3": (
+        "InternLM3ForCausalLM",
+        PLAIN
+        | {
+            "bias": True,
+            "qkv_bias": True,
+            "head_dim": 24,
+            "max_position_embeddings": 16,
+            "rope_scaling": {"factor": 6.0, "rope_type": "dynamic"},
+        },
+    ),
+    "iquestcoder": (
+        "IQuestCoderForCausalLM",
+        PLAIN
+        | {"head_dim": 24, "clip_qkv": None, "use_sliding_window": False, "max_window_layers": 0},
+    ),
+    "smollm3": (
+        "SmolLM3ForCausalLM",
+        PLAIN | {"num_hidden_layers": 4, "no_rope_layers": [1, 0, 1, 1], "sliding_window": None},
+    ),
+    "granite": ("GraniteForCausalLM", PLAIN | MULTIPLIERS),
+    "olmo2": ("Olmo2ForCausalLM", PLAIN | {"rope_scaling": None}),
+    "olmo3": (
+        "Olmo3ForCausalLM",
+        PLAIN
+        | {
+            "num_hidden_layers": 4,
+            "sliding_window": 7,
+            "rope_theta": 500000,
+            "rope_scaling": {
+                "attention_factor": 1.2079441541679836,
+                "beta_fast": 32.0,
+                "beta_slow": 1.0,
+                "factor": 8.0,
+                "original_max_position_embeddings": 8,
+                "rope_type": "yarn",
+            },
+        },
+    ),
+    "qwen2": (
+        "Qwen2ForCausalLM",
+        PLAIN | {"max_window_layers": 1, "sliding_window": 7, "use_sliding_window": True},
+    ),
+    "qwen3": (
+        "Qwen3ForCausalLM",
+        PLAIN | {"head_dim": 24, "sliding_window": None, "rope_scaling": YARN},
+    ),
+    "exaone": (
+        "ExaoneForCausalLM",
+        {name: value for name, value in PLAIN.items() if name != "num_hidden_layers"}
+        | {
+            "activation_function": "gelu",
+            "layer_norm_epsilon": 1e-4,
+            "num_layers": 3,
+            "rope_scaling": LLAMA3,
+        },
+    ),
+    "exaone4": (
+        "Exaone4ForCausalLM",
+        PLAIN
+        | {
+            "num_hidden_layers": 4,
+            "head_dim": 24,
+            "layer_types": [*["sliding_attention"] * 3, "full_attention"],
+            "rope_scaling": LLAMA3,
+            "sliding_window": 7,
+            "sliding_window_pattern": "LLLG",
+        },
+    ),
+    "gptj": ("GPTJForCausalLM", SHORT | {"n_inner": None, "rotary": True, "rotary_dim": 4}),
+    "gpt_neox": (
+        "GPTNeoXForCausalLM",
+        {name: value for name, value in SIZES.items() if name != "num_key_value_heads"}
+        | {"rotary_emb_base": 100, "rotary_pct": 0.5, "use_parallel_residual": True},
+    ),
+    "olmoe": ("OlmoeForCausalLM", PLAIN | EXPERTS | {"clip_qkv": 1.0, "norm_topk_prob": False}),
+    "mixtral": ("MixtralForCausalLM", PLAIN | LOCAL_EXPERTS | {"sliding_window": None}),
+    "qwen2_moe": (
+        "Qwen2MoeForCausalLM",
+        PLAIN
+        | EXPERTS
+        | {
+            "num_hidden_layers": 4,
+            "decoder_sparse_step": 2,
+            "max_window_layers": 2,
+            "moe_intermediate_size": 24,
+            "shared_expert_intermediate_size": 40,
+            "sliding_window": 7,
+            "use_sliding_window": True,
+        },
+    ),
+    "qwen3_moe": (
+        "Qwen3MoeForCausalLM",
+        PLAIN
+        | EXPERTS
+        | {
+            "head_dim": 24,
+            "mlp_only_layers": [0],
+            "moe_intermediate_size": 24,
+            "norm_topk_prob": True,
+        },
+    ),
+    "granitemoe": ("GraniteMoeForCausalLM", PLAIN | LOCAL_EXPERTS | MULTIPLIERS),
+    "dbrx": (
+        "DbrxForCausalLM",
+        {
+            "attn_config": {"clip_qkv": 1.5, "kv_n_heads": 2, "rope_theta": 10000},
+            "d_model": 64,
+            "ffn_config": {"ffn_hidden_size": 24, "moe_num_experts": 5, "moe_top_k": 3},
+            "max_seq_len": 64,
+            "n_heads": 4,
+            "n_layers": 2,
+            "vocab_size": 97,
+        },
+    ),
+    "gemma": ("GemmaForCausalLM", GEMMA | {"hidden_act": "gelu", "num_key_value_heads": 1}),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        GEMMA
+        | {
+            "attn_logit_softcapping": 2.0,
+            "final_logit_softcapping": 3.0,
+            "hidden_activation": "gelu_pytorch_tanh",
+            "query_pre_attn_scalar": 12,
+            "sliding_window": 7,
+            "sliding_window_size": 7,
+        },
+    ),
+    "gemma3_text": (
+        "Gemma3ForCausalLM",
+        GEMMA
+        | {
+            "num_hidden_layers": 4,
+            "attn_logit_softcapping": None,
+            "final_logit_softcapping": None,
+            "query_pre_attn_scalar": 12,
+            "rope_local_base_freq": 30,
+            "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+            "sliding_window": 7,
+            "sliding_window_pattern": 3,
+        },
+    ),
+    "gpt2": ("GPT2LMHeadModel", SHORT | {"n_ctx": 64, "scale_attn_by_inverse_layer_idx": True}),
+    "gpt_bigcode": ("GPTBigCodeForCausalLM", SHORT | {"multi_query": True, "n_inner": 96}),
+    "cohere": ("CohereForCausalLM", PLAIN | {"logit_scale": 0.8333, "use_qk_norm": True}),
+    "cohere2": (
+        "Cohere2ForCausalLM",
+        PLAIN
+        | {
+            "num_hidden_layers": 4,
+            "head_dim": 16,
+            "layer_switch": 3,
+            "logit_scale": 0.25,
+            "order_of_interleaved_layers": "local_attn_first",
+            "position_embedding_type": "rope_gptj",
+            "rotary_pct": 1.0,
+            "sliding_window": 7,
+            "sliding_window_pattern": 3,
+        },
+    ),
+    "glm": ("GlmForCausalLM", PLAIN | {"head_dim": 24}),
+    "glm4": (
+        "Glm4ForCausalLM",
+        PLAIN | {"attention_bias": False, "head_dim": 24, "partial_rotary_factor": 0.5},
+    ),
+}
+
+
+def build(model_type, **changes):
+    return kit.build(model_type, **PUBLISHED[model_type][1] | changes)
+
+
+def publish(folder, model_type, **changes):
+    name, keys = PUBLISHED[model_type]
+    return kit.write(folder, {"model_type": model_type, "architectures": [name]} | keys | changes)
+
+
+def test_every_family_without_a_reference_of_its_own_is_here():
+    assert {a.model_type for a in kit.shipped().values() if a.reference is None} <= set(PUBLISHED)
+
+
+@pytest.mark.parametrize("model_type", PUBLISHED)
+def test_as_saved_and_as_published(tmp_path, model_type):
+    reference = build(model_type)
+    reference.save_pretrained(tmp_path)
+    kit.assert_matches(tmp_path, reference)
+    assert kit.load(tmp_path).architecture.model_type == model_type
+    kit.assert_matches(publish(tmp_path, model_type), reference)
+
+
+@pytest.mark.parametrize(
+    "model_type", ["olmoe", "mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "exaone", "gpt_neox"]
+)
+def test_under_the_names_that_transformers_holds_in_memory(tmp_path, model_type):
+    reference = build(model_type)
+    reference.save_pretrained(tmp_path, save_original_format=False)
+    kit.assert_gives(tmp_path, kit.forward(reference, kit.ids()))
+
+
+@pytest.mark.parametrize("model_type", PUBLISHED)
+def test_a_config_with_no_keys_means_transformers_defaults(tmp_path, model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
+    stated = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
+    outlines = []
+    for config in stated, {"model_type": model_type}:
+        plan = Blueprint.read(Source(kit.write(tmp_path, config)), None)
+        outlines.append((repr(plan.module), plan.config.max_position_embeddings))
+    assert outlines[0] == outlines[1]
+
+
+def test_longrope_on_both_sides_of_its_threshold_in_one_batch(tmp_path):
+    """Requests below, at and past 16 tokens; two cross it while decoding, and share a prefix."""
+    reference = build("phi3", sliding_window=None)
+    reference.save_pretrained(tmp_path)
+    requests = [
+        (kit.ids(length), prompt) for length, prompt in [(12, 8), (24, 14), (22, 16), (30, 24)]
+    ]
+    requests.append((kit.ids(20, seed=1), 17))
+    for chunk in None, 5:
+        with kit.load(tmp_path, max_batch_tokens=chunk) as model:
+            prompts = [tokens[:prompt] for tokens, prompt in requests]
+            for tokens, logits in zip(prompts, model.logits(prompts), strict=True):
+                kit.assert_close(logits, kit.forward(reference, tokens))
+            for (tokens, prompt), rows in zip(requests, kit.decoded(model, *requests), strict=True):
+                # Phi-3 computes every key anew, so a step equals one pass over all before it.
+                steps = [kit.forward(reference, tokens[:n])[-1] for n in range(prompt, len(tokens))]
+                kit.assert_close(rows, torch.stack(steps))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "exaone"])
+def test_rope_is_neox_style_false_pairs_neighbouring_rows(tmp_path, model_type):
+    reference = build(model_type)
+    reference.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    neighbours = [row // 2 + 8 * (row % 2) for row in range(16)]
+    for name, tensor in tensors.items():
+        if "q_proj" in name or "k_proj" in name:
+            tensors[name] = tensor.view(-1, 16, 64)[:, neighbours].view(-1, 64)
+    config = reference.config.to_dict() | {"rope_is_neox_style": False}
+    kit.assert_gives(kit.write(tmp_path, config, tensors), kit.forward(reference, kit.ids()))
+
+
+def test_mistral_with_layer_types_is_ministral(tmp_path):
+    keys = {"head_dim": 16, "layer_types": ["full_attention", "sliding_attention"]}
+    reference = kit.build("ministral", **PUBLISHED["mistral"][1] | keys)
+    reference.save_pretrained(tmp_path)
+    kit.assert_matches(tmp_path, reference)
+    kit.assert_matches(publish(tmp_path, "mistral", **keys), reference)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen2_moe", "qwen3_moe", "smollm3"])
+@pytest.mark.parametrize("on", [False, True])
+def test_a_window_counts_only_with_use_sliding_window(tmp_path, model_type, on):
+    keys = {"sliding_window": 7, "use_sliding_window": on}
+    reference = build(model_type, **keys)
+    reference.save_pretrained(tmp_path)
+    expected = kit.forward(reference, kit.ids())
+    kit.assert_gives(tmp_path, expected)
+    kit.assert_gives(publish(tmp_path, model_type, **keys), expected)
+
+
+@pytest.mark.parametrize(
+    "reference_keys, keys",
+    [
+        ({}, {"layer_types": None}),
+        (
+            {"sliding_window": None, "layer_types": ["full_attention"] * 4},
+            {"sliding_window": None, "layer_types": None, "sliding_window_pattern": None},
+        ),
+    ],
+)
+def test_exaone4_without_layer_types(tmp_path, reference_keys, keys):
+    reference = build("exaone4", **reference_keys)
+    reference.save_pretrained(tmp_path)
+    kit.assert_gives(publish(tmp_path, "exaone4", **keys), kit.forward(reference, kit.ids()))
+
+
+def test_olmo3_gives_its_old_base_to_every_layer_and_its_scaling_to_the_full_ones(tmp_path):
+    plain = {"rope_type": "default", "rope_theta": 100.0}
+    linear = plain | {"rope_type": "linear", "factor": 4.0}
+    keys = SIZES | {"num_hidden_layers": 4, "sliding_window": 7}
+    tables = {"sliding_attention": plain, "full_attention": linear}
+    reference = kit.build("olmo3", **keys, rope_parameters=tables)
+    reference.save_pretrained(tmp_path)
+    old = {"rope_theta": 100.0, "rope_scaling": {"type": "linear", "factor": 4.0}}
+    for spelling in old, {"rope_parameters": linear}:
+        kit.write(tmp_path, keys | spelling | {"model_type": "olmo3"})
+        kit.assert_gives(tmp_path, kit.forward(reference, kit.ids()))
+
+
+def test_dbrx_turns_with_its_published_base_even_after_transformers_saved_it(tmp_path):
+    attention = {"clip_qkv": 1.5, "kv_n_heads": 2, "rope_theta": 100}
+    expected = kit.forward(build("dbrx", attn_config=attention, rope_theta=100.0), kit.ids())
+    build("dbrx", attn_config=attention).save_pretrained(tmp_path)
+    kit.assert_gives(tmp_path, expected)
+    assert kit.check(tmp_path)["passed"]
+    kit.assert_gives(publish(tmp_path, "dbrx", attn_config=attention), expected)
+
+
+def test_dbrx_without_a_clip(tmp_path):
+    reference = build("dbrx", attn_config={"clip_qkv": 1e9, "kv_n_heads": 2, "rope_theta": 10000})
+    reference.save_pretrained(tmp_path)
+    publish(tmp_path, "dbrx", attn_config={"kv_n_heads": 2})
+    kit.assert_gives(tmp_path, kit.forward(reference, kit.ids()))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("layout", ["saved", "in memory", "published"])
+def test_gemma3_from_a_multimodal_checkpoint(tmp_path, layout, tied):
+    text = PUBLISHED["gemma3_text"][1] | {"tie_word_embeddings": tied}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    keys = {"vision_config": vision, "mm_tokens_per_image": 4, "tie_word_embeddings": tied}
+    reference = kit.build("gemma3", text_config=text, **keys)
+    reference.save_pretrained(tmp_path, save_original_format=layout == "saved")
+    if layout == "published":
+        names = {
+            "model.language_model.": "language_model.model.",
+            "lm_head": "language_model.lm_head",
+        }
+        names |= {"model.vision_tower": "vision_tower", "model.multi_modal": "multi_modal"}
+        tensors = kit.renamed(load_file(tmp_path / "model.safetensors"), names)
+        config = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"]}
+        config |= {"text_config": text | {"model_type": "gemma3_text"}, "vision_config": vision}
+        kit.write(tmp_path, config, tensors)
+    with pytest.warns(archzoo.ArchzooWarning, match="without .* vision tensors"):
+        kit.assert_gives(tmp_path, kit.forward(reference, kit.ids()))
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "gpt_bigcode"])
+def test_old_gpt2_files_lack_the_prefix_and_hold_masks(tmp_path, model_type):
+    reference = build(model_type)
+    mask = "h.0.attn.bias" if model_type == "gpt2" else "bias"
+    tensors = reference.transformer.state_dict() | {mask: torch.ones(64, 64).tril()}
+    kit.write(tmp_path, reference.config.to_dict(), tensors)
+    kit.assert_gives(tmp_path, kit.forward(reference, kit.ids()))
+    with pytest.raises(archzoo.ArchzooError, match="64 positions"):
+        kit.load(tmp_path, max_length=65)
