@@ -122,7 +122,7 @@ def page_size(model: Model) -> int:
 def poison_cache(model: Model) -> None:
     """Make any read of a slot that was never written show in the logits."""
     for cache in model._engine.runner.caches.values():
-        for tensor in cache:
+        for tensor in cache.keys, cache.values:
             tensor.fill_(torch.nan)
 
 

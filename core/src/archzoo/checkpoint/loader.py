@@ -10,16 +10,21 @@ from torch import Tensor, nn
 from archzoo.checkpoint.matching import TIED, Match
 from archzoo.errors import ArchzooError, warn
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.linear import Linear
 from archzoo.layers.norm import Norm
 
 
 def load_weights(
-    model: CausalLM, matches: Sequence[Match], device: torch.device, dtype: torch.dtype
+    model: CausalLM,
+    matches: Sequence[Match],
+    device: torch.device,
+    dtype: torch.dtype,
+    transposed: bool = False,
 ) -> None:
     """Fill the model one tensor at a time, with a progress bar if stderr is a terminal."""
     if model.head.tied:
         matches = _settle_tie(model, matches)
-    allocate(model, device, dtype)
+    allocate(model, device, dtype, transposed)
     console = Console(stderr=True)
     columns = TextColumn("Loading weights"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
     sizes = [torch.Size(tensor.shape).numel() * dtype.itemsize for _, tensor in matches]
@@ -31,9 +36,11 @@ def load_weights(
             progress.advance(task, size)
 
 
-def randomize(model: CausalLM, device: torch.device, dtype: torch.dtype) -> None:
+def randomize(
+    model: CausalLM, device: torch.device, dtype: torch.dtype, transposed: bool = False
+) -> None:
     """Weights for benchmarks: normal with standard deviation 0.02, and norms that do no scaling."""
-    allocate(model, device, dtype)
+    allocate(model, device, dtype, transposed)
     generator = torch.Generator(device).manual_seed(0)
     for parameter in model.parameters():
         parameter.normal_(std=0.02, generator=generator)
@@ -46,14 +53,22 @@ def weight_bytes(model: CausalLM, dtype: torch.dtype) -> int:
     return sum(parameter.numel() for parameter in model.parameters()) * dtype.itemsize
 
 
-def allocate(model: CausalLM, device: torch.device, dtype: torch.dtype) -> None:
-    """Give parameters uninitialised memory and move buffers; what was shared stays shared."""
+def allocate(
+    model: CausalLM, device: torch.device, dtype: torch.dtype, transposed: bool = False
+) -> None:
+    """Give parameters uninitialised memory and move buffers; what was shared stays shared.
+
+    With `transposed`, projections keep their shape but lie in memory column by column.
+    """
+    by_columns = {m.weight for m in model.modules() if transposed and isinstance(m, Linear)}
     placed: dict[Tensor, Tensor] = {}
     try:
         for module in model.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if parameter not in placed:
                     memory = torch.empty(parameter.shape, device=device, dtype=dtype)
+                    if parameter in by_columns:
+                        memory = memory.view(memory.mT.shape).mT
                     placed[parameter] = nn.Parameter(memory, requires_grad=False)
                 setattr(module, name, placed[parameter])
             for name, buffer in list(module.named_buffers(recurse=False)):

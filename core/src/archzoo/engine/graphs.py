@@ -62,8 +62,20 @@ class Graphs:
             try:
                 step()
             except BaseException:
-                with suppress(RuntimeError):
-                    graph.capture_end()
+                self._abandon(graph)
                 raise
             graph.capture_end()
         return graph
+
+    def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
+        """Once CUDA has refused a capture, torch's allocator and generator think it still runs."""
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self._stream.device_index, self._pool)
+            harmless = torch.cuda.CUDAGraph()
+            harmless.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device=self._stream.device)
+            harmless.capture_end()
+        self._pool = torch.cuda.graph_pool_handle()

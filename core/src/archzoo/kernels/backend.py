@@ -8,8 +8,8 @@ from torch import Tensor
 
 from archzoo.kernels import torch_attention, torch_sampling
 from archzoo.kernels.batch import Batch, Shape
-from archzoo.kernels.specs import Act, Add, Draw, Heads, LayerCache, Norm, QKPrep, Routing
-from archzoo.kernels.torch_math import activate, add_to, normalize
+from archzoo.kernels.specs import Act, Add, Draw, Heads, LayerCache, Norm, QKPrep, Routing, Weight
+from archzoo.kernels.torch_math import activate, add_to, dense, normalize
 
 
 class Backend:
@@ -18,6 +18,10 @@ class Backend:
     name = "torch"
     runs_kernels = False
     """Whether a plugin's `Op` may run its own kernel."""
+
+    def transposes(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether weights [out, in] are best laid out by columns, as a CPU's BLAS likes them."""
+        return device.type == "cpu" and dtype == torch.float32 and not self.runs_kernels
 
     def captures(self, shape: Shape) -> bool:
         """Whether such a step reads the batch on the device alone, so a graph can replay it."""
@@ -35,30 +39,36 @@ class Backend:
         earlier = sampled[(-1 - tokens).clamp(min=0)].clamp(min=0)
         return torch.where(tokens < 0, earlier, tokens)
 
-    def embed(self, ids: Tensor, table: Tensor, scale: float) -> Tensor:
-        rows = F.embedding(ids, table)
+    def embed(
+        self, ids: Tensor, table: Weight, scale: float, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """`dtype` is that of a packed table's rows."""
+        rows = dense(table[ids], dtype or torch.float32).contiguous()
         return rows if scale == 1 else rows * scale
 
     def linear(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         norm: Norm | None = None,
         act: Act | None = None,
         fp32: bool = False,
     ) -> Tensor:
         """An input projection: `act(norm(x) @ weight.T + bias)`, in fp32 if asked."""
-        y = F.linear(x if norm is None else normalize(x, norm), weight, bias)
+        y = F.linear(x if norm is None else normalize(x, norm), dense(weight, x.dtype), bias)
         y = y if act is None else activate(y, act)
         return y.float() if fp32 else y
 
-    def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, add: Add | None) -> Tensor:
+    def activate(self, x: Tensor, act: Act) -> Tensor:
+        return activate(x, act)
+
+    def project(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
         """An output projection, finished by `add`.
 
         With no `add`, the result is [parts, rows, out] and `combine` will sum the parts.
         """
-        y = F.linear(x, weight, bias)
+        y = F.linear(x, dense(weight, x.dtype), bias)
         return y[None] if add is None else add_to(y, add)
 
     def combine(
@@ -95,8 +105,8 @@ class Backend:
         self,
         x: Tensor,
         norm: Norm | None,
-        gate_up: Tensor,
-        down: Tensor,
+        gate_up: Weight,
+        down: Weight,
         act: Act,
         routing: Routing,
         add: Add | None,
@@ -106,7 +116,8 @@ class Backend:
         y = torch.zeros_like(x, dtype=torch.float32)
         for expert in routing.ids.unique().tolist():
             rows, choice = torch.where(routing.ids == expert)
-            out = F.linear(activate(F.linear(x[rows], gate_up[expert]), act), down[expert])
+            inner = activate(F.linear(x[rows], dense(gate_up[expert], x.dtype)), act)
+            out = F.linear(inner, dense(down[expert], x.dtype))
             y.index_add_(0, rows, out * routing.weights[rows, choice, None])
         return y[None] if add is None else add_to(y.to(x.dtype), add)
 

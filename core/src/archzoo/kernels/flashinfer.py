@@ -104,7 +104,7 @@ class FlashInferBackend(TritonBackend):
     def attention(
         self, qkv: Tensor, prep: QKPrep, heads: Heads, cache: LayerCache, batch: Batch
     ) -> Tensor:
-        if reason := declines(heads, qkv.dtype):
+        if reason := declines(heads, cache.keys.dtype):
             if reason not in self._declined:
                 self._declined.add(reason)
                 warn(f"FlashInfer cannot honour {reason}; those layers attend through Triton")
@@ -116,7 +116,7 @@ class FlashInferBackend(TritonBackend):
             planners[rule] = _Planner(rule, batch, self._workspace)
             planners[rule].plan(batch)
         q = prepare_and_store(self.card, qkv, prep, heads, cache, batch, self._from_first_row)
-        paged = tuple(x.unflatten(1, (-1, batch.page_size)).transpose(0, 1) for x in cache)
+        paged = tuple(x.unflatten(1, (-1, batch.page_size)).transpose(0, 1) for x in cache[:2])
         out: Tensor = planners[rule].wrapper.run(q, paged, enable_pdl=False)
         return out.view(len(qkv), -1)
 

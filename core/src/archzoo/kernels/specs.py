@@ -3,9 +3,52 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 Function = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A quantised matrix [out, in], or a stack of them: `(code - zero) * scale`.
+
+    `codes` is float8_e4m3fn or int8 [..., out, in], or uint8 [..., out, in / 2] with two unsigned
+    4-bit codes a byte, the even column in the low half. `scales` (any float) and `zeros` (int8)
+    are [..., out, groups]: a group is a whole row, or `group` columns, a power of two from 32 up
+    that divides `in`. Without `zeros`, the zero is 8 for 4-bit codes and 0 otherwise. With `order`
+    (int32 [in]; not for stacks), stored column j is the matrix's column `order[j]`.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None = None
+    order: Tensor | None = None
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.codes.dtype == torch.uint8 else 8
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([*self.codes.shape[:-1], self.codes.shape[-1] * 8 // self.bits])
+
+    @property
+    def group(self) -> int:
+        return self.shape[-1] // self.scales.shape[-1]
+
+    @property
+    def nbytes(self) -> int:
+        held = self.codes, self.scales, self.zeros, self.order
+        return sum(tensor.nbytes for tensor in held if tensor is not None)
+
+    def __getitem__(self, index: int | slice | Tensor) -> "Packed":
+        """Some rows, or some matrices of a stack."""
+        zeros = None if self.zeros is None else self.zeros[index]
+        return Packed(self.codes[index], self.scales[index], zeros, self.order)
+
+
+Weight = Tensor | Packed
 
 
 class Norm(NamedTuple):
@@ -84,10 +127,15 @@ class QKPrep(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    """One layer's keys and values, each [kv heads, slots, head size]."""
+    """One layer's keys and values, each [kv heads, slots, head size].
+
+    A float8_e4m3fn cache holds each value over its scale, clamped to ±`FP8_MAX`.
+    """
 
     keys: Tensor
     values: Tensor
+    key_scale: float = 1.0
+    value_scale: float = 1.0
 
 
 class Draw(NamedTuple):
@@ -105,6 +153,8 @@ class Draw(NamedTuple):
     seed_high: Tensor
     position: Tensor
 
+
+FP8_MAX = 448.0
 
 NO_TOKEN = -1
 """Sampled from a row that holds NaN or +inf, or nothing but -inf."""

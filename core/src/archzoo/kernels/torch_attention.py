@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from archzoo.kernels.batch import Batch
-from archzoo.kernels.specs import Heads, LayerCache, Norm, QKPrep
+from archzoo.kernels.specs import FP8_MAX, Heads, LayerCache, Norm, QKPrep
 from archzoo.kernels.torch_math import normalize
 
 QUERY_TILE = 256
@@ -44,9 +44,23 @@ def prepare_and_store(
     if prep.query_scale is not None:
         q = q * prep.query_scale[:, None, None]
     slots = batch.once("slots", batch.device.slots.long)
-    cache.keys.index_copy_(1, slots, k.to(qkv.dtype).transpose(0, 1))
-    cache.values.index_copy_(1, slots, v.transpose(0, 1))
+    _store(cache.keys, slots, k.to(qkv.dtype), cache.key_scale)
+    _store(cache.values, slots, v, cache.value_scale)
     return q.to(qkv.dtype)
+
+
+def _store(memory: Tensor, slots: Tensor, x: Tensor, scale: float) -> None:
+    if memory.itemsize == 1:
+        x = (x.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(memory.dtype).view(torch.uint8)
+        memory = memory.view(torch.uint8)
+    memory.index_copy_(1, slots, x.transpose(0, 1))
+
+
+def _gather(memory: Tensor, slots: Tensor, scale: float) -> Tensor:
+    """[sequences, heads, keys, size] in fp32, from `slots` [sequences, keys]."""
+    x = memory.index_select(1, slots.view(-1)).unflatten(1, slots.shape).transpose(0, 1)
+    gathered: Tensor = x.float() * scale if memory.itemsize == 1 else x.float()
+    return gathered
 
 
 def _normalize_heads(x: Tensor, norm: Norm | None) -> Tensor:
@@ -69,13 +83,8 @@ def attend(q: Tensor, heads: Heads, cache: LayerCache, batch: Batch) -> Tensor:
     outputs = []
     for group in batch.once("groups", lambda: list(_groups(batch))):
         count, queries = group.positions.shape
-        k, v = (
-            store.index_select(1, group.slots.view(-1))
-            .view(heads.keys, count, -1, heads.size)
-            .transpose(0, 1)
-            .float()
-            for store in cache
-        )
+        k = _gather(cache.keys, group.slots, cache.key_scale)
+        v = _gather(cache.values, group.slots, cache.value_scale)
         x = q[group.rows].view(count, queries, heads.queries, heads.size).transpose(1, 2).float()
         out = _weigh(x, k, v, _bias(heads, group), heads)
         outputs.append(out.transpose(1, 2).reshape(count * queries, -1))

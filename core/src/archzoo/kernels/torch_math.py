@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from archzoo.kernels.specs import Act, Add, Function, Norm
+from archzoo.kernels.specs import Act, Add, Function, Norm, Weight
 
 FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -16,6 +16,19 @@ FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "relu2": lambda x: F.relu(x).square(),
 }
+
+
+def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
+    """The matrix that a weight stands for."""
+    if isinstance(weight, Tensor):
+        return weight
+    codes = weight.codes
+    if weight.bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+    grouped = codes.float().unflatten(-1, (-1, weight.group))
+    grouped -= (weight.bits == 4) * 8 if weight.zeros is None else weight.zeros[..., None]
+    matrix: Tensor = grouped.mul_(weight.scales[..., None]).flatten(-2).to(dtype)
+    return matrix if weight.order is None else matrix[..., weight.order.argsort()]
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:

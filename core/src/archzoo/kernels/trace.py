@@ -80,7 +80,9 @@ class Recorder(Backend):
 
         return Watch()  # type: ignore[no-untyped-call]
 
-    def embed(self, ids: Tensor, table: Tensor, scale: float) -> Tensor:
+    def embed(
+        self, ids: Tensor, table: Tensor, scale: float, dtype: torch.dtype | None = None
+    ) -> Tensor:
         with self._launch(table):
             return super().embed(ids, table, scale)
 

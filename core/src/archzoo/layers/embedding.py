@@ -28,7 +28,7 @@ class Embedding(Module):
         """`tokens` holds int32 ids [tokens]."""
         step = tokens._step
         scale = torch.tensor(self.scale, dtype=step.dtype, device="cpu").item()
-        h = tokens.like(step.backend.embed(tokens.tensor(), self.weight, scale))
+        h = tokens.like(step.backend.embed(tokens.tensor(), self.weight, scale, step.dtype))
         if self.positions is None:
             return h
         return h + self.positions(Stream(step, tokens.shape, tokens.positions))

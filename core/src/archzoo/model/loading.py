@@ -100,11 +100,14 @@ def load(
     rules = bind(module, weight_map)
     with torch.inference_mode(False):
         if random_weights:
-            loader.randomize(module, place, wanted or torch.bfloat16)
+            wanted = wanted or torch.bfloat16
+            loader.randomize(module, place, wanted, kernels.transposes(place, wanted))
         else:
             with open_tensors(files) as tensors:
                 matches = match(rules, tensors, weight_map.ignore, module.head.tied)
-                loader.load_weights(module, matches, place, wanted or _stored_dtype(matches))
+                wanted = wanted or _stored_dtype(matches)
+                transposed = kernels.transposes(place, wanted)
+                loader.load_weights(module, matches, place, wanted, transposed)
         engine = Engine(
             module,
             kernels,

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch, Shape
-from archzoo.kernels.specs import Act, Add, Draw, Heads, LayerCache, Norm, QKPrep, Routing
+from archzoo.kernels.specs import Act, Add, Draw, Heads, LayerCache, Norm, QKPrep, Routing, Weight
 from archzoo.kernels.triton import experts, gemm, rowwise, sampling
 from archzoo.kernels.triton.card import Card
 from archzoo.kernels.triton.decode import decode
@@ -28,13 +28,15 @@ class TritonBackend(Backend):
     def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
         return rowwise.feed(self.card, tokens, sampled)
 
-    def embed(self, ids: Tensor, table: Tensor, scale: float) -> Tensor:
+    def embed(
+        self, ids: Tensor, table: Weight, scale: float, dtype: torch.dtype | None = None
+    ) -> Tensor:
         return rowwise.embed(self.card, ids, table, scale)
 
     def linear(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         norm: Norm | None = None,
         act: Act | None = None,
@@ -53,7 +55,7 @@ class TritonBackend(Backend):
             y = y if bias is None else y.add_(bias)
         return y if act is None else rowwise.activate(self.card, y, act)
 
-    def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, add: Add | None) -> Tensor:
+    def project(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
         if len(x) == 1:
             y = gemv(self.card, x, weight, bias=bias, add=add)
             return y[None] if add is None else y
@@ -94,8 +96,8 @@ class TritonBackend(Backend):
         self,
         x: Tensor,
         norm: Norm | None,
-        gate_up: Tensor,
-        down: Tensor,
+        gate_up: Weight,
+        down: Weight,
         act: Act,
         routing: Routing,
         add: Add | None,

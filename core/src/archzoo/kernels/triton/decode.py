@@ -236,7 +236,16 @@ def decode(
     card.launch(
         _decode,
         (shares, tile.splits, sequences),
-        *(qkv, *cache, out, partial, card.counters, layout.decoding, layout.lengths, layout.slots),
+        *(
+            qkv,
+            *cache[:2],
+            out,
+            partial,
+            card.counters,
+            layout.decoding,
+            layout.lengths,
+            layout.slots,
+        ),
         *(layout.page_starts, layout.pages, tile.splits, cache.keys.stride(0)),
         *prep_arguments(prep, heads),
         *rule_arguments(heads),

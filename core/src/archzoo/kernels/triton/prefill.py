@@ -140,7 +140,7 @@ def prefill(
     card.launch(
         _prefill,
         (tiles * heads.queries,),
-        *(queries, *cache, out, layout.decoding, layout.row_starts, layout.lengths),
+        *(queries, *cache[:2], out, layout.decoding, layout.row_starts, layout.lengths),
         *(layout.page_starts, layout.pages, shape.sequences, cache.keys.stride(0)),
         *rule_arguments(heads),
         HEADS=heads.queries,

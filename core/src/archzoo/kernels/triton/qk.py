@@ -193,7 +193,7 @@ def prepare_and_store(
     card.launch(
         _store,
         (len(qkv), columns),
-        *(qkv, queries, *cache, batch.device.slots, skip),
+        *(qkv, queries, *cache[:2], batch.device.slots, skip),
         *prep_arguments(prep, heads),
         cache.keys.stride(0),
         HEADS=heads.queries,
