@@ -16,13 +16,14 @@ from archzoo import ArchzooError, Model
 from archzoo_conformance import internals, measure, probe
 from archzoo_conformance.comparison import compare
 from archzoo_conformance.drives import Drive, Tokens
-from archzoo_conformance.errors import Skip, one_line
+from archzoo_conformance.errors import Mismatch, Skip, one_line
 from archzoo_conformance.oracles import opening
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.oracles.library import commonest_dtype
 from archzoo_conformance.results import Curve, Result, Subject, Verdict
 
 TOKENS = 128
+_QUANTISED = {"quantization_config", "compression_config", "quantization"}
 _DECODED = 32
 _DECODED_BY_BLOCK = 16
 """Fewer, since each step reads the whole checkpoint again."""
@@ -64,8 +65,8 @@ def check(
                 result = Result(status="skipped", reason=str(skip))
             labels = {"check": name, "backend": run.model.backend, "dtype": run.dtype}
             subject.results.append(result.model_copy(update=labels))
-        settings = {"device": str(run.model.device), "backend": run.model.backend}
-        settings |= {"dtype": run.dtype, "tokens": str(len(run.ids))}
+        settings: dict[str, Any] = {"device": str(run.model.device), "backend": run.model.backend}
+        settings |= {"dtype": run.dtype, "tokens": len(run.ids)}
         return subject, settings | ({"loading": "block by block"} if run.by_block else {})
 
 
@@ -100,8 +101,6 @@ class _Run:
 
     def _distance(self, original: Oracle) -> Result:
         (ours,), expected = self.model.logits([self.ids]), original.logits(Tokens(self.ids))
-        if ours.shape != expected.shape:
-            raise ArchzooError(f"{self.options.reference} has another vocabulary than the model")
         found, bound = measure.measures(ours.cpu(), expected), self.options.max_kl
         curve = Curve(ours=measure.points(measure.relative_errors(ours.cpu(), expected)))
         result = Result(
@@ -160,6 +159,8 @@ class _Run:
     def _oracle(self, source: internals.Source, exact: bool = False) -> tuple[Oracle, bool]:
         """The reference for a checkpoint, and whether its weights were rounded to the model's."""
         raw, own = source.config(), source is self.source
+        if quantised := _QUANTISED & {key for key, value in raw.items() if value}:
+            raise ArchzooError(f"{source.name} has a {min(quantised)}: no reference is quantised")
         tensors = (
             self.tensors if own else self._stack.enter_context(internals.stored_tensors(source))
         )
@@ -175,12 +176,15 @@ class _Run:
             else:
                 architecture = self.plan.architecture if own else internals.claimant(raw, self.plan)
                 oracle = opening.Reference(architecture, raw, tensors).open(tensors, self.by_block)
+            vocabulary = oracle.logits(Tokens((0,))).shape[-1]
+            if vocabulary != (ours := self.plan.module.head.outputs):
+                raise Mismatch(f"its vocabulary has {vocabulary} tokens, and the model's {ours}")
             oracle.logits(Tokens(self.ids))
         except Exception as error:
             offer = has_code and not self.options.trust_remote_code
             remedy = "; --trust-remote-code runs the checkpoint's own code" if offer else ""
             raise ArchzooError(
-                f"there is no reference to check {source.name} against: {one_line(error)}{remedy}"
+                f"cannot make a reference of {source.name}: {one_line(error)}{remedy}"
             ) from error
         if not own:
             rounding = f", rounded to {stored}".replace("torch.", "") if narrowed else ""

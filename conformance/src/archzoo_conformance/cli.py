@@ -36,7 +36,7 @@ def check(
         str | None, _option("OTHER", "The checkpoint that MODEL is a copy of.")
     ] = None,
     max_kl: Annotated[
-        float | None, _option("NATS", "MODEL is a lossy copy: the most mean KL from OTHER.", min=0)
+        float | None, _option("NATS", "MODEL is a lossy copy: the most mean KL from OTHER.")
     ] = None,
     text: Annotated[
         str | None, _option("TEXT", "Run MODEL on this, not on random tokens.", "--text")
@@ -92,8 +92,8 @@ def check(
         if value is not None:
             need = "needs a MODEL" if model is None else "is for plugins; leave out MODEL"
             raise ArchzooError(f"--{name.replace('_', '-')} {need}")
-    if max_kl is not None and reference is None:
-        raise ArchzooError("--max-kl bounds the distance from --reference, which is not given")
+    if max_kl is not None and (reference is None or not 0 <= max_kl < float("inf")):
+        raise ArchzooError("--max-kl takes a bound in nats on the distance from a --reference")
     if html is not None and (html.is_dir() or not html.parent.is_dir()):
         raise ArchzooError(f"--html {html}: that is no file in a folder that exists")
     dtypes, backends = _split(dtype), _split(backend)

@@ -24,7 +24,8 @@ from archzoo_conformance.oracles.opening import Reference
 from archzoo_conformance.results import Result
 
 MAX_PARAMETERS = 5_000_000
-_CACHE_TOKENS = 2048
+_MAX_LENGTH = 256
+_CACHE_TOKENS = 1024
 # A family's default ids lie outside a tiny vocabulary.
 _NO_SPECIAL_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 _layouts: dict[object, dict[str, tuple[int, ...]]] = {}
@@ -53,6 +54,7 @@ class Tiny:
         except ArchzooError as error:
             raise Refused(f"the plugin refuses the config: {error}") from error
         _require_tiny(self.plan.module)
+        self._max_length = min(internals.position_limit(self.plan) or _MAX_LENGTH, _MAX_LENGTH)
         self.tensors = noise.weights(self.plan, seed) if tensors is None else dict(tensors)
         if tensors is None and self._reference.given is None:
             shapes = _layout(self._reference.parsed)
@@ -86,7 +88,7 @@ class Tiny:
 
     def room(self, wanted: int) -> int:
         """The longest sequence, up to `wanted`, that both sides can take and continue."""
-        length = min(wanted, (internals.position_limit(self.plan) or wanted + 1) - 1)
+        length = min(wanted, self._max_length - 1)
         stated = self.plan.config.max_position_embeddings
         if length > stated:  # dynamic rotary begins only here, but a table of positions ends
             try:
@@ -108,7 +110,7 @@ class Tiny:
                 backend=target.backend,
                 max_batch_tokens=drive.max_batch_tokens,
                 cache_tokens=drive.cache_tokens or _CACHE_TOKENS,
-                max_length=min(internals.position_limit(self.plan) or _CACHE_TOKENS, _CACHE_TOKENS),
+                max_length=self._max_length,
             )
             internals.poison_cache(model)
         return self._models[key]
