@@ -1,0 +1,120 @@
+"""Write the table in docs/architectures.md from the registry and a conformance run.
+
+archzoo check --json | python scripts/architecture_table.py
+"""
+
+import ast
+import inspect
+import json
+import re
+import statistics
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import archzoo
+from archzoo import Architecture
+from archzoo.checkpoint.source import Source
+from archzoo.model.explanation import explain
+from archzoo_conformance.results import Report, Subject
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGE = ROOT / "docs" / "architectures.md"
+GENERATED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", re.DOTALL)
+COLUMNS = "Plugin", "`model_type`", "Class", "Lines", "Builds on", "Launches", "Reference", "Suite"
+
+
+def shipped() -> dict[str, Architecture]:
+    """This repository's architectures by plugin, whatever else is installed."""
+    plugins = {path.name for path in (ROOT / "plugins").iterdir()}
+    found = [pair for pair in archzoo.architectures().items() if pair[1].plugin in plugins]
+    return dict(sorted(found, key=lambda pair: pair[1].plugin))
+
+
+def row(architecture: Architecture, subject: Subject) -> str:
+    own, shared = sources(architecture)
+    page = "/".join(own[0].parts[-2:])
+    cells = [
+        architecture.plugin,
+        f"`{architecture.model_type}`",
+        f"[{architecture.names[0]}](../plugins/{architecture.plugin}/src/{page})",
+        str(lines(own)),
+        ", ".join(path.name for path in shared),
+        launches(architecture),
+        reference(subject),
+        subject.status,
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def sources(architecture: Architecture) -> tuple[list[Path], list[Path]]:
+    """Its page with the files that it alone imports; and the files that it shares."""
+    page = _page(architecture)
+    others = [_page(other) for other in shipped().values() if _page(other) != page]
+    theirs = {path for other in others for path in (other, *_imports(other))}
+    used = list(dict.fromkeys(_imports(page)))
+    return [page, *(p for p in used if p not in theirs)], [p for p in used if p in theirs]
+
+
+def lines(files: list[Path]) -> int:
+    return sum(len(path.read_text().splitlines()) for path in files)
+
+
+def launches(architecture: Architecture) -> str:
+    """What `archzoo explain` counts in the last block of the first example."""
+    config = {"model_type": architecture.model_type, **architecture.examples[0]}
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        schedule = explain(Source(folder), architecture.plugin, "bfloat16", None).schedule
+    return str(len([stage for stage in schedule if stage.blocks][-1].launches))
+
+
+def reference(subject: Subject) -> str:
+    name = subject.references[0]
+    if twin := re.match(r"twin on (\w+)ForCausalLM", name):
+        return f"twin on {twin[1]}"
+    return "plain torch" if name.startswith("plain torch") else "transformers"
+
+
+def summary(report: Report, subjects: Mapping[str, Subject]) -> str:
+    results = [result for name in shipped() for result in subjects[name].results]
+    counts = Counter(result.status for result in results if result.check != "backends")
+    exact = [r.measures.max_error for r in results if r.measures and r.dtype == "float32"]
+    median = statistics.median(lines(sources(item)[0]) for item in shipped().values())
+    return (
+        f"{len(shipped())} architectures, with a median of {median:g} lines. "
+        f"The run: device {report.settings['device']}, back end {report.settings['backend']},\n"
+        f"torch {report.versions['torch']}, transformers {report.versions['transformers']}; "
+        f"{counts['passed']} cases passed, {counts['failed']} failed and {counts['skipped']} were "
+        f"skipped.\nThe largest error of any logit in float32 was {max(exact):.1e}.\n"
+    )
+
+
+def _page(architecture: Architecture) -> Path:
+    return Path(inspect.getfile(architecture.entry_class))
+
+
+def _imports(page: Path) -> Iterator[Path]:
+    """The files of its plugin that a page imports, directly or not, but for the examples."""
+    for node in ast.walk(ast.parse(page.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module:
+            package, _, module = node.module.partition(".")
+            for name in [module] if module else [alias.name for alias in node.names]:
+                if package == page.parent.name and name != "examples":
+                    yield (path := page.with_name(f"{name}.py"))
+                    yield from _imports(path)
+
+
+def main() -> None:
+    report = Report.model_validate_json(sys.stdin.read())
+    subjects = {subject.name: subject for subject in report.subjects}
+    table = [f"| {' | '.join(COLUMNS)} |", "|---" * len(COLUMNS) + "|"]
+    table += [row(item, subjects[name]) for name, item in shipped().items()]
+    text = "\n".join([*table, "", summary(report, subjects)])
+    PAGE.write_text(GENERATED.sub(lambda _: text, PAGE.read_text()))
+
+
+if __name__ == "__main__":
+    main()
