@@ -155,8 +155,10 @@ def test_tokenizer_json_is_taken_as_it_stands_but_never_pads_or_cuts(folder, tok
     assert [completion.prompt_token_ids for completion in completions] == expected
 
 
-def test_without_a_tokenizer_token_ids_work(folder, model):
-    for path in folder.glob("tokenizer*"):
+@pytest.mark.parametrize("settings_left_for", [None, "LlamaTokenizer", "GPT2Tokenizer"])
+def test_without_a_tokenizer_token_ids_work(folder, model, settings_left_for):
+    edit_json(folder / "tokenizer_config.json", tokenizer_class=settings_left_for)
+    for path in folder.glob("tokenizer.json" if settings_left_for else "tokenizer*"):
         path.unlink()
     bare = archzoo.load(folder, "cpu")
     [completion] = bare.generate([[3, 4]], 5)
