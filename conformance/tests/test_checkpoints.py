@@ -46,7 +46,7 @@ def test_a_right_checkpoint_passes(dtype, checkpoint, command):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_trained_weights_pass(dtype, command):
     ran = command("check", "EleutherAI/pythia-14m", "--dtype", dtype)
     assert ran.status == 0 and "PASSED" in ran.out, ran.out

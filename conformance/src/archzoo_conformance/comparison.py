@@ -30,7 +30,7 @@ PLAIN = Target(torch.device("cpu"), "torch", torch.float32)
 
 def compare(model: Model, oracle: Oracle, drive: Drive, trace: bool | None = None) -> Result:
     """`trace` says whether to go through the blocks; by default only a failure does."""
-    result = Result(status="failed", reference=oracle.name, notes=list(oracle.notes))
+    result = Result(status="failed", reference=oracle.name)
     try:
         logits = drive.run(model)
     except ArchzooError as error:
@@ -49,6 +49,7 @@ def compare(model: Model, oracle: Oracle, drive: Drive, trace: bool | None = Non
                 result.notes.append(f"{swaps} ties between experts were broken as in the reference")
         result.measures, result.verdict, result.by_position = judged
         result.status = result.verdict.status
+    result.notes += oracle.notes
     if result.status == "failed" if trace is None else trace:
         try:
             divergence, result.by_block = localise(model, oracle, drive)

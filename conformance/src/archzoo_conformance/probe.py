@@ -101,9 +101,9 @@ def routing(model: Model, edit: Callable[[Tensor, int], Tensor]) -> Iterator[Non
 
 
 def _afresh(model: Model) -> AbstractContextManager[object]:
-    """No prefix of an earlier run is reused, and no graph is replayed: a replay runs no hooks."""
+    """No prefix of an earlier run is reused, and no step is padded or replayed as a graph."""
     model._engine.scheduler.restart([])
-    return patch.object(model._engine.runner, "graphs", None)
+    return patch.object(model._engine.runner.backend, "captures", lambda shape: False)
 
 
 @contextmanager

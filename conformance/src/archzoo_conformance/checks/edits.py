@@ -74,7 +74,8 @@ def _others(key: str, value: Any) -> list[Any]:
     if isinstance(value, float):
         return [0.05, 1e-3] if "eps" in key else [value / 2] if value else []
     if key.endswith(("sliding_window", "window_size")):
-        return [size for size in (5, 1, 16, 17) if size != value]
+        # Not 1, for which the cache of transformers 5 keeps every key.
+        return [size for size in (5, 2, 16, 17) if size != value]
     if value in _ACTIVATIONS or (isinstance(value, str) and "act" in key):
         return [name for name in ("relu", *_ACTIVATIONS[:3]) if name != value]
     return []

@@ -24,9 +24,7 @@ class Oracle(ABC):
         """Logits from position `tokens.first` on, computed in `dtype`."""
         if (tokens, dtype) not in self._logits:
             with torch.no_grad():
-                stepwise = tokens.prompt is not None and self.decodes_stepwise
-                logits = self._decode(tokens, dtype) if stepwise else self._pass(tokens, dtype)
-            self._logits[tokens, dtype] = logits[tokens.first - len(tokens.ids) :]
+                self._logits[tokens, dtype] = self._compute(tokens, dtype)
         return self._logits[tokens, dtype]
 
     def trace(self, tokens: Tokens, dtype: torch.dtype, feed: Trace | None = None) -> Trace:
@@ -40,6 +38,11 @@ class Oracle(ABC):
     def decodes_stepwise(self) -> bool:
         """Whether decoding gives other logits than one pass does."""
         return False
+
+    def _compute(self, tokens: Tokens, dtype: torch.dtype) -> Tensor:
+        if tokens.prompt is not None and self.decodes_stepwise:
+            return self._decode(tokens, dtype)
+        return self._pass(tokens, dtype)[tokens.first :]
 
     @abstractmethod
     def _pass(

@@ -21,6 +21,7 @@ _CLASSES: dict[Part, re.Pattern[str]] = {
     "attention": re.compile(r"Attention$|Attn$"),
     "mlp": re.compile(r"MLP|Mlp|MoE|Moe|FFN|FeedForward|Experts"),
 }
+_SDPA = "eager attention overflows float16, so the reference's own error there is that of SDPA"
 
 
 class HostedOracle(Oracle):
@@ -41,6 +42,23 @@ class HostedOracle(Oracle):
         self.model, self.name, self.notes = model.eval(), name, notes
         self._prepare, self._by_block = prepare, by_block
         self._stored = {parameter: parameter.data for parameter in model.parameters()}
+
+    def _compute(self, tokens: Tokens, dtype: torch.dtype) -> Tensor:
+        """Eager scores may overflow float16 where SDPA's, if it does the same maths, do not."""
+        logits = super()._compute(tokens, dtype)
+        if dtype != torch.float16 or not logits.isnan().any() or not self.model._supports_sdpa:
+            return logits
+        expected = self.logits(tokens)
+        self.model.set_attn_implementation("sdpa")
+        try:
+            exact = super()._compute(tokens, torch.float32)
+            if (exact - expected).norm() < 1e-3 * expected.norm():
+                logits = super()._compute(tokens, dtype)
+                if _SDPA not in self.notes:
+                    self.notes.append(_SDPA)
+        finally:
+            self.model.set_attn_implementation("eager")
+        return logits
 
     @cached_property
     def decodes_stepwise(self) -> bool:
