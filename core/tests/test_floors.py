@@ -1,6 +1,7 @@
 """The shape of core: who may import whom."""
 
 import ast
+import re
 from pathlib import Path
 
 import archzoo
@@ -47,7 +48,9 @@ def test_each_floor_imports_only_from_below():
 def test_core_imports_no_plugin_and_no_model_of_transformers():
     names = {name for floor, _, name in imports() if floor != "bench"}
     assert not [name for name in names if name.startswith("archzoo_")]
-    assert all("Tokenizer" in name for name in names if name.startswith("transformers"))
+    borrowed = {name for name in names if name.startswith("transformers")}
+    # The dynamic-module loader is for a checkpoint's own tokenizer.
+    assert not [name for name in borrowed if not re.search("Tokenizer|dynamic_module", name)]
 
 
 def test_every_public_name_resolves():
