@@ -132,6 +132,8 @@ def generated(reference, tokens, prompt):
         attention_mask=torch.ones(1, prompt, dtype=torch.long),
         max_new_tokens=len(tokens) - prompt,
         do_sample=False,
+        # Phi-3 means to start afresh at LongRoPE's switch; some releases lose the past instead.
+        use_cache=reference.config.model_type != "phi3",
         logits_processor=[forcing],
     )
     return torch.stack(forcing.rows)

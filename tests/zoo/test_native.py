@@ -219,10 +219,15 @@ PUBLISHED = {
         PLAIN | {"attention_bias": False, "head_dim": 24, "partial_rotary_factor": 0.5},
     ),
 }
+# What the published values mean, spelt out for releases of transformers that misread them.
+MEANT = {
+    "gemma": {"hidden_act": "gelu_pytorch_tanh"},
+    "phi3": {"rope_scaling": PUBLISHED["phi3"][1]["rope_scaling"] | {"type": "longrope"}},
+}
 
 
 def build(model_type, **changes):
-    return kit.build(model_type, **PUBLISHED[model_type][1] | changes)
+    return kit.build(model_type, **PUBLISHED[model_type][1] | MEANT.get(model_type, {}) | changes)
 
 
 def publish(folder, model_type, **changes):

@@ -12,6 +12,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from archzoo_conformance.drives import Tokens, forcing
 from archzoo_conformance.errors import Skip
+from archzoo_conformance.known_faults import UNCACHED
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.base import Oracle, Recorder
 from archzoo_conformance.results import Part
@@ -90,7 +91,7 @@ class HostedOracle(Oracle):
                 attention_mask=torch.ones_like(prompt),
                 max_new_tokens=len(tokens.ids) - tokens.first,
                 logits_processor=LogitsProcessorList([forcing(tokens, seen)]),
-                use_cache=True,
+                use_cache=not getattr(self.model.config, UNCACHED, False),
             )
         return torch.stack(seen)
 
