@@ -14,7 +14,7 @@ from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Shape
 from archzoo.kernels.specs import Heads, LayerCache, Norm, QKPrep
 
-PAGE, PAGES = 64, 24
+PAGE, PAGES = 64, 40
 TORCH = Backend()
 
 # Each sequence is (cached tokens, new tokens).
@@ -71,10 +71,11 @@ def layer_of(rig, rows, sizes, pairs=0, norm=None, interleaved=False, clip=None,
     return QKPrep(*norms, clip, rotation, interleaved, scales), heads
 
 
-def check_attention(rig, backend, sequences, layer, first_slot=0):
+def check_attention(rig, backend, sequences, layer, first_slot=0, uneven=False):
     exact, cached = batch_of(rig.device, *sequences, padded=False)
     padded = backend.captures(exact.shape)
     batch, _ = batch_of(rig.device, *sequences, padded=padded)
+    batch.shape = batch.shape._replace(uneven=uneven)
     rows = exact.shape.rows
     prep, heads = layer_of(rig, batch.shape.rows, **layer)
     qkv = rig.random(batch.shape.rows, (heads.queries + 2 * heads.keys) * heads.size)

@@ -28,6 +28,11 @@ class Rig:
         values = torch.randn(shape, generator=self.generator) * scale
         return values.to(self.device, dtype or self.dtype)
 
+    def deterministic(self):
+        from archzoo.kernels.triton.backend import TritonBackend
+
+        return TritonBackend(self.device, deterministic=True)
+
     def check(self, ours, reference):
         """Row by row, so that one wrong row cannot hide among many."""
         assert ours.shape == reference.shape
@@ -47,8 +52,9 @@ class Rig:
 def pytest_generate_tests(metafunc):
     if "rig" not in metafunc.fixturenames:
         return
-    # The interpreter computes with NumPy, which has no bfloat16.
-    names = ["float32", "float16"] if INTERPRETED else ["float32", "float16", "bfloat16"]
+    names = ["float32", "float16", "bfloat16"]
+    if INTERPRETED:  # it has no bfloat16, and is too slow to run everything twice
+        names = ["float32"]
     if metafunc.definition.get_closest_marker("one_dtype"):
         names = ["float32"]
     device, marks = ("cpu", []) if INTERPRETED else ("cuda", [pytest.mark.gpu])

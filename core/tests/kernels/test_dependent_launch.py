@@ -13,12 +13,13 @@ if os.environ.get("TRITON_INTERPRET") == "1":
 import triton.language as tl  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from archzoo.kernels.specs import Act, Add, Draw, Heads, LayerCache, Norm, QKPrep  # noqa: E402
+from archzoo.kernels.specs import Act, Add, Draw, Heads, LayerCache, Norm, Packed, QKPrep  # noqa: E402
 from archzoo.kernels.triton.backend import TritonBackend  # noqa: E402
 from archzoo.kernels.triton.card import Card  # noqa: E402
 from attention_cases import batch_of  # noqa: E402
 
 WEIGHTS = {"weight", "bias", "gain", "shift", "branch_gain", "branch_shift", "q_gain", "k_gain"}
+WEIGHTS |= {"scales", "zeros"}
 COPIED_IN = {"tokens", "positions", "slots", "decoding", "row_starts", "lengths", "page_starts"}
 COPIED_IN |= {"pages", "temperatures", "seeds_low", "seeds_high"}
 ALSO = {"_decode": {"keys", "values"}, "_gemv": {"expert_ids"}}
@@ -47,7 +48,9 @@ def backend_for(monkeypatch):
 
         monkeypatch.setattr(triton.runtime.driver, "_active", Driver())
         backend = TritonBackend(torch.device("cpu"))
-        backend.card = Compiler(132, shared_bytes, capability >= 90, backend.card.counters)
+        backend.card = Compiler(
+            132, shared_bytes, capability >= 90, capability >= 89, backend.card.counters
+        )
         backend.card.compiled = []
         return backend
 
@@ -63,6 +66,10 @@ def launch_everything(backend):
         x = empty(rows, 4096)
         backend.linear(x, empty(8192, 4096), None, norm, act)
         backend.project(x, empty(4096, 4096), empty(4096), Add(x))
+        packed = Packed(
+            empty(64, 512, dtype=torch.uint8), empty(64, 8), empty(64, 8, dtype=torch.int8)
+        )
+        backend.linear(empty(rows, 1024), packed)
         routing = backend.route(empty(rows, 8, dtype=torch.float32), 2, True)
         backend.experts(x, norm, empty(8, 1024, 4096), empty(8, 4096, 512), act, routing, Add(x))
     batch, _ = batch_of(torch.device("cpu"), [(5, 1)], [(0, 9)], padded=True)

@@ -26,7 +26,7 @@ def test_a_row_of_garbage_still_gets_distinct_experts_that_exist(rig):
 
 
 @pytest.mark.parametrize("rows", [1, 5, 360])
-@pytest.mark.parametrize(("hidden", "width"), [(64, 48), (136, 260)])
+@pytest.mark.parametrize(("hidden", "width"), [(64, 48), (72, 132)])
 def test_experts(rig, rows, hidden, width):
     gate_up = rig.random(6, 2 * width, hidden, scale=hidden**-0.5)
     down = rig.random(6, hidden, width, scale=width**-0.5)

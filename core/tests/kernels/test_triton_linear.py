@@ -5,7 +5,7 @@ from archzoo.kernels.backend import Backend
 from archzoo.kernels.specs import Act, Add, Norm
 
 TORCH = Backend()
-ROWS = [1, 3, 33, 300]
+ROWS = [1, 3, 33, 257]
 
 
 def norm_of(rig, kind, width):

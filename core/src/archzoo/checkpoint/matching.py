@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from archzoo.checkpoint.bindings import Binding, Ways
+from archzoo.checkpoint.names import settle_names
 from archzoo.checkpoint.tensors import StoredTensor
 from archzoo.errors import ArchzooError, some, warn
 
-_WRAPPERS = re.compile(r"(^(module\.|_orig_mod\.)+)|((?<=\.)(_orig_mod\.)+)")
-_LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.")
 _BUFFERS = (
     "rotary_emb.inv_freq",
     "rotary_emb.cos_cached",
@@ -29,7 +28,7 @@ def match(
     rules: Sequence[Ways], tensors: Mapping[str, StoredTensor], ignore: Sequence[str], tied: bool
 ) -> list[Match]:
     """Pair each binding with its tensor. With `tied`, one of embedding and head may be absent."""
-    held = _settle_names(rules, tensors)
+    held = settle_names({b.name for ways in rules for way in ways for b in way}, tensors)
     chosen = [
         binding
         for ways in rules
@@ -64,31 +63,3 @@ def match(
     if unused:
         warn(f"loading the language model alone, without {len(unused)} vision tensors")
     return matches
-
-
-def _settle_names(
-    rules: Sequence[Ways], tensors: Mapping[str, StoredTensor]
-) -> dict[str, StoredTensor]:
-    """Drop what trainers and multimodal models wrap around a name, and settle its prefix.
-
-    A backbone that was saved alone lacks the prefix, and a model saved inside another has it twice.
-    """
-    wanted = {binding.name for ways in rules for way in ways for binding in way}
-    bare = {name: _WRAPPERS.sub("", name) for name in tensors}
-    bare = {k: v if v in wanted else _LANGUAGE_MODEL.sub("", v) for k, v in bare.items()}
-
-    def settle(name: str, prefix: str) -> str:
-        if name in wanted:
-            return name
-        if name.startswith(prefix):
-            inner = name.removeprefix(prefix)
-            return inner if inner in wanted or inner.startswith(prefix) else name
-        return prefix + name
-
-    prefixes = ["", *sorted({name.partition(".")[0] + "." for name in wanted})]
-    prefix = max(prefixes, key=lambda p: sum(settle(name, p) in wanted for name in bare.values()))
-    held: dict[str, StoredTensor] = {}
-    for name, tensor in tensors.items():
-        if (rival := held.setdefault(settle(bare[name], prefix), tensor)) is not tensor:
-            raise ArchzooError(f"the checkpoint holds one weight twice: {rival.name} and {name}")
-    return held

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,14 @@ class Source:
         revision: str | None = None,
         subfolder: str | None = None,
         token: str | bool | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(source, str | os.PathLike) or source == "":
             raise ArchzooError(f"the source must be a folder, a file or a hub id, not {source!r}")
         for option, value in ("revision", revision), ("subfolder", subfolder):
             if not isinstance(value, str | None):
                 raise ArchzooError(f"{option} must be a string, not {value!r}")
+        self.options = dict(options or {})
         self.name = os.fspath(source)
         self.weights_file: str | None = None
         """The one weights file that the user named, if any."""

@@ -57,7 +57,7 @@ class Runner:
         chunks = plan.decodes + plan.prefills
         requests = [chunk.request for chunk in chunks]
         rows = len(plan.decodes) + sum(chunk.end - chunk.start for chunk in plan.prefills)
-        shape = Shape(rows, len(chunks), bool(plan.decodes), bool(plan.prefills))
+        shape = Shape(rows, len(chunks), bool(plan.decodes), bool(plan.prefills), _uneven(plan))
         reads = any(request.reader for request in requests)
         truncate = any(request.truncates for request in requests)
         hands_on = any(r.edits_logits or r.sampling.logprobs for r in requests)
@@ -118,6 +118,11 @@ class Runner:
         if raw is None:
             return None
         return raw.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0].to("cpu", non_blocking=True)
+
+
+def _uneven(plan: Plan) -> bool:
+    longest = plan.decodes[0].end if plan.decodes else 0
+    return longest > 2048 and longest * len(plan.decodes) > 3 * sum(c.end for c in plan.decodes)
 
 
 def _read(h: Stream, chunks: list[Chunk]) -> None:

@@ -16,6 +16,8 @@ class Backend:
     """Activations are contiguous [rows, width]; weights are [out, in]. No input is overwritten."""
 
     name = "torch"
+    deterministic = False
+    """Whether a row's result is the same to the bit whatever the other rows."""
     runs_kernels = False
     """Whether a plugin's `Op` may run its own kernel."""
 

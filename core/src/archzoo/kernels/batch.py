@@ -22,6 +22,8 @@ class Shape(NamedTuple):
     sequences: int
     decodes: bool
     prefills: bool
+    uneven: bool = False
+    """Whether some decoding sequence is far longer than the rest."""
 
 
 @dataclass(frozen=True)

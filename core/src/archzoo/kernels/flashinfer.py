@@ -90,7 +90,6 @@ class FlashInferBackend(TritonBackend):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-        self._from_first_row = torch.zeros(1, dtype=torch.int32, device=device)
         self._planners: dict[int | None, dict[_Rule, _Planner]] = {}
         self._declined: set[str] = set()
 
@@ -115,7 +114,7 @@ class FlashInferBackend(TritonBackend):
         if rule not in planners:
             planners[rule] = _Planner(rule, batch, self._workspace)
             planners[rule].plan(batch)
-        q = prepare_and_store(self.card, qkv, prep, heads, cache, batch, self._from_first_row)
+        q = prepare_and_store(self.card, qkv, prep, heads, cache, batch, self._skip_nothing)
         paged = tuple(x.unflatten(1, (-1, batch.page_size)).transpose(0, 1) for x in cache[:2])
         out: Tensor = planners[rule].wrapper.run(q, paged, enable_pdl=False)
         return out.view(len(qkv), -1)

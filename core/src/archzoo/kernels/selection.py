@@ -28,17 +28,19 @@ def obstacle(name: str, device: torch.device) -> str | None:
     return None
 
 
-def select_backend(name: str, device: torch.device) -> Backend:
+def select_backend(name: str, device: torch.device, deterministic: bool = False) -> Backend:
     if name == "auto":
         name = "triton" if device.type == "cuda" and not obstacle("triton", device) else "torch"
     if name not in NAMES:
         raise ArchzooError(f"backend={name!r} is unknown; use auto, {', '.join(NAMES)}")
     if reason := obstacle(name, device):
         raise ArchzooError(f"backend={name!r} cannot run on {device}: {reason}")
+    if deterministic and name != "triton":
+        raise ArchzooError(f"backend={name!r} cannot be deterministic")
     if name == "triton":
         from archzoo.kernels.triton.backend import TritonBackend
 
-        return TritonBackend(device)
+        return TritonBackend(device, deterministic)
     if name == "flashinfer":
         from archzoo.kernels.flashinfer import FlashInferBackend
 

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,11 +62,13 @@ def load(
     subfolder: str | None = None,
     token: str | bool | None = None,
     trust_remote_code: bool = False,
+    reader_options: Mapping[str, Any] | None = None,
     plugin: str | Architecture | None = None,
     backend: str = "auto",
     cache_tokens: int | None = None,
     max_batch_tokens: int | None = None,
     max_length: int | None = None,
+    deterministic: bool = False,
     random_weights: bool = False,
 ) -> Model:
     """Load a checkpoint from a folder, a safetensors file or a hub id.
@@ -73,11 +76,13 @@ def load(
     device: "auto" takes a CUDA card if there is one.
     dtype: "auto" is the checkpoint's on a GPU and float32 on a CPU.
     trust_remote_code: lets a checkpoint's own tokenizer code run. Its model code never does.
+    reader_options: for the plugin that reads the files, such as a key.
     plugin: settles a dispute between plugins, by name; or the `Architecture` to use outright.
     backend: "triton" (the default on a GPU), "flashinfer" or "torch".
     cache_tokens: the size of the key-value cache; by default half of the card's free memory.
     max_batch_tokens: the most tokens in one step; longer prompts are cut into chunks.
     max_length: the longest sequence; by default the checkpoint's.
+    deterministic: a request's logits and seeded samples do not depend on what runs beside it.
     random_weights: read only the config and the tokenizer, for benchmarks.
     """
     sizes = {
@@ -90,8 +95,10 @@ def load(
             raise ArchzooError(f"{name} must be a positive integer, not {size!r}")
     place = parse_device(device)
     wanted = parse_dtype(dtype) or (torch.float32 if place.type == "cpu" else None)
-    kernels = select_backend(backend, place)
-    files = Source(source, revision=revision, subfolder=subfolder, token=token)
+    kernels = select_backend(backend, place, deterministic)
+    files = Source(
+        source, revision=revision, subfolder=subfolder, token=token, options=reader_options
+    )
     blueprint = Blueprint.read(files, plugin)
     module, wanted = blueprint.module, wanted or blueprint.stated_dtype
     max_length = _max_length(blueprint, max_length)

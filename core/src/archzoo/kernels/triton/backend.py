@@ -1,16 +1,35 @@
 """The Triton back end: which kernel serves which call, by the number of rows."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from archzoo.errors import ArchzooError
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch, Shape
-from archzoo.kernels.specs import Act, Add, Draw, Heads, LayerCache, Norm, QKPrep, Routing, Weight
+from archzoo.kernels.specs import (
+    Act,
+    Add,
+    Draw,
+    Heads,
+    LayerCache,
+    Norm,
+    Packed,
+    QKPrep,
+    Routing,
+    Weight,
+)
+from archzoo.kernels.torch_math import dense
 from archzoo.kernels.triton import experts, gemm, rowwise, sampling
 from archzoo.kernels.triton.card import Card
 from archzoo.kernels.triton.decode import decode
 from archzoo.kernels.triton.gemv import gemv
+from archzoo.kernels.triton.packed import unpack
+from archzoo.kernels.triton.packed_gemv import fits, packed_gemv
 from archzoo.kernels.triton.prefill import prefill
 from archzoo.kernels.triton.qk import prepare_and_store
 
@@ -19,8 +38,17 @@ class TritonBackend(Backend):
     name = "triton"
     runs_kernels = True
 
-    def __init__(self, device: torch.device) -> None:
-        self.card = Card.of(device)
+    def __init__(self, device: torch.device, deterministic: bool = False) -> None:
+        """A deterministic back end adds up each row in one order, whatever the other rows.
+
+        So one kernel does all products, with no split, and one all attention, decoding included.
+        """
+        self.deterministic = deterministic
+        self.card = replace(Card.of(device), exact=deterministic)
+        self._skip_nothing = torch.zeros(1, dtype=torch.int32, device=device)
+
+    def fuses(self, rows: int) -> bool:
+        return rows == 1 and not self.card.exact
 
     def captures(self, shape: Shape) -> bool:
         return True
@@ -31,7 +59,11 @@ class TritonBackend(Backend):
     def embed(
         self, ids: Tensor, table: Weight, scale: float, dtype: torch.dtype | None = None
     ) -> Tensor:
-        return rowwise.embed(self.card, ids, table, scale)
+        if isinstance(table, Tensor):
+            return rowwise.embed(self.card, ids, table, scale)
+        if table.order is not None or not self._reads(table):
+            return super().embed(ids, table, scale, dtype)
+        return unpack(self.card, table, dtype or torch.float32, ids, scale)
 
     def linear(
         self,
@@ -43,25 +75,33 @@ class TritonBackend(Backend):
         fp32: bool = False,
     ) -> Tensor:
         dtype = torch.float32 if fp32 else x.dtype
-        if len(x) == 1:
-            return gemv(self.card, x, weight, bias=bias, norm=norm, act=act, dtype=dtype)
+        x, weight, norm = self._aligned(x, weight, norm)
+        if (one_row := self._one_row(x, weight)) is not None:
+            return one_row(bias=bias, norm=norm, act=act, dtype=dtype)
         x = self._normed(x, norm)
-        if gemm.beats_library(len(x), weight):
+        if not self._uses_library(x, weight):
             return gemm.gemm(self.card, x, weight, bias, act, dtype)[0]
+        matrix = self._unpacked(weight, x.dtype)
         if dtype == x.dtype or not x.is_cuda:
-            y = F.linear(x, weight, bias).to(dtype)
+            y = F.linear(x, matrix, bias).to(dtype)
         else:
-            y = torch.mm(x, weight.T, out_dtype=dtype)
+            y = torch.mm(x, matrix.T, out_dtype=dtype)
             y = y if bias is None else y.add_(bias)
-        return y if act is None else rowwise.activate(self.card, y, act)
+        return y if act is None else self.activate(y, act)
+
+    def activate(self, x: Tensor, act: Act) -> Tensor:
+        return rowwise.activate(self.card, x, act)
 
     def project(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
-        if len(x) == 1:
-            y = gemv(self.card, x, weight, bias=bias, add=add)
+        x, weight, _ = self._aligned(x, weight, None)
+        if (one_row := self._one_row(x, weight)) is not None:
+            y = one_row(bias=bias, add=add)
             return y[None] if add is None else y
-        if gemm.beats_library(len(x), weight):
-            return self._added(gemm.gemm(self.card, x, weight, bias, split=True), x.dtype, add)
-        return self._added(F.linear(x, weight, bias)[None], x.dtype, add)
+        if self._uses_library(x, weight):
+            parts = F.linear(x, self._unpacked(weight, x.dtype), bias)[None]
+        else:
+            parts = gemm.gemm(self.card, x, weight, bias, split=not self.card.exact)
+        return self._added(parts, x.dtype, add)
 
     def combine(
         self,
@@ -79,14 +119,16 @@ class TritonBackend(Backend):
     def attention(
         self, qkv: Tensor, prep: QKPrep, heads: Heads, cache: LayerCache, batch: Batch
     ) -> Tensor:
-        out = qkv.new_empty(len(qkv), heads.queries * heads.size)
+        if cache.keys.itemsize == 1 and not self.card.fp8:
+            raise ArchzooError("an FP8 cache needs a card of compute capability 8.9 or later")
+        out, exact = qkv.new_empty(len(qkv), heads.queries * heads.size), self.card.exact
         # Decodes first: a prefill in this step may share a page that one of them completes.
-        if batch.shape.decodes:
+        if batch.shape.decodes and not exact:
             decode(self.card, qkv, prep, heads, cache, batch, out)
-        if batch.shape.prefills:
-            skip = batch.device.decoding
+        if batch.shape.prefills or exact:
+            skip = self._skip_nothing if exact else batch.device.decoding
             queries = prepare_and_store(self.card, qkv, prep, heads, cache, batch, skip)
-            prefill(self.card, queries, heads, cache, batch, out)
+            prefill(self.card, queries, heads, cache, batch, skip, out, pack=exact)
         return out
 
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
@@ -102,7 +144,8 @@ class TritonBackend(Backend):
         routing: Routing,
         add: Add | None,
     ) -> Tensor:
-        if len(x) == 1:
+        gate_up, down = (w if self._reads(w) else dense(w, x.dtype) for w in (gate_up, down))
+        if self.fuses(len(x)) and isinstance(gate_up, Tensor) and isinstance(down, Tensor):
             inner = gemv(self.card, x, gate_up, norm=norm, act=act, routing=routing)
             y = gemv(self.card, inner, down, add=add, routing=routing)
             return y[None] if add is None else y
@@ -112,6 +155,33 @@ class TritonBackend(Backend):
 
     def sample(self, logits: Tensor, draw: Draw, truncate: bool, out: Tensor) -> None:
         sampling.sample(self.card, logits.contiguous(), draw, truncate, out)
+
+    def _reads(self, weight: Weight) -> bool:
+        """Whether this card's kernels can read the weight. Otherwise torch unpacks it each time."""
+        return self.card.fp8 or isinstance(weight, Tensor) or not weight.codes.is_floating_point()
+
+    def _aligned(
+        self, x: Tensor, weight: Weight, norm: Norm | None
+    ) -> tuple[Tensor, Weight, Norm | None]:
+        """The same product in a form that kernels take: `x` in the order of the stored columns."""
+        if not self._reads(weight):
+            return x, dense(weight, x.dtype), norm
+        if isinstance(weight, Packed) and weight.order is not None:
+            return self._normed(x, norm).index_select(1, weight.order), weight, None
+        return x, weight, norm
+
+    def _one_row(self, x: Tensor, weight: Weight) -> Callable[..., Tensor] | None:
+        if not self.fuses(len(x)):
+            return None
+        if isinstance(weight, Tensor):
+            return partial(gemv, self.card, x, weight)
+        return partial(packed_gemv, self.card, x, weight) if fits(weight) else None
+
+    def _uses_library(self, x: Tensor, weight: Weight) -> bool:
+        return not self.card.exact and not gemm.beats_library(len(x), weight)
+
+    def _unpacked(self, weight: Weight, dtype: torch.dtype) -> Tensor:
+        return weight if isinstance(weight, Tensor) else unpack(self.card, weight, dtype)
 
     def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
         normed = None if norm is None else self.combine(x[None], x.dtype, None, Add(), norm)[1]

@@ -17,19 +17,23 @@ class Card:
     """Shared memory that one program may use."""
     hopper: bool
     """Whether dependent launch and bulk prefetch exist."""
+    fp8: bool
     counters: Tensor
     """Zeros, with which a kernel's programs find out who is last. The last one resets its own."""
+    exact: bool = False
+    """Round each product and sum as written, so that a kernel's variants agree to the bit."""
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         counters = torch.zeros(COUNTERS, dtype=torch.int32, device=device)
         if device.type != "cuda":  # Triton's interpreter
-            return cls(_INTERPRETED_PROCESSORS, 227 << 10, False, counters)
+            return cls(_INTERPRETED_PROCESSORS, 227 << 10, False, True, counters)
         card = torch.cuda.get_device_properties(device)
         return cls(
             card.multi_processor_count,
             card.shared_memory_per_block_optin,
             card.major >= 9,
+            (card.major, card.minor) >= (8, 9),
             counters,
         )
 
@@ -39,7 +43,8 @@ class Card:
         return self.processors > _INTERPRETED_PROCESSORS
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        kernel[grid](*args, HOPPER=self.hopper, launch_pdl=self.hopper, **options)
+        options |= {"HOPPER": self.hopper, "launch_pdl": self.hopper}
+        kernel[grid](*args, enable_fp_fusion=not self.exact, **options)
 
 
 def blocks(size: int, block: int) -> int:

@@ -12,7 +12,16 @@ from archzoo.kernels.specs import Heads, LayerCache, QKPrep
 from archzoo.kernels.triton.card import Card, blocks, clamp, power_of_two
 from archzoo.kernels.triton.common import clip, is_last, load_upto, prefetch, signal, wait
 from archzoo.kernels.triton.qk import prep_arguments, prepared
-from archzoo.kernels.triton.softmax import LOWEST, attend, load_tile, rule_arguments, scaled
+from archzoo.kernels.triton.softmax import (
+    LOWEST,
+    attend,
+    cache_arguments,
+    cached,
+    load_tile,
+    rule_arguments,
+    scaled,
+    widened,
+)
 
 
 class Tiling(NamedTuple):
@@ -67,11 +76,14 @@ def _merge(
     tl.store(out + at, mix / total, mask=(i < heads * BLOCK) & (i % BLOCK < SIZE))
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits", "least"])
 def _decode(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    head_stride: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     out: tl.tensor,
     partial: tl.tensor,
     counters: tl.tensor,
@@ -81,7 +93,7 @@ def _decode(
     page_starts: tl.tensor,
     pages: tl.tensor,
     splits: tl.tensor,
-    head_stride: tl.tensor,
+    least: tl.tensor,
     rotation: tl.tensor,
     query_scale: tl.tensor,
     q_gain: tl.tensor,
@@ -123,7 +135,7 @@ def _decode(
     pages += tl.load(page_starts + row)
     oldest = 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0) // KEYS * KEYS
     tiles = tl.maximum(tl.cdiv(position - oldest, KEYS), 1)
-    stretch = tl.cdiv(tiles, splits)
+    stretch = tl.maximum(tl.cdiv(tiles, splits), least)
     used = tl.cdiv(tiles, stretch)
     if (split >= used) | (row >= tl.load(decoding)):
         if split == 0:  # a launch must not end before the one that it follows
@@ -133,7 +145,7 @@ def _decode(
     end = tl.minimum(start + stretch * KEYS, position)
     keys += kv_head.to(tl.int64) * head_stride
     values += kv_head.to(tl.int64) * head_stride
-    held_k, held_v = load_tile(keys, values, pages, start, end, PAGE, KEYS, SIZE, BLOCK, True)
+    held = load_tile(keys, values, pages, start, end, PAGE, KEYS, SIZE, BLOCK, True)
     if q_gain is not None:
         SHARED: tl.constexpr = PREP[0] == "shared"
         prefetch(
@@ -153,14 +165,15 @@ def _decode(
     dtype = qkv.dtype.element_ty
     own = kv_head + tl.zeros_like(g)  # a copy on every line keeps all of this in one layout
     new_v = load_upto(source + (HEADS + KV_HEADS + own[:, None]) * SIZE + d, d, SIZE, BLOCK)
-    new_v = clip(new_v.to(tl.float32), PREP[2]).to(dtype)
+    new_v = cached(clip(new_v.to(tl.float32), PREP[2]), values, value_scale, dtype)
     q = prepared(
         source, head, rotation, row, q_gain, q_shift, eps, offset, HEADS, SIZE, BLOCK, PREP
     )
     source += HEADS * SIZE
     new_k = prepared(
         source, own, rotation, row, k_gain, k_shift, eps, offset, KV_HEADS, SIZE, BLOCK, PREP
-    ).to(dtype)
+    )
+    new_k = cached(new_k, keys, key_scale, dtype)
     if query_scale is not None:
         q *= tl.load(query_scale + row)
     q = q.to(dtype)
@@ -168,39 +181,25 @@ def _decode(
     tl.store(keys + (slot + g[:, None]) * SIZE + d, new_k, mask=stores)
     tl.store(values + (slot + g[:, None]) * SIZE + d, new_v, mask=stores)
 
-    own_score = scaled(tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1), scale, RULE[0])
+    scale *= key_scale
+    own_score = scaled(tl.sum(q.to(tl.float32) * widened(new_k, tl.float32), 1), scale, RULE[0])
     own_weight = (split == 0).to(tl.float32)
     state = (
         tl.where(split == 0, own_score, LOWEST),
         tl.zeros((LINES,), tl.float32) + own_weight,
-        tl.zeros((LINES, BLOCK), tl.float32) + new_v.to(tl.float32) * own_weight,
+        tl.zeros((LINES, BLOCK), tl.float32) + widened(new_v, tl.float32) * own_weight,
     )
-    column = head[:, None]
-    state = attend(
-        state,
-        q,
-        held_k,
-        held_v,
-        column,
-        position,
-        start + n,
-        end,
-        scale,
-        slopes,
-        block_mask,
-        RULE,
-        True,
-    )
+    places = head[:, None], position, start + n, end
+    state = attend(state, q, held, places, scale, slopes, block_mask, RULE, True)
     if start + KEYS < end:
         for at in range(start + KEYS, end, KEYS):
-            k, v = load_tile(keys, values, pages, at, end, PAGE, KEYS, SIZE, BLOCK, True)
-            state = attend(
-                state, q, k, v, column, position, at + n, end, scale, slopes, block_mask, RULE, True
-            )
+            tile = load_tile(keys, values, pages, at, end, PAGE, KEYS, SIZE, BLOCK, True)
+            later = head[:, None], position, at + n, end
+            state = attend(state, q, tile, later, scale, slopes, block_mask, RULE, True)
 
     top, total, mix = state
     total = tl.where(total == 0, 1.0, total)  # a block mask can hide a whole stretch
-    means = mix / total[:, None]
+    means = mix * (value_scale / total)[:, None]
     out += (row * HEADS + first_head) * SIZE
     if used == 1:
         tl.store(out + g[:, None] * SIZE + d, means, mask=(g[:, None] < heads) & (d < SIZE))
@@ -231,22 +230,16 @@ def decode(
     group_block = min(power_of_two(group), 16)
     shares = heads.keys * blocks(group, group_block)
     tile = tiling(card, sequences * shares, block, qkv.itemsize)
-    lines = sequences * shares * tile.splits * group_block if tile.splits > 1 else 1
+    splits, least = tile.splits, 1
+    if batch.shape.uneven:  # a long sequence gets many programs, and the short ones no more
+        splits, least = clamp(8192 // (sequences * shares), splits, 32), 1024 // tile.keys
+    lines = sequences * shares * splits * group_block if splits > 1 else 1
     partial = qkv.new_empty(lines, 2 * block, dtype=torch.float32)
     card.launch(
         _decode,
-        (shares, tile.splits, sequences),
-        *(
-            qkv,
-            *cache[:2],
-            out,
-            partial,
-            card.counters,
-            layout.decoding,
-            layout.lengths,
-            layout.slots,
-        ),
-        *(layout.page_starts, layout.pages, tile.splits, cache.keys.stride(0)),
+        (shares, splits, sequences),
+        *(qkv, *cache_arguments(cache), out, partial, card.counters, layout.decoding),
+        *(layout.lengths, layout.slots, layout.page_starts, layout.pages, splits, least),
         *prep_arguments(prep, heads),
         *rule_arguments(heads),
         HEADS=heads.queries,

@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.kernels.specs import Act, Routing
+from archzoo.kernels.specs import Act, Routing, Weight
 from archzoo.kernels.triton.card import Card, blocks, clamp, power_of_two
 from archzoo.kernels.triton.common import act_options, signal, wait, weight_rows
 from archzoo.kernels.triton.gemm import finish, multiply
+from archzoo.kernels.triton.packed import longest_chunk, weight_arguments
 
 
 @triton.jit
@@ -88,12 +89,15 @@ def _gather(
 @triton.jit(do_not_specialize=["rows"])
 def _grouped(
     x: tl.tensor,
-    weight: tl.tensor,
     out: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
     mixing: tl.tensor,
     rows: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    GROUP: tl.constexpr,
     EXPERTS: tl.constexpr,
     E_BLOCK: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -125,7 +129,7 @@ def _grouped(
     tokens = x + (pair // TOP_K if GATED else pair) * K
     row = expert.to(tl.int64) * (2 * N if GATED else N) + weight_rows(block, N, ROWS, GATED)
     LENGTH: tl.constexpr = (K + CHUNK - 1) // CHUNK * CHUNK
-    y = multiply(tokens, weight + row * K, 0, K, LENGTH, CHUNK, TOKENS < 64)
+    y = multiply(tokens, place < count, row, 0, weight, scales, zeros, GROUP, K, LENGTH, CHUNK)
     result = finish(y, FUNCTION, GATED, LIMIT, UP_OFFSET)
     if not GATED:
         result *= tl.load(mixing + pair)[:, None]
@@ -135,7 +139,7 @@ def _grouped(
 
 
 def grouped_experts(
-    card: Card, x: Tensor, gate_up: Tensor, down: Tensor, act: Act, routing: Routing
+    card: Card, x: Tensor, gate_up: Weight, down: Weight, act: Act, routing: Routing
 ) -> Tensor:
     """[choices, rows, hidden]: each choice's weighted output, left to be summed."""
     (rows, top_k), (experts, hidden, width) = routing.ids.shape, down.shape
@@ -151,7 +155,8 @@ def grouped_experts(
         card.launch(
             _grouped,
             (tiles * blocks(weight.shape[1], tile_rows),),
-            *(source, weight, out, members, counts, routing.weights, rows),
+            *(source, out, members, counts, routing.weights, rows),
+            *weight_arguments(weight),
             EXPERTS=experts,
             E_BLOCK=power_of_two(experts),
             TOP_K=top_k,
@@ -160,7 +165,7 @@ def grouped_experts(
             **act_options(own_act),
             TOKENS=tokens,
             ROWS=tile_rows,
-            CHUNK=clamp(power_of_two(weight.shape[2]), 16, chunk),
+            CHUNK=longest_chunk(weight, clamp(power_of_two(weight.shape[2]), 32, chunk)),
             num_warps=warps,
             num_stages=3,
         )

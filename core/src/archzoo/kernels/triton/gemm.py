@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.kernels.specs import Act
+from archzoo.kernels.specs import Act, Packed, Weight
 from archzoo.kernels.triton.card import Card, blocks, clamp, power_of_two
 from archzoo.kernels.triton.common import (
     act_options,
@@ -19,6 +19,7 @@ from archzoo.kernels.triton.common import (
     wait,
     weight_rows,
 )
+from archzoo.kernels.triton.packed import centered, load_codes, longest_chunk, weight_arguments
 
 
 class Tiling(NamedTuple):
@@ -32,9 +33,9 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def beats_library(tokens: int, weight: Tensor) -> bool:
+def beats_library(tokens: int, weight: Weight) -> bool:
     """The smaller the matrix, the more a launch costs beside it, and the longer fusion pays."""
-    size = weight.numel()
+    size = 0 if isinstance(weight, Packed) else weight.numel()  # the library needs it unpacked
     return tokens <= (256 if size <= 1 << 23 else 128 if size <= 1 << 25 else 64)
 
 
@@ -43,7 +44,11 @@ def tiling(card: Card, tokens: int, rows: int, width: int, item: int, split: boo
 
     The aim is one program for each processor with a deep pipeline, or else two that fit together.
     """
-    tokens, tiles = power_of_two(tokens), blocks(rows, 64)
+    tokens, tiles = min(power_of_two(tokens), 1024), blocks(rows, 64)
+    if tokens >= 128 and item == 2 and card.hopper:
+        for tile_rows, stages in (256, 4), (128, 3):
+            if blocks(tokens, 128) * blocks(rows, tile_rows) >= 1.5 * card.processors:
+                return Tiling(128, tile_rows, 64, 1, 8, stages)
     roomy = 3 * tiles > 2 * card.processors or width >= 4 * rows
     tile_tokens = clamp(tokens, 16, 128 if roomy else 64)
     tiles *= blocks(tokens, tile_tokens)
@@ -54,39 +59,50 @@ def tiling(card: Card, tokens: int, rows: int, width: int, item: int, split: boo
     chunk_bytes = 128 * (2 if alone else 1) * (2 if tile_tokens <= 32 or narrow else 1)
     room = min(card.shared_bytes, (200 if alone else 100) << 10)
     stages = clamp(room // ((tile_rows + tile_tokens) * chunk_bytes), 2, 4)
-    chunk = clamp(power_of_two(width), 16, chunk_bytes // item)
+    chunk = clamp(power_of_two(width), 32, chunk_bytes // item)
     return Tiling(tile_tokens, tile_rows, chunk, splits, 4, stages)
 
 
 @triton.jit
 def multiply(
     tokens: tl.tensor,
-    rows: tl.tensor,
+    real: tl.tensor,
+    row: tl.tensor,
     start: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    GROUP: tl.constexpr,
     K: tl.constexpr,
     LENGTH: tl.constexpr,
     CHUNK: tl.constexpr,
-    SWAP: tl.constexpr,
 ) -> tl.tensor:
-    """[tokens, rows] in fp32, over `LENGTH` columns from `start`, given the pointers to each.
+    """[tokens, rows] in fp32, over `LENGTH` columns from `start`. `tokens` points at each one.
 
-    Tensor cores want at least 64 rows on the left; with few tokens, `SWAP` puts the weight there.
+    Only `real` tokens are read: were the rest to repeat one, all processors would queue for it.
     """
+    # Tensor cores want at least 64 rows on the left, and only the left can come from registers.
+    SWAP: tl.constexpr = row.shape[0] >= 64 and (tokens.shape[0] < 64 or scales is not None)
     if SWAP:
-        total = tl.zeros((rows.shape[0], tokens.shape[0]), tl.float32)
+        total = tl.zeros((row.shape[0], tokens.shape[0]), tl.float32)
     else:
-        total = tl.zeros((tokens.shape[0], rows.shape[0]), tl.float32)
+        total = tl.zeros((tokens.shape[0], row.shape[0]), tl.float32)
     for step in range(0, LENGTH, CHUNK):
         k = tl.multiple_of(start + step, CHUNK) + tl.arange(0, CHUNK)[None, :]
-        if K % LENGTH == 0:
-            w = tl.load(rows[:, None] + k)
-            x = tl.load(tokens[:, None] + k)
-        else:
-            w = tl.load(rows[:, None] + k, mask=k < K, other=0.0)
-            x = tl.load(tokens[:, None] + k, mask=k < K, other=0.0)
+        w = load_codes(weight, row, start + step, K, CHUNK, K % LENGTH == 0)
+        wanted = real[:, None] if K % LENGTH == 0 else real[:, None] & (k < K)
+        x = tl.load(tokens[:, None] + k, mask=wanted, other=0.0)
+        if scales is not None:
+            at = row[:, None] * (K // GROUP) + tl.minimum((start + step) // GROUP, K // GROUP - 1)
+            w = centered(w, weight, zeros, at)
+            if GROUP < K:
+                w *= tl.load(scales + at).to(tl.float32)
+            w = w.to(x.dtype)
         total = dot(w, tl.trans(x), total) if SWAP else dot(x, tl.trans(w), total)
     if SWAP:
         total = tl.trans(total)
+    if scales is not None and GROUP == K:
+        total *= tl.load(scales + row).to(tl.float32)[None, :]
     return total
 
 
@@ -110,10 +126,13 @@ def finish(
 @triton.jit(do_not_specialize=["count"])
 def _gemm(
     x: tl.tensor,
-    weight: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
     count: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    GROUP: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     LENGTH: tl.constexpr,
@@ -129,25 +148,29 @@ def _gemm(
     HOPPER: tl.constexpr,
 ) -> None:
     OUTPUTS: tl.constexpr = ROWS // 2 if GATED else ROWS
-    tiles = tl.cdiv(count, TOKENS)
-    tile, block, split = tl.program_id(0) % tiles, tl.program_id(0) // tiles, tl.program_id(1)
+    PER: tl.constexpr = 2 if weight.dtype.element_ty == tl.uint8 else 1
+    # Bands of 16 token tiles go through the weight together, so that both stay in L2.
+    BAND: tl.constexpr = 16 * ((N + OUTPUTS - 1) // OUTPUTS)
+    band, index, split = tl.program_id(0) // BAND * 16, tl.program_id(0) % BAND, tl.program_id(1)
+    tiles = tl.minimum(tl.cdiv(count, TOKENS) - band, 16)
+    tile, block = band + index % tiles, index // tiles
     signal(HOPPER)
     start = split * LENGTH
-    row = weight_rows(block, N, ROWS, GATED)
-    first = weight + (block * OUTPUTS).to(tl.int64) * K + start
+    row = weight_rows(block, N, ROWS, GATED).to(tl.int64)
+    first = weight + ((block * OUTPUTS).to(tl.int64) * K + start) // PER
     runs = tl.where(tile == 0, tl.minimum(OUTPUTS, N - block * OUTPUTS), 0)
-    size = tl.minimum(AHEAD, K - start)
-    prefetch(first, K, runs, size, WARPS, HOPPER)
+    size = tl.minimum(AHEAD, K - start) // PER
+    prefetch(first, K // PER, runs, size, WARPS, HOPPER)
     if GATED:
-        prefetch(first + N * K, K, runs, size, WARPS, HOPPER)
+        prefetch(first + N * K // PER, K // PER, runs, size, WARPS, HOPPER)
     if bias is not None:
         biases = tl.load(bias + row, mask=split == 0, other=0.0).to(tl.float32)
     wait(HOPPER)
 
-    token = tile * TOKENS + tl.arange(0, TOKENS)
-    tokens = x + tl.minimum(token, count - 1) * K
-    rows = weight + row.to(tl.int64) * K
-    y = multiply(tokens, rows, start, K, LENGTH, CHUNK, TOKENS < 64 and ROWS >= 64)
+    token = (tile * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
+    y = multiply(
+        x + token * K, token < count, row, start, weight, scales, zeros, GROUP, K, LENGTH, CHUNK
+    )
     if bias is not None:
         y += biases[None, :]
     result = finish(y, FUNCTION, GATED, LIMIT, UP_OFFSET)
@@ -159,7 +182,7 @@ def _gemm(
 def gemm(
     card: Card,
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     act: Act | None = None,
     dtype: torch.dtype | None = None,
@@ -169,20 +192,22 @@ def gemm(
     count, (rows, width) = len(x), weight.shape
     outputs = rows // 2 if act is not None and act.gated else rows
     tile = tiling(card, count, rows, width, x.itemsize, split)
-    length = blocks(width, tile.chunk * tile.splits) * tile.chunk
+    chunk = longest_chunk(weight, tile.chunk)
+    length = blocks(width, chunk * tile.splits) * chunk
     splits = blocks(width, length)
     out = x.new_empty(splits, count, outputs, dtype=torch.float32 if splits > 1 else dtype)
     card.launch(
         _gemm,
         (blocks(count, tile.tokens) * blocks(rows, tile.rows), splits),
-        *(x, weight, out, bias, count),
+        *(x, out, bias, count),
+        *weight_arguments(weight),
         N=outputs,
         K=width,
         LENGTH=length,
         **act_options(act),
         TOKENS=tile.tokens,
         ROWS=tile.rows,
-        CHUNK=tile.chunk,
+        CHUNK=chunk,
         AHEAD=min(512, length),
         WARPS=tile.warps,
         num_warps=tile.warps,

@@ -57,12 +57,31 @@ def _vector(x: tl.tensor, start: tl.constexpr, K: tl.constexpr, CHUNK: tl.conste
 
 
 @triton.jit
-def _moments(x: tl.tensor, eps: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+def moments(x: tl.tensor, eps: tl.tensor, K: tl.constexpr) -> Any:
+    """A row's mean, and one over its standard deviation."""
+    BLOCK: tl.constexpr = triton.next_power_of_2(K)
     k = tl.arange(0, BLOCK)
     values = load_upto(x + k, k, K, BLOCK).to(tl.float32)
     mean = tl.sum(values) / K
     values = tl.where(k < K, values - mean, 0.0)
     return mean, tl.rsqrt(tl.sum(values * values) / K + eps)
+
+
+@triton.jit
+def finish_row(
+    y: tl.tensor,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+) -> tl.tensor:
+    """Activate a vector whose entries follow `weight_rows`."""
+    if GATED:
+        first, second = tl.split(tl.reshape(y, (y.shape[0] // 2, 2)))
+        result = gate(first, second, FUNCTION, LIMIT, UP_OFFSET)
+    else:
+        result = activate(y, FUNCTION)
+    return result
 
 
 @triton.jit
@@ -82,7 +101,6 @@ def _gemv(
     CENTERED: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    K_BLOCK: tl.constexpr,
     SUMMED: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
@@ -129,7 +147,7 @@ def _gemv(
     if residual is not None:
         added = load_upto(residual + n, n, N, OUTPUTS).to(tl.float32)
     if CENTERED:
-        mean, inverse = _moments(x, eps, K, K_BLOCK)
+        mean, inverse = moments(x, eps, K)
     products = tl.zeros((ROWS, CHUNK), tl.float32)
     squares = tl.zeros((1, CHUNK), tl.float32)
     for i in tl.static_range(SUMMED * CHUNKS):
@@ -155,11 +173,7 @@ def _gemv(
         y *= tl.rsqrt(tl.sum(squares) / K + eps)
     if bias is not None:
         y += biases
-    if GATED:
-        first_half, second_half = tl.split(tl.reshape(y, (OUTPUTS, 2)))
-        result = gate(first_half, second_half, FUNCTION, LIMIT, UP_OFFSET) * scale
-    else:
-        result = activate(y, FUNCTION) * scale
+    result = finish_row(y, FUNCTION, GATED, LIMIT, UP_OFFSET) * scale
     if residual is not None:
         result += added
     tl.store(out + choice * N + n, result, mask=n < N)
@@ -195,7 +209,6 @@ def gemv(
         *norm_arguments(norm),
         N=outputs,
         K=width,
-        K_BLOCK=power_of_two(width),
         SUMMED=summed,
         **act_options(act),
         ROWS=tile.rows,

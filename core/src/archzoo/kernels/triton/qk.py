@@ -10,6 +10,7 @@ from archzoo.kernels.batch import Batch
 from archzoo.kernels.specs import Heads, LayerCache, QKPrep
 from archzoo.kernels.triton.card import Card, blocks, clamp, power_of_two
 from archzoo.kernels.triton.common import clip, load_upto, signal, wait
+from archzoo.kernels.triton.softmax import cache_arguments, cached
 
 
 @triton.jit
@@ -106,6 +107,9 @@ def _store(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    head_stride: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     slots: tl.tensor,
     decoding: tl.tensor,
     rotation: tl.tensor,
@@ -117,7 +121,6 @@ def _store(
     eps: tl.tensor,
     offset: tl.tensor,
     PREP: tl.constexpr,
-    head_stride: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -153,8 +156,8 @@ def _store(
     tl.store(target, q, mask=(head[:, None] < HEADS) & (d < SIZE))
     at = kv_head[:, None].to(tl.int64) * head_stride + slot * SIZE + d
     stored = mine & (kv_head[:, None] < KV_HEADS) & (d < SIZE)
-    tl.store(keys + at, k, mask=stored)
-    tl.store(values + at, v, mask=stored)
+    tl.store(keys + at, cached(k, keys, key_scale, qkv.dtype.element_ty), mask=stored)
+    tl.store(values + at, cached(v, values, value_scale, qkv.dtype.element_ty), mask=stored)
 
 
 def prep_arguments(prep: QKPrep, heads: Heads) -> tuple[Any, ...]:
@@ -193,9 +196,8 @@ def prepare_and_store(
     card.launch(
         _store,
         (len(qkv), columns),
-        *(qkv, queries, *cache[:2], batch.device.slots, skip),
+        *(qkv, queries, *cache_arguments(cache), batch.device.slots, skip),
         *prep_arguments(prep, heads),
-        cache.keys.stride(0),
         HEADS=heads.queries,
         KV_HEADS=heads.keys,
         SIZE=heads.size,

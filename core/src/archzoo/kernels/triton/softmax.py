@@ -5,9 +5,11 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from archzoo.kernels.specs import Heads
-from archzoo.kernels.triton.common import dot, tanh
+from archzoo.kernels import specs
+from archzoo.kernels.specs import Heads, LayerCache
+from archzoo.kernels.triton.common import clip, dot, tanh
 
+FP8_MAX = tl.constexpr(specs.FP8_MAX)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)
 """The running maximum before any key: finite, so that hidden keys weigh 0 and never NaN."""
@@ -23,15 +25,27 @@ def scaled(products: tl.tensor, scale: tl.tensor, SOFT_CAP: tl.constexpr) -> tl.
 
 
 @triton.jit
+def cached(x: tl.tensor, cache: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A key or value as the cache holds it."""
+    x = x.to(DTYPE)
+    if cache.dtype.element_ty == tl.float8e4nv:
+        x = clip(tl.div_rn(x.to(tl.float32), scale), FP8_MAX).to(tl.float8e4nv)
+    return x
+
+
+@triton.jit
+def widened(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if x.dtype == tl.float8e4nv:
+        x = x.to(tl.float16)
+    return x.to(DTYPE)
+
+
+@triton.jit
 def attend(
     state: tl.tuple,
     q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    head: tl.tensor,
-    position: tl.tensor,
-    key: tl.tensor,
-    end: tl.tensor,
+    tile: tl.tuple,
+    places: tl.tuple,
     scale: tl.tensor,
     slopes: tl.tensor,
     block_mask: tl.tensor,
@@ -40,8 +54,8 @@ def attend(
 ) -> Any:
     """Fold one tile of keys into (maximum, total weight, weighted values).
 
-    `head`, `position` and `end` are scalars or columns; `key` is a row of positions. Only a tile
-    on an `EDGE` can hold keys from `end` on or before the window.
+    `places` is the queries' heads and positions (scalars or columns), the keys' positions (a row),
+    and where visible keys end. Only a tile on an `EDGE` can reach that end or leave the window.
     """
     SOFT_CAP: tl.constexpr = RULE[0]
     WINDOW: tl.constexpr = RULE[1]
@@ -49,6 +63,8 @@ def attend(
     MASK_SIDE: tl.constexpr = RULE[3]
     MASK_PER_HEAD: tl.constexpr = RULE[4]
     top, total, mix = state
+    head, position, key, end = places
+    k, v = widened(tile[0], q.dtype), widened(tile[1], q.dtype)
     products = dot(q, tl.trans(k), tl.zeros((q.shape[0], k.shape[0]), tl.float32))
     scores = scaled(products, scale, SOFT_CAP)
     if slopes is not None:
@@ -96,6 +112,12 @@ def load_tile(
     else:
         k, v = tl.load(keys + at), tl.load(values + at)
     return k, v
+
+
+def cache_arguments(cache: LayerCache) -> tuple[Any, ...]:
+    """A kernel's `keys`, `values`, `head_stride`, `key_scale` and `value_scale`."""
+    scales = cache[2:] if cache.keys.itemsize == 1 else (1, 1)
+    return cache.keys, cache.values, cache.keys.stride(0), *map(float, scales)
 
 
 def rule_arguments(heads: Heads) -> tuple[Any, ...]:
