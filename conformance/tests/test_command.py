@@ -16,6 +16,8 @@ import torch
 from archzoo.kernels.backend import Backend
 from archzoo.registry.plugins import _plugins
 from archzoo_conformance import ties
+from archzoo_conformance.comparison import PLAIN
+from archzoo_conformance.drives import Drive
 from archzoo_conformance.results import Report
 
 QUICK = "--device", "cpu", "--backend", "torch", "--dtype", "fp32", "--check", "prefill"
@@ -87,7 +89,14 @@ def test_a_plugin_that_raises_fails_and_stops_nothing(command, family, registere
     ran = command("check", "--plugin", "script", *QUICK, "--json", "--jobs", 1)
     broken, right = ran.json["subjects"]
     assert (ran.status, broken["status"], right["status"]) == (1, "failed", "passed")
-    assert "ZeroDivisionError" in broken["results"][0]["reason"]
+    assert re.match(r"ZeroDivisionError.*at test_command.py:\d+", broken["results"][0]["reason"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_a_plugin_that_kills_its_process_fails(command, family, registered):
+    registered([slip(family("llama"), lambda *_: os._exit(1)), family("qwen2")])
+    ran = command("check", "--plugin", "script", *QUICK, "--jobs", 2)
+    assert ran.status == 1 and "a process died" in ran.out
 
 
 def test_a_plugin_that_does_not_import_fails(command, family, monkeypatch):
@@ -101,6 +110,20 @@ def test_nothing_checked_is_no_pass(command, family, registered):
     registered(family("llama", examples=[]))
     ran = command("check", "--plugin", "script", "--json")
     assert (ran.status, ran.json["passed"]) == (2, False) and "no examples" in ran.err
+
+
+@pytest.mark.parametrize(("wrong", "status"), [(1, "passed"), (12, "failed")])
+def test_one_unlucky_sample_does_not_decide_sixteen_bits(
+    wrong, status, family, results, monkeypatch
+):
+    def run(self, model):
+        return [logits * (1.1 if i < wrong else 1) for i, logits in enumerate(right(self, model))]
+
+    right = Drive.run
+    monkeypatch.setattr(Drive, "run", run)
+    (found,) = results(family("llama"), "prefill", targets=[PLAIN._replace(dtype=torch.bfloat16)])
+    assert found.status == status and "12 samples" in found.notes[-1]
+    assert found.verdict.bound == 1.5 * found.verdict.reference_error
 
 
 def test_a_tie_between_experts_may_fall_either_way(family, results, monkeypatch):

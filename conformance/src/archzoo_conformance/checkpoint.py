@@ -14,7 +14,7 @@ import torch
 import archzoo
 from archzoo import ArchzooError, Model
 from archzoo_conformance import internals, measure, probe
-from archzoo_conformance.comparison import compare
+from archzoo_conformance.comparison import compare, settled
 from archzoo_conformance.drives import Drive, Tokens
 from archzoo_conformance.errors import Mismatch, Skip, one_line
 from archzoo_conformance.oracles import opening
@@ -22,7 +22,7 @@ from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.oracles.library import commonest_dtype
 from archzoo_conformance.results import Curve, Result, Subject, Verdict
 
-TOKENS = 128
+_TOKENS = 128
 _QUANTISED = {"quantization_config", "compression_config", "quantization"}
 _DECODED = 32
 _DECODED_BY_BLOCK = 16
@@ -91,13 +91,20 @@ class _Run:
         lossy = self.other is not None and self.options.max_kl is not None
         oracle, narrowed = self._oracle(self.source if lossy else self.other or self.source)
         decoded = _DECODED_BY_BLOCK if self.by_block else _DECODED
-        prefill = Drive([[Tokens(self.ids)]])
-        decode = Drive([[Tokens(self.ids, max(1, len(self.ids) - decoded))]])
-        yield "prefill", partial(compare, self.model, oracle, prefill, self.options.trace or None)
-        yield "decode", partial(compare, self.model, oracle, decode)
+        prompt = max(1, len(self.ids) - decoded)
+        yield "prefill", partial(self._compare, oracle, None, self.options.trace or None)
+        yield "decode", partial(self._compare, oracle, prompt, None)
         if self.other is not None and (lossy or narrowed):
-            del oracle
             yield "distance", partial(self._distance, self._oracle(self.other, exact=True)[0])
+
+    def _compare(self, oracle: Oracle, prompt: int | None, trace: bool | None) -> Result:
+        def attempt(samples: int, trace: bool | None) -> Result:
+            waves = [[Tokens(self._ids(sample), prompt)] for sample in range(samples)]
+            return compare(self.model, oracle, Drive(waves), trace)
+
+        if self.options.text is None and internals.routers(self.model):
+            return settled(attempt, self.model.dtype, trace)
+        return attempt(1, trace)
 
     def _distance(self, original: Oracle) -> Result:
         (ours,), expected = self.model.logits([self.ids]), original.logits(Tokens(self.ids))
@@ -113,14 +120,16 @@ class _Run:
             result.status = result.verdict.status
         return result
 
-    def _ids(self) -> tuple[int, ...]:
+    def _ids(self, sample: int = 0) -> tuple[int, ...]:
         options, plan = self.options, self.plan
         limits = plan.config.max_position_embeddings, internals.position_limit(plan)
         limit = min(limit for limit in limits if limit is not None) - 1
         if options.text is None:
             vocabulary = range(plan.module.embed.weight.shape[0])
-            count = options.tokens or min(TOKENS, limit)
-            ids = random.Random(options.seed).choices(vocabulary, k=min(count, limit + 1))
+            count = options.tokens or min(_TOKENS, limit)
+            ids = random.Random(f"{options.seed} {sample}").choices(
+                vocabulary, k=min(count, limit + 1)
+            )
         else:
             text = internals.Text(self.source, plan.raw, options.trust_remote_code)
             ids = text.encode([options.text], True)[0][: options.tokens]
@@ -167,7 +176,10 @@ class _Run:
         stored = commonest_dtype(self.tensors)
         narrowed = not exact and stored.itemsize == 2 and commonest_dtype(tensors) != stored
         if narrowed:
-            tensors = {k: v.to(stored) if v.is_floating_point() else v for k, v in tensors.items()}
+            tensors = {  # a converter may keep some, such as norms, as they were
+                name: tensor.to(self.tensors[name].dtype if name in self.tensors else stored)
+                for name, tensor in tensors.items()
+            }
         has_code = "AutoModelForCausalLM" in (raw.get("auto_map") or {})
         try:
             if has_code and self.options.trust_remote_code:

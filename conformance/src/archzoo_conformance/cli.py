@@ -21,7 +21,7 @@ _CHECKS = f"Plugins only: {', '.join([*checks.ALL, *checks.GROUPS])}."
 def check(
     model: Annotated[
         str | None,
-        typer.Argument(metavar="[MODEL]", help="A folder or a hub id.", show_default=False),
+        typer.Argument(metavar="MODEL", help="A folder or a hub id.", show_default=False),
     ] = None,
     plugin: Annotated[
         str | None, _option("NAME", "The plugin to check, or to run MODEL with.")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from archzoo import ArchzooError, Model
+from archzoo import Model
 from archzoo_conformance import internals, measure, ties
 from archzoo_conformance.drives import Drive
 from archzoo_conformance.errors import Skip, one_line
@@ -26,6 +26,7 @@ class Target(NamedTuple):
 
 
 PLAIN = Target(torch.device("cpu"), "torch", torch.float32)
+_SAMPLES = 12
 
 
 def compare(model: Model, oracle: Oracle, drive: Drive, trace: bool | None = None) -> Result:
@@ -33,7 +34,7 @@ def compare(model: Model, oracle: Oracle, drive: Drive, trace: bool | None = Non
     result = Result(status="failed", reference=oracle.name)
     try:
         logits = drive.run(model)
-    except ArchzooError as error:
+    except Exception as error:  # the plugin's code
         result.reason = one_line(error)
     else:
         wanted = oracle.logits(drive.sequences[0]).shape[-1]
@@ -60,6 +61,23 @@ def compare(model: Model, oracle: Oracle, drive: Drive, trace: bool | None = Non
                 result.first_divergence = divergence
                 if divergence is None:
                     result.notes.append("no block is wrong by itself on the reference's input")
+    return result
+
+
+def settled(
+    attempt: Callable[[int, bool | None], Result], dtype: torch.dtype, trace: bool | None
+) -> Result:
+    """In 16 bits, a result above the bound is decided on a larger sample that includes it.
+
+    Rounding can flip one early choice of experts, on either side, and so move a whole sequence.
+    `attempt` takes a number of samples, and `trace`.
+    """
+    result = attempt(1, trace)
+    verdict = result.verdict
+    if dtype == torch.float32 or verdict is None or verdict.holds or verdict.value == torch.inf:
+        return result
+    result = attempt(_SAMPLES, trace)
+    result.notes.append(f"a 16-bit result above the bound was decided on {_SAMPLES} samples")
     return result
 
 

@@ -1,5 +1,10 @@
 """The ways in which a case ends before anything is measured."""
 
+from pathlib import Path
+from traceback import walk_tb
+
+_OURS = "archzoo", "archzoo_conformance"
+
 
 class Skip(Exception):
     """It cannot be checked, for this reason."""
@@ -16,6 +21,13 @@ class Missing(Mismatch, KeyError):
 
 
 def one_line(error: BaseException) -> str:
+    """Our own errors speak for themselves. Any other gets its type, and where it arose."""
     text = " ".join(str(error).split())[:400]
-    ours = type(error).__module__.partition(".")[0] in ("archzoo", "archzoo_conformance")
-    return text if ours else f"{type(error).__name__}: {text}"
+    if type(error).__module__.partition(".")[0] in _OURS:
+        return text
+    places = [
+        f" (at {Path(frame.f_code.co_filename).name}:{line})"
+        for frame, line in walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", _OURS[1])
+    ]
+    return f"{type(error).__name__}: {text}{places[-1] if places else ''}"

@@ -7,7 +7,9 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from functools import partial
+from signal import SIG_DFL, SIGINT, signal
 
 import torch
 from pydantic import ValidationError
@@ -65,22 +67,26 @@ def check(
     gc.freeze()  # or each collection would walk all of torch and transformers
     subjects: list[Subject] = []
     if jobs > 1:
-        with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
-            futures = [pool.submit(_subject, plugin, name, options) for name in found]
-            try:
-                for name, future in zip(found, futures, strict=True):
-                    progress(len(subjects), len(found), name)
+        fork, die_on_interrupt = multiprocessing.get_context("fork"), (SIGINT, SIG_DFL)
+        with ProcessPoolExecutor(jobs, fork, signal, die_on_interrupt) as pool:
+            futures = {name: pool.submit(_subject, plugin, name, options) for name in found}
+            for name, future in futures.items():
+                progress(len(subjects), len(found), name)
+                try:
                     subjects.append(future.result())
-            finally:
-                pool.shutdown(cancel_futures=True)
+                except BrokenProcessPool:
+                    why = "a process died; --jobs 1 shows which architecture kills it"
+                    subjects.append(_failed(name, found[name].plugin, "process", why))
     else:
         for name in found:
             tell = partial(progress, len(subjects), len(found))
             subjects.append(_subject(plugin, name, options, tell))
-    for name, why in broken.items():
-        failure = Result(check="import", status="failed", reason=why)
-        subjects.append(Subject(name=name, plugin=name, results=[failure]))
-    return subjects
+    return subjects + [_failed(name, name, "import", why) for name, why in broken.items()]
+
+
+def _failed(name: str, plugin: str, check: str, reason: str) -> Subject:
+    result = Result(check=check, status="failed", reason=reason)
+    return Subject(name=name, plugin=plugin, results=[result])
 
 
 def _subject(

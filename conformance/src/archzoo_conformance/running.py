@@ -1,10 +1,12 @@
 """From the command's options to a report, and from a report to output and an exit status."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from archzoo import ArchzooError
@@ -43,7 +45,9 @@ def check_plugins(
         thorough=bool(dtypes or only),
         trace=trace,
     )
-    with _progress() as progress:
+    with _progress() as progress, TemporaryDirectory() as scratch:
+        # Or Hypothesis would leave a folder wherever the command is run.
+        os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", scratch)
         subjects = plugins.check(plugin, architectures, options, jobs, progress)
     labels = [target.labels() for target in targets]
     settings = {

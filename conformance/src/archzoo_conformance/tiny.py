@@ -98,7 +98,7 @@ class Tiny:
         return length
 
     def load(self, target: Target, drive: Drive | None = None) -> Model:
-        """One model for each set of options, kept until `close`."""
+        """One model for each set of options, kept until `unload`."""
         drive = drive or Drive([])
         key = target, drive.max_batch_tokens, drive.cache_tokens
         if key not in self._models:

@@ -6,14 +6,13 @@ from dataclasses import replace
 import torch
 
 from archzoo_conformance import internals, measure
-from archzoo_conformance.comparison import Target
+from archzoo_conformance.comparison import Target, settled
 from archzoo_conformance.drives import Drive, Tokens
 from archzoo_conformance.results import Result, Verdict
 from archzoo_conformance.tiny import Tiny
 
 _PAGES = 3
 _GREEDY_TOKENS = 16
-_SAMPLES = 12
 
 
 class _Cutter:
@@ -74,10 +73,6 @@ _DRIVES: dict[str, Callable[[_Cutter], Drive]] = {
 
 
 def run(check: str, tiny: Tiny, target: Target, trace: bool | None = None) -> Result:
-    """In 16 bits, a result above the bound is decided on a larger sample that includes it.
-
-    Rounding can flip one early choice of experts, on either side, and so move a whole sequence.
-    """
     page = internals.page_size(tiny.load(target))
 
     def attempt(samples: int, trace: bool | None) -> Result:
@@ -88,16 +83,7 @@ def run(check: str, tiny: Tiny, target: Target, trace: bool | None = None) -> Re
         waves = [wave for drive in drives for wave in drive.waves]
         return tiny.compare(target, replace(drives[0], waves=waves), trace)
 
-    if target.dtype == torch.float32:
-        return attempt(1, trace)
-    first = attempt(1, False)
-    if first.status == "passed":
-        return first
-    if first.verdict is None or first.verdict.value == torch.inf:
-        return attempt(1, None)
-    result = attempt(_SAMPLES, None)
-    result.notes.append(f"{check} in 16 bits was decided on {_SAMPLES} samples; one was too few")
-    return result
+    return settled(attempt, target.dtype, trace)
 
 
 def _greedy(tiny: Tiny, target: Target, cuts: Sequence[_Cutter]) -> Result:
