@@ -1,6 +1,7 @@
 """The ceiling on decoding: the bytes that a step must read, and how fast the device reads."""
 
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -19,7 +20,8 @@ def read_bandwidth(device: torch.device, backend: Backend) -> float:
     matrix = torch.empty(size // dtype.itemsize >> 16 << 4, 4096, device=device, dtype=dtype)
     matrix.normal_()
     best = float("inf")
-    for read in [matrix.sum, lambda: backend.linear(matrix[:1], matrix)] * 3:
+    reads: list[Callable[[], object]] = [matrix.sum, lambda: backend.linear(matrix[:1], matrix)]
+    for read in reads * 3:
         torch.get_device_module(device).synchronize(device)
         start = time.perf_counter()
         for _ in range(repeats := 10 if on_gpu else 1):

@@ -120,6 +120,5 @@ def _show(measured: "Report") -> None:
     show_table(zip(*filled, strict=True))
     peak = cell(measured.peak_bytes and measured.peak_bytes / 1e9, ", peak {:.2f} GB")
     show(f"\nread bandwidth {measured.read_bytes_per_second / 1e9:,.0f} GB/s")
-    show(
-        f"weights {measured.weight_bytes / 1e9:.2f} GB, cache {measured.cache_bytes / 1e9:.2f} GB{peak}"
-    )
+    weights, cache = measured.weight_bytes / 1e9, measured.cache_bytes / 1e9
+    show(f"weights {weights:.2f} GB, cache {cache:.2f} GB{peak}")

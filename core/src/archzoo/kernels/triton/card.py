@@ -31,7 +31,7 @@ class Card:
         card = torch.cuda.get_device_properties(device)
         return cls(
             card.multi_processor_count,
-            card.shared_memory_per_block_optin,
+            card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
             card.major >= 9,
             (card.major, card.minor) >= (8, 9),
             counters,

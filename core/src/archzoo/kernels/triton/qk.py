@@ -169,7 +169,7 @@ def prep_arguments(prep: QKPrep, heads: Heads) -> tuple[Any, ...]:
         whole = q_norm.weight.shape[-1] > heads.size
         scope = "all" if whole else "shared" if q_norm.weight.ndim == 1 else "own"
         centered = q_norm.centered
-        norms = (*q_norm[:2], *k_norm[:2], float(q_norm.eps), float(q_norm.offset))  # type: ignore[assignment]
+        norms = (*q_norm[:2], *k_norm[:2], float(q_norm.eps), float(q_norm.offset))
     limit = None if prep.clip is None else float(prep.clip)
     return (
         prep.rotation,
