@@ -10,6 +10,7 @@ ROOT = Path(archzoo.__file__).parent
 FLOORS = [
     "errors",
     "kernels",
+    "quant",
     "layers",
     "registry",
     "checkpoint",

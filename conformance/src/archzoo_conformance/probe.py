@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from archzoo import Model, Stream
-from archzoo.checkpoint import loader
+from archzoo.checkpoint import loader, memory
 from archzoo.checkpoint.bindings import Binding
 from archzoo.checkpoint.matching import match
 from archzoo.checkpoint.tensors import open_tensors
@@ -120,7 +120,7 @@ def load_by_block(
     blocks = module.blocks
 
     def fill(bindings: list[tuple[Binding, Any]], block: nn.Module, _: Any) -> None:
-        loader.allocate(block, device, dtype)  # type: ignore[arg-type]
+        memory.allocate(block, device, dtype)
         for binding, tensor in bindings:
             binding.load(tensor.read())
 

@@ -6,10 +6,11 @@ from collections.abc import Callable
 import torch
 
 from archzoo.bench.workloads import Workload
-from archzoo.engine.cache import attention_layers
+from archzoo.engine.cache import attention_layers, bytes_per_token
 from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.experts import Experts
+from archzoo.layers.module import held_bytes
 
 
 def read_bandwidth(device: torch.device, backend: Backend) -> float:
@@ -36,8 +37,8 @@ def step_bytes(model: CausalLM, load: Workload) -> float:
 
     Experts count as often as a batch is expected to choose them, were routing uniform.
     """
-    total = float(sum(parameter.nbytes for parameter in model.parameters()))
-    total -= sum(parameter.nbytes for parameter in model.embed.parameters())
+    total = float(held_bytes(model))
+    total -= held_bytes(model.embed)
     total += model.head.weight.nbytes if model.head.tied else 0
     for module in model.modules():
         if isinstance(module, Experts):
@@ -45,5 +46,5 @@ def step_bytes(model: CausalLM, load: Workload) -> float:
             total -= idle * (module.gate_up.weight.nbytes + module.down.weight.nbytes)
     for layer in attention_layers(model):
         keys = sum(min(old + new / 2, layer.window or old + new) for old, new in load.lengths)
-        total += keys * 2 * layer.kv_heads * layer.head_dim * model.head.weight.itemsize
+        total += keys * bytes_per_token(layer, model._dtype)
     return total

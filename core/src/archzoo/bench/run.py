@@ -13,6 +13,7 @@ from archzoo.bench.bandwidth import read_bandwidth, step_bytes
 from archzoo.bench.workloads import Workload
 from archzoo.engine.cache import bytes_per_token
 from archzoo.engine.sampling import Sampling
+from archzoo.layers.module import held_bytes
 from archzoo.model.model import Model
 
 
@@ -83,7 +84,7 @@ def _time_model(
         model.backend,
         _versions(),
         read_bandwidth(device, engine.runner.backend),
-        sum(parameter.nbytes for parameter in module.parameters()),
+        held_bytes(module),
         engine.capacity * bytes_per_token(module, model.dtype),
     )
     if on_gpu:

@@ -1,7 +1,7 @@
 """A weight map applied to a model: which stored tensor fills which slices of which parameters."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
@@ -9,8 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from archzoo.errors import ArchzooError, some
+from archzoo.kernels.specs import Packed, Weight
+from archzoo.kernels.torch_math import dense
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.linear import Linear
+from archzoo.layers.module import own_weights
 from archzoo.registry.weight_map import Entry, Stored, WeightMap
 
 
@@ -24,11 +27,23 @@ class Slot:
     rows: slice
     stack: int | None
 
-    def view(self) -> Tensor:
-        parameter: Tensor = getattr(self.module, self.attribute).data
+    @property
+    def weight(self) -> Weight:
+        """The whole parameter."""
+        weight: Weight = getattr(self.module, self.attribute)
+        return weight
+
+    def shape(self) -> tuple[int, ...]:
+        shape = list(self.weight.shape)
+        if self.rows != slice(None):
+            shape[self.stack is not None] = self.rows.stop - self.rows.start
+        return tuple(shape)
+
+    def within(self, whole: Tensor) -> Tensor:
+        """This slot's rows of a tensor that has the parameter's rows."""
         if self.rows == slice(None):
-            return parameter
-        return parameter[self.rows] if self.stack is None else parameter[:, self.rows]
+            return whole
+        return whole[self.rows] if self.stack is None else whole[:, self.rows]
 
 
 @dataclass(frozen=True)
@@ -42,66 +57,91 @@ class Binding:
 
     def shape(self) -> tuple[int, ...]:
         """The shape that the stored tensor must have."""
-        shape = self._packed_shape()
-        if self._transposed:
+        shape = self._fused_shape()
+        if self.transposed:
             shape = (*shape[:-2], shape[-1], shape[-2])
         return (shape[0] * shape[1], *shape[2:]) if self._flat else shape
 
     def load(self, tensor: Tensor) -> None:
+        if any(isinstance(slot.weight, Packed) for slot in self.slots):
+            raise ArchzooError(f"{self.name} is quantised in this model, so it cannot be written")
+        self.spread(self.upright(tensor), plain_memory)
+
+    def upright(self, tensor: Tensor) -> Tensor:
+        """A stored tensor as [experts, if it has them all; outputs; inputs]."""
         if self.stored.transform is not None and self.slots[0].attribute == "weight":
             tensor = self.stored.transform(tensor.float())
         if self._flat:
             tensor = tensor.unflatten(0, (self.slots[0].stack, -1))
-        if self._transposed:
-            tensor = tensor.mT
-        views, axis = self._views(), self._axis
-        if len(views) == 1:
-            views[0].copy_(tensor)
-            return
-        views = [self._grouped(view) for view in views]
-        pieces = self._grouped(tensor).split([view.shape[axis + 1] for view in views], axis + 1)
-        for view, piece in zip(views, pieces, strict=True):
-            view.copy_(piece)
+        return tensor.mT if self.transposed else tensor
+
+    def spread(self, tensor: Tensor, memory: Callable[[Slot], Tensor | None]) -> None:
+        """Copy an upright tensor's rows to where each slot has them in its `memory`, if any."""
+        axis, pieces = self._axis, [tensor]
+        if fused := len(self.slots) > 1:
+            sizes = [shape[axis] // self.stored.groups for shape in self._shapes()]
+            pieces = list(self._grouped(tensor).split(sizes, axis + 1))  # type: ignore[no-untyped-call]
+        for slot, piece in zip(self.slots, pieces, strict=True):
+            if (whole := memory(slot)) is not None:
+                view = self._view(slot, whole)
+                (self._grouped(view) if fused else view).copy_(piece)
 
     def export(self) -> Tensor:
-        """A copy in the stored layout. A `transform` is not undone."""
-        views, axis = self._views(), self._axis
+        """A copy in the stored layout, with packed weights in fp32. A `transform` is not undone."""
+        views, axis = [self._values(slot) for slot in self.slots], self._axis
         tensor = views[0]
         if len(views) > 1:
             tensor = torch.cat([self._grouped(view) for view in views], axis + 1)
             tensor = tensor.flatten(axis, axis + 1)
-        tensor = tensor.mT if self._transposed else tensor
+        tensor = tensor.mT if self.transposed else tensor
         return tensor.clone(memory_format=torch.contiguous_format).view(self.shape())
 
     @property
+    def transposed(self) -> bool:
+        return self.stored.transposed and len(self._shapes()[0]) - self._axis == 2
+
+    @property
     def _axis(self) -> int:
-        """The axis of outputs, along which parts are packed."""
+        """The axis of outputs, along which parts are fused."""
         return int(self.slots[0].stack is not None and self.expert is None)
 
     @property
     def _flat(self) -> bool:
         return self.stored.flat and self._axis == 1
 
-    @property
-    def _transposed(self) -> bool:
-        return self.stored.transposed and self._views()[0].ndim - self._axis == 2
+    def _view(self, slot: Slot, whole: Tensor) -> Tensor:
+        view = slot.within(whole)
+        return view if self.expert is None else view[self.expert]
 
-    def _views(self) -> list[Tensor]:
-        views = [slot.view() for slot in self.slots]
-        return views if self.expert is None else [view[self.expert] for view in views]
+    def _values(self, slot: Slot) -> Tensor:
+        weight = slot.weight
+        if isinstance(weight, Tensor):
+            return self._view(slot, weight.data)
+        if self.expert is None:
+            return slot.within(dense(weight, torch.float32))
+        return dense(weight[self.expert][slot.rows], torch.float32)
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        return [slot.shape()[self.expert is not None :] for slot in self.slots]
 
     def _grouped(self, tensor: Tensor) -> Tensor:
         grouped: Tensor = tensor.unflatten(self._axis, (self.stored.groups, -1))
         return grouped
 
-    def _packed_shape(self) -> tuple[int, ...]:
-        views, axis = self._views(), self._axis
-        if len(views) == 1:
-            return tuple(views[0].shape)
-        sizes = [view.shape[axis] for view in views]
+    def _fused_shape(self) -> tuple[int, ...]:
+        shapes, axis = self._shapes(), self._axis
+        if len(shapes) == 1:
+            return shapes[0]
+        sizes = [shape[axis] for shape in shapes]
         if any(size % self.stored.groups for size in sizes):
             raise ArchzooError(f"{self.name}: {sizes} rows do not form {self.stored.groups} groups")
-        return (*views[0].shape[:axis], sum(sizes), *views[0].shape[axis + 1 :])
+        return (*shapes[0][:axis], sum(sizes), *shapes[0][axis + 1 :])
+
+
+def plain_memory(slot: Slot) -> Tensor | None:
+    """The slot's parameter, unless it is packed."""
+    weight = slot.weight
+    return weight.data if isinstance(weight, Tensor) else None
 
 
 Ways = list[list[Binding]]
@@ -150,8 +190,7 @@ def _slots(model: CausalLM) -> Iterator[Slot]:
             for part, size in linear.parts.items():
                 places[f"{parent}.{part}"] = slice(start, start + size)
                 start += size
-        attributes = [name for name, _ in module.named_parameters(recurse=False)]
-        for (place, rows), attribute in product(places.items(), attributes):
+        for (place, rows), attribute in product(places.items(), own_weights(module)):
             stack = None if linear is None else linear.stack
             yield Slot(f"{place}.{attribute}".lstrip("."), module, attribute, rows, stack)
 

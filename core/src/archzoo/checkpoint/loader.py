@@ -1,17 +1,24 @@
-"""Giving a model memory on its device, and streaming weights into it."""
+"""Streaming weights into a model."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
-from torch import Tensor, nn
+from torch import Tensor
 
+from archzoo.checkpoint.bindings import Binding, Slot, plain_memory
 from archzoo.checkpoint.matching import TIED, Match
-from archzoo.errors import ArchzooError, warn
+from archzoo.checkpoint.memory import allocate
+from archzoo.checkpoint.packing import quantised_layouts
+from archzoo.errors import warn
+from archzoo.kernels.specs import Packed
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.linear import Linear
+from archzoo.layers.module import parameter
 from archzoo.layers.norm import Norm
+from archzoo.quant.quantiser import Quantiser
 
 
 def load_weights(
@@ -20,11 +27,12 @@ def load_weights(
     device: torch.device,
     dtype: torch.dtype,
     transposed: bool = False,
+    quantiser: Quantiser | None = None,
 ) -> None:
     """Fill the model one tensor at a time, with a progress bar if stderr is a terminal."""
     if model.head.tied:
         matches = _settle_tie(model, matches)
-    allocate(model, device, dtype, transposed)
+    allocate(model, device, dtype, transposed, quantised_layouts(model, quantiser, dtype))
     console = Console(stderr=True)
     columns = TextColumn("Loading weights"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
     sizes = [torch.Size(tensor.shape).numel() * dtype.itemsize for _, tensor in matches]
@@ -32,54 +40,42 @@ def load_weights(
     with Progress(*columns, console=console, transient=True, disable=quiet) as progress:
         task = progress.add_task("", total=sum(sizes))
         for (binding, tensor), size in zip(matches, sizes, strict=True):
-            binding.load(tensor.read())
+            values = binding.upright(tensor.read())
+            binding.spread(values, plain_memory)
+            if quantiser and any(isinstance(slot.weight, Packed) for slot in binding.slots):
+                _fill_packed(binding, quantiser.pack(values, device, dtype))
             progress.advance(task, size)
 
 
 def randomize(
-    model: CausalLM, device: torch.device, dtype: torch.dtype, transposed: bool = False
+    model: CausalLM,
+    device: torch.device,
+    dtype: torch.dtype,
+    transposed: bool = False,
+    quantiser: Quantiser | None = None,
 ) -> None:
     """Weights for benchmarks: normal with standard deviation 0.02, and norms that do no scaling."""
-    allocate(model, device, dtype, transposed)
+    allocate(model, device, dtype, transposed, quantised_layouts(model, quantiser, dtype))
     generator = torch.Generator(device).manual_seed(0)
-    for parameter in model.parameters():
-        parameter.normal_(std=0.02, generator=generator)
+    for weight in model.parameters():
+        weight.normal_(std=0.02, generator=generator)
     for module in model.modules():
         if isinstance(module, Norm):
             module.weight.fill_(1 - module.offset)
+        elif quantiser and isinstance(module, Linear) and isinstance(module.weight, Packed):
+            values = torch.empty(module.weight.shape, device=device, dtype=dtype)
+            values.normal_(std=0.02, generator=generator)
+            quantiser.pack(values, device, dtype, out=module.weight)
 
 
-def weight_bytes(model: CausalLM, dtype: torch.dtype) -> int:
-    return sum(parameter.numel() for parameter in model.parameters()) * dtype.itemsize
+def _fill_packed(binding: Binding, packed: Packed) -> None:
+    for field in "codes", "scales", "zeros":
+        if (tensor := getattr(packed, field)) is not None:
+            binding.spread(tensor, partial(_packed_memory, field))
 
 
-def allocate(
-    model: CausalLM, device: torch.device, dtype: torch.dtype, transposed: bool = False
-) -> None:
-    """Give parameters uninitialised memory and move buffers; what was shared stays shared.
-
-    With `transposed`, projections keep their shape but lie in memory column by column.
-    """
-    by_columns = {m.weight for m in model.modules() if transposed and isinstance(m, Linear)}
-    placed: dict[Tensor, Tensor] = {}
-    try:
-        for module in model.modules():
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                if parameter not in placed:
-                    memory = torch.empty(parameter.shape, device=device, dtype=dtype)
-                    if parameter in by_columns:
-                        memory = memory.view(memory.mT.shape).mT
-                    placed[parameter] = nn.Parameter(memory, requires_grad=False)
-                setattr(module, name, placed[parameter])
-            for name, buffer in list(module.named_buffers(recurse=False)):
-                if buffer not in placed:
-                    placed[buffer] = buffer.to(device)
-                setattr(module, name, placed[buffer])
-    except torch.OutOfMemoryError:
-        raise ArchzooError(
-            f"the weights need {weight_bytes(model, dtype) / 1e9:.1f} GB, more than is free on "
-            f"{device}; use a 16-bit dtype or another device"
-        ) from None
+def _packed_memory(field: str, slot: Slot) -> Tensor | None:
+    return getattr(slot.weight, field, None)
 
 
 def _settle_tie(model: CausalLM, matches: Sequence[Match]) -> Sequence[Match]:
@@ -92,5 +88,5 @@ def _settle_tie(model: CausalLM, matches: Sequence[Match]) -> Sequence[Match]:
         return [match for match in matches if match is not pair[1]]
     warn(f"the config ties {first.name} and {second.name}, but they differ; keeping both")
     model.head.tied = False
-    model.head.weight = nn.Parameter(torch.empty_like(model.head.weight), requires_grad=False)
+    model.head.weight = parameter(*model.head.weight.shape)
     return matches

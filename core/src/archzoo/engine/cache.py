@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from archzoo.checkpoint.memory import free_bytes
 from archzoo.errors import ArchzooError
 from archzoo.kernels.batch import MAX_SEQUENCES
 from archzoo.kernels.specs import LayerCache
@@ -22,10 +23,7 @@ def bytes_per_token(model: nn.Module, dtype: torch.dtype) -> int:
 
 def default_tokens(model: nn.Module, device: torch.device, dtype: torch.dtype, length: int) -> int:
     """Half of the card's free memory, but no more than a full batch of this length can use."""
-    budget = CPU_BYTES
-    if device.type == "cuda":
-        held = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        budget = (torch.cuda.mem_get_info(device)[0] + held) // 2
+    budget = (free_bytes(device) or 0) // 2 if device.type == "cuda" else CPU_BYTES
     return max(1, min(budget // max(bytes_per_token(model, dtype), 1), MAX_SEQUENCES * length))
 
 

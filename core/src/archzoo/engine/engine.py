@@ -36,7 +36,7 @@ class Engine:
         cache_tokens: int | None,
         max_batch_tokens: int | None,
     ) -> None:
-        self.device, dtype = model.embed.weight.device, model.embed.weight.dtype
+        self.device, dtype = model._device, model._dtype
         on_gpu = self.device.type == "cuda"
         page_size = 64 if on_gpu else 16
         cache_tokens = cache_tokens or cache.default_tokens(model, self.device, dtype, max_length)

@@ -42,7 +42,7 @@ class Runner:
         buffers: InputBuffers,
     ) -> None:
         self.model, self.backend, self.caches = model, backend, caches
-        self.device, self.dtype = model.embed.weight.device, model.embed.weight.dtype
+        self.device, self.dtype = model._device, model._dtype
         self._on_gpu = self.device.type == "cuda"
         self.graphs = graphs.Graphs(self.device) if self._on_gpu else None
         self._buffers = buffers

@@ -113,7 +113,7 @@ class Backend:
         routing: Routing,
         add: Add | None,
     ) -> Tensor:
-        """Each row's weighted sum of gated MLPs on `norm(x)`; `add` and the result are as in `project`."""
+        """Each row's weighted sum of gated MLPs on `norm(x)`, finished as in `project`."""
         x = x if norm is None else normalize(x, norm)
         y = torch.zeros_like(x, dtype=torch.float32)
         for expert in routing.ids.unique().tolist():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 
 from archzoo.errors import ArchzooError
@@ -12,6 +13,10 @@ from archzoo.layers.stream import Stream
 
 class CausalLM(nn.Module):
     """An architecture's entry class. A subclass takes its config and passes the parts here."""
+
+    _device: torch.device
+    _dtype: torch.dtype
+    """Where the loader put the model, and the dtype that it computes in."""
 
     def __init__(
         self, *, embed: Embedding, blocks: Iterable[Module], norm: Module | None, head: Head

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
+from archzoo.kernels.specs import Weight
 from archzoo.layers.linear import Linear
 from archzoo.layers.module import Module, parameter
 from archzoo.layers.stream import Stream, expect
@@ -19,7 +20,7 @@ class Embedding(Module):
         self, vocab: int, hidden: int, *, scale: float = 1.0, learned_positions: int | None = None
     ) -> None:
         super().__init__()
-        self.weight = parameter(vocab, hidden)
+        self.weight: Weight = parameter(vocab, hidden)
         self.scale = scale
         self.max_positions = learned_positions
         self.positions = None if learned_positions is None else Embedding(learned_positions, hidden)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from archzoo.errors import ArchzooError
+from archzoo.kernels.specs import Weight
 from archzoo.layers import activation
 from archzoo.layers.module import Module, parameter
 from archzoo.layers.stream import Product, Stream, expect
@@ -25,7 +26,7 @@ class Linear(Module):
         self.outputs = sum(outputs.values()) if isinstance(outputs, Mapping) else outputs
         self.stack = stack
         leading = () if stack is None else (stack,)
-        self.weight = parameter(*leading, self.outputs, inputs)
+        self.weight: Weight = parameter(*leading, self.outputs, inputs)
         self.bias = parameter(*leading, self.outputs) if bias else None
 
     def extra_repr(self) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from archzoo.errors import ArchzooError
+from archzoo.kernels.specs import Packed, Weight
 from archzoo.layers.stream import Stream
 
 
@@ -51,3 +52,25 @@ def parameter(*shape: int) -> nn.Parameter:
     if not all(isinstance(size, int) and 0 < size < 2**31 for size in shape):
         raise ArchzooError(f"a weight cannot have the shape {list(shape)}")
     return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
+
+
+def own_weights(module: nn.Module) -> dict[str, Weight]:
+    """A module's own parameters, with a packed weight in its parameter's place."""
+    weight = vars(module).get("weight")
+    packed: dict[str, Weight] = {"weight": weight} if isinstance(weight, Packed) else {}
+    return packed | dict(module.named_parameters(recurse=False))
+
+
+def set_weight(module: nn.Module, name: str, weight: Weight) -> None:
+    """Replace a parameter or a packed weight with either."""
+    if isinstance(weight, Packed):
+        delattr(module, name)
+    elif not isinstance(weight, nn.Parameter):
+        weight = nn.Parameter(weight, requires_grad=False)
+    setattr(module, name, weight)
+
+
+def held_bytes(model: nn.Module) -> int:
+    """The memory of a loaded model's weights, packed or not."""
+    weights = {id(w): w for module in model.modules() for w in own_weights(module).values()}
+    return sum(weight.nbytes for weight in weights.values())

@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from archzoo.checkpoint import loader
 from archzoo.checkpoint.bindings import Binding, bind
+from archzoo.checkpoint.memory import allocate, weight_bytes
 from archzoo.checkpoint.source import Source
 from archzoo.engine import cache
 from archzoo.kernels.trace import Launch, Owner, Recorder
@@ -75,7 +75,7 @@ def explain(source: Source, plugin: str | None, dtype: str, max_length: int | No
     memory = Memory(
         dtype=str(wanted).removeprefix("torch."),
         parameters=sum(weight.numel() for weight in module.parameters()),
-        weight_bytes=loader.weight_bytes(module, wanted),
+        weight_bytes=weight_bytes(module, wanted),
         cache_bytes_per_token=cache.bytes_per_token(module, wanted),
         max_length=_max_length(blueprint, max_length),
     )
@@ -144,7 +144,7 @@ def _pattern(binding: Binding, weight_map: WeightMap) -> str:
 def _trace(module: CausalLM, dtype: torch.dtype) -> list[Launch]:
     """Decode one row on the meta device. This uses the module up."""
     module.head.weight = parameter(*module.head.weight.shape)  # untied, so it has its own name
-    loader.allocate(module, _META, dtype)
+    allocate(module, _META, dtype)
     owners: dict[torch.Tensor, Owner] = {}
     for name, weight in module.named_parameters():
         block = _IN_BLOCK.match(name)

@@ -19,6 +19,7 @@ from archzoo.kernels.selection import select_backend
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.model.model import Model
 from archzoo.model.text import Text
+from archzoo.quant.quantiser import parse_quantize
 from archzoo.registry.architecture import Architecture
 from archzoo.registry.config import Config
 from archzoo.registry.plugins import architectures
@@ -65,6 +66,7 @@ def load(
     reader_options: Mapping[str, Any] | None = None,
     plugin: str | Architecture | None = None,
     backend: str = "auto",
+    quantize: str | None = None,
     cache_tokens: int | None = None,
     max_batch_tokens: int | None = None,
     max_length: int | None = None,
@@ -79,6 +81,7 @@ def load(
     reader_options: for the plugin that reads the files, such as a key.
     plugin: settles a dispute between plugins, by name; or the `Architecture` to use outright.
     backend: "triton" (the default on a GPU), "flashinfer" or "torch".
+    quantize: "fp8", "int8" or "int4", to quantise a 16-bit checkpoint as it loads.
     cache_tokens: the size of the key-value cache; by default half of the card's free memory.
     max_batch_tokens: the most tokens in one step; longer prompts are cut into chunks.
     max_length: the longest sequence; by default the checkpoint's.
@@ -93,6 +96,7 @@ def load(
     for name, size in sizes.items():
         if size is not None and (type(size) is not int or size < 1):
             raise ArchzooError(f"{name} must be a positive integer, not {size!r}")
+    quantiser = parse_quantize(quantize)
     place = parse_device(device)
     wanted = parse_dtype(dtype) or (torch.float32 if place.type == "cpu" else None)
     kernels = select_backend(backend, place, deterministic)
@@ -108,13 +112,13 @@ def load(
     with torch.inference_mode(False):
         if random_weights:
             wanted = wanted or torch.bfloat16
-            loader.randomize(module, place, wanted, kernels.transposes(place, wanted))
+            loader.randomize(module, place, wanted, kernels.transposes(place, wanted), quantiser)
         else:
             with open_tensors(files) as tensors:
                 matches = match(rules, tensors, weight_map.ignore, module.head.tied)
                 wanted = wanted or _stored_dtype(matches)
                 transposed = kernels.transposes(place, wanted)
-                loader.load_weights(module, matches, place, wanted, transposed)
+                loader.load_weights(module, matches, place, wanted, transposed, quantiser)
         engine = Engine(
             module,
             kernels,

@@ -51,8 +51,8 @@ class Model:
         self.architecture = architecture
         self.config = config
         self.max_length = max_length
-        self.device = module.embed.weight.device
-        self.dtype = module.embed.weight.dtype
+        self.device = module._device
+        self.dtype = module._dtype
         self.backend = engine.runner.backend.name
         self._vocab = module.embed.weight.shape[0]
         self._text = text

@@ -1,0 +1,95 @@
+"""Giving a model memory on its device, or refusing before any is taken."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from archzoo.errors import ArchzooError
+from archzoo.kernels.specs import Weight
+from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.linear import Linear
+from archzoo.layers.module import set_weight
+from archzoo.quant.layout import Layout
+
+Layouts = Mapping[Tensor, Layout]
+"""The parameters that are to be packed, and how."""
+
+
+def weight_bytes(model: nn.Module, dtype: torch.dtype, layouts: Layouts | None = None) -> int:
+    """What `allocate` will take."""
+    layouts = layouts or {}
+    return sum(
+        layouts[p].nbytes(p.shape) if p in layouts else p.numel() * dtype.itemsize
+        for p in model.parameters()
+    )
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """What a card has free, or all that a host could give, if that can be known."""
+    if device.type == "cuda":
+        held = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + held
+    limits = []
+    if device.type == "cpu":
+        with suppress(AttributeError, ValueError, OSError):
+            limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        with suppress(ValueError, OSError):
+            limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits, default=None)
+
+
+def allocate(
+    model: nn.Module,
+    device: torch.device,
+    dtype: torch.dtype,
+    transposed: bool = False,
+    layouts: Layouts | None = None,
+) -> None:
+    """Give parameters uninitialised memory and move buffers; what was shared stays shared.
+
+    With `transposed`, projections keep their shape but lie in memory column by column.
+    """
+    layouts = layouts or {}
+    needed, free = weight_bytes(model, dtype, layouts), free_bytes(device)
+    if free is not None and needed > free:
+        raise _too_large(needed, free, device, dtype, bool(layouts))
+    by_columns = {m.weight for m in model.modules() if transposed and isinstance(m, Linear)}
+
+    def memory_for(parameter: Tensor) -> Weight:
+        if parameter in layouts:
+            return layouts[parameter].allocate(parameter.shape, device)
+        memory = torch.empty(parameter.shape, device=device, dtype=dtype)
+        if parameter in by_columns:
+            memory = memory.view(memory.mT.shape).mT
+        return nn.Parameter(memory, requires_grad=False)
+
+    placed: dict[Tensor, Weight] = {}
+    try:
+        for module in model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                if parameter not in placed:
+                    placed[parameter] = memory_for(parameter)
+                set_weight(module, name, placed[parameter])
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                if buffer not in placed:
+                    placed[buffer] = buffer.to(device)
+                setattr(module, name, placed[buffer])
+    except torch.OutOfMemoryError:
+        raise _too_large(needed, free or 0, device, dtype, bool(layouts)) from None
+    if isinstance(model, CausalLM):
+        model._device, model._dtype = device, dtype
+
+
+def _too_large(
+    needed: int, free: int, device: torch.device, dtype: torch.dtype, packed: bool
+) -> ArchzooError:
+    options = ["dtype='bfloat16'"] * (dtype.itemsize > 2)
+    options += ["a 4-bit model"] if packed else ["quantize='fp8'", "quantize='int4'"]
+    return ArchzooError(
+        f"the weights need {needed / 1e9:.1f} GB, but {device} has {free / 1e9:.1f} GB to give; "
+        f"use {', '.join(options)} or a larger device"
+    )

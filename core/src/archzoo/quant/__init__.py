@@ -1,0 +1,1 @@
+"""Quantised weights: reading each stored format, and quantising 16-bit ones."""

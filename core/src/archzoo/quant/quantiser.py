@@ -1,0 +1,88 @@
+"""Quantising weights as they are loaded, by rounding to the nearest code."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from archzoo.errors import ArchzooError
+from archzoo.kernels.specs import FP8_MAX, Packed
+from archzoo.quant.layout import Layout, pair_nibbles
+
+_CHUNK = 1 << 25
+"""Weights that are held in fp32 at one time."""
+_LEAST_SCALE = 2.0**-24
+"""The least that float16 holds. It keeps a row of zeros from dividing by zero."""
+
+
+@dataclass(frozen=True)
+class Quantiser:
+    """FP8 or int8 with a scale for each row, or 4 bits with a scale and zero for each group."""
+
+    codes: torch.dtype
+    group: int | None = None
+    per_tensor: bool = False
+
+    def layout(self, columns: int, dtype: torch.dtype) -> Layout:
+        if self.group is None:
+            return Layout(self.codes, torch.float32, columns)
+        return Layout(self.codes, dtype, self.group, zeros=True)
+
+    def pack(
+        self, weight: Tensor, device: torch.device, dtype: torch.dtype, out: Packed | None = None
+    ) -> Packed:
+        """A matrix or a stack of them, from any device, a few rows at a time."""
+        columns = weight.shape[-1]
+        layout = self.layout(columns, dtype)
+        packed = layout.allocate(weight.shape, device) if out is None else out
+        step = max(1, _CHUNK // columns)
+        pairs = [(weight, packed)]
+        if weight.ndim == 3:
+            pairs = [(matrix, packed[index]) for index, matrix in enumerate(weight)]
+        for matrix, target in pairs:
+            peak = torch.stack(matrix.aminmax()).abs().max().item() if self.per_tensor else None
+            for start in range(0, len(matrix), step):
+                rows = matrix[start : start + step].to(device).to(torch.float32, copy=True)
+                self._round(
+                    rows.unflatten(1, (-1, layout.group)), target[start : start + step], peak
+                )
+        return packed
+
+    def _round(self, groups: Tensor, out: Packed, peak: float | None) -> None:
+        low, high = groups.aminmax(dim=-1)
+        low, high = low.clamp_(max=0), high.clamp_(min=0)
+        if out.zeros is not None:
+            scales = (high - low) / 15
+        else:
+            peaks = torch.maximum(high, -low) if peak is None else high.fill_(peak)
+            scales = peaks / (127.5 if self.codes == torch.int8 else FP8_MAX)
+        # Codes are chosen against the scales as they will be stored.
+        scales = out.scales.copy_(scales.clamp_(min=_LEAST_SCALE)).float()
+        groups /= scales[..., None]
+        if out.zeros is not None:
+            zeros = out.zeros.copy_((-low / scales).round_().clamp_(0, 15))
+            codes = groups.round_().add_(zeros[..., None]).clamp_(0, 15)
+            out.codes.copy_(pair_nibbles(codes.flatten(1).to(torch.uint8)))
+        elif self.codes == torch.int8:
+            out.codes.copy_(groups.round_().clamp_(-128, 127).flatten(1))
+        else:
+            out.codes.copy_(groups.clamp_(-FP8_MAX, FP8_MAX).flatten(1))
+
+
+_NAMED = {
+    **dict.fromkeys(("fp8", "fp8wo", "fp8dq-per_row"), Quantiser(torch.float8_e4m3fn)),
+    "fp8dq-per_tensor": Quantiser(torch.float8_e4m3fn, per_tensor=True),
+    **dict.fromkeys(("int8", "int8wo", "int8dq"), Quantiser(torch.int8)),
+    "int4": Quantiser(torch.uint8, 128),
+    **{
+        f"{name}-{group}": Quantiser(torch.uint8, group)
+        for name in ("int4", "int4wo")
+        for group in (32, 64, 128, 256)
+    },
+}
+
+
+def parse_quantize(name: str | None) -> Quantiser | None:
+    if name is not None and not (isinstance(name, str) and name in _NAMED):
+        raise ArchzooError(f"quantize={name!r} is not supported; use {', '.join(_NAMED)}")
+    return None if name is None else _NAMED[name]
