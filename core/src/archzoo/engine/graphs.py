@@ -16,7 +16,8 @@ def pad(shape: Shape) -> Shape:
     """The shape of the graph that will run this one."""
     rows = shape.rows
     if not shape.prefills:
-        rows = 1 << (rows - 1).bit_length() if rows <= 16 else _round_up(rows, 16)
+        step = 16 if rows <= 64 else 32
+        rows = 1 << (rows - 1).bit_length() if rows <= 16 else _round_up(rows, step)
         return shape._replace(rows=rows, sequences=rows)
     rows = max(16, 1 << (rows - 1).bit_length()) if rows <= 64 else _round_up(rows, 64)
     sequences = next(size for size in (1, 16, 64, MAX_SEQUENCES) if size >= shape.sequences)
@@ -28,7 +29,10 @@ def _round_up(value: int, step: int) -> int:
 
 
 class Graphs:
-    """All graphs share one memory pool, so a step must leave its results in outside buffers."""
+    """All graphs share one memory pool, so a step must leave its results in outside buffers.
+
+    A step is captured before it has ever run, which the rehearsal at load makes safe.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.captured: dict[Hashable, torch.cuda.CUDAGraph] = {}
@@ -37,12 +41,7 @@ class Graphs:
         self._usable = True
 
     def run(self, key: Hashable, step: Callable[[], None]) -> None:
-        if (graph := self.captured.get(key)) is not None:
-            graph.replay()
-            return
-        # The first run is the real step and compiles its kernels; capturing runs nothing.
-        step()
-        if self._usable:
+        if self._usable and key not in self.captured:
             try:
                 self.captured[key] = self._capture(step)
             except torch.OutOfMemoryError:
@@ -54,6 +53,10 @@ class Graphs:
                     "this architecture cannot be captured as a CUDA graph, so it runs slower; "
                     f"does its forward() copy between host and device? ({cause})"
                 )
+        if key in self.captured:
+            self.captured[key].replay()
+        else:
+            step()
 
     def _capture(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()

@@ -90,15 +90,16 @@ class FlashInferBackend(TritonBackend):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-        self._planners: dict[int | None, dict[_Rule, _Planner]] = {}
+        self._rules: set[_Rule] = set()
+        self._planners: dict[tuple[_Rule, int | None], _Planner] = {}
         self._declined: set[str] = set()
 
     def captures(self, shape: Shape) -> bool:
         return not shape.prefills
 
     def prepare(self, batch: Batch) -> None:
-        for planner in self._planners_for(batch.shape).values():
-            planner.plan(batch)
+        for rule in self._rules:
+            self._planner(rule, batch).plan(batch)
 
     def attention(
         self, qkv: Tensor, prep: QKPrep, heads: Heads, cache: LayerCache, batch: Batch
@@ -108,16 +109,18 @@ class FlashInferBackend(TritonBackend):
                 self._declined.add(reason)
                 warn(f"FlashInfer cannot honour {reason}; those layers attend through Triton")
             return super().attention(qkv, prep, heads, cache, batch)
-        planners = self._planners_for(batch.shape)
         sizes = heads.queries, heads.keys, heads.size
         rule = _Rule(*sizes, heads.scale, heads.window, heads.soft_cap, qkv.dtype)
-        if rule not in planners:
-            planners[rule] = _Planner(rule, batch, self._workspace)
-            planners[rule].plan(batch)
+        if rule not in self._rules:
+            self._rules.add(rule)
+            self._planner(rule, batch).plan(batch)
         q = prepare_and_store(self.card, qkv, prep, heads, cache, batch, self._skip_nothing)
         paged = tuple(x.unflatten(1, (-1, batch.page_size)).transpose(0, 1) for x in cache[:2])
-        out: Tensor = planners[rule].wrapper.run(q, paged, enable_pdl=False)
+        out: Tensor = self._planner(rule, batch).wrapper.run(q, paged, enable_pdl=False)
         return out.view(len(qkv), -1)
 
-    def _planners_for(self, shape: Shape) -> dict[_Rule, _Planner]:
-        return self._planners.setdefault(None if shape.prefills else shape.sequences, {})
+    def _planner(self, rule: _Rule, batch: Batch) -> _Planner:
+        key = rule, None if batch.shape.prefills else batch.shape.sequences
+        if key not in self._planners:
+            self._planners[key] = _Planner(rule, batch, self._workspace)
+        return self._planners[key]
