@@ -39,6 +39,8 @@ def tiling(card: Card, programs: int, block: int, item: int) -> Tiling:
     """
     keys = clamp(16384 // (block * item), 16, 128)
     splits = clamp((2 if programs <= 16 else 3) * card.processors // programs, 1, 64)
+    if 2 * card.processors < programs <= 4 * card.processors:
+        splits = 3  # these would all run at once, and the longest would end alone
     paired = programs > card.processors and block >= 128
     return Tiling(keys, splits, 2 if programs > 2 * card.processors else 8 if paired else 4, 3)
 
@@ -230,7 +232,7 @@ def decode(
     group_block = min(power_of_two(group), 16)
     shares = heads.keys * blocks(group, group_block)
     tile = tiling(card, sequences * shares, block, qkv.itemsize)
-    splits, least = tile.splits, 1
+    splits, least = tile.splits, 320 // tile.keys if sequences * shares > card.processors else 1
     if batch.shape.uneven:  # a long sequence gets many programs, and the short ones no more
         splits, least = clamp(8192 // (sequences * shares), splits, 32), 1024 // tile.keys
     lines = sequences * shares * splits * group_block if splits > 1 else 1

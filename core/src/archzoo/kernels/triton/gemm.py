@@ -36,7 +36,7 @@ class Tiling(NamedTuple):
 def beats_library(tokens: int, weight: Weight) -> bool:
     """The smaller the matrix, the more a launch costs beside it, and the longer fusion pays."""
     size = 0 if isinstance(weight, Packed) else weight.numel()  # the library needs it unpacked
-    return tokens <= (256 if size <= 1 << 23 else 128 if size <= 1 << 25 else 64)
+    return tokens <= (256 if size <= 1 << 23 else 128)
 
 
 def tiling(card: Card, tokens: int, rows: int, width: int, item: int, split: bool) -> Tiling:
@@ -49,7 +49,7 @@ def tiling(card: Card, tokens: int, rows: int, width: int, item: int, split: boo
         for tile_rows, stages in (256, 4), (128, 3):
             if blocks(tokens, 128) * blocks(rows, tile_rows) >= 1.5 * card.processors:
                 return Tiling(128, tile_rows, 64, 1, 8, stages)
-    roomy = 3 * tiles > 2 * card.processors or width >= 4 * rows
+    roomy = 3 * tiles > 2 * card.processors or (split and rows * width >= 1 << 24)
     tile_tokens = clamp(tokens, 16, 128 if roomy else 64)
     tiles *= blocks(tokens, tile_tokens)
     splits = clamp(card.processors // tiles, 1, blocks(width, 512)) if split else 1
@@ -58,7 +58,8 @@ def tiling(card: Card, tokens: int, rows: int, width: int, item: int, split: boo
     alone = tiles <= card.processors and card.hopper
     chunk_bytes = 128 * (2 if alone else 1) * (2 if tile_tokens <= 32 or narrow else 1)
     room = min(card.shared_bytes, (200 if alone else 100) << 10)
-    stages = clamp(room // ((tile_rows + tile_tokens) * chunk_bytes), 2, 4)
+    chunk_bytes, deepest = (128, 6) if tile_tokens == 128 else (chunk_bytes, 4)
+    stages = clamp(room // ((tile_rows + tile_tokens) * chunk_bytes), 2, deepest)
     chunk = clamp(power_of_two(width), 32, chunk_bytes // item)
     return Tiling(tile_tokens, tile_rows, chunk, splits, 4, stages)
 
