@@ -19,7 +19,8 @@ STALE = "run `archzoo check --json | python scripts/architecture_table.py`"
 @pytest.mark.parametrize("name", kit.shipped())
 def test_it_conforms_and_its_row_is_current(name):
     architecture = kit.shipped()[name]
-    results = list(suite.run(name, architecture, suite.Options([PLAIN])))
+    # In float32 and with one drawn case, for time; the table's own run has them all.
+    results = list(suite.run(name, architecture, suite.Options([PLAIN], budget=1)))
     assert [result.replay for result in results if result.status == "failed"] == []
     subject = Subject(name=name, plugin=architecture.plugin, results=results)
     assert table.row(architecture, subject) in GENERATED.splitlines(), STALE
