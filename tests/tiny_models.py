@@ -1,11 +1,14 @@
 """Tiny checkpoints and tokenizers, written by transformers' and tokenizers' own classes."""
 
 import json
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+import archzoo
 
 VOCAB = 320
 BOS, EOS, END_OF_TURN = 0, 1, 2
@@ -146,6 +149,13 @@ def assert_greedy(completion, reference):
         torch.testing.assert_close(torch.tensor(completion.logprobs), chosen, atol=1e-4, rtol=0)
 
 
+def refused(source, *words, **options):
+    with pytest.raises(archzoo.ArchzooError) as caught:
+        archzoo.load(source, **{"device": "cpu"} | options)
+    for word in words:
+        assert word in str(caught.value)
+
+
 def saying(script):
     """A logits processor that makes a model say these tokens, in one request."""
     remaining = iter(script)
@@ -162,3 +172,17 @@ def install(site, name, source, group="archzoo", target=""):
     info.mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {module}{target}\n")
+
+
+def close(ours, theirs):
+    torch.testing.assert_close(ours.cpu(), theirs, atol=1e-4, rtol=0)
+
+
+def streams_of(reference, ids):
+    """[blocks + 1, tokens, hidden]: what enters each block of a Llama, and its final norm."""
+    seen = []
+    with ExitStack() as hooks:
+        for module in *reference.model.layers, reference.model.norm:
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, x: seen.append(x[0])))
+        logits_of(reference, ids)
+    return torch.cat(seen)

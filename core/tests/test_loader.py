@@ -10,19 +10,12 @@ from safetensors.torch import load_file, save_file
 
 import archzoo
 import tiny_models
-from archzoo import ArchzooError, ArchzooWarning, WeightMap
+from archzoo import ArchzooWarning, WeightMap
 from archzoo_llama.llama import LLAMA
-from tiny_models import assert_logits_match, edit_json, editing_weights
+from tiny_models import assert_logits_match, edit_json, editing_weights, refused
 
 INDEX = "model.safetensors.index.json"
 KEYS = "model.layers.1.self_attn.k_proj.weight"
-
-
-def refused(source, *words, **options):
-    with pytest.raises(ArchzooError) as caught:
-        archzoo.load(source, **{"device": "cpu"} | options)
-    for word in words:
-        assert word in str(caught.value)
 
 
 @pytest.fixture
@@ -50,8 +43,8 @@ def test_a_bad_source(source):
 
 
 def test_a_folder_that_lacks_a_file(folder):
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    refused(folder, "model.safetensors", "pytorch_model.bin")
+    (folder / "model.safetensors").rename(folder / "tf_model.h5")
+    refused(folder, "model.safetensors", "tf_model.h5")
     (folder / "config.json").unlink()
     refused(folder, "no config.json")
     edit_json(folder / "adapter_config.json", base_model_name_or_path="some/base")
@@ -99,7 +92,8 @@ def test_a_single_file_wins_over_shards_and_other_files_are_left(sharded, tmp_pa
     newer = tiny_models.save(tmp_path / "newer", seed=1)
     shutil.copy(tmp_path / "newer" / "model.safetensors", sharded)
     (sharded / "consolidated.safetensors").write_bytes(b"not read")
-    assert_logits_match(archzoo.load(sharded, "cpu"), newer)
+    with pytest.warns(ArchzooWarning, match="leaving consolidated.safetensors, model-00001"):
+        assert_logits_match(archzoo.load(sharded, "cpu"), newer)
 
 
 def test_a_broken_index(sharded):

@@ -2,20 +2,34 @@
 
 import re
 from collections.abc import Mapping, Set
+from typing import Protocol, TypeVar
 
-from archzoo.checkpoint.tensors import StoredTensor
 from archzoo.errors import ArchzooError
 
-_WRAPPERS = re.compile(r"(^(module\.|_orig_mod\.)+)|((?<=\.)(_orig_mod\.)+)")
+_WRAPPER = r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module|_module)\."
+_WRAPPERS = re.compile(rf"^(module\.|{_WRAPPER})+|(?<=\.)({_WRAPPER})+")
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.")
 
 
-def settle_names(wanted: Set[str], tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+T = TypeVar("T", bound=_Named)
+
+
+def unwrap(name: str) -> str:
+    """A name without what DDP, FSDP, Lightning, Opacus and torch.compile add to it."""
+    return _WRAPPERS.sub("", name)
+
+
+def settle_names(wanted: Set[str], tensors: Mapping[str, T]) -> dict[str, T]:
     """Drop what trainers and multimodal models wrap around a name, and settle its prefix.
 
     A backbone that was saved alone lacks the prefix, and a model saved inside another has it twice.
     """
-    bare = {name: _WRAPPERS.sub("", name) for name in tensors}
+    bare = {name: unwrap(name) for name in tensors}
     bare = {k: v if v in wanted else _LANGUAGE_MODEL.sub("", v) for k, v in bare.items()}
 
     def settle(name: str, prefix: str) -> str:
@@ -28,7 +42,7 @@ def settle_names(wanted: Set[str], tensors: Mapping[str, StoredTensor]) -> dict[
 
     prefixes = ["", *sorted({name.partition(".")[0] + "." for name in wanted})]
     prefix = max(prefixes, key=lambda p: sum(settle(name, p) in wanted for name in bare.values()))
-    held: dict[str, StoredTensor] = {}
+    held: dict[str, T] = {}
     for name, tensor in tensors.items():
         if (rival := held.setdefault(settle(bare[name], prefix), tensor)) is not tensor:
             raise ArchzooError(f"the checkpoint holds one weight twice: {rival.name} and {name}")

@@ -1,15 +1,24 @@
 """A checkpoint's files, in a folder or on the Hugging Face Hub."""
 
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
 
-from archzoo.errors import ArchzooError
+from archzoo.checkpoint.json_files import parse_object, read_text
+from archzoo.checkpoint.layout import INDEX, Layout, candidates, choose
+from archzoo.checkpoint.readers import Readers, reading
+from archzoo.errors import ArchzooError, some
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+if TYPE_CHECKING:
+    from archzoo.checkpoint.hub import Repository
+
+_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/(\w[^:\\]*\.\w+))?")
 
 
 class Source:
@@ -29,62 +38,95 @@ class Source:
         for option, value in ("revision", revision), ("subfolder", subfolder):
             if not isinstance(value, str | None):
                 raise ArchzooError(f"{option} must be a string, not {value!r}")
-        self.options = dict(options or {})
+        if not isinstance(token, str | bool | None):
+            raise ArchzooError(f"token must be a string or a bool, not {type(token).__name__}")
+        if not isinstance(options, Mapping | None):
+            raise ArchzooError(f"reader_options must be a mapping, not {type(options).__name__}")
+        self.options, self._token = dict(options or {}), token
         self.name = os.fspath(source)
-        self.weights_file: str | None = None
-        """The one weights file that the user named, if any."""
-        self._hub: dict[str, Any] | None = None
-        path = Path(os.path.expanduser(source))
+        self.readers = Readers()
+        self.hub: Repository | None = None
+        self._subfolder = PurePosixPath()
+        file: str | None = None
+        path = Path(os.path.abspath(os.path.expanduser(source)))
         if os.path.isfile(path):
-            if path.name != "config.json":
-                self.weights_file = path.name
-            self.folder = path.parent
+            self.folder, file = path.parent, path.name
         elif os.path.isdir(path):
             self.folder = path / (subfolder or "")
-        elif isinstance(source, str) and _HUB_ID.fullmatch(source):
-            self._hub = {"revision": revision, "subfolder": subfolder, "token": token}
-            config = self._download("config.json")
-            if config is None:
-                raise ArchzooError(f"{self.name} has no config.json")
-            self.folder = config.parent
-            # Every later file comes from the same commit, and from the cache if it is there.
-            self._hub["revision"] = config.parents[len(Path(subfolder or "").parts)].name
+            if not os.path.isdir(self.folder):
+                raise ArchzooError(f"{self.name} has no subfolder {subfolder!r}")
+        elif isinstance(source, str) and (found := _HUB_ID.fullmatch(source)):
+            from archzoo.checkpoint import hub
+
+            self.hub = hub.Repository(found[1], revision, token)
+            self._subfolder = PurePosixPath(subfolder or "", found[2] or "")
+            if found[2]:
+                self._subfolder, file = self._subfolder.parent, self._subfolder.name
+            self.folder = self.hub.folder / self._subfolder
         else:
             raise ArchzooError(f"{self.name}: no such folder or file")
+        self.weights_file = None if file == "config.json" else file
+        """The weights file or index that the user named, if any."""
+
+    def beside(self, other: str | os.PathLike[str], revision: str | None = None) -> "Source":
+        """Another source, with the same token and reader options."""
+        return Source(other, revision=revision, token=self._token, options=self.options)
+
+    def names(self) -> list[str]:
+        """What the folder holds, whether or not it has been fetched."""
+        if self.hub is not None:
+            paths = map(PurePosixPath, self.hub.names)
+            return sorted(path.name for path in paths if path.parent == self._subfolder)
+        try:
+            return sorted(os.listdir(self.folder))
+        except OSError as error:
+            raise ArchzooError(f"cannot read {self.folder}: {error.strerror}") from None
 
     def find(self, name: str) -> Path | None:
+        if self.hub is not None:
+            return self.hub.download(str(self._subfolder / name))
         path = self.folder / name
         if os.path.isfile(path):
             return path
-        return None if self._hub is None else self._download(name)
+        if os.path.islink(path) and not os.path.exists(path):
+            raise ArchzooError(
+                f"{path} is a link to {os.readlink(path)}, which is gone; "
+                "copy the folder again, following links (`cp -rL`)"
+            )
+        return None
+
+    def find_all(self, names: Sequence[str]) -> list[Path]:
+        """Files that must be there. Nothing is fetched unless all of them are."""
+        for name in names:
+            if not self._has(name):
+                raise ArchzooError(f"{name:.200} is missing from {self.name}{self._hint(name)}")
+        with ThreadPoolExecutor(1 if self.hub is None else 8) as pool:
+            return [path for path in pool.map(self.find, names) if path is not None]
+
+    def matching(self, patterns: Sequence[str]) -> list[str]:
+        names = self.names() if self._looks_beside else []
+        return [
+            name
+            for name in sorted({*names, *self._inside})
+            if not name.startswith(".") and any(fnmatchcase(name, p) for p in patterns)
+            if name in self._inside or self._has(name)
+        ]
 
     def fetch(self, patterns: Sequence[str]) -> None:
         """Bring every file that matches into `folder`."""
-        if self._hub is None:
-            return
-        from huggingface_hub import constants, snapshot_download
+        self.find_all([name for name in self.matching(patterns) if name not in self._inside])
 
-        if constants.HF_HUB_OFFLINE:
-            return
-        options = dict(self._hub)
-        prefix = f"{subfolder}/" if (subfolder := options.pop("subfolder")) else ""
-        try:
-            snapshot_download(self.name, allow_patterns=[prefix + p for p in patterns], **options)
-        except Exception as error:
-            raise self._hub_error(error) from error
+    def text(self, name: str) -> str | None:
+        """A text file of the checkpoint, or None if there is no such file."""
+        if name in self._inside or not self._looks_beside:
+            return self._inside.get(name)
+        path = self.find(name)
+        return None if path is None else read_text(path)
 
     def json(self, name: str) -> dict[str, Any] | None:
         """A JSON object from the checkpoint, or None if there is no such file."""
-        path = self.find(name)
-        if path is None:
-            return None
-        try:
-            value = json.loads(path.read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise ArchzooError(f"{path} is not readable JSON: {error}") from None
-        if not isinstance(value, dict):
-            raise ArchzooError(f"{path} must hold a JSON object, not {type(value).__name__}")
-        return value
+        text = self.text(name)
+        return None if text is None else parse_object(text, self.folder / name)
 
     def config(self) -> dict[str, Any]:
         config = self.json("config.json")
@@ -92,38 +134,67 @@ class Source:
             return config
         if adapter := self.json("adapter_config.json"):
             base = adapter.get("base_model_name_or_path")
-            raise ArchzooError(f"{self.name} is an adapter for {base}; merge it into that model")
-        raise ArchzooError(f"{self.folder} has no config.json")
+            raise ArchzooError(f"{self.name} is an adapter for {base}; name that model instead")
+        if self.weights_file is not None and not self.weights_file.endswith(".json"):
+            self.readers.of(self.weights_file)
+        if self._self_contained():
+            self.layout()  # it says why none of them was taken
+        raise ArchzooError(f"{self.name} has no config.json{self._hint('config.json')}")
 
-    def _download(self, name: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
-
-        assert self._hub is not None
+    def layout(self) -> Layout:
         try:
-            return Path(hf_hub_download(self.name, name, **self._hub))
-        except errors.LocalEntryNotFoundError as error:
-            if name == "config.json":
-                raise self._hub_error(error) from error
-            return None
-        except errors.EntryNotFoundError:
-            return None
-        except Exception as error:
-            raise self._hub_error(error) from error
+            return choose(self.names(), self.weights_file, self.readers, self.name)
+        except ArchzooError as error:
+            raise ArchzooError(f"{error}{self._hub_note()}") from None
 
-    def _hub_error(self, error: BaseException) -> ArchzooError:
-        from huggingface_hub import errors
+    def _self_contained(self) -> list[str]:
+        """The weights files that hold a config of their own."""
+        names = candidates(self.names(), self.readers)
+        return [name for name in names if self.readers.holds_files(name)]
 
-        if isinstance(error, errors.GatedRepoError):
-            reason = "it is gated; accept its terms on huggingface.co and pass a token"
-        elif isinstance(error, errors.RevisionNotFoundError):
-            reason = "it has no such revision"
-        elif isinstance(error, errors.RepositoryNotFoundError):
-            reason = "there is no such model, or it is private and needs a token"
-        elif isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-            return self._hub_error(error.__cause__)
+    @cached_property
+    def _inside(self) -> Mapping[str, str]:
+        """The files that the weights file holds. They win over any that lie beside it."""
+        if self.weights_file is None and not self._self_contained():
+            return {}
+        try:
+            first = self.layout().files[0]
+        except ArchzooError:
+            return {}
+        if not self.readers.holds_files(first):
+            return {}
+        files, path = self.readers.of(first).files, self.find_all(self.layout().files)[0]
+        assert files is not None
+        with reading(path):
+            return dict(files(path, self.options))
+
+    @property
+    def _looks_beside(self) -> bool:
+        """A file that brings its own tokenizer needs nothing from whatever folder it is in."""
+        return "tokenizer.json" not in self._inside
+
+    def _has(self, name: str) -> bool:
+        if self.hub is None:
+            return self.find(name) is not None
+        return str(self._subfolder / name) in self.hub.names
+
+    def _hint(self, name: str) -> str:
+        """Where a missing file seems to have gone."""
+        if self.hub is None:
+            deeper = (*self.folder.glob("*/config.json"), *self.folder.glob("*/*/config.json"))
+            paths = [path.relative_to(self.folder).as_posix() for path in deeper]
         else:
-            first_line = str(error).strip().partition("\n")[0]
-            reason = f"{type(error).__name__}: {first_line}"
-        return ArchzooError(
-            f"{self.name} is not a local folder, and the Hub did not give it: {reason}"
-        )
+            paths = [path for path in self.hub.names if path.endswith("/config.json")]
+        if name == "config.json" and paths:
+            folders = sorted(path.rpartition("/")[0] for path in paths)
+            return f"; pass one of its subfolders: {some(folders)}"
+        stem = name.rpartition(".")[0].lower()
+        alike = [other for other in self.names() if other != name and stem in other.lower()]
+        alike = [other for other in alike if not other.endswith(("_config.json", INDEX))]
+        if close := get_close_matches(name, alike, 1):
+            return f"; it has {close[0]}, which may be unfinished or misnamed"
+        return self._hub_note()
+
+    def _hub_note(self) -> str:
+        trouble = self.hub and self.hub.trouble
+        return f"; only the cache was searched, because of the Hub: {trouble}" if trouble else ""

@@ -1,103 +1,82 @@
-"""The tensors of one set of safetensors files."""
+"""The tensors of one set of weights files."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
 
-import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
-
+from archzoo.checkpoint import layout
+from archzoo.checkpoint.bindings import Ways
+from archzoo.checkpoint.json_files import parse_object, read_text
+from archzoo.checkpoint.ranks import join
+from archzoo.checkpoint.readers import reading
 from archzoo.checkpoint.source import Source
-from archzoo.errors import ArchzooError, some
+from archzoo.errors import ArchzooError, some, warn
+from archzoo.registry.reader import StoredTensor
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-_FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+__all__ = ["StoredTensor", "open_tensors"]
 
-
-class StoredTensor(NamedTuple):
-    """A tensor's header; `read` fetches its data."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype_name: str
-    file: Any
-
-    @property
-    def dtype(self) -> torch.dtype | None:
-        """None unless it is an ordinary float, which can be cast without losing a scale."""
-        return _FLOATS.get(self.dtype_name)
-
-    def read(self) -> Tensor:
-        tensor: Tensor = self.file.get_tensor(self.name)
-        return tensor
+Tensors = dict[str, StoredTensor]
 
 
 @contextmanager
-def open_tensors(source: Source) -> Iterator[dict[str, StoredTensor]]:
-    """Every stored tensor by name. As in transformers, a single file wins over an index."""
-    with ExitStack() as stack:
-        tensors = {}
-        for path, listed in _files(source).items():
-            file = stack.enter_context(_open(path))
-            held = file.keys()
-            if lacking := set(listed or ()) - set(held):
-                raise ArchzooError(
-                    f"{INDEX} puts {some(sorted(lacking))} in {path}, which lacks it"
-                )
-            for name in held:
-                # The index decides between copies; what it omits must still be accounted for.
-                if name not in tensors or name in (listed or ()):
-                    header = file.get_slice(name)
-                    shape = tuple(header.get_shape())
-                    tensors[name] = StoredTensor(name, shape, header.get_dtype(), file)
-        yield tensors
-
-
-def _files(source: Source) -> dict[Path, set[str] | None]:
-    """Each file, with the names that the index puts in it."""
-    named = source.weights_file
-    if named is not None and not named.endswith(".json"):
-        return {source.folder / named: None}
-    if named is None and (single := source.find(SINGLE)):
-        return {single: None}
-    index = source.json(named or INDEX)
-    if index is None:
-        others = sorted(
-            path.name
-            for path in source.folder.iterdir()
-            if path.suffix in (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+def open_tensors(source: Source, rules: Sequence[Ways] = ()) -> Iterator[Tensors]:
+    """Every stored tensor by name. `rules` say how to join those that are split by rank."""
+    kind, files = source.layout()
+    places: dict[str, str] = {}
+    if kind == "index":
+        places = _index(source.find_all(files)[0])
+        files = list(dict.fromkeys(places.values()))
+    held = dict(zip(files, (_open(source, path) for path in source.find_all(files)), strict=True))
+    others = set(layout.candidates(source.names(), source.readers)) - set(files)
+    if others and source.hub is None and source.weights_file is None:
+        warn(
+            f"{source.name} has more than one set of weights; reading {some(files, 2)} and leaving "
+            f"{some(sorted(others), 3)} (name a file or an index to choose)"
         )
-        found = f"; it has {some(others)}" if others else ""
-        raise ArchzooError(f"{source.name} has neither {SINGLE} nor {INDEX}{found}")
-    places = index.get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
-        raise ArchzooError(f"{INDEX} needs a weight_map from tensor names to file names")
-    listed: dict[str, set[str]] = {}
-    for name, file in places.items():
-        listed.setdefault(file, set()).add(name)
-    files: dict[Path, set[str] | None] = {}
-    for file, names in listed.items():
-        place = PurePosixPath(file.replace("\\", "/"))
+    if kind != "ranks":
+        yield _merge(held, places)
+        return
+    ranks: dict[int | None, dict[str, Tensors]] = {None: {}}
+    for file, tensors in held.items():
+        ranks.setdefault(layout.rank(file), {})[file] = tensors
+    common = _merge(ranks.pop(None), {})
+    yield join([common | _merge(ranks[rank], {}) for rank in range(len(ranks))] or [common], rules)
+
+
+def _index(path: Path) -> dict[str, str]:
+    """The file of each tensor."""
+    places = parse_object(read_text(path), path).get("weight_map")
+    listed = list(places.values()) if isinstance(places, dict) else []
+    if not isinstance(places, dict) or {type(file) for file in listed} != {str}:
+        raise ArchzooError(f"{path} needs a weight_map from tensor names to file names")
+    files = {file: PurePosixPath(file.replace("\\", "/")) for file in set(listed)}
+    for file, place in files.items():
         if place.is_absolute() or ".." in place.parts or ":" in file:
-            raise ArchzooError(f"{INDEX} names {file!r}, which is outside the checkpoint")
-        path = source.find(str(place))
-        if path is None:
-            raise ArchzooError(f"{INDEX} names {file}, which is missing from {source.name}")
-        files[path] = names
-    return files
+            raise ArchzooError(f"{path} names {file!r:.200}, which is outside the checkpoint")
+    names = {file: str(place) for file, place in files.items()}
+    return {name: names[file] for name, file in places.items()}
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except SafetensorError as error:
-        with path.open("rb") as file:
-            pointer = file.read(64).startswith(b"version https://git-lfs")
-        if pointer:
-            raise ArchzooError(f"{path} is a Git LFS pointer; run `git lfs pull`") from None
-        raise ArchzooError(f"{path} is cut short or is not a safetensors file: {error}") from None
-    except OSError as error:
-        raise ArchzooError(f"cannot read {path}: {error}") from None
+def _open(source: Source, path: Path) -> Tensors:
+    reader, tensors = source.readers.of(path.name), {}
+    with reading(path):
+        for tensor in reader.tensors(path, source.options):
+            if tensor.name in tensors:
+                raise ArchzooError(f"{path} holds {tensor.name} twice")
+            tensors[tensor.name] = tensor._replace(shape=tuple(tensor.shape))
+    return tensors
+
+
+def _merge(held: dict[str, Tensors], places: dict[str, str]) -> Tensors:
+    """The index decides between copies; what it omits must still be accounted for."""
+    for name, file in places.items():
+        if name not in held[file]:
+            raise ArchzooError(f"the index puts {name:.200} in {file}, which lacks it")
+    homes = dict(places)
+    for file, tensors in held.items():
+        for name in tensors:
+            if homes.setdefault(name, file) != file and name not in places:
+                raise ArchzooError(
+                    f"{name} is in both {homes[name]} and {file}, and no index says which to use"
+                )
+    return {name: held[file][name] for name, file in homes.items()}

@@ -9,6 +9,7 @@ from typing import Any
 
 from archzoo.checkpoint.source import Source
 from archzoo.errors import ArchzooError
+from archzoo.model.tokenizer_files import SETTINGS, staged
 
 FILES = ("*.model", "*.tiktoken", "vocab.*", "merges.txt")
 
@@ -33,7 +34,9 @@ def open_other(source: Source, config: Mapping[str, Any], trust_remote_code: boo
 
     try:
         if code is None:
-            return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+            with staged(source, ["config.json", *FILES]) as folder:
+                return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        source.fetch([*SETTINGS, "chat_template.jinja", "*.py"])
         own = get_class_from_dynamic_module(code, source.folder)
         tokenizer = _modernised(own).from_pretrained(source.folder)
         tokenizer(["a"])  # code written for transformers 4 may fail only when it is used

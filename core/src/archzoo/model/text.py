@@ -8,8 +8,8 @@ from typing import Any
 from archzoo.checkpoint.source import Source
 from archzoo.errors import ArchzooError
 from archzoo.model.other_tokenizers import FILES, open_other
+from archzoo.model.tokenizer_files import staged
 
-_SIDE_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -22,6 +22,8 @@ class Text:
         self._trust_remote_code = trust_remote_code
         self._generation = source.json("generation_config.json") or {}
         self._stated_ends = _end_ids(config, "config.json")
+        if isinstance(section := config.get("text_config"), Mapping):
+            self._stated_ends |= _end_ids(section, "config.json")
         self._stated_ends |= _end_ids(self._generation, "generation_config.json")
         self._lock = threading.Lock()
         self._absence = f"{source.name} has no tokenizer"
@@ -30,22 +32,21 @@ class Text:
     def tokenizer(self) -> Any:
         """A transformers tokenizer, or None. A tokenizer.json is taken exactly as it stands."""
         source = self._source
-        has_settings = source.json("tokenizer_config.json") is not None
-        if source.find("tokenizer.json"):
+        if source.matching(["tokenizer.json"]):
             from transformers import PreTrainedTokenizerFast
 
-            for name in _SIDE_FILES:
-                source.find(name)
-            try:
-                return PreTrainedTokenizerFast.from_pretrained(source.folder)
-            except Exception as error:
-                raise ArchzooError(
-                    f"cannot read the tokenizer of {source.name}: {error!r}"
-                ) from error
-        if has_settings:
-            source.fetch([*_SIDE_FILES, *FILES, *["*.py"] * self._trust_remote_code])
-        elif not any(any(source.folder.glob(name)) for name in FILES):
+            with staged(source, ["tokenizer.json"]) as folder:
+                try:
+                    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+                except Exception as error:
+                    raise ArchzooError(
+                        f"cannot read the tokenizer of {source.name}: {error!r}"
+                    ) from error
+            tokenizer.name_or_path = source.name
+            return tokenizer
+        if source.json("tokenizer_config.json") is None and not source.matching(FILES):
             return None
+        source.fetch(FILES)
         try:
             tokenizer = open_other(source, self._config, self._trust_remote_code)
         except ArchzooError as error:

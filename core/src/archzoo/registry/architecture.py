@@ -7,6 +7,7 @@ from typing import Any
 from archzoo.errors import ArchzooError
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.registry.config import Config
+from archzoo.registry.limits import check_limits
 from archzoo.registry.weight_map import WeightMap
 
 API_VERSION = 1
@@ -62,6 +63,7 @@ class Architecture:
         """The model's structure, with no memory for weights."""
         construct: Callable[..., CausalLM] = self.entry_class
         try:
+            check_limits(dict(config))
             return construct(config)
         except (ArchzooError, ArithmeticError) as error:
             raise ArchzooError(f"config.json does not fit {self.names[0]}: {error}") from error

@@ -10,8 +10,10 @@ import pluggy
 from archzoo.errors import ArchzooError
 from archzoo.registry.architecture import Architecture
 from archzoo.registry.catalog import Catalog
+from archzoo.registry.reader import Reader
 
 PROJECT = "archzoo"
+_CORE = "archzoo-core"
 hookimpl = pluggy.HookimplMarker(PROJECT)
 _hookspec = pluggy.HookspecMarker(PROJECT)
 
@@ -21,6 +23,13 @@ class _Hooks:
     def archzoo_architectures(self) -> list[Architecture]:  # type: ignore[empty-body]
         """The architectures that this plugin provides."""
 
+    @_hookspec
+    def archzoo_readers(self) -> list[Reader]:  # type: ignore[empty-body]
+        """The formats of weights file that this plugin reads."""
+
+
+_KINDS = {"archzoo_architectures": Architecture, "archzoo_readers": Reader}
+
 
 class _Plugins:
     """The plugins of this process. It holds classes and maps, never a model."""
@@ -29,7 +38,7 @@ class _Plugins:
         self.lock = threading.RLock()
         self.manager = pluggy.PluginManager(PROJECT)
         self.manager.add_hookspecs(_Hooks)
-        self.provided: dict[str, list[Architecture]] = {}
+        self.provided: dict[str, list[Architecture | Reader]] = {}
         self.failures: dict[str, BaseException] = {}
         self.discovered = False
 
@@ -61,16 +70,18 @@ class _Plugins:
         try:
             self.manager.register(plugin, name)
             self.manager.check_pending()
-            answers = self.manager.subset_hook_caller("archzoo_architectures", others)()
-            if len(answers) != 1 or not isinstance(answers[0], list | tuple):
+            calls = {hook: self.manager.subset_hook_caller(hook, others) for hook in _KINDS}
+            answers = [(hook, items) for hook, call in calls.items() for items in call()]
+            if not answers or not all(isinstance(items, list | tuple) for _, items in answers):
                 raise ArchzooError(
                     "it needs a function archzoo_architectures(), marked with @archzoo.hookimpl, "
-                    "that returns a list of Architecture"
+                    "that returns a list of Architecture, or archzoo_readers() for a list of Reader"
                 )
-            for item in answers[0]:
-                if not isinstance(item, Architecture):
-                    raise ArchzooError(f"archzoo_architectures() listed {item!r}")
-            self.provided[name] = [replace(item, plugin=name) for item in answers[0]]
+            listed = [(hook, item) for hook, items in answers for item in items]
+            for hook, item in listed:
+                if not isinstance(item, _KINDS[hook]):
+                    raise ArchzooError(f"{hook}() listed {item!r}")
+            self.provided[name] = [replace(item, plugin=name) for _, item in listed]
         except BaseException:
             self.remove(name)
             raise
@@ -89,23 +100,39 @@ def architectures() -> Catalog:
     with _plugins.lock:
         _plugins.discover()
         found = [item for items in _plugins.provided.values() for item in items]
-        return Catalog(found, dict(_plugins.failures))
+        return Catalog([a for a in found if isinstance(a, Architecture)], dict(_plugins.failures))
+
+
+def readers(core: object) -> list[Reader]:
+    """Every reader there is. `core` is the plugin that holds core's own, which come first."""
+    with _plugins.lock:
+        _plugins.discover()
+        if _CORE not in _plugins.provided:
+            _plugins.add(core, _CORE)
+        provided = {_CORE: [], **_plugins.provided}
+        return [item for items in provided.values() for item in items if isinstance(item, Reader)]
 
 
 def register(plugin: object, name: str = "script") -> None:
     """Add a plugin without installing it, in place of any of the same name.
 
-    `plugin` is a module with the `archzoo_architectures` hook, an `Architecture`, or a list of
-    them. Architectures registered under one name add up; one with the same class name is replaced.
+    `plugin` is a module with hooks, an `Architecture`, a `Reader`, or a list of those two. What is
+    registered under one name adds up; one with the same class name or suffixes is replaced.
     """
     with _plugins.lock:
         _plugins.discover()
         before, old = _plugins.provided.get(name, []), _plugins.manager.get_plugin(name)
-        if isinstance(plugin, Architecture | list | tuple):
-            new = [plugin] if isinstance(plugin, Architecture) else list(plugin)
-            names = {item.names[0] for item in new if isinstance(item, Architecture)}
-            items = [item for item in before if item.names[0] not in names] + new
-            plugin = _Holder(archzoo_architectures=hookimpl(lambda: items))
+        if isinstance(plugin, Architecture | Reader | list | tuple):
+            new = list(plugin) if isinstance(plugin, list | tuple) else [plugin]
+            items = {_identity(item): item for item in (*before, *new)}.values()
+            plugin = _Holder(
+                archzoo_architectures=hookimpl(
+                    lambda: [item for item in items if not isinstance(item, Reader)]
+                ),
+                archzoo_readers=hookimpl(
+                    lambda: [item for item in items if isinstance(item, Reader)]
+                ),
+            )
         _plugins.remove(name)
         try:
             _plugins.add(plugin, name)
@@ -125,8 +152,14 @@ def unregister(name: str = "script") -> None:
         _plugins.remove(name)
 
 
+def _identity(item: object) -> object:
+    if isinstance(item, Architecture):
+        return item.names[0]
+    return tuple(item.suffixes) if isinstance(item, Reader) else id(item)
+
+
 class _Holder(SimpleNamespace):
-    """A plugin made of one function. Pluggy needs it to be hashable."""
+    """A plugin made of bare functions. Pluggy needs it to be hashable."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__

@@ -1,9 +1,9 @@
 """Where a checkpoint keeps each of a model's weights."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -73,13 +73,13 @@ class WeightMap:
         block: Mapping[str, Sources],
         ignore: Sequence[str] = (),
     ) -> None:
-        self._places = [blocks] if isinstance(blocks, str) else list(blocks)
+        self._places = _listed(blocks, str, "blocks")
         if not self._places or not all("{i}" in place for place in self._places):
             raise ArchzooError(f"weight map: blocks={blocks!r} needs {{i}} for the block's number")
         self.model = dict(model)
         self.blocks = self._places[0]
         self.block = dict(block)
-        self.ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+        self.ignore = tuple(_listed(ignore, str, "ignore"))
         self._model_rules = [_rule(ours, theirs) for ours, theirs in self.model.items()]
         self._block_rules = [_rule(ours, theirs) for ours, theirs in self.block.items()]
 
@@ -90,6 +90,14 @@ class WeightMap:
                 ways = range(max(len(rule), len(self._places)))
                 pairs = [(_nth(self._places, n), _nth(rule, n)) for n in ways]
                 yield [[_in_block(entry, place, i) for entry in way] for place, way in pairs]
+
+
+def _listed(given: object, kind: Any, what: str) -> list[Any]:
+    """One value or a list of them, as a list."""
+    items = [given] if isinstance(given, kind) or not isinstance(given, Iterable) else list(given)
+    if not all(isinstance(item, kind) for item in items):
+        raise ArchzooError(f"weight map: {what} takes a name or a list of names, not {given!r}")
+    return items
 
 
 def _nth(alternatives: Sequence[T], n: int) -> T:
@@ -104,8 +112,10 @@ def _in_block(entry: Entry, place: str, i: int) -> Entry:
 
 
 def _rule(ours: str, theirs: Sources) -> Rule:
+    if not isinstance(ours, str):
+        raise ArchzooError(f"weight map: {ours!r} is not a module's name")
     modules, words = _expand(ours)
-    sources = [theirs] if isinstance(theirs, str | Stored) else list(theirs)
+    sources = _listed(theirs, Source, f"the entry for {ours!r}")
     if not sources or any(brace in name for name in modules for brace in "{}"):
         raise ArchzooError(f"weight map: cannot read the entry for {ours!r}")
     rule = []

@@ -1,0 +1,109 @@
+"""Which of a folder's files hold the weights. This goes by their names alone."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Literal, NamedTuple
+
+from archzoo.checkpoint.readers import Readers
+from archzoo.errors import ArchzooError, some
+
+INDEX = ".index.json"
+_USUAL = ("model", "pytorch_model")
+_SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\..+)")
+_RANK = re.compile(r"-TP-(\d{1,4}|common)\.|-(0\d\d)\.bin$|^consolidated\.(\d\d)\.")
+_UNMERGED = {
+    r"zero_pp_rank_|mp_rank_\d": "DeepSpeed's or Megatron's; merge them (as with zero_to_fp32.py)",
+    r"\.distcp$|_fsdp_\d|_rank_?\d": "FSDP's; merge them (as with `accelerate merge-weights`)",
+    r"-rank-\d+-part-\d": "a serving engine's saved state; use the checkpoint that it came from",
+}
+_NOT_WEIGHTS = re.compile(
+    r"\.|training_args|optimizer|scheduler|scaler|rng_state|random_states|sampler|adapter_|mmproj"
+)
+
+
+class Layout(NamedTuple):
+    kind: Literal["files", "index", "ranks"]
+    files: list[str]
+
+
+def choose(names: Collection[str], named: str | None, readers: Readers, where: str) -> Layout:
+    """The file that the user named, or else the first in transformers' order, or the only set."""
+    if named is not None:
+        if named.endswith(INDEX):
+            return Layout("index", [named])
+        return _whole(next(s for s in _sets({*names, named}) if named in s.files), where)
+    for suffix in readers.suffixes:
+        for stem in _USUAL:
+            if stem + suffix in names:
+                return Layout("files", [stem + suffix])
+            if stem + suffix + INDEX in names:
+                return Layout("index", [stem + suffix + INDEX])
+    sets = list(_sets(candidates(names, readers)))
+    sets = [found for found in sets if _stem(found.files[0]) in _USUAL] or sets
+    if len(sets) == 1:
+        return _whole(sets[0], where)
+    if sets:
+        raise ArchzooError(
+            f"{where} has {len(sets)} sets of weights ({some(s.files[0] for s in sets)}); "
+            f"name one, as in {where.rstrip('/')}/{sets[0].files[0]}"
+        )
+    for pattern, remedy in _UNMERGED.items():
+        if parts := sorted(name for name in names if re.search(pattern, name)):
+            raise ArchzooError(f"{where} holds shards ({some(parts, 2)}) that are {remedy}")
+    raise ArchzooError(
+        f"{where} has no model.safetensors or other weights; it has {some(sorted(names), 12)}, "
+        f"and {readers.installed()}"
+    )
+
+
+def candidates(names: Collection[str], readers: Readers) -> list[str]:
+    """The files that could be a model's weights."""
+    return sorted(
+        name
+        for name in names
+        if readers.suffix(name)
+        and not _NOT_WEIGHTS.match(name)
+        and not any(re.search(pattern, name) for pattern in _UNMERGED)
+    )
+
+
+def rank(name: str) -> int | None:
+    """The tensor-parallel rank that a file of a set split by rank is for; None means all."""
+    found = _RANK.search(name)
+    assert found is not None and found.lastindex is not None
+    return None if found[found.lastindex] == "common" else int(found[found.lastindex])
+
+
+def _stem(name: str) -> str:
+    shard = _SHARD.fullmatch(name)
+    return shard[1] if shard else name
+
+
+def _sets(names: Collection[str]) -> Iterator[Layout]:
+    sets: dict[object, Layout] = {}
+    for name in sorted(names):
+        if _RANK.search(name):
+            sets.setdefault(("ranks", name.rpartition(".")[2]), Layout("ranks", [])).files.append(
+                name
+            )
+        else:
+            shard = _SHARD.fullmatch(name)
+            key = shard.group(1, 3, 4) if shard else name
+            sets.setdefault(key, Layout("files", [])).files.append(name)
+    yield from sets.values()
+
+
+def _whole(found: Layout, where: str) -> Layout:
+    if found.kind == "ranks":
+        ranks = {rank(name) for name in found.files} - {None}
+        if len(found.files) == 1:
+            return Layout("files", found.files)
+        if absent := set(range(len(ranks))) - ranks:
+            raise ArchzooError(f"{where} lacks the files of rank {min(absent)}")
+    elif shard := _SHARD.fullmatch(found.files[0]):
+        stem, number, count, suffix = shard.groups()
+        first = min(int(number), 1)  # a few tools count from 0
+        for n in range(first, first + int(count)):
+            if (name := f"{stem}-{n:0{len(number)}}-of-{count}{suffix}") not in found.files:
+                raise ArchzooError(f"{name} is missing from {where}; fetch it again")
+    return found
