@@ -46,7 +46,7 @@ class Slot:
         return whole[self.rows] if self.stack is None else whole[:, self.rows]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Binding:
     """One stored tensor and the slots that it holds: all of each, or one expert's share."""
 

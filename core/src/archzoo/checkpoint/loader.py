@@ -1,7 +1,8 @@
 """Streaming weights into a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 
 import torch
 from rich.console import Console
@@ -11,14 +12,18 @@ from torch import Tensor
 from archzoo.checkpoint.bindings import Binding, Slot, plain_memory
 from archzoo.checkpoint.matching import TIED, Match
 from archzoo.checkpoint.memory import allocate
-from archzoo.checkpoint.packing import quantised_layouts
-from archzoo.errors import warn
+from archzoo.checkpoint.packing import quantised_layouts, stored_layouts
+from archzoo.errors import ArchzooError, warn
 from archzoo.kernels.specs import Packed
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.linear import Linear
 from archzoo.layers.module import parameter
 from archzoo.layers.norm import Norm
+from archzoo.quant.matrix import Affine, Quantised
 from archzoo.quant.quantiser import Quantiser
+from archzoo.quant.stored import Held
+
+_UPLOADED_WHOLE = 1 << 30
 
 
 def load_weights(
@@ -32,7 +37,10 @@ def load_weights(
     """Fill the model one tensor at a time, with a progress bar if stderr is a terminal."""
     if model.head.tied:
         matches = _settle_tie(model, matches)
-    allocate(model, device, dtype, transposed, quantised_layouts(model, quantiser, dtype))
+    if quantiser and any(isinstance(tensor, Quantised) for _, tensor in matches):
+        raise ArchzooError("this checkpoint is quantised already; load it without quantize")
+    layouts = quantised_layouts(model, quantiser, dtype) | stored_layouts(matches, dtype)
+    allocate(model, device, dtype, transposed, layouts)
     console = Console(stderr=True)
     columns = TextColumn("Loading weights"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
     sizes = [torch.Size(tensor.shape).numel() * dtype.itemsize for _, tensor in matches]
@@ -40,10 +48,7 @@ def load_weights(
     with Progress(*columns, console=console, transient=True, disable=quiet) as progress:
         task = progress.add_task("", total=sum(sizes))
         for (binding, tensor), size in zip(matches, sizes, strict=True):
-            values = binding.upright(tensor.read())
-            binding.spread(values, plain_memory)
-            if quantiser and any(isinstance(slot.weight, Packed) for slot in binding.slots):
-                _fill_packed(binding, quantiser.pack(values, device, dtype))
+            _fill(binding, tensor, device, dtype, quantiser)
             progress.advance(task, size)
 
 
@@ -68,10 +73,29 @@ def randomize(
             quantiser.pack(values, device, dtype, out=module.weight)
 
 
-def _fill_packed(binding: Binding, packed: Packed) -> None:
+def _fill(
+    binding: Binding,
+    tensor: Held,
+    device: torch.device,
+    dtype: torch.dtype,
+    quantiser: Quantiser | None,
+) -> None:
+    packs = [isinstance(slot.weight, Packed) for slot in binding.slots]
+    if quantiser or not all(packs):
+        # Only what is small beside the model may lie on the device twice.
+        direct = isinstance(tensor, Quantised) or prod(tensor.shape) <= _UPLOADED_WHOLE
+        values = binding.upright(tensor.read(device if direct else None))
+        binding.spread(values, plain_memory)
+        if quantiser and any(packs):
+            _fill_packed(binding, quantiser.pack(values, device, dtype), lambda part: part)
+    if isinstance(tensor, Affine) and any(packs):
+        _fill_packed(binding, tensor.packed(device), binding.upright)
+
+
+def _fill_packed(binding: Binding, packed: Packed, upright: Callable[[Tensor], Tensor]) -> None:
     for field in "codes", "scales", "zeros":
         if (tensor := getattr(packed, field)) is not None:
-            binding.spread(tensor, partial(_packed_memory, field))
+            binding.spread(upright(tensor), partial(_packed_memory, field))
 
 
 def _packed_memory(field: str, slot: Slot) -> Tensor | None:
@@ -86,7 +110,8 @@ def _settle_tie(model: CausalLM, matches: Sequence[Match]) -> Sequence[Match]:
     (_, first), (_, second) = pair
     if torch.equal(first.read(), second.read()):
         return [match for match in matches if match is not pair[1]]
-    warn(f"the config ties {first.name} and {second.name}, but they differ; keeping both")
+    if isinstance(first, Quantised) == isinstance(second, Quantised):
+        warn(f"the config ties {first.name} and {second.name}, but they differ; keeping both")
     model.head.tied = False
     model.head.weight = parameter(*model.head.weight.shape)
     return matches

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from archzoo.checkpoint.bindings import Binding, Ways
 from archzoo.checkpoint.names import settle_names
-from archzoo.checkpoint.tensors import StoredTensor
 from archzoo.errors import ArchzooError, some, warn
+from archzoo.quant.cache_scales import is_cache_scale
+from archzoo.quant.matrix import Quantised
+from archzoo.quant.stored import Held
 
 _BUFFERS = (
     "rotary_emb.inv_freq",
@@ -21,11 +24,11 @@ _BUFFERS = (
 _VISION = re.compile(r"(model\.)?(vision_tower|vision_model|multi_modal_projector|projector)[._]")
 TIED = ("embed.weight", "head.weight")
 
-Match = tuple[Binding, StoredTensor]
+Match = tuple[Binding, Held]
 
 
 def match(
-    rules: Sequence[Ways], tensors: Mapping[str, StoredTensor], ignore: Sequence[str], tied: bool
+    rules: Sequence[Ways], tensors: Mapping[str, Held], ignore: Sequence[str], tied: bool
 ) -> list[Match]:
     """Pair each binding with its tensor. With `tied`, one of embedding and head may be absent."""
     held = settle_names({b.name for ways in rules for way in ways for b in way}, tensors)
@@ -34,7 +37,7 @@ def match(
         for ways in rules
         for binding in max(ways, key=lambda way: sum(b.name in held for b in way) / len(way))
     ]
-    matches = [(binding, held[binding.name]) for binding in chosen if binding.name in held]
+    matches = [_paired(binding, held[binding.name]) for binding in chosen if binding.name in held]
     spare = TIED if tied and any(b.slots[0].name in TIED for b, _ in matches) else ()
     missing = [b.name for b in chosen if b.name not in held and b.slots[0].name not in spare]
     used = {binding.name for binding in chosen}
@@ -42,20 +45,22 @@ def match(
         name
         for name in held
         if name not in used
-        and not name.endswith(_BUFFERS)
-        and not any(fnmatchcase(n, pattern) for n in (name, held[name].name) for pattern in ignore)
+        and not is_spare(name, held[name].name, ignore)
+        and not is_cache_scale(name)
+        and not is_spare_bias(name, held)
     ]
     stray = [held[name].name for name in unused if not _VISION.match(name)]
     cast = [f"{t.name} ({t.dtype_name})" for _, t in matches if t.dtype is None]
     misshapen = [
         f"{tensor.name} is {list(tensor.shape)} but should be {list(binding.shape())}"
+        + " (as ZeRO-3 saves what was not gathered; see zero_to_fp32.py)" * (0 in tensor.shape)
         for binding, tensor in matches
         if tensor.shape != binding.shape()
     ]
     findings = {
         "missing tensors": missing,
         "tensors that nothing uses": stray,
-        "quantised tensors, which are not supported": cast,
+        "quantised tensors that no quantization_config and scale explain": cast,
         "shapes that differ from config.json's": misshapen,
     }
     if problems := [f"{what}: {some(names)}" for what, names in findings.items() if names]:
@@ -63,3 +68,26 @@ def match(
     if unused:
         warn(f"loading the language model alone, without {len(unused)} vision tensors")
     return matches
+
+
+def _paired(binding: Binding, tensor: Held) -> Match:
+    """A quantised weight is read [out, in] where it can be, however the module is stored."""
+    stored = binding.stored
+    if isinstance(tensor, Quantised) and stored.transposed and not stored.flat:
+        turned = tensor.turned()
+        if turned is not None:
+            return replace(binding, stored=replace(stored, transposed=False)), turned
+    return binding, tensor
+
+
+def is_spare_bias(name: str, held: Mapping[str, Held]) -> bool:
+    """Some quantisers give every layer a bias. One of zeros changes nothing."""
+    weight = held.get(name.removesuffix("bias") + "weight")
+    return isinstance(weight, Quantised) and not held[name].read().float().any()
+
+
+def is_spare(name: str, as_stored: str, ignore: Sequence[str]) -> bool:
+    """Whether a tensor is a buffer, or one that the weight map leaves unread."""
+    return name.endswith(_BUFFERS) or any(
+        fnmatchcase(n, pattern) for n in (name, as_stored) for pattern in ignore
+    )

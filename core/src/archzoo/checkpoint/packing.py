@@ -1,15 +1,21 @@
 """Deciding which weights stay packed."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from archzoo.checkpoint.bindings import Binding
+from archzoo.checkpoint.matching import Match
 from archzoo.errors import some, warn
 from archzoo.layers.causal_lm import CausalLM
-from archzoo.layers.embedding import Head
+from archzoo.layers.embedding import Embedding, Head
 from archzoo.layers.experts import Router
 from archzoo.layers.linear import Linear
-from archzoo.quant.layout import Layout
+from archzoo.quant.layout import Layout, common
+from archzoo.quant.matrix import Affine, Quantised
 from archzoo.quant.quantiser import Quantiser
+from archzoo.quant.stored import Held
 
 
 def quantised_layouts(
@@ -32,6 +38,40 @@ def quantised_layouts(
             f"unquantised and take {size_of(sum(left.values()))}; a smaller group may fit"
         )
     return layouts
+
+
+def stored_layouts(matches: Sequence[Match], dtype: torch.dtype) -> dict[Tensor, Layout]:
+    """For a quantised checkpoint: each weight whose stored parts fit one layout."""
+    parts: dict[Tensor, list[Layout | None]] = {}
+    names: dict[Tensor, str] = {}
+    for binding, tensor in matches:
+        for slot in binding.slots:
+            parameter = slot.module.get_parameter(slot.attribute)
+            parts.setdefault(parameter, []).append(_layout(binding, tensor))
+            if isinstance(tensor, Quantised):
+                names.setdefault(parameter, tensor.name)
+    layouts = {}
+    for parameter in names:
+        own = [layout for layout in parts[parameter] if layout is not None]
+        layout = common(own) if len(own) == len(parts[parameter]) else None
+        if layout is not None and (layout.order is None or parameter.ndim == 2):
+            layouts[parameter] = layout
+    if left := [parameter for parameter in names if parameter not in layouts]:
+        size = size_of(sum(parameter.numel() for parameter in left) * dtype.itemsize)
+        warn(
+            f"no kernel reads {some((names[parameter] for parameter in left), 3)} as stored, so "
+            f"they are dequantised and take {size} in {str(dtype).removeprefix('torch.')}"
+        )
+    return layouts
+
+
+def _layout(binding: Binding, tensor: Held) -> Layout | None:
+    as_stored = binding.stored.transform is None and not binding.transposed
+    readers = all(
+        slot.attribute == "weight" and isinstance(slot.module, Linear | Embedding)
+        for slot in binding.slots
+    )
+    return tensor.layout if isinstance(tensor, Affine) and as_stored and readers else None
 
 
 def size_of(nbytes: int) -> str:

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch, Layout, Shape
-from archzoo.kernels.specs import Act, Add, Heads, LayerCache, Norm, QKPrep, Routing
+from archzoo.kernels.specs import Act, Add, Heads, LayerCache, Norm, QKPrep, Routing, Weight
 
 T = TypeVar("T")
 _FREE = ("empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "lift_fresh")
@@ -81,7 +81,7 @@ class Recorder(Backend):
         return Watch()  # type: ignore[no-untyped-call]
 
     def embed(
-        self, ids: Tensor, table: Tensor, scale: float, dtype: torch.dtype | None = None
+        self, ids: Tensor, table: Weight, scale: float, dtype: torch.dtype | None = None
     ) -> Tensor:
         with self._launch(table):
             return super().embed(ids, table, scale)
@@ -89,7 +89,7 @@ class Recorder(Backend):
     def linear(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         norm: Norm | None = None,
         act: Act | None = None,
@@ -98,7 +98,7 @@ class Recorder(Backend):
         with self._launch(norm and norm.weight, weight, act and act.function, owner=weight):
             return super().linear(x, weight, bias, norm, act, fp32)
 
-    def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, add: Add | None) -> Tensor:
+    def project(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
         with self._launch(weight, _describe(add)):
             return super().project(x, weight, bias, add)
 
@@ -136,8 +136,8 @@ class Recorder(Backend):
         self,
         x: Tensor,
         norm: Norm | None,
-        gate_up: Tensor,
-        down: Tensor,
+        gate_up: Weight,
+        down: Weight,
         act: Act,
         routing: Routing,
         add: Add | None,
@@ -151,13 +151,15 @@ class Recorder(Backend):
             return run()
 
     @contextmanager
-    def _launch(self, *steps: Tensor | str | None, owner: Tensor | None = None) -> Iterator[None]:
+    def _launch(self, *steps: Weight | str | None, owner: Weight | None = None) -> Iterator[None]:
         """Record one launch. A weight stands for its module, and the first one names the block."""
         unknown = Owner(self.block, "weights")
         weights = [step for step in (owner, *steps) if isinstance(step, Tensor)]
         block = self._owners.get(weights[0], unknown).block if weights else self.block
         words = [self._owners.get(s, unknown).name if isinstance(s, Tensor) else s for s in steps]
-        self.launches.append(Launch(block, " + ".join(filter(None, words))))
+        self.launches.append(
+            Launch(block, " + ".join(w for w in words if w and isinstance(w, str)))
+        )
         before, self._inside_launch = self._inside_launch, True
         try:
             yield

@@ -44,6 +44,8 @@ class PagedAttention(Module):
 
     slopes: Tensor | None
     block_mask: Tensor | None
+    _cache_scales: tuple[float, float] | None = None
+    """The scales of keys and of values, if the loader has asked for an FP8 cache."""
 
     def __init__(
         self,

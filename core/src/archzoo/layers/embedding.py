@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
-from archzoo.kernels.specs import Weight
-from archzoo.layers.linear import Linear
+from archzoo.kernels.specs import Add, Weight
+from archzoo.layers.linear import Linear, LowRank
 from archzoo.layers.module import Module, parameter
-from archzoo.layers.stream import Stream, expect
+from archzoo.layers.stream import Stream
 
 
 class Embedding(Module):
@@ -15,6 +15,9 @@ class Embedding(Module):
 
     With `learned_positions`, a second table of that many rows is added; map it as `positions`.
     """
+
+    _low_rank: LowRank | None = None
+    """Its `down` has a row for each token."""
 
     def __init__(
         self, vocab: int, hidden: int, *, scale: float = 1.0, learned_positions: int | None = None
@@ -29,7 +32,11 @@ class Embedding(Module):
         """`tokens` holds int32 ids [tokens]."""
         step = tokens._step
         scale = torch.tensor(self.scale, dtype=step.dtype, device="cpu").item()
-        h = tokens.like(step.backend.embed(tokens.tensor(), self.weight, scale, step.dtype))
+        rows = step.backend.embed(tokens.tensor(), self.weight, scale, step.dtype)
+        if self._low_rank is not None:
+            low = step.backend.embed(tokens.tensor(), self._low_rank.down, scale)
+            rows = step.backend.project(low, self._low_rank.up, None, Add(rows))
+        h = tokens.like(rows)
         if self.positions is None:
             return h
         return h + self.positions(Stream(step, tokens.shape, tokens.positions))
@@ -60,9 +67,7 @@ class Head(Linear):
         self.soft_cap = soft_cap
 
     def forward(self, x: Stream) -> Tensor:
-        step = expect(x, self.inputs, self)
-        tensor, norm = x._as_input()
-        logits = step.backend.linear(tensor, self.weight, self.bias, norm, fp32=True)
+        logits = self._product(x, fp32=True)
         if self.soft_cap is not None:
             return logits.mul_(self.scale / self.soft_cap).tanh_().mul_(self.soft_cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)

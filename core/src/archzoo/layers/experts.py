@@ -35,10 +35,7 @@ class Router(Linear):
         return f"{super().extra_repr()}, top {self.top_k}" + ", normalized" * self.normalize
 
     def _route(self, x: Stream) -> Routing:
-        step = expect(x, self.inputs, self)
-        tensor, norm = x._as_input()
-        logits = step.backend.linear(tensor, self.weight, self.bias, norm, fp32=True)
-        ids, weights = self.choose(logits, x)
+        ids, weights = self.choose(self._product(x, fp32=True), x)
         return Routing(ids.int().contiguous(), weights.float().contiguous())
 
 

@@ -2,12 +2,22 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
 
 from archzoo.errors import ArchzooError
-from archzoo.kernels.specs import Weight
+from archzoo.kernels.specs import Act, Add, Weight
 from archzoo.layers import activation
 from archzoo.layers.module import Module, parameter
 from archzoo.layers.stream import Product, Stream, expect
+
+
+class LowRank(NamedTuple):
+    """An adapter's update `up @ down`, which is never added to the weight itself."""
+
+    down: Tensor
+    up: Tensor
 
 
 class Linear(Module):
@@ -16,6 +26,8 @@ class Linear(Module):
     In a weight map the parts stand in for the layer: `attn.qkv` with parts q, k and v is mapped
     as `attn.q`, `attn.k` and `attn.v`.
     """
+
+    _low_rank: LowRank | None = None
 
     def __init__(
         self, inputs: int, outputs: int | Mapping[str, int], bias: bool, stack: int | None = None
@@ -33,6 +45,20 @@ class Linear(Module):
         stack = "" if self.stack is None else f"{self.stack} x "
         outputs = " + ".join(f"{name} {size}" for name, size in self.parts.items()) or self.outputs
         return f"{stack}{self.inputs} -> {outputs}" + ("" if self.bias is None else ", bias")
+
+    def _product(self, x: Stream, act: Act | None = None, fp32: bool = False) -> Tensor:
+        backend = expect(x, self.inputs, self).backend
+        tensor, norm = x._as_input()
+        if self._low_rank is None:
+            return backend.linear(tensor, self.weight, self.bias, norm, act, fp32)
+        y = backend.linear(tensor, self.weight, self.bias, norm, fp32=fp32)
+        low, up = backend.linear(tensor, self._low_rank.down, norm=norm), self._low_rank.up
+        y = (
+            y + backend.linear(low, up, fp32=True)
+            if fp32
+            else backend.project(low, up, None, Add(y))
+        )
+        return y if act is None else backend.activate(y, act)
 
 
 class ColumnLinear(Linear):
@@ -56,10 +82,8 @@ class ColumnLinear(Linear):
         self.act = None if act is None else activation.resolve(act, gated)
 
     def forward(self, x: Stream) -> Stream:
-        step = expect(x, self.inputs, self)
-        tensor, norm = x._as_input()
-        y = step.backend.linear(tensor, self.weight, self.bias, norm, self.act)
-        return Stream(step, tuple(y.shape), y)
+        y = self._product(x, self.act)
+        return Stream(x._step, tuple(y.shape), y)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.act is None else f", {self.act.function}")
@@ -73,5 +97,7 @@ class RowLinear(Linear):
 
     def forward(self, x: Stream) -> Stream:
         step = expect(x, self.inputs, self)
+        if self._low_rank is not None:
+            return x.like(self._product(x))
         run = partial(step.backend.project, x.tensor(), self.weight, self.bias)
         return Product(step, (x.shape[0], self.outputs), run)

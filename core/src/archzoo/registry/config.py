@@ -18,17 +18,16 @@ from pydantic.fields import FieldInfo
 
 from archzoo.errors import ArchzooError, describe
 from archzoo.layers.rope_spec import RopeKeys, RopeSpec
+from archzoo.quant import methods
 
 _POSITIVE = TypeAdapter(PositiveInt)
 _UNSUPPORTED = {
-    "quantization_config": "quantised checkpoints are not supported",
-    "compression_config": "compressed checkpoints are not supported",
-    "quantization": "quantised checkpoints are not supported",
+    "quantization": "checkpoints quantised by MLX or in Mistral's own layout are not supported",
     "per_layer_config": "per-layer overrides are not supported",
     "is_encoder_decoder": "only decoder-only models are supported",
     "add_cross_attention": "only decoder-only models are supported",
 }
-_READ_BY_CORE = {"is_causal", "dtype", "torch_dtype", "eos_token_id", *_UNSUPPORTED}
+_READ_BY_CORE = {"is_causal", "dtype", "torch_dtype", "eos_token_id", *methods.KEYS, *_UNSUPPORTED}
 _OUTERMOST = ("model_type", "architectures", "tie_word_embeddings")
 """Keys for which a multimodal config has the last word over its section."""
 _REFUSALS = ("literal_error", "none_required")
@@ -144,9 +143,8 @@ class WindowedConfig(Config):
 
 def _refuse_unsupported(raw: Mapping[str, Any]) -> None:
     for name, reason in _UNSUPPORTED.items():
-        if value := raw.get(name):
-            method = value.get("quant_method") if isinstance(value, dict) else None
-            raise ValueError(f"{name}{f' ({method})' if method else ''}: {reason}")
+        if raw.get(name):
+            raise ValueError(f"{name}: {reason}")
     if raw.get("is_causal") is False:
         raise ValueError("is_causal=False: only causal attention is supported")
 

@@ -1,0 +1,33 @@
+"""Codes of 2 to 8 bits, stored in 32-bit words with the lowest bits first."""
+
+import torch
+from torch import Tensor
+
+from archzoo.quant.stored import blocks
+
+
+def words(count: int, bits: int) -> int:
+    return blocks(count * bits, 32)
+
+
+def unpack(stored: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` codes along the last axis, as uint8. A code may straddle two words."""
+    data = stored.flatten().contiguous().view(torch.uint8).view(*stored.shape[:-1], -1)
+    if 8 % bits == 0:
+        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
+        return (data[..., None] >> shifts & (1 << bits) - 1).flatten(-2)[..., :count]
+    start = torch.arange(count, device=data.device) * bits
+    low = data[..., start // 8].int()
+    high = data[..., (start // 8 + 1).clamp(max=data.shape[-1] - 1)].int()
+    return ((low | high << 8) >> (start % 8).int() & (1 << bits) - 1).to(torch.uint8)
+
+
+def code_dtype(bits: int) -> torch.dtype:
+    """What holds such codes in memory: uint8 for 4 bits or fewer, else int8."""
+    return torch.uint8 if bits <= 4 else torch.int8
+
+
+def recentred(unsigned: Tensor, bits: int) -> Tensor:
+    """Unsigned codes or zeros, moved so that their middle is that of `code_dtype`."""
+    shift = (8 if bits <= 4 else 0) - (1 << bits - 1)
+    return (unsigned + shift % 256 if shift else unsigned).view(code_dtype(bits))

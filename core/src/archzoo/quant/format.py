@@ -1,0 +1,33 @@
+"""The base class of the formats."""
+
+from collections.abc import Mapping
+
+from pydantic import BaseModel, ConfigDict
+
+from archzoo.errors import ArchzooError, some
+from archzoo.quant.matrix import Quantised
+from archzoo.quant.stored import Held, Pile
+
+
+class Format(BaseModel):
+    """A `quantization_config`: its fields admit only what `claim` can read.
+
+    The tensors show which modules are quantised, so no list of ignored modules is consulted.
+    """
+
+    model_config = ConfigDict(extra="ignore", frozen=True)
+
+    def claim(self, tensor: Held, pile: Pile) -> Quantised | None:
+        """If this tensor holds a weight's codes, take its companions and return the weight."""
+        raise NotImplementedError
+
+    def gather(self, tensors: Mapping[str, Held]) -> dict[str, Held]:
+        """The tensors, with each quantised weight's as one, named as it would be unquantised."""
+        pile, found = Pile(tensors), dict[str, Held]()
+        for name, tensor in tensors.items():
+            if name in pile.left and (weight := self.claim(tensor, pile)) is not None:
+                del pile.left[name]
+                found[weight.name] = weight
+        if twice := sorted(found.keys() & pile.left.keys()):
+            raise ArchzooError(f"the checkpoint holds {some(twice)} both quantised and not")
+        return pile.left | found
