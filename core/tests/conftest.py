@@ -1,12 +1,17 @@
 """Fixtures for core's tests. They run the CPU path, through the Llama plugin unless they say."""
 
+import io
 import shutil
 import sys
+import warnings
 
 import pytest
+import torch
 
 import archzoo
 import tiny_models
+from archzoo.cli import main
+from engine_watch import PAGE, assert_idle
 
 
 @pytest.fixture(scope="session")
@@ -35,6 +40,43 @@ def folder(checkpoint, tmp_path):
 def model(checkpoint):
     with archzoo.load(checkpoint, "cpu", cache_tokens=8192) as loaded:
         yield loaded
+
+
+@pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
+def load(request, checkpoint):
+    """Loads models whose cache starts as NaN, and checks at the end that no page has leaked."""
+    models = []
+
+    def load(source=checkpoint, **options):
+        model = archzoo.load(source, "cpu", **{"cache_tokens": 1024} | options)
+        engine = model._engine
+        assert engine.scheduler.page_size == PAGE
+        engine.overlap = request.param
+        for layer in engine.runner.caches.values():
+            for memory in layer.keys, layer.values:
+                memory.fill_(torch.nan)
+        models.append(model)
+        return model
+
+    yield load
+    for model in models:
+        if model._open is not None:
+            assert_idle(model)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs the command; gives its exit status, stdout and stderr."""
+
+    def run(*arguments, stdin=b"", terminal=False):
+        monkeypatch.setattr("sys.argv", ["archzoo", *map(str, arguments)])
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
+        sys.stdin.isatty = lambda: terminal
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as stopped:
+            main.main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

@@ -1,12 +1,10 @@
 """The `archzoo` command: in this process where that will do, and as a real one where not."""
 
-import io
 import json
 import os
 import signal
 import subprocess
 import sys
-import warnings
 
 import pytest
 
@@ -17,21 +15,6 @@ from tiny_models import edit_json, editing_weights, install
 
 COMMAND = [sys.executable, "-m", "archzoo"]
 HOSTILE = "[bold]\x1b]0;title\x07\x9b2J[/red]"
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """Runs the command; gives its exit status, stdout and stderr."""
-
-    def run(*arguments, stdin=b"", terminal=False):
-        monkeypatch.setattr("sys.argv", ["archzoo", *map(str, arguments)])
-        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
-        sys.stdin.isatty = lambda: terminal
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as stopped:
-            main.main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

@@ -11,54 +11,12 @@ from itertools import count
 import pytest
 import torch
 
-import archzoo
 import tiny_models
 from archzoo import ArchzooError, Sampling
+from engine_watch import PAGE, assert_idle, steps_of
 from tiny_models import assert_greedy, assert_logits_match, editing_weights, logits_of, tokens
 
-PAGE = 16
 GREEDY = {"ignore_eos": True, "logprobs": True}
-
-
-@pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
-def load(request, checkpoint):
-    """Loads models whose cache starts as NaN, and checks at the end that no page has leaked."""
-    models = []
-
-    def load(source=checkpoint, **options):
-        model = archzoo.load(source, "cpu", **{"cache_tokens": 1024} | options)
-        engine = model._engine
-        assert engine.scheduler.page_size == PAGE
-        engine.overlap = request.param
-        for layer in engine.runner.caches.values():
-            for memory in layer.keys, layer.values:
-                memory.fill_(torch.nan)
-        models.append(model)
-        return model
-
-    yield load
-    for model in models:
-        if model._open_engine is not None:
-            assert_idle(model)
-
-
-def assert_idle(model):
-    scheduler = model._engine.scheduler
-    assert scheduler.pool.available == scheduler.pool.count
-    assert not scheduler.running and not scheduler.waiting and not model._engine._live
-
-
-@contextmanager
-def steps_of(model, also=lambda: None):
-    """The number of rows in each step."""
-    rows = []
-
-    def note(_, inputs):
-        rows.append(inputs[0].shape[0])
-        also()
-
-    with model._engine.runner.model.register_forward_pre_hook(note):
-        yield rows
 
 
 @pytest.mark.parametrize("budget", [1, 3, 8, PAGE, 23, None])
@@ -296,6 +254,53 @@ def test_a_short_call_does_not_wait_for_another_threads_long_one(load):
         with pytest.raises(ArchzooError, match="closed"):
             long.result()
     assert rows.count(2) == 3
+
+
+def test_a_short_call_does_not_wait_for_a_long_queue(load, reference):
+    model = load(cache_tokens=2 * PAGE)
+    jobs = model._jobs([tokens(3)] * 50, None, True, {"max_new_tokens": 2}, False)
+    with model._engine.running([job.request for job in jobs]):
+        for _ in range(3):
+            assert_greedy(model.generate([tokens(4)], 2, **GREEDY)[0], reference)
+        assert 3 <= sum(job.request.done for job in jobs) < 10
+
+
+def test_a_cache_that_cannot_be_taken_again_is_an_error_until_it_can(load, reference, monkeypatch):
+    def full(*_, **__):
+        raise torch.OutOfMemoryError
+
+    model = load()
+    model.release_cache()
+    with monkeypatch.context() as patch, pytest.raises(ArchzooError, match="more than is free"):
+        patch.setattr(torch, "empty", full)
+        model.generate([tokens(20)], 3)
+    assert_idle(model)
+    assert_greedy(model.generate([tokens(20)], 3, **GREEDY)[0], reference)
+
+
+@pytest.mark.parametrize("method", ["score", "hidden_states", "embed"])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_a_fault_between_the_chunks_of_a_readout_leaks_nothing(load, reference, method, error):
+    def fail():
+        if len(rows) == 3:
+            raise error
+
+    model = load(max_batch_tokens=PAGE)
+    with steps_of(model, also=fail) as rows, pytest.raises(error):
+        getattr(model, method)([tokens(60), tokens(5, 1)])
+    assert_idle(model)
+    assert_greedy(model.generate([tokens(60)], 3, **GREEDY)[0], reference)
+
+
+def test_updates_from_another_thread_are_never_seen_by_halves(load, reference):
+    model, other, ids = load(max_batch_tokens=7), tiny_models.build(seed=1), tokens(30)
+    either = [logits_of(one, ids) for one in (reference, other)]
+    with ThreadPoolExecutor(1) as pool:
+        results = pool.submit(lambda: [model.logits([ids])[0] for _ in range(12)])
+        for one in [other, reference] * 6:
+            model.update_weights(one.state_dict())
+        for logits in results.result():
+            assert min((logits - expected).abs().max() for expected in either) < 1e-4
 
 
 def test_a_processors_error_fails_its_own_call_alone(load):

@@ -16,6 +16,7 @@ FLOORS = [
     "checkpoint",
     "engine",
     "model",
+    "harness",
     "bench",
     "cli",
 ]

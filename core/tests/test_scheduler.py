@@ -41,6 +41,7 @@ class Device:
     def __init__(self, page_size, rotary):
         self.page_size, self.rotary = page_size, rotary
         self.slots, self.sampled, self.interrupt = {}, [], False
+        self.weights = 0
 
     def launch(self, plan):
         if self.interrupt:
@@ -53,6 +54,7 @@ class Device:
             if request.pending_row is not None:
                 tokens.append(self.sampled[request.pending_row])
             history = history_of(tokens, request.prompt_length, self.rotary)
+            made_by = self.weights, request if request.private else None
             for at in range(end):
                 slot = request.pages[at // self.page_size], at % self.page_size
                 if at >= start:
@@ -61,8 +63,8 @@ class Device:
                     long = (
                         self.rotary is not None and max(request.rotary_length, at + 1) > THRESHOLD
                     )
-                    self.slots[slot] = (*history[:at], (tokens[at], long))
-                assert self.slots[slot] == history[: at + 1]
+                    self.slots[slot] = made_by, (*history[:at], (tokens[at], long))
+                assert self.slots[slot] == (made_by, history[: at + 1])
             sampled.append(next_token(history[:end]))
         self.sampled = sampled
         return Launched(plan.decodes + plan.prefills, torch.tensor(sampled), None, None)
@@ -81,6 +83,7 @@ class Machine(RuleBasedStateMachine):
         spec = RopeSpec(kind="longrope", original_length=THRESHOLD, **factors)
         attention = PagedAttention(1, 2, rotary=Rotary(spec, recompute=rotary == "recomputed"))
         module = LLAMA._build(LLAMA.config._parse(LLAMA.examples[0])).to_empty(device="cpu")
+        module._device, module._dtype = torch.device("cpu"), torch.float32
         self.engine = Engine(module, Backend(), max_length=16, cache_tokens=1, max_batch_tokens=1)
         rotaries = [attention.rotary] if rotary else []
         self.engine.scheduler = Scheduler(-(-capacity // page_size), page_size, budget, rotaries)
@@ -93,11 +96,12 @@ class Machine(RuleBasedStateMachine):
         ),
         new=st.integers(1, 6),
         ends=st.sampled_from([set(), {END}]),
+        taps=st.sampled_from([None, None, {0: []}]),
     )
-    def add(self, prompts, new, ends):
+    def add(self, prompts, new, ends, taps):
         for prompt in prompts:
             request = Request(
-                array("i", prompt), Sampling(), limit=len(prompt) + new, end_tokens=ends
+                array("i", prompt), Sampling(), limit=len(prompt) + new, end_tokens=ends, taps=taps
             )
             self.calls[request] = call = ExitStack()
             call.enter_context(self.engine.running([request]))
@@ -122,6 +126,11 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def interrupt(self):
         self.engine.runner.interrupt = True
+
+    @rule()
+    def update_weights(self):
+        with self.engine.paused():
+            self.engine.runner.weights += 1
 
     @invariant()
     def pages_are_held_or_free(self):

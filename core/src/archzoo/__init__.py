@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from archzoo.layers.module import Module, Op
     from archzoo.layers.stream import Stream
     from archzoo.model.loading import load
-    from archzoo.model.model import Completion, Model
+    from archzoo.model.model import Model
+    from archzoo.model.results import Completion, Scores, Span
     from archzoo.registry.architecture import API_VERSION, Architecture
     from archzoo.registry.config import Config, WindowedConfig, key
     from archzoo.registry.plugins import architectures, hookimpl, register, unregister
+    from archzoo.registry.reader import Reader, StoredTensor
     from archzoo.registry.weight_map import Stored, WeightMap
 
 __version__ = "0.1.0"
@@ -32,8 +34,12 @@ __all__ = [
     "Model",
     "Module",
     "Op",
+    "Reader",
     "Sampling",
+    "Scores",
+    "Span",
     "Stored",
+    "StoredTensor",
     "Stream",
     "WeightMap",
     "WindowedConfig",
@@ -51,10 +57,12 @@ _HOMES = {
     "layers.module": ("Module", "Op"),
     "layers.stream": ("Stream",),
     "model.loading": ("load",),
-    "model.model": ("Completion", "Model"),
+    "model.model": ("Model",),
+    "model.results": ("Completion", "Scores", "Span"),
     "registry.architecture": ("API_VERSION", "Architecture"),
     "registry.config": ("Config", "WindowedConfig", "key"),
     "registry.plugins": ("architectures", "hookimpl", "register", "unregister"),
+    "registry.reader": ("Reader", "StoredTensor"),
     "registry.weight_map": ("Stored", "WeightMap"),
 }
 

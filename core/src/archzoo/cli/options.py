@@ -18,10 +18,16 @@ TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Let the checkpoint's own tokenizer code run.")
 ]
 Plugin = Annotated[str | None, _option("NAME", "The plugin to use where several claim the model.")]
+Adapter = Annotated[str | None, _option("SOURCE", "A LoRA adapter: a folder or a hub id.")]
 
 Device = Annotated[str, _option("NAME", "auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str, _option("NAME", "auto, float32, bfloat16 or float16.")]
 Backend = Annotated[str, _option("NAME", "auto, triton, flashinfer or torch.")]
+Quantize = Annotated[str | None, _option("NAME", "fp8, int8 or int4, applied as the model loads.")]
+KvCacheDtype = Annotated[str, _option("NAME", "auto or fp8.")]
+Deterministic = Annotated[
+    bool, Option("--deterministic", help="The same bits whatever else is in the batch.")
+]
 MaxLength = Annotated[int | None, _option("N", "The longest sequence, in tokens.")]
 CacheTokens = Annotated[int | None, _option("N", "The size of the key-value cache, in tokens.")]
 MaxBatchTokens = Annotated[int | None, _option("N", "The most tokens in one step.")]

@@ -1,8 +1,10 @@
 """The loop: plan a step, queue it, and only then read the one before."""
 
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 
@@ -43,7 +45,8 @@ class Engine:
         pages = -(-cache_tokens // page_size)
         self.capacity = pages * page_size
         rows = min(max_batch_tokens or (8192 if on_gpu else 1024), self.capacity)
-        caches = cache.allocate_cache(model, self.capacity, self.device, dtype)
+        self._allocate = partial(cache.allocate_cache, model, self.capacity, self.device, dtype)
+        caches, self._released = self._allocate(), False
         longest = min(pages, -(-max_length // page_size))
         buffers = InputBuffers(self.device, max(rows, graphs.MAX_ROWS), longest, page_size)
         rotaries = [module for module in model.modules() if isinstance(module, Rotary)]
@@ -53,6 +56,7 @@ class Engine:
         """Queue each step before reading the last. A request that stops early wastes one step."""
         self._stream = torch.cuda.Stream(self.device) if on_gpu else None
         self._lock = threading.RLock()
+        self._knocking: set[object] = set()
         self._stepping = False
         self._closed = False
         self._live: dict[Request, None] = {}
@@ -62,21 +66,62 @@ class Engine:
             with self._on_device():
                 rehearse(self.runner, rows, max_length)
 
+    @property
+    def module(self) -> CausalLM:
+        if self._closed:
+            raise ArchzooError("the model is closed")
+        return self.runner.model
+
+    @property
+    def busy(self) -> bool:
+        return any(not request.done for request in self._live)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """No step runs meanwhile, on the host."""
+        with self._turn():
+            self._check_usable()
+            yield
+
+    @contextmanager
+    def paused(self, drop_graphs: bool = False) -> Iterator[None]:
+        """For a change to the model, which the body makes on the caller's own CUDA stream.
+
+        The prefix cache is dropped, and live requests compute their keys again. Graphs stay valid
+        only if the body writes in place.
+        """
+        with self.held():
+            try:
+                if self._stream is not None:
+                    self._stream.synchronize()
+                if drop_graphs:
+                    self.runner.drop_graphs()
+                with torch.inference_mode(False), torch.no_grad():
+                    yield
+            finally:
+                self._recover()
+                if self._stream is not None:
+                    torch.cuda.current_stream(self.device).synchronize()
+
+    def release_cache(self) -> None:
+        """Free the cache and the graphs that point into it. The next step takes it again."""
+        with self.paused(drop_graphs=True):
+            self._released, self.runner.caches = True, {}
+
     @contextmanager
     def running(self, requests: Sequence[Request]) -> Iterator[None]:
         """Queue requests. On leaving, in whatever way, those not done are cancelled."""
         try:
-            with self._lock:
-                self._check_usable()
+            with self.held():
                 if self._stream is not None:  # the caller may just have written to the weights
                     self._stream.wait_stream(torch.cuda.current_stream(self.device))
                 self._live.update(dict.fromkeys(requests))
-                self.scheduler.waiting.extend(requests)
+                self.scheduler.enqueue(requests)
             yield
         finally:
             for request in requests:
                 request.done = True
-            with self._lock:
+            with self._turn():
                 for request in requests:
                     self._live.pop(request, None)
                 # The collector may close an abandoned stream in the middle of a step.
@@ -95,8 +140,9 @@ class Engine:
                     raise request.error
 
     def step(self) -> None:
-        with self._lock:
-            self._check_usable()
+        with self.held():
+            if self._released:
+                self._take_cache()
             try:
                 self._stepping = True
                 with self._on_device():
@@ -108,13 +154,33 @@ class Engine:
                 self._stepping = False
 
     def close(self) -> None:
-        with self._lock:
-            self._check_usable()
+        with self.held():
             self._closed = True
             if self._stream is not None:
                 self._stream.synchronize()
             self._unread = None
-            del self.runner, self.scheduler
+            del self.runner, self.scheduler, self._allocate
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """The lock is not fair: a thread that steps in a loop has to make way for the others."""
+        if self._knocking:
+            time.sleep(1e-4)
+        knock = object()
+        try:
+            self._knocking.add(knock)
+            with self._lock:
+                self._knocking.discard(knock)
+                yield
+        finally:
+            self._knocking.discard(knock)
+
+    def _take_cache(self) -> None:
+        if self._stream is not None:  # the memory may just have been a trainer's
+            torch.cuda.synchronize(self.device)
+        with torch.inference_mode(False):
+            self.runner.caches = self._allocate()
+        self._released = False
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -139,7 +205,7 @@ class Engine:
             if last and request.generates:
                 request.pending_row = row
         # Penalties and processors need the whole history before the next step is planned.
-        if not self.overlap or any(chunk.request.edits_logits for chunk in launched.chunks):
+        if not self.overlap or any(chunk.request.in_turn for chunk in launched.chunks):
             self._unread = None
             self._collect(launched)
 
@@ -155,8 +221,12 @@ class Engine:
             elif tokens[row] == NO_TOKEN:
                 request.fail(not_finite(self.runner.dtype))
             else:
-                if request.sampling.logprobs and launched.logprobs is not None:
-                    request.logprobs.append(launched.logprobs[row].item())
+                if request.reports and launched.logprobs is not None:
+                    sampled, top, ids = launched.logprobs
+                    request.logprobs.append(sampled[row].item())
+                    if k := request.sampling.top_logprobs:
+                        best = zip(ids[row, :k].tolist(), top[row, :k].tolist(), strict=True)
+                        request.top_logprobs.append(dict(best))
                 request.accept(tokens[row])
 
     def _recover(self) -> None:
@@ -170,4 +240,6 @@ class Engine:
         if self._closed:
             raise ArchzooError("the model is closed")
         if self._stepping:
-            raise ArchzooError("a model cannot be used from inside its own logits_processor")
+            raise ArchzooError(
+                "a model cannot be used from inside its own logits_processor or intercept"
+            )

@@ -11,6 +11,7 @@ def edit_logits(logits: Tensor, request: Request) -> None:
     """Apply bias, penalties and processors to one row [vocab], in place."""
     sampling, device = request.sampling, logits.device
     tokens = torch.frombuffer(request.tokens[:], dtype=torch.int32).to(device, torch.int64)
+    tokens = tokens[request.placeholders :]
     if sampling.logit_bias:
         biased = torch.tensor(list(sampling.logit_bias), device=device)
         logits[biased] += logits.new_tensor(list(sampling.logit_bias.values()))
@@ -18,7 +19,7 @@ def edit_logits(logits: Tensor, request: Request) -> None:
         seen = logits[tokens]
         logits[tokens] = torch.where(seen > 0, seen / penalty, seen * penalty)
     if sampling.presence_penalty or sampling.frequency_penalty:
-        new = tokens[request.prompt_length :]
+        new = tokens[request.prompt_length - request.placeholders :]
         counts = torch.zeros_like(logits).index_add_(0, new, logits.new_ones(len(new)))
         logits -= counts * sampling.frequency_penalty + counts.sign() * sampling.presence_penalty
     for processor in sampling._processors():

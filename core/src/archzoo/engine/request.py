@@ -3,8 +3,10 @@
 import hashlib
 import struct
 from array import array
-from collections.abc import Callable, Set
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Literal, NamedTuple
+
+from torch import Tensor
 
 from archzoo.engine.sampling import Sampling
 from archzoo.layers.stream import Stream
@@ -12,12 +14,27 @@ from archzoo.layers.stream import Stream
 _FLOAT32 = 1e-20, 1e30
 """Positive settings are held to this range, which survives fp32 arithmetic on logits."""
 
+Tap = Callable[[int, Stream], Tensor]
+"""From a first position and a copy of the stream's rows, to the rows that take their place."""
+
+
+class Reader(NamedTuple):
+    """`take` is handed results for every position from `first` on, as (position, rows).
+
+    Rows come in order, but begin again if the request is set aside.
+    """
+
+    kind: Literal["normed", "logits", "fp32 logits"]
+    take: Callable[[int, Tensor], None]
+    first: int = 0
+
 
 class Request:
     """A prompt, the tokens generated so far, and the scheduler's bookkeeping.
 
-    `reader` is handed the stream before the final norm for every prompt token, chunk by chunk, as
-    (first position, rows). `watcher` sees each new token, and ends the request by returning True.
+    `taps` see the stream as it enters the blocks that they are listed under. With `blocks`, only
+    those run, and nothing is generated. `watcher` sees each new token, and ends the request by
+    returning True.
     """
 
     def __init__(
@@ -28,25 +45,38 @@ class Request:
         limit: int,
         end_tokens: Set[int] = frozenset(),
         seed: tuple[int, int] = (0, 0),
-        reader: Callable[[int, Stream], None] | None = None,
+        reader: Reader | None = None,
+        taps: Mapping[int, Sequence[Tap]] | None = None,
+        blocks: range | None = None,
     ) -> None:
         self.tokens = array("i", prompt)
         self.prompt_length = len(prompt)
+        self.placeholders = 0
+        """Leading tokens that only hold the place of input vectors."""
         self.sampling = sampling
         self.limit = limit
         """The length at which generation ends."""
         self.end_tokens = end_tokens
-        self.reader = reader
+        self.reader, self.taps, self.blocks = reader, taps or {}, blocks
+        self.private = bool(taps) or blocks is not None
+        """Whether its keys may be other than its tokens give, which bars the prefix cache."""
+        self.eager = self.private or reader is not None
         self.watcher: Callable[[int], bool] | None = None
         self.edits_logits = sampling._edits_logits()
+        self.reports = sampling.logprobs or sampling.top_logprobs > 0
+        self.in_turn = self.edits_logits or (self.private and self.generates)
+        """Whether each step must be read before the next is planned."""
         self.truncates = sampling._truncates()
         self.draw = _pack_draw(sampling, seed)
         self.logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
         self.finish_reason: Literal["stop", "length"] | None = None
         self.error: Exception | None = None
         self.done = False
         """Finished, failed or cancelled. Any thread may set it; the scheduler then lets go."""
 
+        self.turn = 0
+        """Its place in the queue."""
         self.computed = 0
         """Tokens whose keys are in the cache, or will be once the queued steps have run."""
         self.pending_row: int | None = None

@@ -1,20 +1,32 @@
 """Running one planned step on the device, without waiting for it."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from archzoo.engine import graphs
+from archzoo.engine import graphs, reading
 from archzoo.engine.inputs import InputBuffers, Inputs
 from archzoo.engine.logit_edits import edit_logits
 from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import MAX_SEQUENCES, Shape
 from archzoo.kernels.specs import LayerCache
+from archzoo.kernels.torch_exact import ExactBackend, FixedShapes
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.stream import Step, Stream
+
+
+class Logprobs(NamedTuple):
+    """On the host: each row's sampled token's, and the likeliest tokens with theirs."""
+
+    sampled: Tensor
+    top: Tensor
+    top_ids: Tensor
 
 
 @dataclass
@@ -23,7 +35,7 @@ class Launched:
 
     chunks: list[Chunk]
     tokens: Tensor
-    logprobs: Tensor | None
+    logprobs: Logprobs | None
     event: torch.cuda.Event | None
 
     def wait(self) -> None:
@@ -52,15 +64,24 @@ class Runner:
             for _ in range(2)
         ]
         self._logits: Tensor | None = None
+        self._mode = FixedShapes() if isinstance(backend, ExactBackend) else nullcontext()
+
+    def drop_graphs(self) -> None:
+        """For when memory that they point at has moved. They are captured again as needed."""
+        self._logits = None
+        if self.graphs is not None:
+            self.graphs = graphs.Graphs(self.device)
 
     def launch(self, plan: Plan, capture: bool = True) -> Launched:
         chunks = plan.decodes + plan.prefills
         requests = [chunk.request for chunk in chunks]
-        rows = len(plan.decodes) + sum(chunk.end - chunk.start for chunk in plan.prefills)
-        shape = Shape(rows, len(chunks), bool(plan.decodes), bool(plan.prefills), _uneven(plan))
-        reads = any(request.reader for request in requests)
+        reads = any(request.eager for request in requests)
+        if reads and any(request.blocks is not None for request in requests):
+            return self._launch_apart(plan)
+        shape = _shape(plan)
+        rows = shape.rows
         truncate = any(request.truncates for request in requests)
-        hands_on = any(r.edits_logits or r.sampling.logprobs for r in requests)
+        hands_on = any(r.edits_logits or r.reports for r in requests)
         graphed = (
             self._on_gpu and self.backend.captures(shape) and rows <= graphs.MAX_ROWS and not reads
         )
@@ -71,14 +92,13 @@ class Runner:
             self._logits = torch.empty(size, dtype=torch.float32, device=self.device)
 
         def step() -> None:
-            h = self._forward(inputs)
-            if reads:
-                _read(h, chunks)
-                if not any(request.generates for request in requests):
+            with self._mode:
+                h = self._read(inputs, chunks) if reads else self.model(self._tokens(inputs))
+                if reads and not any(request.generates for request in requests):
                     return
-            if shape.prefills:
-                h = h.like(h.tensor().index_select(0, inputs.last_rows))
-            logits = self.model.logits(h)
+                if shape.prefills:
+                    h = h.like(h.tensor().index_select(0, inputs.last_rows))
+                logits = self.model.logits(h)
             if hands_on:
                 assert self._logits is not None
                 self._logits[: len(logits)] = logits
@@ -95,18 +115,54 @@ class Runner:
         event = torch.cuda.current_stream().record_event() if self._on_gpu else None
         return Launched(chunks, self._outboxes[0], logprobs, event)
 
-    def _forward(self, inputs: Inputs) -> Stream:
+    def _launch_apart(self, plan: Plan) -> Launched:
+        """Each range of blocks gets a pass of its own. None of those samples a token."""
+        plans: dict[tuple[int, int] | None, Plan] = {}
+        for kind, chunks in enumerate(plan):
+            for chunk in chunks:
+                blocks = chunk.request.blocks  # all empty ranges are equal, so they make no key
+                key = None if blocks is None else (blocks.start, blocks.stop)
+                plans.setdefault(key, Plan([], []))[kind].append(chunk)
+        whole, done = plans.pop(None, None), []
+        for part in plans.values():
+            if self._on_gpu:  # the input buffers allow for one pass a step
+                torch.cuda.current_stream().synchronize()
+            inputs = self._buffers.send(part, _shape(part))
+            self.backend.prepare(inputs.batch)
+            with self._mode:
+                self._read(inputs, part.decodes + part.prefills)
+            done += part.decodes + part.prefills
+        if self._on_gpu:
+            torch.cuda.current_stream().synchronize()
+        if whole is None:
+            return Launched(done, self._outboxes[0], None, None)
+        launched = self.launch(whole)
+        return replace(launched, chunks=launched.chunks + done)
+
+    def _read(self, inputs: Inputs, chunks: list[Chunk]) -> Stream:
+        """A forward pass for requests with taps or readers."""
+        model, tokens, blocks = self.model, self._tokens(inputs), chunks[0].request.blocks
+        if any(chunk.request.private for chunk in chunks):
+            blocks = range(len(model.blocks)) if blocks is None else blocks
+            h = model._walk(tokens, blocks, partial(reading.apply_taps, chunks))
+        else:
+            h = model(tokens)
+        reading.serve_readers(model, h, chunks)
+        return h
+
+    def _tokens(self, inputs: Inputs) -> Stream:
         # A fresh memo: what a run computed must be computed again when it is captured.
         step = Step(self.backend, replace(inputs.batch, _memo={}), self.caches, self.dtype)
         ids = self.backend.feed(inputs.tokens, self._sampled)
-        h: Stream = self.model(Stream(step, tuple(ids.shape), ids))
-        return h
+        return Stream(step, tuple(ids.shape), ids)
 
-    def _sample_by_hand(self, chunks: list[Chunk], inputs: Inputs, truncate: bool) -> Tensor | None:
+    def _sample_by_hand(
+        self, chunks: list[Chunk], inputs: Inputs, truncate: bool
+    ) -> Logprobs | None:
         """Sample after the host has had its say; return the tokens' raw log-probabilities."""
         assert self._logits is not None
         logits = self._logits[: inputs.batch.shape.sequences]
-        raw = logits.log_softmax(-1) if any(c.request.sampling.logprobs for c in chunks) else None
+        raw = reading.log_softmax(logits) if any(c.request.reports for c in chunks) else None
         for row, (request, _, _, last) in enumerate(chunks):
             if last and request.edits_logits and request.generates and not request.done:
                 try:
@@ -117,17 +173,17 @@ class Runner:
         self.backend.sample(logits, inputs.draw, truncate, tokens)
         if raw is None:
             return None
-        return raw.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0].to("cpu", non_blocking=True)
+        sampled = raw.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
+        top = raw.topk(max(chunk.request.sampling.top_logprobs for chunk in chunks))
+        return Logprobs(*(x.to("cpu", non_blocking=True) for x in (sampled, *top)))
+
+
+def _shape(plan: Plan) -> Shape:
+    decodes, prefills = plan
+    rows = len(decodes) + sum(chunk.end - chunk.start for chunk in prefills)
+    return Shape(rows, len(decodes) + len(prefills), bool(decodes), bool(prefills), _uneven(plan))
 
 
 def _uneven(plan: Plan) -> bool:
     longest = plan.decodes[0].end if plan.decodes else 0
     return longest > 2048 and longest * len(plan.decodes) > 3 * sum(c.end for c in plan.decodes)
-
-
-def _read(h: Stream, chunks: list[Chunk]) -> None:
-    row = 0
-    for request, start, end, _ in chunks:
-        if request.reader is not None:
-            request.reader(start, h.like(h.tensor()[row : row + end - start]))
-        row += end - start

@@ -59,6 +59,8 @@ class Sampling(BaseModel):
     """As in transformers: (token ids [1, length], logits [1, vocab]) to new logits."""
     logprobs: bool = False
     """Report each new token's log-probability under the model itself, before any option."""
+    top_logprobs: NonNegativeInt = 0
+    """Report that, and this many of the likeliest tokens at each step with theirs."""
 
     def __init__(self, **options: Any) -> None:
         if unknown := sorted(options.keys() - type(self).model_fields.keys()):
@@ -69,7 +71,9 @@ class Sampling(BaseModel):
         except ValidationError as error:
             raise ArchzooError(f"sampling: {describe(error)}") from None
 
-    @field_validator("max_new_tokens", "n", "top_k", "temperature", "seed", mode="before")
+    @field_validator(
+        "max_new_tokens", "n", "top_k", "temperature", "seed", "top_logprobs", mode="before"
+    )
     @classmethod
     def _no_flags(cls, value: object) -> object:
         if isinstance(value, bool):

@@ -3,6 +3,7 @@
 import hashlib
 from collections import deque
 from collections.abc import Sequence
+from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from archzoo.engine.request import Request
 from archzoo.kernels.batch import MAX_SEQUENCES
 from archzoo.layers.rotary import Rotary
 
-_END = attrgetter("end")
+_END, _TURN = attrgetter("end"), attrgetter("turn")
 
 
 class Chunk(NamedTuple):
@@ -43,8 +44,25 @@ class Scheduler:
         self.max_batch_tokens = max_batch_tokens
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
+        self._turn = 0
         self._rotaries = list({rotary._key: rotary for rotary in rotaries}.values())
         self._recompute_past = {r._recompute_past for r in rotaries if r._recompute_past}
+
+    def enqueue(self, requests: Sequence[Request]) -> None:
+        """Calls take turns, a request each, so that none waits for the whole of another."""
+        for turn, request in enumerate(requests, self._turn + 1):
+            request.turn = turn
+        waiting, ahead = self.waiting, []
+        if not requests or not waiting or waiting[-1].turn <= requests[0].turn:
+            waiting.extend(requests)
+            return
+        for request in waiting:
+            if request.turn > requests[-1].turn:
+                break
+            ahead.append(request)
+        merged = sorted([*ahead, *requests], key=_TURN)
+        # Replaced whole, so that Ctrl-C cannot drop another call's request.
+        self.waiting = deque(chain(merged, islice(waiting, len(ahead), None)))
 
     def plan(self) -> Plan:
         self.reap()
@@ -80,9 +98,10 @@ class Scheduler:
     def restart(self, requests: Sequence[Request]) -> None:
         """Trust nothing in the cache: these requests start again from the tokens that they have."""
         self.pool = PagePool(self.pool.count)
-        self.running, self.waiting = [], deque(requests)
+        self.running, self.waiting = [], deque(sorted(requests, key=_TURN))
         for request in requests:
-            del request.pages[:], request.logprobs[len(request.tokens) - request.prompt_length :]
+            new = len(request.tokens) - request.prompt_length
+            del request.pages[:], request.logprobs[new:], request.top_logprobs[new:]
             request.computed, request.published, request.pending_row = 0, 0, None
 
     def _admit(self, plan: Plan, budget: int) -> None:
@@ -99,16 +118,18 @@ class Scheduler:
                     return
                 request.pages.extend(self.pool.take() for _ in range(needed))
                 self.running.append(request)
+                self._turn = max(self._turn, request.turn)
                 # Never a decode: its prefix may be written by a prefill in this same step.
                 plan.prefills.append(chunk := self._advance(request, budget))
                 budget -= chunk.end - chunk.start
             self.waiting.popleft()
 
     def _share_prefix(self, request: Request) -> None:
-        if request.reader is not None:
+        if request.private:
             return
         # The last token is always computed, for its logits.
-        for index in range((request.length - 1) // self.page_size):
+        first = request.length - 1 if request.reader is None else request.reader.first
+        for index in range(first // self.page_size):
             page = self.pool.share(self._key(request, index))
             if page is None:
                 break
@@ -131,7 +152,7 @@ class Scheduler:
         start, length = request.computed, request.length
         request.computed = end = min(length, start + budget)
         full = min(end, len(request.tokens)) // self.page_size
-        while request.published < full:
+        while request.published < full and not request.private:
             self.pool.publish(
                 request.pages[request.published], self._key(request, request.published)
             )

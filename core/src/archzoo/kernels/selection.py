@@ -7,6 +7,7 @@ import torch
 
 from archzoo.errors import ArchzooError
 from archzoo.kernels.backend import Backend
+from archzoo.kernels.torch_exact import ExactBackend
 
 NAMES = ("torch", "triton", "flashinfer")
 
@@ -35,8 +36,10 @@ def select_backend(name: str, device: torch.device, deterministic: bool = False)
         raise ArchzooError(f"backend={name!r} is unknown; use auto, {', '.join(NAMES)}")
     if reason := obstacle(name, device):
         raise ArchzooError(f"backend={name!r} cannot run on {device}: {reason}")
+    if deterministic and name == "torch" and device.type == "cpu":
+        return ExactBackend()
     if deterministic and name != "triton":
-        raise ArchzooError(f"backend={name!r} cannot be deterministic")
+        raise ArchzooError(f"backend={name!r} cannot be deterministic on {device}; triton can")
     if name == "triton":
         from archzoo.kernels.triton.backend import TritonBackend
 

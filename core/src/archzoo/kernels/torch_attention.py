@@ -91,6 +91,25 @@ def attend(q: Tensor, heads: Heads, cache: LayerCache, batch: Batch) -> Tensor:
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(q.dtype)
 
 
+def attend_by_row(q: Tensor, heads: Heads, cache: LayerCache, batch: Batch) -> Tensor:
+    """Each query alone with just its own keys, so that shapes depend only on its position."""
+    host, outputs = batch.host, []
+    for sequence in range(batch.shape.sequences):
+        start, end = host.row_starts[sequence : sequence + 2].tolist()
+        slots = _group(batch, slice(sequence, sequence + 1), slice(end - 1, end)).slots
+        # With keys outermost in memory, strides do not depend on how many there are.
+        k, v = (
+            _gather(memory, slots, scale).transpose(1, 2).contiguous().transpose(1, 2)
+            for memory, scale in ((cache.keys, cache.key_scale), (cache.values, cache.value_scale))
+        )
+        for row in range(start, end):
+            seen, rows = int(host.positions[row]) + 1, slice(row, row + 1)
+            group = _Group(rows, batch.device.positions[None, rows], slots[:, :seen], None)
+            x = q[rows, :, None].to(torch.float32, copy=True)
+            outputs.append(_weigh(x, k[:, :, :seen], v[:, :, :seen], _bias(heads, group), heads))
+    return torch.cat(outputs).flatten(1).to(q.dtype)
+
+
 def _weigh(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, heads: Heads) -> Tensor:
     if heads.soft_cap is None:
         return F.scaled_dot_product_attention(q, k, v, bias, scale=heads.scale, enable_gqa=True)

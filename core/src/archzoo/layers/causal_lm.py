@@ -1,6 +1,6 @@
 """The frame of every model: embedding, blocks, final norm, head."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,9 @@ from archzoo.layers.stream import Stream
 
 class CausalLM(nn.Module):
     """An architecture's entry class. A subclass takes its config and passes the parts here."""
+
+    _headless = False
+    """Set for a checkpoint that was saved without its head."""
 
     _device: torch.device
     _dtype: torch.dtype
@@ -37,15 +40,27 @@ class CausalLM(nn.Module):
         """From token ids to the stream before the final norm."""
         h = self.embed(tokens)
         for block in self.blocks:
-            h = block(h)
-            if not isinstance(h, Stream):
-                raise ArchzooError(
-                    f"{type(block).__name__}.forward returned {type(h).__name__}, not a Stream; "
-                    "use h.like(tensor)"
-                )
+            h = _through(block, h)
         return h
 
     def logits(self, h: Stream) -> Tensor:
         """From any rows of that stream to fp32 logits."""
         logits: Tensor = nn.Module.__call__(self.head, h if self.norm is None else self.norm(h))
         return logits
+
+    def _walk(self, tokens: Stream, blocks: range, tap: Callable[[int, Stream], Stream]) -> Stream:
+        """As `forward`, over some blocks, with the stream passing through `tap` at every border."""
+        h = tap(blocks.start, self.embed(tokens))
+        for index in blocks:
+            h = tap(index + 1, _through(self.blocks[index], h))
+        return h
+
+
+def _through(block: nn.Module, h: Stream) -> Stream:
+    result = block(h)
+    if not isinstance(result, Stream):
+        raise ArchzooError(
+            f"{type(block).__name__}.forward returned {type(result).__name__}, not a Stream; "
+            "use h.like(tensor)"
+        )
+    return result

@@ -1,39 +1,37 @@
 """The model object."""
 
 import gc
-from array import array
+import os
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal, Self
+from contextlib import AbstractContextManager
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from archzoo.engine.engine import Engine, not_finite
-from archzoo.engine.request import Request
+from archzoo.checkpoint.adapter_files import AdapterFiles
+from archzoo.engine.engine import Engine
 from archzoo.engine.sampling import Sampling
 from archzoo.errors import ArchzooError
 from archzoo.layers.causal_lm import CausalLM
-from archzoo.layers.stream import Stream
+from archzoo.model import generation, readouts
 from archzoo.model import prompts as given
-from archzoo.model.detokenizer import Detokenizer, continuation
+from archzoo.model.adapters import Adapters
+from archzoo.model.intake import Intake, Intercept
 from archzoo.model.prompts import Conversation, Prompt, Prompts
+from archzoo.model.results import Completion, Scores
 from archzoo.model.text import Text
+from archzoo.model.weights import NamedTensors, Weights
 from archzoo.registry.architecture import Architecture
 from archzoo.registry.config import Config
 
 
-@dataclass(frozen=True, kw_only=True)
-class Completion:
-    text: str
-    """Without special tokens or the stop string; empty if there is no tokenizer."""
-    token_ids: list[int]
-    """The new tokens, with the one that ended them."""
-    prompt_token_ids: list[int]
-    finish_reason: Literal["stop", "length"]
-    logprobs: list[float] | None = None
-    """One for each new token, if asked for."""
+class _Parts(NamedTuple):
+    """All that holds the weights, and so goes when the model is closed."""
+
+    intake: Intake
+    weights: Weights
+    adapters: Adapters
 
 
 class Model:
@@ -56,7 +54,9 @@ class Model:
         self.backend = engine.runner.backend.name
         self._vocab = module.embed.weight.shape[0]
         self._text = text
-        self._open_engine: Engine | None = engine
+        intake, weight_map = Intake(engine, text, max_length), architecture._weight_map(config)
+        parts = _Parts(intake, Weights(engine, weight_map), Adapters(intake, weight_map))
+        self._open: _Parts | None = parts
 
     @property
     def tokenizer(self) -> Any:
@@ -77,7 +77,7 @@ class Model:
         add_special_tokens: bool = True,
         **options: Any,
     ) -> list[Completion]:
-        """Continue texts or lists of token ids. The options are the fields of `Sampling`.
+        """Continue texts, token ids or input embeddings. The options are the fields of `Sampling`.
 
         Results come in the prompts' order, with the `n` samples of a prompt side by side.
         """
@@ -85,7 +85,7 @@ class Model:
             options["max_new_tokens"] = max_new_tokens
         jobs = self._jobs(prompts, sampling, add_special_tokens, options, streaming=False)
         self._engine.run([request for request, _ in jobs if not request.done])
-        return [self._completion(*job) for job in jobs]
+        return [generation.completion(self._text, job) for job in jobs]
 
     def chat(
         self,
@@ -130,44 +130,124 @@ class Model:
         jobs = self._jobs([one], sampling, add_special_tokens, options, streaming=True)
         if len(jobs) != 1:
             raise ArchzooError(f"stream gives one sample, not n={len(jobs)}; use generate")
-        request, detokenizer = jobs[0]
-        assert detokenizer is not None
-        return _pieces(self._engine, request, detokenizer)
+        return generation.pieces(self._engine, jobs[0])
 
-    def logits(self, prompts: Prompts, *, add_special_tokens: bool = True) -> list[Tensor]:
-        """For each prompt, float32 logits [tokens, vocab] on the model's device."""
-        engine, module = self._engine, self._engine.runner.model
-        tokens = self._tokenize(prompts, add_special_tokens)
-        for index, ids in enumerate(tokens):
-            self._check_room(index, len(ids), 0)
-        with torch.inference_mode(False):
-            results = [
-                torch.empty(len(ids), module.head.outputs, dtype=torch.float32, device=self.device)
-                for ids in tokens
-            ]
+    def logits(
+        self, prompts: Prompts, *, add_special_tokens: bool = True, from_block: int | None = None
+    ) -> list[Tensor]:
+        """For each prompt, float32 logits [tokens, vocab] on the model's device.
 
-        def read(result: Tensor, start: int, h: Stream) -> None:
-            result[start : start + h.shape[0]] = module.logits(h)
+        With `from_block`, each prompt is the stream [tokens, hidden] that enters that block, and
+        earlier blocks do not run.
+        """
+        intake = self._parts.intake
+        return readouts.logits(intake, intake.read(prompts, add_special_tokens, from_block))
 
-        unused = Sampling()
-        engine.run(
-            [
-                Request(ids, unused, limit=len(ids), reader=partial(read, result))
-                for ids, result in zip(tokens, results, strict=True)
-            ]
-        )
-        if not all(result.amax(-1).isfinite().all() for result in results):
-            raise not_finite(self.dtype)
-        return results
+    def score(
+        self,
+        prompts: Prompts,
+        start: int | Sequence[int] = 1,
+        top_k: int = 0,
+        *,
+        add_special_tokens: bool = True,
+    ) -> list[Scores]:
+        """log p(token | earlier tokens), from index `start` on: one int, or one for each prompt.
+
+        What lies before `start` can come from the prefix cache. Logits are never held whole.
+        """
+        intake = self._parts.intake
+        inputs = intake.read(prompts, add_special_tokens)
+        given.check_integer(top_k, "top_k", 0, self._vocab)
+        starts = given.integers_of(start, "start", len(inputs))
+        if len(starts) != len(inputs):
+            raise ArchzooError(f"start has {len(starts)} entries for {len(inputs)} prompts")
+        for index, (prompt, first) in enumerate(zip(inputs, starts, strict=True)):
+            if prompt.vectors is not None:
+                raise ArchzooError(f"prompt {index} has no tokens to score; use logits")
+            given.check_integer(first, f"the start of prompt {index}", 1, len(prompt.ids))
+        return readouts.score(intake, [prompt.ids for prompt in inputs], starts, top_k)
+
+    def hidden_states(
+        self,
+        prompts: Prompts,
+        layers: int | Sequence[int] | None = None,
+        *,
+        add_special_tokens: bool = True,
+        from_block: int | None = None,
+    ) -> list[Tensor]:
+        """For each prompt, the stream [len(layers), tokens, hidden]; by default at every layer.
+
+        Layer i enters block i, and the number of blocks means the stream before the final norm.
+        No block runs past the last layer asked for. `from_block` resumes, as in `logits`.
+        """
+        intake = self._parts.intake
+        inputs, first = intake.read(prompts, add_special_tokens, from_block), from_block or 0
+        every = range(first, intake.blocks + 1)
+        wanted = given.integers_of(every if layers is None else layers, "layers")
+        if not wanted:
+            raise ArchzooError("layers is empty; name at least one")
+        for layer in wanted:
+            intake.check_block(layer, "a layer", first)
+        return readouts.hidden_states(intake, inputs, wanted)
+
+    def embed(
+        self,
+        prompts: Prompts,
+        pooling: Literal["last", "mean"] = "last",
+        normalize: bool = True,
+        *,
+        add_special_tokens: bool = True,
+    ) -> Tensor:
+        """Float32 [prompts, hidden]: the stream after the final norm, pooled over tokens."""
+        intake = self._parts.intake
+        return readouts.embed(intake, intake.read(prompts, add_special_tokens), pooling, normalize)
+
+    def intercept(self, block: int, function: Intercept) -> AbstractContextManager[None]:
+        """Read or edit the stream that enters a block, in the calls that this thread starts inside.
+
+        `function(h, span)` gets some rows [tokens, hidden] of one sequence, in prefill and decode.
+        It may keep them, change them in place or return others. Such calls neither read nor fill
+        the prefix cache.
+        """
+        return self._parts.intake.intercepting(block, function)
+
+    def update_weights(self, named_tensors: NamedTensors) -> None:
+        """Copy in a transformers state dict, or part of one. A bad update changes nothing.
+
+        The prefix cache is dropped. Requests under way go on from their tokens so far.
+        """
+        self._parts.weights.update(named_tensors)
+
+    def set_adapter(self, source: str | os.PathLike[str] | None) -> None:
+        """Use a PEFT LoRA adapter, from a folder or a hub id, in place of any other; or none.
+
+        A bad adapter changes nothing. Requests under way go on from their tokens so far.
+        """
+        self._adapt(None if source is None else self._parts.adapters.open(source))
+
+    def get_weight(self, name: str) -> Tensor:
+        """A copy of one weight, under the checkpoint's name and in its layout."""
+        return self._parts.weights.read(name)
+
+    def get_embed_and_head(self) -> tuple[Tensor, Tensor]:
+        """The embedding's and the head's own memory, each [vocab, hidden]. Do not write to it."""
+        return self._parts.weights.ends()
+
+    def set_embed_and_head(self, embed: Tensor, head: Tensor) -> None:
+        """Use these tensors from now on, without a copy, so that two models can share them."""
+        self._parts.weights.set_ends(embed, head)
+
+    def release_cache(self) -> None:
+        """Free the cache's memory, for a trainer to use. The next call takes it again."""
+        self._engine.release_cache()
+        self._give_back()
 
     def close(self) -> None:
         """Free the weights and the cache. Closing twice is harmless."""
-        if self._open_engine is not None:
-            self._open_engine.close()
-            self._open_engine = None
-            if self.device.type == "cuda":
-                gc.collect()
-                torch.cuda.empty_cache()
+        if self._open is not None:
+            self._engine.close()
+            self._open = None
+            self._give_back()
 
     def __enter__(self) -> Self:
         return self
@@ -176,26 +256,27 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        state = f"{self.dtype} on {self.device}, {self.backend}" if self._open_engine else "closed"
+        state = f"{self.dtype} on {self.device}, {self.backend}" if self._open else "closed"
         return f"<archzoo.Model {self.architecture.names[0]}, {state}>"
 
     @property
-    def _engine(self) -> Engine:
-        if self._open_engine is None:
+    def _parts(self) -> _Parts:
+        if (parts := self._open) is None:
             raise ArchzooError("the model is closed")
-        return self._open_engine
+        return parts
 
-    def _tokenize(self, prompts: Prompts, add_special_tokens: bool) -> list["array[int]"]:
-        return given.tokenize(prompts, self._text, add_special_tokens, self._vocab, self.max_length)
+    @property
+    def _engine(self) -> Engine:
+        return self._parts.intake.engine
 
-    def _check_room(self, index: int, prompt: int, new: int) -> None:
-        # The last new token is never fed back, so it takes no room.
-        if prompt + max(new - 1, 0) > (capacity := self._engine.capacity):
-            more = f" and up to {new} new ones" if new else ""
-            raise ArchzooError(
-                f"prompt {index} has {prompt} tokens{more}, but the cache holds {capacity}; "
-                "load with a larger cache_tokens"
-            )
+    def _give_back(self) -> None:
+        if self.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _adapt(self, files: AdapterFiles | None) -> None:
+        self._parts.adapters.set(files)
+        self._text, self._vocab = self._parts.intake.text, self._parts.intake.vocab
 
     def _jobs(
         self,
@@ -204,61 +285,8 @@ class Model:
         add_special_tokens: bool,
         options: dict[str, Any],
         streaming: bool,
-    ) -> list[tuple[Request, Detokenizer | None]]:
-        tokens = self._tokenize(prompts, add_special_tokens)
-        samplings = given.samplings_of(sampling, options, len(tokens), self._vocab)
-        jobs = []
-        for index, (ids, own) in enumerate(zip(tokens, samplings, strict=True)):
-            limit = min(len(ids) + own.max_new_tokens, self.max_length)
-            self._check_room(index, len(ids), limit - len(ids))
-            ends = {*own.stop_token_ids, *(() if own.ignore_eos else self._text.end_tokens)}
-            seed = own.seed
-            if seed is None and own.temperature:
-                seed = int(torch.randint(2**62, (), device="cpu"))
-            for sample in range(own.n):
-                request = Request(ids, own, limit=limit, end_tokens=ends, seed=(seed or 0, sample))
-                detokenizer = None
-                if streaming or own.stop:
-                    self._text.require("stream" if streaming else "a stop string")
-                    detokenizer = Detokenizer(self._text.decode, ids, own.stop)
-                    request.watcher = detokenizer.push
-                if not request.generates:
-                    request.finish("length")
-                jobs.append((request, detokenizer))
-        return jobs
-
-    def _completion(self, request: Request, detokenizer: Detokenizer | None) -> Completion:
-        prompt = request.tokens[: request.prompt_length].tolist()
-        new = request.tokens[request.prompt_length :].tolist()
-        text = ""
-        if detokenizer is not None:
-            detokenizer.finish()
-            text = detokenizer.text
-        elif new and self.tokenizer is not None:
-            shown = new[:-1] if new[-1] in request.end_tokens else new
-            text = continuation(self._text.decode, prompt, shown)
-        assert request.finish_reason is not None
-        return Completion(
-            text=text,
-            token_ids=new,
-            prompt_token_ids=prompt,
-            finish_reason=request.finish_reason,
-            logprobs=request.logprobs if request.sampling.logprobs else None,
-        )
-
-
-def _pieces(
-    engine: Engine, request: Request, detokenizer: Detokenizer
-) -> Generator[str, None, None]:
-    sent = 0
-    with engine.running([request]):
-        while not request.done:
-            engine.step()
-            if piece := detokenizer.text[sent:]:
-                sent += len(piece)
-                yield piece
-    if request.error is not None:
-        raise request.error
-    detokenizer.finish()
-    if piece := detokenizer.text[sent:]:
-        yield piece
+    ) -> list[generation.Job]:
+        intake = self._parts.intake
+        inputs = intake.read(prompts, add_special_tokens)
+        samplings = given.samplings_of(sampling, options, len(inputs), self._vocab)
+        return generation.jobs_for(intake, inputs, samplings, streaming)

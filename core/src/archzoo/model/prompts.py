@@ -2,28 +2,55 @@
 
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
+from torch import Tensor
 
 from archzoo.engine.sampling import Sampling
 from archzoo.errors import ArchzooError
 from archzoo.model.text import Text
 
-Prompt = str | Sequence[int]
-Prompts = str | Sequence[Prompt]
+Prompt = str | Sequence[int] | Tensor
+"""A text, token ids, or input embeddings [tokens, hidden]."""
+Prompts = str | Sequence[Prompt] | Tensor
 Conversation = Sequence[Mapping[str, Any]]
 
 
-def tokenize(
-    prompts: Prompts, text: Text, add_special_tokens: bool, vocab: int, max_length: int
-) -> list["array[int]"]:
-    items = [prompts] if isinstance(prompts, str) else _as_list(prompts, "prompts")
+def items_of(prompts: Prompts, text: Text, add_special_tokens: bool) -> list[Any]:
+    """One item for each prompt, with texts turned into token ids."""
+    if is_vectors(prompts):
+        return list(prompts) if prompts.ndim == 3 else [prompts]
+    items: list[Any] = [prompts] if isinstance(prompts, str) else _as_list(prompts, "prompts")
     if strings := {i: item for i, item in enumerate(items) if isinstance(item, str)}:
         encoded = text.encode(list(strings.values()), add_special_tokens)
         for index, ids in zip(strings, encoded, strict=True):
             items[index] = ids
-    return [_checked(item, f"prompt {i}", vocab, max_length) for i, item in enumerate(items)]
+    return items
+
+
+def is_vectors(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def vectors_of(prompt: Tensor, name: str, hidden: int, max_length: int) -> Tensor:
+    if prompt.ndim != 2 or prompt.shape[1] != hidden:
+        raise ArchzooError(
+            f"{name} is a float tensor {list(prompt.shape)}; token ids are integers, "
+            f"and input embeddings are [tokens, {hidden}]"
+        )
+    _check_length(len(prompt), name, max_length)
+    return prompt
+
+
+def check_integer(value: object, name: str, low: int, high: int) -> None:
+    if not _is_whole(value) or not low <= value <= high:
+        raise ArchzooError(f"{name} is {value!r:.40}; it must be an integer from {low} to {high}")
+
+
+def integers_of(value: Any, name: str, repeat: int = 1) -> list[Any]:
+    """A list as it is, and one number `repeat` times."""
+    return [value] * repeat if isinstance(value, int | np.integer) else _as_list(value, name)
 
 
 def conversations_of(given: Conversation | Sequence[Conversation]) -> list[Conversation]:
@@ -51,6 +78,7 @@ def samplings_of(
     for item in distinct:
         if not isinstance(item, Sampling):
             raise ArchzooError(f"sampling takes Sampling objects, not {item!r:.80}")
+        check_integer(item.top_logprobs, "top_logprobs", 0, vocab)
         for name, ids in ("stop_token_ids", item.stop_token_ids), ("logit_bias", item.logit_bias):
             if ids and max(ids) >= vocab:
                 raise ArchzooError(
@@ -76,14 +104,11 @@ def _as_list(value: Any, name: str) -> list[Any]:
     return list(value)
 
 
-def _checked(prompt: Any, name: str, vocab: int, max_length: int) -> "array[int]":
+def ids_of(prompt: Any, name: str, vocab: int, max_length: int) -> "array[int]":
     if isinstance(prompt, int):
         raise ArchzooError(f"{name} is the number {prompt}; one prompt of token ids is [[1, 2, 3]]")
     ids = prompt if type(prompt) is list else _as_list(prompt, f"{name}, if it is not text,")
-    if not ids:
-        raise ArchzooError(f"{name} is empty; it needs at least one token")
-    if len(ids) > max_length:
-        raise ArchzooError(f"{name} has {len(ids)} tokens, but max_length is {max_length}")
+    _check_length(len(ids), name, max_length)
     try:
         tokens = array("i", ids)
         values = np.frombuffer(tokens, np.uint32)  # a negative id reads as a huge one
@@ -93,12 +118,18 @@ def _checked(prompt: Any, name: str, vocab: int, max_length: int) -> "array[int]
             return tokens
     except (TypeError, OverflowError):
         pass
-    bad = next(token for token in ids if not _is_id(token, vocab))
+    bad = next(token for token in ids if not (_is_whole(token) and 0 <= token < vocab))
     raise ArchzooError(
         f"{name} has the token id {bad!r:.40}; ids are integers from 0 to {vocab - 1}"
     )
 
 
-def _is_id(token: Any, vocab: int) -> bool:
-    whole = isinstance(token, int | np.integer) and not isinstance(token, bool)
-    return whole and 0 <= int(token) < vocab
+def _check_length(length: int, name: str, max_length: int) -> None:
+    if not length:
+        raise ArchzooError(f"{name} is empty; it needs at least one token")
+    if length > max_length:
+        raise ArchzooError(f"{name} has {length} tokens, but max_length is {max_length}")
+
+
+def _is_whole(value: object) -> TypeGuard[int]:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)

@@ -1,0 +1,137 @@
+"""`archzoo generate --prompts`: a line of JSON for each result, and picking up after a stop."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from archzoo.cli.prompt_files import Entry, is_conversation
+from archzoo.cli.terminal import report
+from archzoo.engine.sampling import Sampling
+from archzoo.errors import ArchzooError
+from archzoo.model import generation
+from archzoo.model.model import Model
+from archzoo.model.prompts import conversations_of
+
+Record = dict[str, Any]
+_OPENING = b'{"index": '
+
+
+@contextmanager
+def results_file(
+    path: Path, entries: Sequence[Entry], settings: str
+) -> Iterator[tuple[dict[int, Record], Callable[[Record], None]]]:
+    """The results that a file holds already, and a function that adds one."""
+
+    def add(record: Record) -> None:
+        try:
+            file.write(json.dumps(record).encode() + b"\n")
+            file.flush()
+        except OSError as error:
+            raise ArchzooError(f"cannot write to {path}: {error.strerror}") from None
+
+    try:
+        file = path.open("a+b")
+    except OSError as error:
+        raise ArchzooError(f"cannot write to {path}: {error}") from None
+    try:
+        _lock(path, file.fileno())
+        file.seek(0)
+        data = file.read(path.stat().st_size)
+        *lines, last = data.split(b"\n")
+        if not (last.startswith(_OPENING) or _OPENING.startswith(last)):
+            lines.append(b"not ours")
+        done = _earlier(path, lines, entries, settings)
+        if last:  # cut short by a kill
+            file.truncate(len(data) - len(last))
+        yield done, add
+    finally:
+        with suppress(OSError):  # `add` has reported it
+            file.close()
+
+
+def run(
+    model: Model,
+    entries: Sequence[Entry],
+    sampling: Sampling,
+    chat: bool,
+    settings: str,
+    done: dict[int, Record],
+    add: Callable[[Record], None],
+) -> None:
+    """Generate for the entries that `done` lacks. All are checked before any is run."""
+    todo = [index for index in range(len(entries)) if index not in done]
+    jobs = [_job(model, entries[index], sampling, chat) for index in todo]
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    live = console.is_terminal
+    with (
+        Progress(*columns, console=console, redirect_stdout=False, disable=not live) as progress,
+        closing(generation.as_finished(model._parts.intake, jobs)) as finished,
+    ):
+        task = progress.add_task("Generating", total=len(entries), completed=len(done))
+        for place, completion in finished:
+            index, entry = todo[place], entries[todo[place]]
+            done[index] = {
+                "index": index,
+                **({} if entry.id is None else {"id": entry.id}),
+                "prompt": entry.prompt,
+                "text": completion.text,
+                "token_ids": completion.token_ids,
+                "finish_reason": completion.finish_reason,
+                "settings": settings,
+            }
+            add(done[index])
+            progress.advance(task)
+            if not live and 10 * len(done) % len(entries) < 10:  # each tenth, for a log
+                report(f"{len(done)} of {len(entries)} prompts done")
+
+
+def _job(model: Model, entry: Entry, sampling: Sampling, chat: bool) -> generation.Job:
+    prompt = entry.prompt
+    if chat and isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    try:
+        if templated := is_conversation(prompt):
+            prompt = model._text.render(conversations_of(prompt)[0], {})
+        return model._jobs([prompt], sampling, not templated, {}, streaming=False)[0]
+    except ArchzooError as error:
+        message = str(error).replace("prompt 0 ", "the prompt ", 1)
+        raise ArchzooError(f"{entry.place}: {message}") from None
+
+
+def _earlier(
+    path: Path, lines: Sequence[bytes], entries: Sequence[Entry], settings: str
+) -> dict[int, Record]:
+    done = {}
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+            index = record["index"]
+            same = index in range(len(entries)) and record["prompt"] == entries[index].prompt
+            problem = None if same else "belongs to other prompts"
+            if record["settings"] != settings:
+                problem = "was made with another model or other options"
+        except (ValueError, KeyError, TypeError, RecursionError):
+            problem = "is not a result of this command"
+        if problem:
+            raise ArchzooError(f"{path}, line {number} {problem}; choose another --output")
+        done[index] = record
+    return done
+
+
+def _lock(path: Path, descriptor: int) -> None:
+    """Two runs at once would repeat results. Not every system or file system has locks."""
+    with suppress(ImportError, OSError):
+        fcntl = import_module("fcntl")
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ArchzooError(f"another run is writing to {path}") from None

@@ -1,0 +1,106 @@
+"""Generating: a job for each sample, and its result as a whole or in pieces."""
+
+from collections.abc import Generator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+
+from archzoo.engine.engine import Engine
+from archzoo.engine.request import Request
+from archzoo.engine.sampling import Sampling
+from archzoo.kernels.batch import MAX_SEQUENCES
+from archzoo.model.detokenizer import Detokenizer, continuation
+from archzoo.model.intake import Input, Intake
+from archzoo.model.results import Completion
+from archzoo.model.text import Text
+
+
+class Job(NamedTuple):
+    request: Request
+    detokenizer: Detokenizer | None
+
+
+def jobs_for(
+    intake: Intake, inputs: Sequence[Input], samplings: Sequence[Sampling], streaming: bool = False
+) -> list[Job]:
+    intake.require_head("generating")
+    text, jobs = intake.text, list[Job]()
+    for index, (prompt, own) in enumerate(zip(inputs, samplings, strict=True)):
+        new = min(own.max_new_tokens, intake.max_length - len(prompt.ids))
+        intake.check_room(index, len(prompt.ids), new)
+        ends = {*own.stop_token_ids, *(() if own.ignore_eos else text.end_tokens)}
+        seed = own.seed
+        if seed is None and own.temperature:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        for sample in range(own.n):
+            request = intake.request(
+                prompt, len(jobs), own, new=new, end_tokens=ends, seed=(seed or 0, sample)
+            )
+            detokenizer = None
+            if streaming or own.stop:
+                text.require("stream" if streaming else "a stop string")
+                detokenizer = Detokenizer(text.decode, prompt.ids[request.placeholders :], own.stop)
+                request.watcher = detokenizer.push
+            if not request.generates:
+                request.finish("length")
+            jobs.append(Job(request, detokenizer))
+    return jobs
+
+
+def completion(text: Text, job: Job) -> Completion:
+    request, detokenizer = job
+    prompt = request.tokens[request.placeholders : request.prompt_length].tolist()
+    new = request.tokens[request.prompt_length :].tolist()
+    added = ""
+    if detokenizer is not None:
+        detokenizer.finish()
+        added = detokenizer.text
+    elif new and text.tokenizer is not None:
+        shown = new[:-1] if new[-1] in request.end_tokens else new
+        added = continuation(text.decode, prompt, shown)
+    assert request.finish_reason is not None
+    return Completion(
+        text=added,
+        token_ids=new,
+        prompt_token_ids=prompt,
+        finish_reason=request.finish_reason,
+        logprobs=request.logprobs if request.reports else None,
+        top_logprobs=request.top_logprobs if request.sampling.top_logprobs else None,
+    )
+
+
+def as_finished(
+    intake: Intake, jobs: Sequence[Job]
+) -> Generator[tuple[int, Completion], None, None]:
+    """Each job's index and result. Jobs start in order, so only the earliest need watching."""
+    later, watched = enumerate(jobs), dict[int, Job]()
+    with intake.engine.running([job.request for job in jobs if not job.request.done]):
+        while True:
+            watched.update(islice(later, 2 * MAX_SEQUENCES - len(watched)))
+            if not watched:
+                return
+            if not (done := [index for index, job in watched.items() if job.request.done]):
+                intake.engine.step()
+            for index in done:
+                job = watched.pop(index)
+                if job.request.error is not None:
+                    raise job.request.error
+                yield index, completion(intake.text, job)
+
+
+def pieces(engine: Engine, job: Job) -> Generator[str, None, None]:
+    request, detokenizer = job
+    assert detokenizer is not None
+    sent = 0
+    with engine.running([request]):
+        while not request.done:
+            engine.step()
+            if piece := detokenizer.text[sent:]:
+                sent += len(piece)
+                yield piece
+    if request.error is not None:
+        raise request.error
+    detokenizer.finish()
+    if piece := detokenizer.text[sent:]:
+        yield piece

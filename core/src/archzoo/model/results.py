@@ -1,0 +1,47 @@
+"""What the model object hands to its user."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    text: str
+    """Without special tokens or the stop string; empty if there is no tokenizer."""
+    token_ids: list[int]
+    """The new tokens, with the one that ended them."""
+    prompt_token_ids: list[int]
+    """Empty if the prompt was input embeddings."""
+    finish_reason: Literal["stop", "length"]
+    logprobs: list[float] | None = None
+    """One for each new token, if asked for."""
+    top_logprobs: list[dict[int, float]] | None = None
+    """For each new token, the likeliest ids with their log-probabilities, best first."""
+
+
+class Top(NamedTuple):
+    """The likeliest tokens at each position, best first. Both are [tokens, top_k]."""
+
+    logprobs: Tensor
+    token_ids: Tensor
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Scores:
+    logprobs: Tensor
+    """Float32 [tokens]: log p(token | earlier tokens), from index `start` on."""
+    is_greedy: bool
+    """Whether every one of those tokens was the likeliest."""
+    top: Top | None = None
+
+
+class Span(NamedTuple):
+    """Which rows an `intercept` function has: positions `start` to `end` of one sequence."""
+
+    sequence: int
+    """The index of that sequence's result in the call."""
+    start: int
+    end: int
+    prompt_length: int

@@ -1,0 +1,150 @@
+"""A loaded model's weights, read and written under the checkpoint's names."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from archzoo.checkpoint.bindings import Binding, bind
+from archzoo.checkpoint.matching import TIED, is_spare
+from archzoo.checkpoint.names import settle_names
+from archzoo.engine.engine import Engine
+from archzoo.errors import ArchzooError, some
+from archzoo.kernels.specs import Packed
+from archzoo.layers.module import set_weight
+from archzoo.registry.reader import StoredTensor
+from archzoo.registry.weight_map import WeightMap
+
+NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+class Weights:
+    def __init__(self, engine: Engine, weight_map: WeightMap) -> None:
+        self._engine, self._map = engine, weight_map
+
+    def read(self, name: str) -> Tensor:
+        known = self._bindings
+        if not isinstance(name, str) or name not in known:
+            raise ArchzooError(self._unknown([str(name)]))
+        self._check_held(known[name][0])
+        with self._engine.held():
+            return known[name][0].export()
+
+    def update(self, named_tensors: NamedTensors) -> None:
+        """Nothing is written until everything has been checked."""
+        tensors = _as_dict(named_tensors)
+        headers = {name: StoredTensor(name, t.shape, "", t.detach) for name, t in tensors.items()}
+        names = {k: v.name for k, v in settle_names(self._bindings.keys(), headers).items()}
+        unknown = [(k, v) for k, v in names.items() if k not in self._bindings]
+        if stray := [v for k, v in unknown if not is_spare(k, v, self._map.ignore)]:
+            raise ArchzooError(self._unknown(stray))
+        writes = deque(
+            (self._binding_for(name, tensors[given]), tensors[given].detach())
+            for name, given in names.items()
+            if name in self._bindings
+        )
+        if tensors and not writes:
+            raise ArchzooError(self._unknown(list(tensors)))
+        pair = [write for write in writes if write[0].slots[0].name in TIED]
+        if self._engine.module.head.tied and len(pair) == 2:
+            (first, one), (second, other) = pair
+            if not one.is_set_to(other.to(one.device)) and not torch.equal(one, other.to(one)):
+                raise ArchzooError(f"{first.name} and {second.name} are tied, but they differ")
+        with self._engine.paused():
+            try:
+                _write(writes)
+            except KeyboardInterrupt:  # half an update would be a model that nobody trained
+                _write(writes)
+                raise
+
+    def ends(self) -> tuple[Tensor, Tensor]:
+        module = self._engine.module
+        if module._headless:
+            raise ArchzooError("this checkpoint was saved without a head; use get_weight")
+        embed, head = module.embed.weight, module.head.weight
+        if isinstance(embed, Packed) or isinstance(head, Packed):
+            raise ArchzooError("the embedding or the head is quantised, so it cannot be shared")
+        return embed.data, head.data
+
+    def set_ends(self, embed: Tensor, head: Tensor) -> None:
+        for name, new, old in zip(("embed", "head"), (embed, head), self.ends(), strict=True):
+            if not isinstance(new, Tensor) or _kind(new) != _kind(old):
+                found = _kind(new) if isinstance(new, Tensor) else type(new).__name__
+                raise ArchzooError(f"{name} must be {_kind(old)}, not {found}")
+            if self._engine.runner.backend.runs_kernels and not new.is_contiguous():
+                raise ArchzooError(f"{name} must be contiguous")
+        with self._engine.paused(drop_graphs=True):
+            module = self._engine.module
+            set_weight(module.embed, "weight", embed.detach())
+            module.head.tied = embed.is_set_to(head)
+            own = module.embed.weight if module.head.tied else head.detach()
+            set_weight(module.head, "weight", own)
+
+    @cached_property
+    def _bindings(self) -> dict[str, list[Binding]]:
+        """Every name in any layout that the weight map allows; the usual layout first."""
+        found: dict[str, list[Binding]] = {}
+        for ways in bind(self._engine.module, self._map):
+            for way in ways:
+                for binding in way:
+                    found.setdefault(binding.name, []).append(binding)
+        return found
+
+    def _binding_for(self, name: str, tensor: Tensor) -> Binding:
+        choices = self._bindings[name]
+        binding = next((b for b in choices if b.shape() == tensor.shape), choices[0])
+        self._check_held(binding)
+        if any(isinstance(slot.weight, Packed) for slot in binding.slots):
+            raise ArchzooError(f"{name} is quantised in this model, so it cannot be updated")
+        if binding.shape() != tensor.shape:
+            shapes = list(tensor.shape), list(binding.shape())
+            raise ArchzooError("{} is {} but should be {}".format(name, *shapes))
+        if hasattr(tensor, "full_tensor"):
+            raise ArchzooError(f"{name} is spread over ranks; pass its full_tensor()")
+        if tensor.dtype not in _FLOATS or tensor.is_meta or tensor.layout != torch.strided:
+            raise ArchzooError(f"{name} must hold dense floats of 16 bits or more: {_kind(tensor)}")
+        dtype = self._engine.module._dtype
+        if not torch.stack(tensor.detach().aminmax()).to(dtype).isfinite().all():
+            raise ArchzooError(f"{name} has values that are not finite in {dtype}")
+        return binding
+
+    def _check_held(self, binding: Binding) -> None:
+        if self._engine.module._headless and binding.slots[0].name.startswith("head."):
+            raise ArchzooError(f"{binding.name}: this checkpoint was saved without a head")
+
+    def _unknown(self, names: list[str]) -> str:
+        near = get_close_matches(names[0], self._bindings, 1, 0.0)
+        return f"the model has no weight named {some(names)}; the nearest name is {near[0]}"
+
+
+def _as_dict(named_tensors: Any) -> dict[str, Tensor]:
+    pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
+    if not isinstance(pairs, Iterable) or isinstance(pairs, str | Tensor):
+        raise ArchzooError(f"update_weights takes a state dict, not {type(pairs).__name__}")
+    tensors: dict[str, Tensor] = {}
+    for pair in pairs:
+        match pair:
+            case (str(name), Tensor() as tensor):
+                if name in tensors:
+                    raise ArchzooError(f"{name} is given twice")
+                tensors[name] = tensor
+            case _:
+                raise ArchzooError(f"update_weights takes (name, tensor) pairs, not {pair!r:.80}")
+    return tensors
+
+
+def _write(writes: deque[tuple[Binding, Tensor]]) -> None:
+    while writes:
+        binding, tensor = writes[0]
+        binding.load(tensor)
+        writes.popleft()
+
+
+def _kind(tensor: Tensor) -> str:
+    layout = "" if tensor.layout == torch.strided else f", {tensor.layout}"
+    return f"{list(tensor.shape)} of {tensor.dtype} on {tensor.device}{layout}"

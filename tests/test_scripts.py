@@ -1,0 +1,46 @@
+"""The example scripts and the load test, run on a tiny model."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import tiny_models
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    tiny_models.save(tmp_path, tiny_models.byte_level())
+
+    def run(script, options=""):
+        monkeypatch.setattr("sys.argv", [script, str(tmp_path), *options.split()])
+        try:
+            runpy.run_path(str(ROOT / script), run_name="__main__")
+        except SystemExit as stopped:
+            assert not stopped.code, capsys.readouterr().out
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_rl_loop_learns_and_its_sampler_keeps_up_with_its_trainer(run):
+    out = run("examples/rl_loop.py", "--steps 12 --samples 32 --learning-rate 0.02")
+    steps = [tuple(map(float, found)) for found in re.findall(r"reward (\S+), gap (\S+)", out)]
+    assert len(steps) == 12 and max(gap for _, gap in steps) < 1e-4
+    assert steps[-1][0] > 5 * steps[0][0] > 0
+
+
+def test_steering_changes_the_text_and_leaves_no_trace(run):
+    out = run("examples/steering.py", "--strength 4")
+    texts = dict(line.split(": ", 1) for line in out.splitlines())
+    assert texts["before"] == texts["after"] != texts["steered"]
+
+
+def test_under_load(run):
+    sizes = "--runs 4 --requests 100 --tokens 200"
+    out = run("scripts/under_load.py", f"--device cpu --only repeat,crowd,score,queue {sizes}")
+    for finding in "1 distinct from 4", "0 lost, 0 pages leaked", "200 tokens in", "each of 100":
+        assert finding in out
