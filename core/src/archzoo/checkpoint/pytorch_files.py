@@ -42,7 +42,7 @@ def tensors(path: Path, options: Mapping[str, Any]) -> Iterator[StoredTensor]:
         yield StoredTensor(name, tuple(tensor.shape), dtype, tensor.detach)
 
 
-def _load(path: Path) -> object:
+def _load(path: Path) -> Any:
     try:
         return torch.load(path, "cpu", weights_only=True, mmap=_is_archive(path))
     except pickle.UnpicklingError as error:

@@ -3,8 +3,9 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -32,7 +33,8 @@ DTYPES = {
 }
 
 
-class _Data(NamedTuple):
+@dataclass(frozen=True)
+class _Data:
     """One tensor's bytes: mapped for the CPU, or streamed to a card."""
 
     file: Any

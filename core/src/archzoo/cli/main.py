@@ -22,6 +22,7 @@ _BUILT_IN = {
     "chat": "archzoo.cli.chat:chat",
     "list": "archzoo.cli.listing:list_architectures",
     "explain": "archzoo.cli.explain:explain",
+    "convert": "archzoo.cli.convert:convert",
     "bench": "archzoo.cli.bench:bench",
 }
 _CONFORMANCE = ("check", "new")

@@ -1,0 +1,47 @@
+"""`archzoo convert`."""
+
+import signal
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from archzoo.cli import options
+from archzoo.cli.terminal import one_line, show, stdout_kept_clear
+from archzoo.errors import ArchzooError
+
+
+def convert(
+    source: Annotated[
+        str, Argument(metavar="SOURCE", help="A folder, a weights file or a hub id.")
+    ],
+    dest: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder.")],
+    dtype: Annotated[
+        str, Option(metavar="NAME", help="float32, bfloat16 or float16; auto casts nothing.")
+    ] = "auto",
+    max_shard_size: Annotated[str, Option(metavar="SIZE", help="As in 500MB or 2GiB.")] = "2GB",
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
+    plugin: options.Plugin = None,
+) -> None:
+    """Write a checkpoint as safetensors, under transformers' names.
+
+    DEST appears only once it has been read back and compared with SOURCE.
+    """
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    from archzoo.checkpoint.source import Source
+    from archzoo.model.conversion import convert
+
+    try:
+        size = TypeAdapter(ByteSize).validate_python(max_shard_size)
+    except ValidationError:
+        raise ArchzooError(f"--max-shard-size {max_shard_size!r} is not a size like 2GB") from None
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    try:
+        with stdout_kept_clear():
+            files = Source(source, revision=revision, subfolder=subfolder)
+            count = convert(files, dest, plugin, dtype, size)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    show(one_line(f"Wrote and verified {count} tensors in {dest}"))
