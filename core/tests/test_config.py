@@ -33,7 +33,7 @@ def rope(**settings):
         ({"architectures": "LlamaForCausalLM"}, "architectures a list"),
         ({"model_type": None, "architectures": None}, "neither model_type nor architectures"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
-        ({"quantization_config": {"quant_method": "gptq"}}, r"quantization_config \(gptq\)"),
+        ({"quantization_config": {"quant_method": "gptq"}}, r"quantization_config \(gptq\).*bits"),
         ({"is_causal": False}, "is_causal"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"rope_scaling": "linear"}, "rope_scaling must be an object"),

@@ -2,24 +2,34 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from archzoo.checkpoint import loader
-from archzoo.checkpoint.bindings import bind
+from archzoo.checkpoint.adapter_files import AdapterFiles
+from archzoo.checkpoint.backbone import drop_absent_head
+from archzoo.checkpoint.bindings import Ways, bind
 from archzoo.checkpoint.matching import Match, match
 from archzoo.checkpoint.source import Source
 from archzoo.checkpoint.tensors import open_tensors
+from archzoo.engine.cache import use_fp8
 from archzoo.engine.engine import Engine
-from archzoo.errors import ArchzooError
+from archzoo.errors import ArchzooError, warn
 from archzoo.kernels.selection import select_backend
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.model.adapters import base_of, holds_adapter
 from archzoo.model.model import Model
 from archzoo.model.text import Text
+from archzoo.quant.cache_scales import file_scales, stored_scales, wants_fp8
+from archzoo.quant.format import Format
+from archzoo.quant.matrix import Quantised
+from archzoo.quant.methods import side_format, stated_format
 from archzoo.quant.quantiser import parse_quantize
+from archzoo.quant.stored import Held
 from archzoo.registry.architecture import Architecture
 from archzoo.registry.config import Config
 from archzoo.registry.plugins import architectures
@@ -39,6 +49,8 @@ class Blueprint:
     architecture: Architecture
     config: Config
     module: CausalLM
+    format: Format | None = None
+    """How the config says that the weights are quantised."""
 
     @classmethod
     def read(cls, source: Source, plugin: str | Architecture | None) -> "Blueprint":
@@ -47,7 +59,15 @@ class Blueprint:
             plugin if isinstance(plugin, Architecture) else architectures()._choose(raw, plugin)
         )
         config = chosen.config._parse(raw)
-        return cls(raw, chosen, config, chosen._build(config).eval())
+        stated = stated_format(raw, config.section)
+        return cls(raw, chosen, config, chosen._build(config).eval(), stated)
+
+    @contextmanager
+    def tensors(self, source: Source, rules: list[Ways]) -> Iterator[Mapping[str, Held]]:
+        """The stored tensors, with those of each quantised weight as one."""
+        with open_tensors(source, rules) as tensors:
+            found = self.format or side_format(tensors, source.json)
+            yield tensors if found is None else found.gather(tensors)
 
     @property
     def stated_dtype(self) -> torch.dtype | None:
@@ -65,8 +85,11 @@ def load(
     trust_remote_code: bool = False,
     reader_options: Mapping[str, Any] | None = None,
     plugin: str | Architecture | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     backend: str = "auto",
     quantize: str | None = None,
+    kv_cache_dtype: str | torch.dtype = "auto",
+    kv_cache_scales: str | os.PathLike[str] | None = None,
     cache_tokens: int | None = None,
     max_batch_tokens: int | None = None,
     max_length: int | None = None,
@@ -80,8 +103,11 @@ def load(
     trust_remote_code: lets a checkpoint's own tokenizer code run. Its model code never does.
     reader_options: for the plugin that reads the files, such as a key.
     plugin: settles a dispute between plugins, by name; or the `Architecture` to use outright.
+    adapter: a PEFT LoRA adapter. An adapter given as `source` finds its own base.
     backend: "triton" (the default on a GPU), "flashinfer" or "torch".
     quantize: "fp8", "int8" or "int4", to quantise a 16-bit checkpoint as it loads.
+    kv_cache_dtype: "fp8" halves the cache; "auto" is the model's dtype.
+    kv_cache_scales: a JSON file of scales for an FP8 cache, in place of the checkpoint's.
     cache_tokens: the size of the key-value cache; by default half of the card's free memory.
     max_batch_tokens: the most tokens in one step; longer prompts are cut into chunks.
     max_length: the longest sequence; by default the checkpoint's.
@@ -96,29 +122,43 @@ def load(
     for name, size in sizes.items():
         if size is not None and (type(size) is not int or size < 1):
             raise ArchzooError(f"{name} must be a positive integer, not {size!r}")
-    quantiser = parse_quantize(quantize)
+    quantiser, fp8_cache = parse_quantize(quantize), wants_fp8(kv_cache_dtype)
+    if kv_cache_scales is not None and not fp8_cache:
+        raise ArchzooError("kv_cache_scales needs kv_cache_dtype='fp8'")
     place = parse_device(device)
     wanted = parse_dtype(dtype) or (torch.float32 if place.type == "cpu" else None)
     kernels = select_backend(backend, place, deterministic)
     files = Source(
         source, revision=revision, subfolder=subfolder, token=token, options=reader_options
     )
+    lora = None if adapter is None else AdapterFiles(files.beside(adapter))
+    if holds_adapter(files):
+        lora, files = lora or AdapterFiles(files), base_of(files)
     blueprint = Blueprint.read(files, plugin)
     module, wanted = blueprint.module, wanted or blueprint.stated_dtype
     max_length = _max_length(blueprint, max_length)
     text = Text(files, blueprint.raw, trust_remote_code)
     weight_map = blueprint.architecture._weight_map(blueprint.config)
-    rules = bind(module, weight_map)
+    rules, scales = bind(module, weight_map), None
+    if kv_cache_scales is not None:
+        scales = file_scales(kv_cache_scales, blueprint.config.model_type, len(module.blocks))
     with torch.inference_mode(False):
         if random_weights:
+            if blueprint.format is not None and quantiser is None:
+                warn("random weights are not quantised as the config says; pass quantize")
             wanted = wanted or torch.bfloat16
             loader.randomize(module, place, wanted, kernels.transposes(place, wanted), quantiser)
         else:
-            with open_tensors(files) as tensors:
+            with blueprint.tensors(files, rules) as tensors:
+                if fp8_cache:
+                    scales = scales or stored_scales(tensors)
+                rules = drop_absent_head(module, blueprint.raw, rules, tensors)
                 matches = match(rules, tensors, weight_map.ignore, module.head.tied)
                 wanted = wanted or _stored_dtype(matches)
                 transposed = kernels.transposes(place, wanted)
                 loader.load_weights(module, matches, place, wanted, transposed, quantiser)
+        if fp8_cache:
+            use_fp8(module, scales or {})
         engine = Engine(
             module,
             kernels,
@@ -126,7 +166,10 @@ def load(
             cache_tokens=cache_tokens,
             max_batch_tokens=max_batch_tokens,
         )
-    return Model(blueprint.architecture, blueprint.config, module, engine, text, max_length)
+    model = Model(blueprint.architecture, blueprint.config, module, engine, text, max_length)
+    if lora is not None:
+        model._adapt(lora)
+    return model
 
 
 def parse_device(device: str | torch.device) -> torch.device:
@@ -163,9 +206,10 @@ def _known_dtype(dtype: object) -> torch.dtype | None:
 
 
 def _stored_dtype(matches: list[Match]) -> torch.dtype:
-    """The dtype of most matrices."""
-    counts = Counter(tensor.dtype for _, tensor in matches if len(tensor.shape) > 1)
-    return _known_dtype(counts.most_common(1)[0][0]) or torch.float32
+    """The dtype of most unquantised matrices, or if there are none, of the other tensors."""
+    plain = [tensor for _, tensor in matches if not isinstance(tensor, Quantised)]
+    counts = Counter(t.dtype for t in [t for t in plain if len(t.shape) > 1] or plain)
+    return _known_dtype(max(counts, key=counts.__getitem__, default=None)) or torch.float32
 
 
 def _max_length(blueprint: Blueprint, given: int | None) -> int:

@@ -1,0 +1,217 @@
+"""LoRA adapters that PEFT wrote, against PEFT's own forward pass."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+
+import archzoo
+import quantised_models
+import tiny_models
+from archzoo import ArchzooError, ArchzooWarning
+from tiny_models import VOCAB, assert_greedy, assert_logits_match, edit_json, logits_of, tokens
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+IDS = tokens(20)
+TABLES = ["embed_tokens", "lm_head"]
+
+
+def train(folder, base, vocab=None, embeddings=False, **options):
+    """Save an adapter whose every weight has moved, and return the adapted model."""
+    torch.manual_seed(len(str(options)))
+    base = copy.deepcopy(base)
+    if vocab is not None:
+        base.resize_token_embeddings(vocab, mean_resizing=False)
+    options = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options
+    adapted = get_peft_model(base, LoraConfig(**options))
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            weight.data += 0.1 * torch.randn_like(weight)
+    adapted.save_pretrained(folder, save_embedding_layers=embeddings)
+    return adapted.eval().requires_grad_(False)
+
+
+def edit_tensors(folder, change):
+    path = folder / "adapter_model.safetensors"
+    tensors = change({name: tensor.clone() for name, tensor in load_file(path).items()})
+    path.unlink()
+    save_file(tensors, path)
+
+
+@pytest.fixture
+def model(checkpoint):
+    with archzoo.load(checkpoint, "cpu", cache_tokens=512) as loaded:
+        yield loaded
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"target_modules": ["v_proj", "up_proj"], "use_rslora": True, "layers_to_transform": [1]},
+        {
+            "rank_pattern": {"k_proj": 2, r"1\.mlp\..*": 19, "proj": 7},
+            "alpha_pattern": {r"^model.layers.0.self_attn.q_proj": 1, "q_proj": 16},
+        },
+        {"target_modules": [*TABLES, "o_proj"]},
+        {"target_modules": TABLES, "embeddings": True, "vocab": VOCAB + 5},
+        {"modules_to_save": [*TABLES, "norm"], "vocab": VOCAB + 5},
+        {"target_modules": ["q_proj"], "modules_to_save": ["k_proj"]},
+    ],
+    ids=["all", "rsLoRA", "patterns", "tables", "resized", "saved modules", "a saved part"],
+)
+def test_an_adapter_gives_pefts_logits_and_comes_off_whole(model, reference, tmp_path, options):
+    adapted, before = train(tmp_path, reference, **options), model.logits([IDS])[0]
+    model.generate([IDS], 2, logprobs=True)  # fills the prefix cache
+    model.set_adapter(tmp_path)
+    ids = [*IDS, options.get("vocab", VOCAB) - 1]
+    assert_logits_match(model, adapted, ids)
+    assert_greedy(model.generate([ids], 4, logprobs=True)[0], adapted)
+    model.set_adapter(None)
+    assert torch.equal(model.logits([IDS])[0], before)
+    with pytest.raises(ArchzooError, match=str(VOCAB)):
+        model.logits([[VOCAB]])
+
+
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        ({"model_type": "gpt2"}, {"target_modules": ["c_attn", "c_proj", "wpe"], "bias": "all"}),
+        ({"model_type": "gpt_neox"}, {"bias": "lora_only"}),
+        ({"model_type": "gemma2", "head_dim": 8}, {"target_modules": ["embed_tokens", "q_proj"]}),
+        ({"tie_word_embeddings": True}, {"modules_to_save": ["embed_tokens"]}),
+        ({"tie_word_embeddings": True}, {"modules_to_save": ["lm_head"]}),
+        (
+            {"tie_word_embeddings": True},
+            {"modules_to_save": TABLES[:1], "ensure_weight_tying": True},
+        ),
+        (
+            {"tie_word_embeddings": True},
+            {"target_modules": TABLES[:1], "ensure_weight_tying": True},
+        ),
+        ({"tie_word_embeddings": True}, {"vocab": VOCAB - 8, "embeddings": True}),
+    ],
+    ids=str,
+)
+def test_other_layouts_and_tied_tables(tmp_path, config, options):
+    base = tiny_models.save(tmp_path / "base", **config)
+    adapted = train(tmp_path / "lora", base, **options)
+    with archzoo.load(tmp_path / "base", "cpu", adapter=tmp_path / "lora") as model:
+        assert_logits_match(model, adapted, [t % 300 for t in IDS])
+        model.set_adapter(None)
+        assert_logits_match(model, base)
+        assert model._engine.module.head.tied == base.config.tie_word_embeddings
+
+
+def test_on_a_quantised_base(tmp_path):
+    base, config = tmp_path / "base", {"quant_method": "awq", "group_size": 32}
+    quantised_models.save(base)
+    reference = quantised_models.requantise(base, config, lambda _, w: quantised_models.awq(w))
+    adapted = train(tmp_path / "lora", reference, modules_to_save=["k_proj"])
+    with archzoo.load(base, "cpu", adapter=tmp_path / "lora") as model:
+        assert_logits_match(model, adapted)
+        model.set_adapter(None)
+        assert_logits_match(model, reference)
+
+
+def test_experts_adapted_one_by_one(tmp_path):
+    reference = tiny_models.save(tmp_path / "base", model_type="mixtral")
+    merged, tensors = copy.deepcopy(reference), {}
+    for part, rows in ("w1", slice(48)), ("w3", slice(48, 96)):
+        a, b = torch.randn(2, 32) / 4, torch.randn(48, 2) / 4
+        for expert in range(1, 8):
+            name = f"base_model.model.model.layers.1.block_sparse_moe.experts.{expert}.{part}"
+            tensors |= {f"{name}.lora_A.weight": a * expert, f"{name}.lora_B.weight": b.clone()}
+            merged.model.layers[1].mlp.experts.gate_up_proj[expert, rows] += 0.5 * expert * b @ a
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    edit_json(tmp_path / "adapter_config.json", r=2, lora_alpha=1)
+    with archzoo.load(tmp_path / "base", "cpu") as model:
+        with pytest.warns(ArchzooWarning, match="copy of the experts.* MB"):
+            model.set_adapter(tmp_path)
+        assert_logits_match(model, merged)
+        model.set_adapter(None)
+        assert_logits_match(model, reference)
+
+
+def test_added_rows_that_come_alone(model, reference, tmp_path):
+    adapted = train(tmp_path, reference, vocab=VOCAB + 2)
+    rows = {
+        "input_embeddings": adapted.get_input_embeddings().weight[VOCAB:].clone(),
+        "output_embeddings": adapted.get_output_embeddings().weight[VOCAB:].clone(),
+    }
+    edit_tensors(tmp_path, lambda tensors: tensors | rows)
+    model.set_adapter(tmp_path)
+    assert_logits_match(model, adapted, [*IDS, VOCAB + 1])
+    edit_tensors(tmp_path, lambda tensors: {k: v for k, v in tensors.items() if "output" not in k})
+    with pytest.raises(ArchzooError, match="would not agree"):
+        model.set_adapter(tmp_path)
+
+
+def test_an_adapter_alone_finds_its_base_and_brings_its_tokenizer(checkpoint, reference, tmp_path):
+    adapted, tokenizer = train(tmp_path, reference), tiny_models.byte_level()
+    tokenizer.add_tokens(["<tool>"])
+    tiny_models.save_tokenizer(tmp_path, tokenizer)
+    for base, message in (None, "does not name its base"), ("/gone/base", "was not found"):
+        edit_json(tmp_path / "adapter_config.json", base_model_name_or_path=base)
+        with pytest.raises(ArchzooError, match=f"{message}.*adapter="):
+            archzoo.load(tmp_path, "cpu")
+    edit_json(tmp_path / "adapter_config.json", base_model_name_or_path=str(checkpoint))
+    with archzoo.load(tmp_path, "cpu") as model:
+        assert_logits_match(model, adapted)
+        assert len(model.generate("<tool>", 1)[0].prompt_token_ids) == 2
+        model.set_adapter(None)
+        assert len(model.generate("<tool>", 1)[0].prompt_token_ids) == 7
+
+
+def test_swapping_back_and_forth_never_drifts(checkpoint, reference, tmp_path):
+    train(tmp_path / "a", reference)
+    train(tmp_path / "b", reference, modules_to_save=TABLES)
+    seen = {}
+    with archzoo.load(checkpoint, "cpu", "bfloat16") as model:
+        for source in [None, tmp_path / "a", tmp_path / "b", tmp_path / "a"] * 3:
+            model.set_adapter(source)
+            logits = model.logits([IDS])[0]
+            assert torch.equal(logits, seen.setdefault(source, logits))
+    assert len({logits.sum().item() for logits in seen.values()}) == 3
+
+
+def renamed(old, new):
+    return lambda tensors: {name.replace(old, new): tensor for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize(
+    ("config", "change", "message"),
+    [
+        ({"use_dora": True}, dict, "use_dora"),
+        ({"target_parameters": ["experts.down_proj"]}, dict, "target_parameters"),
+        ({"peft_type": "IA3"}, dict, "IA3"),
+        ({"init_lora_weights": "pissa"}, dict, "pissa"),
+        ({"r": 8}, dict, "rank 8"),
+        ({"rank_pattern": {"(": 2}}, dict, "pattern"),
+        ({}, renamed("layers.1", "layers.2"), "has no model.layers.2"),
+        ({}, renamed("up_proj.lora_B", "up_proj.lora_C"), "partner"),
+        ({}, lambda t: {k: v[:, :9].clone() if "A" in k else v for k, v in t.items()}, r"\[4, 9\]"),
+        ({}, lambda t: {k: v * torch.nan if "down" in k else v for k, v in t.items()}, "finite"),
+        ({}, lambda t: {}, "no weights"),
+    ],
+)
+def test_a_bad_adapter_is_refused_and_the_last_stays(
+    model, reference, tmp_path, config, change, message
+):
+    adapted = train(tmp_path / "good", reference, modules_to_save=["lm_head"])
+    model.set_adapter(tmp_path / "good")
+    train(tmp_path, reference, modules_to_save=TABLES, vocab=VOCAB + 1)
+    edit_json(tmp_path / "adapter_config.json", **config)
+    edit_tensors(tmp_path, change)
+    with pytest.raises(ArchzooError, match=message):
+        model.set_adapter(tmp_path)
+    assert_logits_match(model, adapted)
+    model.set_adapter(None)
+    torch.testing.assert_close(model.logits([IDS])[0], logits_of(reference, IDS), atol=1e-4, rtol=0)
+
+
+def test_a_model_is_no_adapter(model, checkpoint):
+    with pytest.raises(ArchzooError, match="not an adapter"):
+        model.set_adapter(checkpoint)
