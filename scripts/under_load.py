@@ -12,17 +12,21 @@ differ, a request is lost or a measurement fails.
 """
 
 import argparse
+import gc
 import hashlib
 import random
 import sys
 import time
 import traceback
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 import archzoo
 from archzoo import Model, Sampling
+from archzoo.engine.runner import Launched
+from archzoo.engine.scheduler import Plan
 from archzoo.model.generation import as_finished
 
 
@@ -116,15 +120,28 @@ def score(folder: str, args: argparse.Namespace) -> tuple[bool, str]:
 
 
 def queue(folder: str, args: argparse.Namespace) -> tuple[bool, str]:
-    """Processor time of this process, so a tiny model on a CPU shows the scheduler best."""
-    draw, found = random.Random(0), []
+    """Processor time outside the forward passes, the least of three rounds."""
+    draw, inside = random.Random(0), []
+    spent: dict[int, list[float]] = {args.requests // 10: [], args.requests: []}
     with load(folder, args, 32768) as model:
-        for count in args.requests // 10, args.requests // 10, args.requests:
-            prompts = [tokens(model, draw, 1) for _ in range(count)]
+        runner, launch = model._engine.runner, model._engine.runner.launch
+
+        def timed(plan: Plan) -> Launched:
             start = time.process_time()
-            model.generate(prompts, 4, ignore_eos=True)
-            found.append(f"{(time.process_time() - start) / count * 1e6:.0f} us each of {count}")
-    return True, ", ".join(found[1:])  # the first round warms up
+            launched = launch(plan)
+            inside.append(time.process_time() - start)
+            return launched
+
+        gc.freeze()  # or a full collection would charge a round for every imported library
+        with patch.object(runner, "launch", timed):
+            for count in [*spent] * 3:
+                prompts = [tokens(model, draw, 1) for _ in range(count)]
+                inside.clear()
+                start = time.process_time()
+                model.generate(prompts, 4, ignore_eos=True)
+                spent[count].append((time.process_time() - start - sum(inside)) / count)
+        gc.unfreeze()
+    return True, ", ".join(f"{min(s) * 1e6:.0f} us each of {count}" for count, s in spent.items())
 
 
 def main() -> int:

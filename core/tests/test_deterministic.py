@@ -1,12 +1,15 @@
 """With deterministic=True, nothing that runs beside a request changes one bit of its result."""
 
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import archzoo
 import tiny_models
+from archzoo.kernels.torch_exact import FixedShapes
 from engine_watch import PAGE
 from tiny_models import assert_logits_match, tokens
 
@@ -34,9 +37,8 @@ def results(model, prompts):
     )
 
 
-def assert_invariant(folder, dtype="float32"):
-    def load(**options):
-        return archzoo.load(folder, "cpu", dtype, deterministic=True, max_length=64, **options)
+def assert_invariant(folder, dtype="float32", **options):
+    load = partial(archzoo.load, folder, "cpu", dtype, deterministic=True, max_length=64, **options)
 
     prompt, others = tokens(35), [tokens(length, length) for length in (1, 13, 19)]
     model = load(cache_tokens=1024)
@@ -66,6 +68,35 @@ def test_batch_chunks_prefixes_and_preemption_change_no_bit(tmp_path, model_type
 def test_with_rotary_that_depends_on_length(tmp_path):
     tiny_models.save(tmp_path, rope_parameters=DYNAMIC, max_position_embeddings=24, **ODD)
     assert_invariant(tmp_path)
+
+
+def test_with_quantised_weights_and_cache(checkpoint):
+    assert_invariant(checkpoint, quantize="fp8", kv_cache_dtype="fp8")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.cosh,
+        torch.sigmoid,
+        F.softplus,
+        lambda x: F.silu(x, inplace=True),
+        lambda x: x.tanh_(),
+        lambda x: 2.5**x,
+        lambda x: x.abs() ** torch.linspace(-1, 1, 37),
+        lambda x: x.norm(3, dim=-1),
+        lambda x: x.var(-1, keepdim=True),
+        lambda x: torch.add(x, x.flip(1), alpha=0.3),
+        lambda x: F.linear(x, torch.linspace(-1, 1, 37)[None], torch.ones(1)),
+    ],
+)
+def test_a_plugins_torch_code_keeps_its_meaning_and_treats_rows_alike(function):
+    x = torch.randn(70, 37, generator=torch.Generator().manual_seed(0))
+    ours, plain = x.clone(), x.clone()
+    with FixedShapes():
+        together, apart = function(ours), [function(row.clone()) for row in x.split(1)]
+    torch.testing.assert_close((together, ours), (function(plain), plain))
+    assert torch.equal(together, torch.cat(apart))
 
 
 def test_with_sizes_that_threads_share(tmp_path):

@@ -36,6 +36,21 @@ def test_ragged_batches_in_chunks(load, reference, budget):
         assert_greedy(completion, reference)
 
 
+@pytest.mark.parametrize("budget", [1, 3, 5, 8])
+def test_chunks_that_cross_a_window_with_seven_heads_to_a_key(load, tmp_path, budget):
+    heads = {"num_attention_heads": 7, "num_key_value_heads": 1, "hidden_size": 56}
+    reference = tiny_models.save(tmp_path, model_type="mistral", sliding_window=4, **heads)
+    model, prompts = load(tmp_path, max_batch_tokens=budget), [tokens(13), tokens(13, 1)]
+    for prompt, logits in zip(prompts, model.logits(prompts), strict=True):
+        tiny_models.close(logits, logits_of(reference, prompt))
+
+
+def test_a_request_inherits_nothing_from_the_last_holder_of_its_page(load):
+    used, fresh = load(cache_tokens=PAGE), load(cache_tokens=PAGE)
+    used.generate([tokens(10)], 6, **GREEDY)
+    assert used.generate([[5]], 4, **GREEDY) == fresh.generate([[5]], 4, **GREEDY)
+
+
 def test_more_requests_than_one_step_holds(load, reference):
     model = load(cache_tokens=8192)
     completions = model.generate([tokens(2, seed) for seed in range(300)], 3, ignore_eos=True)

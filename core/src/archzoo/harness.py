@@ -4,12 +4,16 @@
 """
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, TypeVar
+
+from rich.console import Console
+from rich.progress import track
 
 from archzoo.engine.sampling import Sampling
 from archzoo.errors import ArchzooError
-from archzoo.model import readouts
+from archzoo.model import generation, readouts
 from archzoo.model.loading import load
 from archzoo.model.model import Model
 from archzoo.model.prompts import ids_of
@@ -25,6 +29,9 @@ except ModuleNotFoundError as error:
 
 __all__ = ["ArchzooLM"]
 _Pair = tuple[list[int], list[int]]
+_CALL = 2048
+"""Requests scored in one call, between updates of the progress bar."""
+T = TypeVar("T")
 
 
 class ArchzooLM(TemplateLM):  # type: ignore[misc]
@@ -115,9 +122,11 @@ class ArchzooLM(TemplateLM):  # type: ignore[misc]
         for request, sampling in zip(requests, samplings, strict=True):
             ids = self.tok_encode(request.args[0]) or [self.prefix_token_id]
             prompts.append(ids[-(self.max_length - sampling.max_new_tokens) :])
-        texts = [done.text for done in self.model.generate(prompts, sampling=samplings)]
-        for request, text in zip(requests, texts, strict=True):
-            self.cache_hook.add_partial("generate_until", request.args, text)
+        jobs, texts = self.model._jobs(prompts, samplings, False, {}, False), [""] * len(prompts)
+        with closing(generation.as_finished(self.model._parts.intake, jobs)) as finished:
+            for index, completion in _shown(finished, "Generating", len(jobs)):
+                texts[index] = completion.text
+                self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
         return texts
 
     def _score(self, pairs: Sequence[_Pair]) -> list[tuple[float, bool]]:
@@ -134,7 +143,9 @@ class ArchzooLM(TemplateLM):  # type: ignore[misc]
             ids = ((context or [self.prefix_token_id]) + rest)[-room:]
             sequences.append(ids_of(ids, f"request {index}", self.model._vocab, room))
             starts.append(len(ids) - len(rest))
-        results = readouts.score(self.model._parts.intake, sequences, starts, 0)
+        calls, results = [slice(i, i + _CALL) for i in range(0, len(pairs), _CALL)], []
+        for call in _shown(calls, "Scoring", len(calls)):
+            results += readouts.score(self.model._parts.intake, sequences[call], starts[call], 0)
         by_index = dict(zip(order, results, strict=True))
         in_order = (by_index[index] for index in range(len(pairs)))
         return [(scores.logprobs.sum().item(), scores.is_greedy) for scores in in_order]
@@ -152,6 +163,11 @@ class ArchzooLM(TemplateLM):  # type: ignore[misc]
         added = self.tokenizer.get_added_vocab()
         ends = [added[text] for text in until if text in added]
         return Sampling(max_new_tokens=count, stop=until, stop_token_ids=ends, **options)
+
+
+def _shown(items: Iterable[T], label: str, total: int) -> Iterable[T]:
+    console = Console(stderr=True)
+    return track(items, label, total, console=console, disable=not console.is_terminal)
 
 
 register_model("archzoo")(ArchzooLM)

@@ -27,7 +27,7 @@ _SLAB = 4096
 _FUNCTIONS = {
     *("sigmoid", "silu", "gelu", "elu", "selu", "mish", "softplus", "log_sigmoid", "tanh", "erf"),
     *("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "rsqrt", "pow", "__pow__"),
-    "__rpow__",
+    *("__rpow__", "sinh", "cosh", "erfc", "atan", "log10"),
 }
 _REDUCTIONS = {"sum", "mean", "var", "std", "norm", "logsumexp"}
 
@@ -88,17 +88,19 @@ class FixedShapes(TorchFunctionMode):
                 with self:
                     return kind.__torch_function__(func, types, args, kwargs)
         x, name = args[0] if args else None, getattr(func, "__name__", "")
-        if not isinstance(x, Tensor) or not x.numel() or kwargs.get("out") is not None:
+        named = any(isinstance(value, Tensor) for value in kwargs.values())
+        if not isinstance(x, Tensor) or not x.numel() or named:
             return func(*args, **kwargs)
-        if func is F.linear and len(args) > 1 and args[1].ndim == 2:
+        if func is F.linear and args[1].ndim == 2:
             return self._linear(*args, **kwargs)
-        if name in _FUNCTIONS or name[:-1] in _FUNCTIONS:
+        in_place = name.endswith("_") and name[:-1] in _FUNCTIONS
+        if name in _FUNCTIONS or in_place:
             y = _in_pieces(func, args, kwargs)
-            return x.copy_(y) if name not in _FUNCTIONS or kwargs.get("inplace") else y
+            return x.copy_(y) if in_place or kwargs.get("inplace") else y
         if name == "add" and kwargs.get("alpha", 1) != 1:  # fused in a vector, but not in a tail
             return x + args[1] * kwargs["alpha"]
         axis = kwargs.get("dim", args[1] if len(args) > 1 and name != "norm" else None)
-        if name in _REDUCTIONS and x.ndim > 1 and axis in (-1, x.ndim - 1):
+        if name in _REDUCTIONS and x.ndim > 1 and type(axis) is int and axis in (-1, x.ndim - 1):
             return torch.cat([func(row.contiguous(), *args[1:], **kwargs) for row in x.split(1)])
         return func(*args, **kwargs)
 
