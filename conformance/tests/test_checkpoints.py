@@ -7,7 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import quantised_models
 from archzoo import CausalLM
+from archzoo.kernels import backend
+from archzoo.quant import matrix
 from archzoo_conformance import checkpoint as checking
 
 OWN_CODE = """
@@ -196,7 +199,7 @@ def test_bad_checkpoints_are_bad_input(checkpoint, command, tmp_path):
     for words, message in [
         ([tmp_path / "absent"], "no such folder"),
         ([cut], "cut short"),
-        ([quantised, "--reference", good], "not supported"),
+        ([quantised, "--reference", good], "bits"),
         ([good, "--reference", quantised], "quantised"),
         ([good, "--reference", checkpoint("other", vocab_size=50)], "vocabulary"),
         ([good, "--tokens", 10**9], "takes 2 to 2047"),
@@ -204,3 +207,31 @@ def test_bad_checkpoints_are_bad_input(checkpoint, command, tmp_path):
         ran = command("check", *words, "--json")
         assert (ran.status, ran.out, ran.err.count("archzoo:")) == (2, "", 1), ran
         assert message in ran.err
+
+
+@pytest.mark.parametrize(("model_type", "more"), [("llama", []), ("gpt2", ["--by-block"])])
+def test_a_quantised_copy_is_judged_by_its_own_weights(
+    checkpoint, command, monkeypatch, model_type, more
+):
+    original, copy = checkpoint(model_type=model_type), checkpoint("copy", model_type)
+    config = {"quant_method": "awq", "group_size": 32}
+    quantised_models.requantise(copy, config, lambda _, w: quantised_models.awq(w), model_type)
+    words = "check", copy, "--reference", original, "--device", "cpu", "--tokens", 20, "--json"
+    ran = command(*words, *more)
+    distance = results_of(ran)["distance"]
+    assert ran.status == 0 and distance["status"] == "skipped" and distance["measures"]["kl"] > 1e-4
+    assert command(*words, "--max-kl", 1e-5).status == 1
+    monkeypatch.setattr(matrix, "pair_nibbles", lambda codes: codes[..., 1::2] * 17)
+    ran = command(*words)
+    assert ran.status == 1 and ran.json["first_divergence"]["part"] == "attention"
+
+
+def test_the_quantised_check_sees_a_layer_that_misreads_packed_weights(
+    family, results, monkeypatch
+):
+    assert {result.status for result in results(family("llama"), "quantised")} == {"passed"}
+    dense = backend.dense
+    monkeypatch.setattr(
+        backend, "dense", lambda w, dtype: dense(getattr(w, "codes", w), dtype).float()
+    )
+    assert {result.status for result in results(family("llama"), "quantised")} == {"failed"}

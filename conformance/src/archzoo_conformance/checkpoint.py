@@ -23,7 +23,6 @@ from archzoo_conformance.oracles.library import commonest_dtype
 from archzoo_conformance.results import Curve, Result, Subject, Verdict
 
 _TOKENS = 128
-_QUANTISED = {"quantization_config", "compression_config", "quantization"}
 _DECODED = 32
 _DECODED_BY_BLOCK = 16
 """Fewer, since each step reads the whole checkpoint again."""
@@ -81,14 +80,16 @@ class _Run:
         self.other = None if options.reference is None else internals.Source(options.reference)
         self.plan = internals.Blueprint.read(self.source, options.plugin)
         self.ids = self._ids()
-        self.tensors = stack.enter_context(internals.stored_tensors(self.source))
+        plain = stack.enter_context(internals.dequantised_tensors(self.source, self.plan))
+        self.quantised = plain is not None
+        self.tensors = plain or stack.enter_context(internals.stored_tensors(self.source))
         self.by_block = options.by_block or not self._fits()
         self.model = stack.enter_context(self._load(where))
         self.dtype = str(self.model.dtype).removeprefix("torch.")
 
     def steps(self) -> Iterator[tuple[str, Callable[[], Result]]]:
         """A lossy copy is judged by its own weights; how far it lies from its original is apart."""
-        lossy = self.other is not None and self.options.max_kl is not None
+        lossy = self.other is not None and (self.quantised or self.options.max_kl is not None)
         oracle, narrowed = self._oracle(self.source if lossy else self.other or self.source)
         decoded = _DECODED_BY_BLOCK if self.by_block else _DECODED
         prompt = max(1, len(self.ids) - decoded)
@@ -155,7 +156,7 @@ class _Run:
             "max_batch_tokens": None,
         }
         dtype = self._dtype or (torch.float32 if self._device.type == "cpu" else None)
-        if self.by_block:
+        if self.by_block and not self.quantised:  # packed weights are checked as they run
             dtype = dtype or self.plan.stated_dtype or commonest_dtype(self.tensors)
             return probe.load_by_block(
                 self.source, self.plan, self._device, dtype, options.backend, sizes
@@ -167,20 +168,25 @@ class _Run:
 
     def _oracle(self, source: internals.Source, exact: bool = False) -> tuple[Oracle, bool]:
         """The reference for a checkpoint, and whether its weights were rounded to the model's."""
-        raw, own = source.config(), source is self.source
-        if quantised := _QUANTISED & {key for key, value in raw.items() if value}:
-            raise ArchzooError(f"{source.name} has a {min(quantised)}: no reference is quantised")
+        raw, own = internals.unquantised_config(source.config()), source is self.source
+        if not own and raw != source.config():
+            raise ArchzooError(f"{source.name} is quantised; give the original as the reference")
+        dequantised = own and self.quantised
         tensors = (
             self.tensors if own else self._stack.enter_context(internals.stored_tensors(source))
         )
         stored = commonest_dtype(self.tensors)
-        narrowed = not exact and stored.itemsize == 2 and commonest_dtype(tensors) != stored
+        narrowed = (
+            not (exact or dequantised)
+            and stored.itemsize == 2
+            and commonest_dtype(tensors) != stored
+        )
         if narrowed:
             tensors = {  # a converter may keep some, such as norms, as they were
                 name: tensor.to(self.tensors[name].dtype if name in self.tensors else stored)
                 for name, tensor in tensors.items()
             }
-        has_code = "AutoModelForCausalLM" in (raw.get("auto_map") or {})
+        has_code = not dequantised and "AutoModelForCausalLM" in (raw.get("auto_map") or {})
         try:
             if has_code and self.options.trust_remote_code:
                 source.fetch(["*.py"])
@@ -198,6 +204,8 @@ class _Run:
             raise ArchzooError(
                 f"cannot make a reference of {source.name}: {one_line(error)}{remedy}"
             ) from error
+        if dequantised:
+            oracle.name += " with the weights that archzoo dequantises"
         if not own:
             rounding = f", rounded to {stored}".replace("torch.", "") if narrowed else ""
             oracle.name += f" with the weights of {source.name}{rounding}"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from archzoo import Architecture, ArchzooError, Config, Model
 from archzoo.checkpoint.bindings import Binding, Ways, bind, export
+from archzoo.checkpoint.dequantised import dequantised
 from archzoo.checkpoint.source import Source
 from archzoo.checkpoint.tensors import open_tensors
 from archzoo.kernels.selection import NAMES as BACKENDS
@@ -18,6 +19,7 @@ from archzoo.layers.linear import Linear
 from archzoo.layers.norm import Norm
 from archzoo.model.loading import Blueprint, parse_device, parse_dtype
 from archzoo.model.text import Text
+from archzoo.quant import methods
 from archzoo.registry.config import _paths
 from archzoo.registry.plugins import architectures
 
@@ -131,6 +133,26 @@ def stored_tensors(source: Source) -> Iterator[dict[str, Tensor]]:
     """Mapped from disk, not read."""
     with open_tensors(source) as tensors:
         yield {name: tensor.read() for name, tensor in tensors.items()}
+
+
+@contextmanager
+def dequantised_tensors(source: Source, plan: Blueprint) -> Iterator[dict[str, Tensor] | None]:
+    """A quantised checkpoint's weights in fp32, in memory; None for any other checkpoint."""
+    with open_tensors(source) as tensors:
+        found = plan.format or methods.side_format(tensors, source.json)
+        if found is None:
+            yield None
+            return
+        plain = dequantised(rules(plan), found.gather(tensors))
+        yield {name: tensor.read() for name, tensor in plain.items()}
+
+
+def unquantised_config(raw: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: unquantised_config(value) if isinstance(value, dict) else value
+        for key, value in raw.items()
+        if key not in methods.KEYS or not value
+    }
 
 
 def _role(binding: Binding) -> Role:

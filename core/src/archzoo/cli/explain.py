@@ -59,7 +59,8 @@ def _show(found: "Explanation") -> None:
     if found.launches_per_token is not None:
         show(f"  in all: {_launches(found.launches_per_token)}, then the sampler")
     memory = found.memory
-    show(f"\nMemory in {memory.dtype}")
+    note = ", before the checkpoint's quantisation" * memory.quantised
+    show(f"\nMemory in {memory.dtype}{note}")
     show_table(
         [
             (f"weights ({memory.parameters:,} parameters)", decimal(memory.weight_bytes)),

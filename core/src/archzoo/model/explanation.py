@@ -49,6 +49,8 @@ class Memory:
     weight_bytes: int
     cache_bytes_per_token: int
     max_length: int
+    quantised: bool
+    """If so, `weight_bytes` is the size unquantised; the files alone tell the packed size."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ def explain(source: Source, plugin: str | None, dtype: str, max_length: int | No
         weight_bytes=weight_bytes(module, wanted),
         cache_bytes_per_token=cache.bytes_per_token(module, wanted),
         max_length=_max_length(blueprint, max_length),
+        quantised=blueprint.format is not None,
     )
     placements = _placements(module, architecture._weight_map(blueprint.config))
     layers = list(_outline(module))

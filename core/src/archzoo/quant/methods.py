@@ -60,7 +60,7 @@ def _format(settings: Any, where: str, default: str | None) -> Format:
     method = settings.get("quant_method") or default
     if not isinstance(method, str) or method.lower() not in _METHODS:
         raise ArchzooError(
-            f"{where} has quant_method={method!r:.80}, which is not supported; "
+            f"{where} has quant_method={method!s:.80}, which is not supported; "
             f"use a checkpoint in 16 bits or in {', '.join(_METHODS)}"
         )
     return parsed(_METHODS[method.lower()], settings, f"{where} ({method})")

@@ -1,0 +1,77 @@
+"""Quantised weights, through the plugin's weight map and layers."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from safetensors.torch import save_file
+
+import archzoo
+from archzoo import ArchzooWarning
+from archzoo_conformance import internals
+from archzoo_conformance.checks import variants
+from archzoo_conformance.comparison import compare
+from archzoo_conformance.drives import Drive, Tokens
+from archzoo_conformance.results import Result
+from archzoo_conformance.tiny import Tiny
+
+_LENGTH, _DECODED = 20, 3
+
+
+def cases(examples: Sequence[tuple[str, Tiny]]) -> variants.Cases:
+    """One example for each set of tensor names."""
+    for label, tiny in {frozenset(t.tensors): (n, t) for n, t in reversed(examples)}.values():
+        yield f"{label}, stored in FP8", partial(_stored, tiny)
+    label, tiny = examples[0]
+    yield f"{label}, quantised to int8 as it loads", partial(_as_it_loads, tiny)
+
+
+def _stored(base: Tiny) -> Result:
+    """Every matrix, with a power of two for each row's scale, so that bf16 holds the product."""
+    mapped = {b.name for ways in internals.rules(base.plan) for way in ways for b in way}
+    stored, plain = dict(base.tensors), dict(base.tensors)
+    for name, tensor in base.tensors.items():
+        if tensor.ndim > 1 and name in mapped:
+            spread = torch.arange(tensor.shape[-2])[:, None] % 3
+            scales = (tensor.float().abs().amax(-1, keepdim=True) / 448 + 1e-20).log2().ceil()
+            stored[f"{name}_scale"] = scales = (scales + spread).exp2()
+            stored[name] = (tensor / scales).to(torch.float8_e4m3fn)
+            plain[name] = (stored[name].float() * scales).to(tensor.dtype)
+    with Tiny(base.architecture, base.config, base.seed, plain) as tiny:
+        config = tiny.raw | {"quantization_config": {"quant_method": "fp8"}}
+        (tiny.folder / "config.json").write_text(json.dumps(config))
+        save_file(stored, tiny.folder / "model.safetensors")
+        with _load(tiny, None) as model:
+            return compare(model, tiny.oracle, _drive(tiny))
+
+
+def _as_it_loads(base: Tiny) -> Result:
+    """The reference gets the rounded weights back through the map."""
+    with _load(base, "int8") as model:
+        tensors, changed = dict(base.tensors), internals.transformed(base.plan)
+        for way in reversed(range(max(len(ways) for ways in internals.rules(base.plan)))):
+            for name, tensor in internals.exported(model, way).items():
+                if name in tensors and name not in changed and tensor.shape == tensors[name].shape:
+                    tensors[name] = tensor
+        with Tiny(base.architecture, base.config, base.seed, tensors) as tiny:
+            return compare(model, tiny.oracle, _drive(tiny))
+
+
+def _load(tiny: Tiny, quantize: str | None) -> archzoo.Model:
+    with warnings.catch_warnings(action="ignore", category=ArchzooWarning):  # on memory
+        return archzoo.load(
+            tiny.folder,
+            "cpu",
+            plugin=tiny.architecture,
+            backend="torch",
+            quantize=quantize,
+            cache_tokens=8 * _LENGTH,
+            max_length=tiny.room(_LENGTH) + 1,
+        )
+
+
+def _drive(tiny: Tiny) -> Drive:
+    ids = tiny.tokens("quantised", tiny.room(_LENGTH))
+    return Drive([[Tokens(ids)], [Tokens(ids, max(1, len(ids) - _DECODED))]])
