@@ -29,6 +29,7 @@ class Drive:
     waves: list[list[Tokens]]
     max_batch_tokens: int | None = None
     cache_tokens: int | None = None
+    deterministic: bool = False
 
     @property
     def sequences(self) -> list[Tokens]:

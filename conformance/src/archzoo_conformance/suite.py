@@ -12,7 +12,7 @@ import torch
 
 from archzoo import Architecture, ArchzooError
 from archzoo_conformance import checks, internals
-from archzoo_conformance.checks import config, engine, weights
+from archzoo_conformance.checks import config, deterministic, engine, quantised, weights
 from archzoo_conformance.checks.case import Case
 from archzoo_conformance.comparison import PLAIN, Target, outcome
 from archzoo_conformance.drives import Tokens
@@ -26,6 +26,8 @@ _CONFIG_CHECKS = {
     "defaults": config.defaults,
     "keys": config.keys,
     "spellings": config.spellings,
+    "deterministic": deterministic.cases,
+    "quantised": quantised.cases,
 }
 
 

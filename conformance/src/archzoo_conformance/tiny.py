@@ -100,7 +100,7 @@ class Tiny:
     def load(self, target: Target, drive: Drive | None = None) -> Model:
         """One model for each set of options, kept until `unload`."""
         drive = drive or Drive([])
-        key = target, drive.max_batch_tokens, drive.cache_tokens
+        key = target, drive.max_batch_tokens, drive.cache_tokens, drive.deterministic
         if key not in self._models:
             self._models[key] = model = archzoo.load(
                 self.folder,
@@ -111,6 +111,7 @@ class Tiny:
                 max_batch_tokens=drive.max_batch_tokens,
                 cache_tokens=drive.cache_tokens or _CACHE_TOKENS,
                 max_length=self._max_length,
+                deterministic=drive.deterministic,
             )
             internals.poison_cache(model)
         return self._models[key]

@@ -2,7 +2,7 @@
 
 ENGINE = ("prefill", "decode", "greedy", "chunked", "ragged", "prefix")
 """Run for every example, on every back end and in every dtype."""
-CONFIG = ("weights", "defaults", "keys", "spellings")
+CONFIG = ("weights", "defaults", "keys", "spellings", "quantised", "deterministic")
 """Run in fp32 on the CPU's torch back end: they are about the plugin alone."""
 ALL = (*ENGINE, *CONFIG, "drawn")
 GROUPS = {"engine": ENGINE, "config": CONFIG}
