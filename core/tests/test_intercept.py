@@ -82,6 +82,7 @@ def test_an_intercept_touches_no_other_call(load, reference):
 
 
 @CRAMPED
+@pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "granite"])
 def test_input_embeddings(load, tmp_path, options, model_type):
     extra = {"embedding_multiplier": 3.0} if model_type == "granite" else {}

@@ -73,6 +73,14 @@ def test_a_bad_update_changes_nothing(model, reference, name, tensor, message):
     assert_logits_match(model, reference)
 
 
+def test_a_sender_that_reuses_its_buffer_is_refused(model, reference):
+    buffer = torch.empty(32)
+    names = NORM, "model.layers.0.input_layernorm.weight"
+    with pytest.raises(ArchzooError, match="same memory"):
+        model.update_weights((name, buffer.fill_(value)) for value, name in enumerate(names))
+    assert_logits_match(model, reference)
+
+
 def test_a_packed_weight_is_refused_by_name(checkpoint, other):
     with archzoo.load(checkpoint, "cpu", quantize="int8") as model:
         [before] = model.logits([tokens(9)])
@@ -103,7 +111,7 @@ def test_tied_weights_change_together(load, tmp_path):
     model, trained = load(tmp_path), tiny_models.build(seed=1, tie_word_embeddings=True)
     with pytest.raises(ArchzooError, match="tied, but they differ"):
         model.update_weights(trained.state_dict() | {"lm_head.weight": torch.zeros(VOCAB, 32)})
-    for tensors in trained.state_dict(), trained.named_parameters():
+    for tensors in iter(trained.state_dict().items()), trained.named_parameters():
         model.update_weights(tensors)
         assert_logits_match(model, trained)
 

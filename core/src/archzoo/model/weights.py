@@ -1,7 +1,7 @@
 """A loaded model's weights, read and written under the checkpoint's names."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
@@ -20,6 +20,7 @@ from archzoo.registry.reader import StoredTensor
 from archzoo.registry.weight_map import WeightMap
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+_Writes = deque[tuple[Binding, Tensor]]
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
@@ -50,11 +51,10 @@ class Weights:
         )
         if tensors and not writes:
             raise ArchzooError(self._unknown(list(tensors)))
-        pair = [write for write in writes if write[0].slots[0].name in TIED]
-        if self._engine.module.head.tied and len(pair) == 2:
-            (first, one), (second, other) = pair
-            if not one.is_set_to(other.to(one.device)) and not torch.equal(one, other.to(one)):
-                raise ArchzooError(f"{first.name} and {second.name} are tied, but they differ")
+        if isinstance(named_tensors, Iterator):
+            _check_apart(writes)
+        if self._engine.module.head.tied:
+            _check_tie(writes)
         with self._engine.paused():
             try:
                 _write(writes)
@@ -138,7 +138,27 @@ def _as_dict(named_tensors: Any) -> dict[str, Tensor]:
     return tensors
 
 
-def _write(writes: deque[tuple[Binding, Tensor]]) -> None:
+def _check_apart(writes: _Writes) -> None:
+    """A sender that yields one buffer again and again has overwritten its earlier tensors."""
+    owners: dict[tuple[torch.device, int], Binding] = {}
+    for binding, tensor in writes:
+        first = owners.setdefault((tensor.device, tensor.data_ptr()), binding)
+        if first is not binding and {b.slots[0].name for b in (first, binding)} != set(TIED):
+            raise ArchzooError(
+                f"{first.name} and {binding.name} came in the same memory; "
+                "yield copies, or update each in a call of its own"
+            )
+
+
+def _check_tie(writes: _Writes) -> None:
+    pair = [write for write in writes if write[0].slots[0].name in TIED]
+    if len(pair) == 2:
+        (first, one), (second, other) = pair
+        if not torch.equal(one, other.to(one)):
+            raise ArchzooError(f"{first.name} and {second.name} are tied, but they differ")
+
+
+def _write(writes: _Writes) -> None:
     while writes:
         binding, tensor = writes[0]
         binding.load(tensor)
