@@ -44,13 +44,18 @@ def test_a_trainers_folder_becomes_plain_shards(convert, folder, reference, mode
     state["module.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(4)
     torch.save({"model": state}, folder / "last.pt")
     (folder / "model.safetensors").unlink()
-    (folder / "optimizer.pt").write_bytes(b"left behind")
+    for name in "optimizer.pt", "notes.json", "train.py":
+        (folder / name).write_text("left behind")
     for path in folder.glob("*.json"):
         path.write_text(path.read_text("utf-8"), encoding="utf-16")
     before, out = contents(folder), tmp_path / "new" / "out"
     assert "21 tensors" in convert(folder, out, "--max-shard-size", "50KB")
     assert contents(folder) == before and os.listdir(out.parent) == ["out"]
-    assert len(list(out.glob("model-*-of-*.safetensors"))) > 2 and not list(out.glob("*.pt"))
+    assert len(list(out.glob("model-*-of-*.safetensors"))) > 2
+    others = {name for name in os.listdir(out) if not name.startswith("model")}
+    assert others == {
+        f"{x}.json" for x in ("config", "generation_config", "tokenizer", "tokenizer_config")
+    }
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     assert_transformers_reads(out, reference)
     assert archzoo.load(out, "cpu").generate("hello", 4) == model.generate("hello", 4)

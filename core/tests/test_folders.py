@@ -127,6 +127,13 @@ def test_safetensors_win_over_pytorch_files_unless_one_is_named(folder, referenc
     loads(folder / "pytorch_model.bin", other)
 
 
+def test_a_named_file_is_not_taken_for_one_rank_of_its_neighbours(folder, state, reference):
+    torch.save(tiny_models.build(seed=1).state_dict(), folder / "epoch-000.bin")
+    torch.save(state, folder / "epoch-001.bin")
+    loads(folder / "epoch-001.bin", reference)
+    refused(folder, "hold different ones")
+
+
 def test_shards_without_their_index(folder, state, reference):
     places = save_shards(folder, state)
     loads(folder, reference)

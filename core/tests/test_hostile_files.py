@@ -67,6 +67,20 @@ def test_an_absurd_config_is_refused_before_a_layer_is_built(folder, monkeypatch
     refused(folder, "past the limit")
 
 
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("baichuan", {"num_attention_heads": 0}),
+        ("chatglm", {"rope_ratio": 1e308}),
+        ("phi3small", {"max_position_embeddings": 2**25}),
+    ],
+)
+def test_values_that_only_a_plugins_own_code_trips_over(tmp_path, family, change):
+    example = archzoo.architectures()[family].examples[-1]
+    edit_json(tmp_path / "config.json", **example | change | {"model_type": family})
+    refused(tmp_path, "config.json does not fit")
+
+
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
 def test_a_json_file_that_is_too_large_or_too_deep(folder, name):
     (folder / "model.safetensors").unlink()

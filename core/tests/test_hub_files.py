@@ -24,12 +24,11 @@ class Handler(BaseHTTPRequestHandler):
         path = path.removeprefix("/api/models")
         if not f"{path}/".startswith(f"/{NAME}/"):
             return self.answer(404, code="RepoNotFound")
-        _, revision, *file = [*path.split("/")[3:], "", "main"][: None if listing else -2]
-        commit = next((commit_of(r) for r in hub.revisions if revision in (r, commit_of(r))), None)
-        commit = commit_of("main") if listing and not revision else commit
-        if commit is None:
+        asked, *file = path.split("/")[4:] or ["main"]  # after /owner/name/resolve or /revision
+        revision = next((r for r in hub.revisions if asked in (r, commit_of(r))), None)
+        if revision is None:
             return self.answer(404, code="RevisionNotFound")
-        folder = next(f for r, f in hub.revisions.items() if commit_of(r) == commit)
+        commit, folder = commit_of(revision), hub.revisions[revision]
         names = [p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()]
         if listing:
             info = {"id": NAME, "sha": commit, "siblings": [{"rfilename": n} for n in names]}
@@ -37,10 +36,10 @@ class Handler(BaseHTTPRequestHandler):
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.answer(403, code="GatedRepo")
         name = "/".join(file)
-        if name not in names or name == hub.failing:
-            return self.answer(
-                403 if name in names else 404, code="EntryNotFound" * (name not in names)
-            )
+        if name not in names:
+            return self.answer(404, code="EntryNotFound")
+        if name == hub.failing:
+            return self.answer(403)
         hub.fetched.add(name)
         return self.answer(200, (folder / name).read_bytes(), commit=commit)
 

@@ -13,11 +13,11 @@ _SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\..+)")
 _RANK = re.compile(r"-TP-(\d{1,4}|common)\.|-(0\d\d)\.bin$|^consolidated\.(\d\d)\.")
 _UNMERGED = {
     r"zero_pp_rank_|mp_rank_\d": "DeepSpeed's or Megatron's; merge them (as with zero_to_fp32.py)",
-    r"\.distcp$|_fsdp_\d|_rank_?\d": "FSDP's; merge them (as with `accelerate merge-weights`)",
+    r"\.distcp$|_fsdp_\d|world_size_\d+_rank_\d": "FSDP's; use `accelerate merge-weights`",
     r"-rank-\d+-part-\d": "a serving engine's saved state; use the checkpoint that it came from",
 }
 _NOT_WEIGHTS = re.compile(
-    r"\.|training_args|optimizer|scheduler|scaler|rng_state|random_states|sampler|adapter_|mmproj"
+    r"\.|training_args|optimizer|scheduler|scaler|rng_state|random_states|sampler|adapter_|.*mmproj"
 )
 
 
@@ -31,6 +31,8 @@ def choose(names: Collection[str], named: str | None, readers: Readers, where: s
     if named is not None:
         if named.endswith(INDEX):
             return Layout("index", [named])
+        if not _SHARD.fullmatch(named) and "-TP-" not in named:  # epoch-001.bin is no rank
+            return Layout("files", [named])
         return _whole(next(s for s in _sets({*names, named}) if named in s.files), where)
     for suffix in readers.suffixes:
         for stem in _USUAL:

@@ -9,7 +9,7 @@ def _option(metavar: str, text: str) -> Any:
     return Option(metavar=metavar, help=text, show_default=False)
 
 
-Source = Annotated[str, Argument(metavar="MODEL", help="A folder, a safetensors file or a hub id.")]
+Source = Annotated[str, Argument(metavar="MODEL", help="A folder, a weights file or a hub id.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 Revision = Annotated[str | None, _option("REV", "A branch, tag or commit on the Hub.")]

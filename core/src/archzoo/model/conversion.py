@@ -19,12 +19,13 @@ from archzoo.checkpoint.writing import new_folder, write_shards
 from archzoo.errors import ArchzooError
 from archzoo.model.loading import Blueprint, parse_dtype
 from archzoo.model.other_tokenizers import FILES
+from archzoo.model.tokenizer_files import SETTINGS
 from archzoo.quant.matrix import Quantised
 from archzoo.quant.methods import side_format
 from archzoo.registry.reader import StoredTensor
 
-_SIDE_FILES = (*FILES, "*.json", "*.jinja", "*.py", "*.md", "LICENSE*", "NOTICE*")
-_LEFT_OUT = (".index.json", "trainer_state.json", "adapter_config.json")
+_SIDE_FILES = (*FILES, *SETTINGS, "tokenizer.json", "chat_template.*", "*_config.json")
+_PAPERS = ("README.md", "LICENSE*", "NOTICE*")
 
 
 def convert(source: Source, folder: Path, plugin: str | None, dtype: str, shard_size: int) -> int:
@@ -106,8 +107,9 @@ def _copy(tensor: StoredTensor, cast: torch.dtype | None) -> Tensor:
 
 
 def _copy_side_files(source: Source, folder: Path) -> None:
-    for name in source.matching(_SIDE_FILES):
-        if name.endswith(_LEFT_OUT):
+    has_code = any("auto_map" in (source.json(name) or ()) for name in ("config.json", SETTINGS[0]))
+    for name in source.matching([*_SIDE_FILES, *_PAPERS, *["*.py"] * has_code]):
+        if name == "adapter_config.json":
             continue
         if name.endswith((".json", ".jinja", "merges.txt")):
             (folder / name).write_bytes((source.text(name) or "").encode())

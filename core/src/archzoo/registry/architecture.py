@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from archzoo.errors import ArchzooError
+from pydantic import ValidationError
+
+from archzoo.errors import ArchzooError, describe
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.registry.config import Config
 from archzoo.registry.limits import check_limits
@@ -65,7 +67,11 @@ class Architecture:
         try:
             check_limits(dict(config))
             return construct(config)
-        except (ArchzooError, ArithmeticError) as error:
+        except ValidationError as error:
+            raise ArchzooError(
+                f"config.json does not fit {self.names[0]}: {describe(error)}"
+            ) from error
+        except (ArchzooError, ArithmeticError, RuntimeError) as error:  # torch raises the last
             raise ArchzooError(f"config.json does not fit {self.names[0]}: {error}") from error
 
     def _weight_map(self, config: Config) -> WeightMap:

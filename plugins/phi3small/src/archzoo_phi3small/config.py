@@ -6,7 +6,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from archzoo import Config, key
+from archzoo import ArchzooError, Config, key
 from archzoo.layers import RopeSpec, Rotary
 from archzoo_phi3small.longrope import LongRope, LongRopeKeys
 
@@ -53,8 +53,11 @@ class Phi3SmallConfig(Config):
 
     def block_mask(self) -> Tensor:
         """A head sees the latest blocks and, from its own offset, every `stride`-th earlier one."""
-        blocks = torch.arange(-(-self.max_position_embeddings // self.blocksparse_block_size))
+        count = -(-self.max_position_embeddings // self.blocksparse_block_size)
         heads = 1 if self.blocksparse_homo_head_pattern else self.num_attention_heads
+        if max(heads, 4) * count**2 > 2**30:
+            raise ArchzooError(f"a mask of {count:,} blocks for {heads} heads is past the limit")
+        blocks = torch.arange(count)
         stride = self.blocksparse_vert_stride
         offsets = torch.arange(heads)[:, None, None] * max(1, stride // heads)
         local = blocks[:, None] - blocks < self.blocksparse_num_local_blocks
