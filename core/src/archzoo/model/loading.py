@@ -96,7 +96,7 @@ def load(
     deterministic: bool = False,
     random_weights: bool = False,
 ) -> Model:
-    """Load a checkpoint from a folder, a safetensors file or a hub id.
+    """Load a checkpoint from a folder, a weights file or a hub id.
 
     device: "auto" takes a CUDA card if there is one.
     dtype: "auto" is the checkpoint's on a GPU and float32 on a CPU.

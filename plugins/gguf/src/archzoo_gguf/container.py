@@ -64,7 +64,7 @@ def _read_one(path: Path) -> Contents:
     if version not in (2, 3):
         raise ArchzooError(f"{path} is not in little-endian GGUF version 2 or 3; convert it again")
     metadata = {cursor.string(): cursor.value(*cursor.unpack("I")) for _ in cursor.times(keys)}
-    table = []
+    table: list[tuple[Any, ...]] = []
     for _ in cursor.times(tensors):
         name, (axes,) = cursor.string(), cursor.unpack("I")
         if not 0 < axes <= 4:
