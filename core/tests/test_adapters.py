@@ -13,7 +13,7 @@ import tiny_models
 from archzoo import ArchzooError, ArchzooWarning
 from tiny_models import VOCAB, assert_greedy, assert_logits_match, edit_json, logits_of, tokens
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 IDS = tokens(20)
 TABLES = ["embed_tokens", "lm_head"]
 
@@ -135,6 +135,29 @@ def test_experts_adapted_one_by_one(tmp_path):
         assert_logits_match(model, reference)
 
 
+@pytest.mark.filterwarnings("ignore:the adapter is merged")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"target_modules": ["w1", "w3", "gate"]},
+        {"target_modules": [], "target_parameters": ["1.mlp.experts.down_proj", "gate.weight"]},
+    ],
+    ids=str,
+)
+def test_stacked_experts(tmp_path, options):
+    base = tiny_models.save(tmp_path / "base", model_type="mixtral", intermediate_size=16)
+    adapted = train(tmp_path, base, **options)
+    with archzoo.load(tmp_path / "base", "cpu", adapter=tmp_path) as model:
+        assert_logits_match(model, adapted)
+        model.set_adapter(None)
+        assert_logits_match(model, base)
+        if not options:  # gate_up is square, so its shapes cannot tell the releases apart
+            edit_json(tmp_path / "adapter_config.json", peft_version="0.17.1")
+            with pytest.raises(ArchzooError, match="target_parameters"):
+                model.set_adapter(tmp_path)
+
+
 def test_added_rows_that_come_alone(model, reference, tmp_path):
     adapted = train(tmp_path, reference, vocab=VOCAB + 2)
     rows = {
@@ -165,6 +188,14 @@ def test_an_adapter_alone_finds_its_base_and_brings_its_tokenizer(checkpoint, re
         assert len(model.generate("<tool>", 1)[0].prompt_token_ids) == 7
 
 
+def test_an_adapter_in_its_models_folder(folder, reference):
+    adapted = train(folder, reference)
+    with pytest.warns(ArchzooWarning, match="a model and an adapter"):
+        assert_logits_match(archzoo.load(folder, "cpu"), adapted)
+    (folder / "adapter_model.safetensors").unlink()
+    assert_logits_match(archzoo.load(folder, "cpu"), reference)
+
+
 def test_swapping_back_and_forth_never_drifts(checkpoint, reference, tmp_path):
     train(tmp_path / "a", reference)
     train(tmp_path / "b", reference, modules_to_save=TABLES)
@@ -185,7 +216,6 @@ def renamed(old, new):
     ("config", "change", "message"),
     [
         ({"use_dora": True}, dict, "use_dora"),
-        ({"target_parameters": ["experts.down_proj"]}, dict, "target_parameters"),
         ({"peft_type": "IA3"}, dict, "IA3"),
         ({"init_lora_weights": "pissa"}, dict, "pissa"),
         ({"r": 8}, dict, "rank 8"),

@@ -84,9 +84,9 @@ def test_an_unknown_name_is_refused(checkpoint, name):
 
 
 def test_a_model_too_large_is_refused_with_both_sizes_and_the_options(folder, monkeypatch):
-    edit_json(folder / "config.json", intermediate_size=2**29, hidden_size=1024)
-    with pytest.raises(ArchzooError, match=r"need 13194.1 GB, but cpu has .*bfloat16.*'int4'"):
+    edit_json(folder / "config.json", intermediate_size=2**23, hidden_size=2**16)
+    with pytest.raises(ArchzooError, match=r"need 13194.4 GB, but cpu has .*bfloat16.*'int4'"):
         archzoo.load(folder, "cpu", random_weights=True)
     monkeypatch.setattr(memory, "free_bytes", lambda device: 10**9)
-    with pytest.raises(ArchzooError, match=r"need 3307.1 GB, but cpu has 1.0 GB.*4-bit"):
+    with pytest.raises(ArchzooError, match=r"need 3298.9 GB, but cpu has 1.0 GB.*4-bit"):
         archzoo.load(folder, "cpu", random_weights=True, quantize="fp8")

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, FiniteFloat, PositiveInt, model_validator
@@ -22,7 +23,6 @@ _REFUSED = (
     "use_qalora",
     "use_bdlora",
     "lora_bias",
-    "target_parameters",
     "trainable_token_indices",
     "layer_replication",
     "alora_invocation_tokens",
@@ -42,6 +42,8 @@ class Settings(BaseModel):
     rank_pattern: dict[str, PositiveInt] | None = None
     alpha_pattern: dict[str, FiniteFloat] | None = None
     modules_to_save: list[str] | None = None
+    target_parameters: list[str] | None = None
+    peft_version: str | None = None
     ensure_weight_tying: bool = False
     init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal"] = True
     """The others, such as PiSSA and LoftQ, change the base weights."""
@@ -68,6 +70,13 @@ class Factors(NamedTuple):
     scale: float
 
 
+class Stack(NamedTuple):
+    """A parameter that holds all of a layer's experts, and the factors saved on its module."""
+
+    name: str
+    pairs: list[tuple[StoredTensor, StoredTensor]]
+
+
 class AdapterFiles:
     """Headers only. The tensors, not `target_modules`, say what is adapted."""
 
@@ -88,21 +97,57 @@ class AdapterFiles:
                 self.extra_rows[rows[1]] = tensor
             elif ".original_module." not in name:
                 self.whole[_WRAPPER.sub("", name)] = tensor
-        self.factors = {f"{module}.weight": self._pair(module, p) for module, p in pairs.items()}
+        self.factors: dict[str, Factors] = {}
+        self.stacks: dict[str, Stack] = {}
+        for module, pair in pairs.items():
+            if len(pair) < 2:
+                raise ArchzooError(f"the adapter's {module}.lora_{min(pair)} lacks its partner")
+            self._file(module.replace(".base_layer", ""), pair["A"], pair["B"])
 
-    def _pair(self, module: str, pair: dict[str, StoredTensor]) -> Factors:
-        if len(pair) < 2:
+    def by_expert(self, stack: Stack, shape: tuple[int, ...]) -> list[Factors]:
+        """For a stack [experts, out, in]. Only their shapes tie factors to their parameter."""
+        (experts, outputs, inputs), name = shape, stack.name
+        rank, scale = self.settings.rank_and_scale(name)
+        wanted = (experts * rank, inputs), (outputs, experts * rank)
+        fitting = [(a, b) for a, b in stack.pairs if (a.shape, b.shape) == wanted]
+        version = tuple(map(int, re.findall(r"\d{1,6}", self.settings.peft_version or "")))
+        # Earlier releases swap the two factors' roles, which a square matrix would not show.
+        if len(fitting) != 1 or (outputs == inputs and version < (0, 22)):
             raise ArchzooError(
-                f"the adapter has lora_{min(pair)} for {module}, but not its partner"
+                f"the adapter's target_parameters do not have PEFT 0.22's shapes for {name}, "
+                f"{list(wanted[0])} and {list(wanted[1])}; merge it into its base with PEFT"
             )
-        a, b = pair["A"], pair["B"]
-        rank, scale = self.settings.rank_and_scale(module)
-        if a.shape[:-1] != (rank,) or b.shape[1:] != (rank,):
+        a, b = (tensor._replace(fetch=cache(tensor.fetch)) for tensor in fitting[0])
+        return [
+            Factors(
+                name,
+                _part(a, (rank, inputs), (slice(e * rank, (e + 1) * rank),)),
+                _part(b, (outputs, rank), (slice(None), slice(e, None, experts))),
+                scale,
+            )
+            for e in range(experts)
+        ]
+
+    def _file(self, module: str, a: StoredTensor, b: StoredTensor) -> None:
+        targets = self.settings.target_parameters or ()
+        leaves = ((f"{module}.{target.rpartition('.')[2]}", target) for target in targets)
+        paths = {path for path, target in leaves if f".{path}".endswith(f".{target}")}
+        name = f"{module}.weight"
+        if module.endswith("experts") and paths:
+            for path in paths:
+                self.stacks.setdefault(path, Stack(path, [])).pairs.append((a, b))
+            return
+        rank, scale = self.settings.rank_and_scale(name if name in paths else module)
+        if a.shape[:-1] != (rank,) or b.shape[1:] != (rank,) or name in self.factors:
             raise ArchzooError(
-                f"{CONFIG} gives {module} rank {rank}, "
-                f"but its factors are {list(a.shape)} and {list(b.shape)}"
+                f"{CONFIG} gives {module} one pair of factors of rank {rank}, "
+                f"but it has {a.name} {list(a.shape)} and {b.name} {list(b.shape)}"
             )
-        return Factors(f"{module}.weight", a, b, scale)
+        self.factors[name] = Factors(name, a, b, scale)
+
+
+def _part(whole: StoredTensor, shape: tuple[int, int], index: tuple[slice, ...]) -> StoredTensor:
+    return whole._replace(shape=shape, fetch=lambda: whole.read()[index])
 
 
 def settings_of(source: Source) -> Settings:

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from archzoo.checkpoint.adapter_files import AdapterFiles, Factors
+from archzoo.checkpoint.adapter_files import AdapterFiles, Factors, Stack
 from archzoo.checkpoint.bindings import Binding, Slot, bind, plain_memory
 from archzoo.checkpoint.matching import is_spare
 from archzoo.checkpoint.names import settle_names
@@ -49,7 +50,7 @@ class Changes:
 def adapt(model: CausalLM, weight_map: WeightMap, files: AdapterFiles, changes: Changes) -> None:
     """After an error, `changes.flip()` restores the model."""
     known = {b.name: b for ways in bind(model, weight_map) for way in ways[::-1] for b in way}
-    named: dict[str, Factors | StoredTensor] = {**files.factors}
+    named: dict[str, Factors | Stack | StoredTensor] = {**files.factors, **files.stacks}
     named |= {name: tensor._replace(name=name) for name, tensor in files.whole.items()}
     settled = {name: own.name for name, own in settle_names(known.keys(), named).items()}
     unknown = {name: own for name, own in settled.items() if name not in known}
@@ -62,7 +63,20 @@ def adapt(model: CausalLM, weight_map: WeightMap, files: AdapterFiles, changes: 
         raise ArchzooError(f"the adapter {files.source.name} has no weights for this model")
     fitter = _Fitter(model, changes)
     fitter.replace({places[name]: t for name, t in files.whole.items() if name in places}, files)
-    fitter.add({places[name]: f for name, f in files.factors.items() if name in places})
+    updates = {places[name]: f for name, f in files.factors.items() if name in places}
+    for name in files.stacks.keys() & places.keys():
+        updates |= _by_expert(places[name], files.stacks[name], files)
+    used = {factors.a.name for factors in updates.values()}
+    saved = {a.name for name in files.stacks.keys() & places for a, _ in files.stacks[name].pairs}
+    if saved - used:
+        raise ArchzooError(f"the adapter's target_parameters do not explain {some(saved - used)}")
+    fitter.add(updates)
+
+
+def _by_expert(binding: Binding, stack: Stack, files: AdapterFiles) -> dict[Binding, Factors]:
+    if len(shape := binding.shape()) != 3 or binding.transposed:
+        raise ArchzooError(f"target_parameters: {stack.name} is not [experts, out, in] here")
+    return {replace(binding, expert=e): f for e, f in enumerate(files.by_expert(stack, shape))}
 
 
 class _Fitter:
@@ -98,7 +112,7 @@ class _Fitter:
 
     def add(self, updates: Mapping[Binding, Factors]) -> None:
         by_module: dict[nn.Module, dict[Binding, Factors]] = defaultdict(dict)
-        merged = {}
+        merged: dict[nn.Module, int] = {}
         for binding, factors in updates.items():
             a, b = _checked(binding, factors)
             if binding.expert is None:

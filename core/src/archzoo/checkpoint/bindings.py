@@ -80,7 +80,7 @@ class Binding:
         axis, pieces = self._axis, [tensor]
         if fused := len(self.slots) > 1:
             sizes = [shape[axis] // self.stored.groups for shape in self._shapes()]
-            pieces = list(self._grouped(tensor).split(sizes, axis + 1))  # type: ignore[no-untyped-call]
+            pieces = list(self._grouped(tensor).split(sizes, axis + 1))
         for slot, piece in zip(self.slots, pieces, strict=True):
             if (whole := memory(slot)) is not None:
                 view = self._view(slot, whole)

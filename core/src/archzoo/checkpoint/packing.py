@@ -24,7 +24,8 @@ def quantised_layouts(
     """For `quantize=`: every projection but the head, the routers and one-output gates."""
     if quantiser is None:
         return {}
-    layouts, left = {}, {}
+    layouts: dict[Tensor, Layout] = {}
+    left = {}
     for name, module in model.named_modules():
         if isinstance(module, Linear) and not isinstance(module, Head | Router):
             weight, layout = module.get_parameter("weight"), quantiser.layout(module.inputs, dtype)
@@ -46,7 +47,7 @@ def stored_layouts(matches: Sequence[Match], dtype: torch.dtype) -> dict[Tensor,
     names: dict[Tensor, str] = {}
     for binding, tensor in matches:
         for slot in binding.slots:
-            parameter = slot.module.get_parameter(slot.attribute)
+            parameter: Tensor = slot.module.get_parameter(slot.attribute)
             parts.setdefault(parameter, []).append(_layout(binding, tensor))
             if isinstance(tensor, Quantised):
                 names.setdefault(parameter, tensor.name)

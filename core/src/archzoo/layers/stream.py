@@ -204,7 +204,7 @@ class Sum(Stream):
             result: tuple[Tensor, Tensor | None] = branch.run(add), None
         else:
             if pending and isinstance(branch, Normed):
-                branch, branch_norm = branch.inner, branch.norm
+                branch_norm, branch = branch.norm, branch.inner
             result = step.backend.combine(branch._parts(), step.dtype, branch_norm, add, norm)
         del self.base, self.branch  # or the stream would keep every earlier block alive
         return result

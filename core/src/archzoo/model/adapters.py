@@ -8,7 +8,7 @@ from archzoo.checkpoint.adapter_files import CONFIG, AdapterFiles, settings_of
 from archzoo.checkpoint.adapting import Changes, adapt
 from archzoo.checkpoint.layout import candidates
 from archzoo.checkpoint.source import Source
-from archzoo.errors import ArchzooError
+from archzoo.errors import ArchzooError, warn
 from archzoo.model.intake import Intake
 from archzoo.model.text import Text
 from archzoo.registry.weight_map import WeightMap
@@ -57,18 +57,20 @@ class Adapters:
 
 
 def holds_adapter(source: Source) -> bool:
+    """An adapter's config without its weights is a leftover, if a model lies beside it."""
     named = source.weights_file
-    return (named is None or named.startswith("adapter_")) and CONFIG in source.names()
+    if (named is not None and not named.startswith("adapter_")) or CONFIG not in source.names():
+        return False
+    return bool(source.matching(["adapter_model.*"])) or not _holds_model(source)
 
 
 def base_of(adapter: Source) -> Source:
     """The model in the adapter's own folder if there is one, else the one that it names."""
-    names = adapter.names()
-    if (
-        adapter.weights_file is None
-        and "config.json" in names
-        and candidates(names, adapter.readers)
-    ):
+    if _holds_model(adapter):
+        warn(
+            f"{adapter.name} holds a model and an adapter, so the adapter is applied; "
+            "if the model has it merged already, call set_adapter(None)"
+        )
         return adapter
     settings = settings_of(adapter)
     base, remedy = settings.base_model_name_or_path, f"load the base with adapter={adapter.name!r}"
@@ -80,3 +82,9 @@ def base_of(adapter: Source) -> Source:
         return adapter.beside(base, settings.revision)
     except ArchzooError as error:
         raise ArchzooError(f"the adapter's base was not found ({error}); {remedy}") from None
+
+
+def _holds_model(source: Source) -> bool:
+    names = source.names()
+    whole = source.weights_file is None and "config.json" in names
+    return whole and bool(candidates(names, source.readers))

@@ -140,7 +140,7 @@ def _pattern(binding: Binding, weight_map: WeightMap) -> str:
     if block := _IN_BLOCK.match(binding.slots[0].name):
         for place in weight_map._places:
             if name.startswith(prefix := place.replace("{i}", block[1])):
-                return place + name.removeprefix(prefix)
+                return f"{place}{name.removeprefix(prefix)}"
     return name
 
 
