@@ -77,10 +77,7 @@ def fp8(block, scale_name="weight_scale_inv", shape=None, **beside):
 def test_fp8(tmp_path, config, pack):
     write.save(tmp_path, intermediate_size=160)
     reference = write.requantise(tmp_path, FP8 | config, pack)
-    if config.get("weight_block_size") == [16, 96]:  # qkv's one block is wider than its rows
-        assert check(tmp_path, reference).blocks[0].mlp.down.weight.group == 32
-    else:
-        check(tmp_path, reference)
+    check(tmp_path, reference)
 
 
 @pytest.mark.parametrize("block", [None, [32, 32]])
@@ -299,6 +296,12 @@ def test_an_fp8_weight_is_never_read_without_a_scale_that_fits(tmp_path):
     with editing_weights(tmp_path) as stored:
         del stored[f"{Q}.weight_scale_inv"]
     refused(tmp_path, rf"{Q}.weight \(F8_E4M3\)")
+
+
+def test_scales_by_column_are_not_taken_for_scales_by_row(tmp_path):
+    write.save(tmp_path)
+    write.requantise(tmp_path, FP8, fp8((0, 1)), skip=["head", "embed", "mlp", "k_proj", "v_proj"])
+    refused(tmp_path, r"is \[1, 64\], which does not fit")
 
 
 KEYS = "bits group_size version dynamic format config_groups targets weights strategy quantization"

@@ -1,6 +1,5 @@
 """compressed-tensors: its float-, int- and pack-quantized formats."""
 
-from math import prod
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from archzoo.errors import ArchzooError
 from archzoo.quant.bits import code_dtype, recentred, unpack, words
 from archzoo.quant.format import Format
-from archzoo.quant.matrix import Affine, Codes, column_groups, grid_of
+from archzoo.quant.matrix import Affine, Codes, column_groups, fills, grid_of
 from archzoo.quant.patterns import matches
 from archzoo.quant.stored import FLOATS, Held, Pile, checked, matrix_shape
 
@@ -136,13 +135,13 @@ def _weight(
         dtype = code_dtype(bits)
     block = scheme.block(rows, columns)
     grid = grid_of(shape, block)
-    if [n for n in scale.shape if n != 1] != [n for n in grid if n != 1]:
+    if not fills(scale.shape, grid):
         checked(scale, shape=grid)
     if scheme.actorder in (True, "group", "dynamic") and g_idx is None:
         raise ArchzooError(f"the checkpoint lacks {name}_g_idx, which actorder needs")
     if zero is not None and in_words and zero.dtype_name == "I32":
         checked(zero, shape=(words(grid[0], bits), grid[1]))
-    elif zero is not None and prod(zero.shape) != prod(grid):
+    elif zero is not None and not fills(zero.shape, grid):
         checked(zero, shape=grid)
     if scheme.symmetric:
         if zero is not None and _signed_zeros(zero, bits, grid).any():

@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 
 from archzoo.errors import ArchzooError
 from archzoo.quant.format import Format
-from archzoo.quant.matrix import Affine, Codes, grid_of
+from archzoo.quant.matrix import Affine, Codes, fills, grid_of
 from archzoo.quant.stored import FLOATS, Held, Pile, checked
 
 
@@ -37,11 +37,11 @@ class Fp8(Format):
         return Affine(name, tensor.shape, torch.float8_e4m3fn, dtype, block, decode, in_place=True)
 
     def _block(self, shape: tuple[int, ...], scale: Held) -> tuple[int, int]:
-        """What one scale covers. Writers add and drop axes of one as they please."""
+        """What one scale covers."""
         rows, columns = shape[-2:]
         stated = self.weight_block_size
         for block in [stated] if stated else [(rows, columns), (1, columns)]:
-            if [n for n in grid_of(shape, block) if n != 1] == [n for n in scale.shape if n != 1]:
+            if fills(scale.shape, grid_of(shape, block)):
                 return block
         if prod(scale.shape) == 1:
             return rows, columns

@@ -123,6 +123,13 @@ def grid_of(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
     return (*shape[:-2], blocks(shape[-2], block[0]), blocks(shape[-1], block[1]))
 
 
+def fills(shape: tuple[int, ...], grid: tuple[int, ...]) -> bool:
+    """Whether stored scales are that grid. Writers add and drop axes of one, but move none."""
+    if len(shape) == len(grid):
+        return shape == grid
+    return [size for size in shape if size != 1] == [size for size in grid if size != 1]
+
+
 def column_groups(g_idx: Held | None, columns: int, width: int) -> Tensor | None:
     """A stored group index, unless it only says that neighbours share a group."""
     if g_idx is None:
