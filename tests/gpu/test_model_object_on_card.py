@@ -96,7 +96,7 @@ def test_an_update_keeps_the_graphs_and_shared_ends_drop_them(saved):
 
 
 def test_a_released_cache_leaves_the_card_to_a_trainer(saved):
-    with load(saved, cache_tokens=1 << 19) as model:  # 1 GiB
+    with load(saved, cache_tokens=1 << 20) as model:  # 1 GiB
         assert_generates(model, saved[1])
         held = torch.cuda.memory_reserved()
         model.release_cache()

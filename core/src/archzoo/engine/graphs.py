@@ -61,6 +61,7 @@ class Graphs:
     def _capture(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
+            torch.cuda.current_blas_handle()  # a thread cannot make its first one while capturing
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 step()
