@@ -118,6 +118,11 @@ def test_top_logprobs_are_the_models_own_whatever_the_options(load, reference, o
         close(torch.tensor([list(top.values()) for top in done.top_logprobs]), rows.topk(k).values)
 
 
+def test_a_number_of_logprobs_asks_for_that_many_of_the_likeliest():
+    assert Sampling(logprobs=5) == Sampling(logprobs=True, top_logprobs=5)
+    assert Sampling(logprobs=0) == Sampling(logprobs=True) != Sampling(logprobs=False)
+
+
 def test_overflow_is_never_a_score_or_an_embedding(load, folder):
     with editing_weights(folder) as tensors:
         tensors["model.layers.0.mlp.down_proj.weight"] *= 1e6

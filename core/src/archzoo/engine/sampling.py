@@ -66,6 +66,8 @@ class Sampling(BaseModel):
         if unknown := sorted(options.keys() - type(self).model_fields.keys()):
             known = ", ".join(type(self).model_fields)
             raise ArchzooError(f"unknown sampling option {', '.join(unknown)}; known: {known}")
+        if type(count := options.get("logprobs")) is int:  # as other engines spell it
+            options |= {"logprobs": True, "top_logprobs": options.get("top_logprobs") or count}
         try:
             super().__init__(**{k: v for k, v in options.items() if v is not None})
         except ValidationError as error:
