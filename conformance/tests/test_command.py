@@ -43,7 +43,7 @@ def test_a_whole_plugin_passes_and_says_what_it_skipped(command):
     assert [subject["name"] for subject in ran.json["subjects"]] == ["gpt2", "gpt_bigcode"]
     for subject in Report.model_validate(ran.json).subjects:
         passed = [result for result in subject.results if result.status == "passed"]
-        assert len({result.check for result in passed}) == 11
+        assert len({result.check for result in passed}) == 13
         assert {result.dtype for result in passed} == {"float32", "bfloat16", "float16"}
         assert all(result.reason for result in subject.results if result not in passed)
 

@@ -47,8 +47,8 @@ def test_a_folder_that_lacks_a_file(folder):
     refused(folder, "model.safetensors", "tf_model.h5")
     (folder / "config.json").unlink()
     refused(folder, "no config.json")
-    edit_json(folder / "adapter_config.json", base_model_name_or_path="some/base")
-    refused(folder, "adapter for some/base")
+    edit_json(folder / "adapter_config.json", base_model_name_or_path="some/base", peft_type="LORA")
+    refused(folder, "adapter_model.safetensors")
 
 
 @pytest.mark.parametrize(

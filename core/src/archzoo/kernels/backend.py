@@ -1,5 +1,6 @@
 """The back-end interface, written out in plain torch. Every other back end must agree with it."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -58,7 +59,7 @@ class Backend:
         fp32: bool = False,
     ) -> Tensor:
         """An input projection: `act(norm(x) @ weight.T + bias)`, in fp32 if asked."""
-        y = F.linear(x if norm is None else normalize(x, norm), dense(weight, x.dtype), bias)
+        y = self._product(x if norm is None else normalize(x, norm), weight, bias)
         y = y if act is None else activate(y, act)
         return y.float() if fp32 else y
 
@@ -70,7 +71,7 @@ class Backend:
 
         With no `add`, the result is [parts, rows, out] and `combine` will sum the parts.
         """
-        y = F.linear(x, dense(weight, x.dtype), bias)
+        y = self._product(x, weight, bias)
         return y[None] if add is None else add_to(y, add)
 
     def combine(
@@ -130,3 +131,14 @@ class Backend:
     def sample(self, logits: Tensor, draw: Draw, truncate: bool, out: Tensor) -> None:
         """Write each row's token to `out`. Top-k, top-p and min-p count only with `truncate`."""
         out.copy_(torch_sampling.sample(logits, draw, truncate))
+
+    def _product(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+        """A CPU's BLAS shares a few rows badly between threads, so each gets its own outputs."""
+        matrix = dense(weight, x.dtype)
+        parts = math.gcd(len(matrix), torch.get_num_threads())
+        by_columns = matrix.is_cpu and matrix.stride(0) == 1 and matrix.numel() >= 1 << 16
+        if not by_columns or parts == 1 or len(x) > 64 or self.deterministic:
+            return F.linear(x, matrix, bias)
+        slices = matrix.view(parts, -1, x.shape[1]).mT
+        y = torch.bmm(x.expand(parts, -1, -1), slices).transpose(0, 1).reshape(len(x), -1)
+        return y if bias is None else y + bias
