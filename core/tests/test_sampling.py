@@ -186,7 +186,7 @@ def test_numpy_values_and_sets_are_taken(model):
         ("logits_processor", 3),
         ("logits_processor", lambda ids, logits: None),
         ("logits_processor", lambda ids, logits: logits[:, :5]),
-        ("logprobs", 5),
+        ("logprobs", -5),
         ("sampling", {"temperature": 1.0}),
         ("sampling", [Sampling(), Sampling()]),
         ("do_sample", True),
