@@ -26,6 +26,6 @@ setup: .venv/installed
 # One build environment serves all the packages: making one for each takes minutes.
 .venv/installed: requirements-dev.txt $(PROJECTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet hatchling editables
+	$(BIN)/pip install --quiet hatchling editables wheel
 	$(BIN)/pip install --quiet --no-build-isolation -r requirements-dev.txt
 	touch $@
