@@ -29,6 +29,7 @@ LAYERS = {
     "twenty to one": {"sizes": (20, 1, 16), "pairs": 4, "interleaved": True, "norm": "own"},
     "normed over all heads": {"sizes": (3, 3, 16), "pairs": 8, "norm": "all", "clip": 0.8},
     "window and cap": {"sizes": (2, 1, 256), "pairs": 128, "window": 70, "soft_cap": 1.5},
+    "sinks": {"sizes": (6, 2, 16), "pairs": 8, "sinks": True, "window": 100},
     "slopes": {"sizes": (3, 3, 8), "slopes": True, "query_scale": True, "window": 1},
     "block mask": {"sizes": (4, 2, 32), "block_mask": True, "slopes": True},
 }
@@ -40,8 +41,9 @@ def batch_of(device, decodes, prefills, padded):
     chunks, cached = [], []
     for old, new in decodes + prefills:
         request = Request(array("i", [0] * (old + new)), Sampling(), limit=10**6)
-        request.pages.extend(free.pop() for _ in range(0, old + new, PAGE))
-        cached += [request.pages[i // PAGE] * PAGE + i % PAGE for i in range(old)]
+        pages = array("i", [free.pop() for _ in range(0, old + new, PAGE)])
+        request.tables = [pages]
+        cached += [pages[i // PAGE] * PAGE + i % PAGE for i in range(old)]
         chunks.append(Chunk(request, old, old + new, True))
     rows = sum(new for _, new in decodes + prefills)
     shape = Shape(rows, len(chunks), bool(decodes), bool(prefills))
@@ -64,6 +66,8 @@ def layer_of(rig, rows, sizes, pairs=0, norm=None, interleaved=False, clip=None,
     norms = (norm_of(queries), norm_of(keys)) if norm else (None, None)
     if rule.get("slopes"):
         rule["slopes"] = rig.random(queries, scale=0.02, dtype=torch.float32).abs()
+    if rule.get("sinks"):
+        rule["sinks"] = rig.random(queries, scale=3)
     if rule.get("block_mask"):
         own = torch.eye(7, dtype=torch.bool, device=rig.device)
         rule |= {"block_mask": (rig.random(queries, 7, 7) > 0.5) | own, "block_size": 48}

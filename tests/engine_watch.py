@@ -5,9 +5,14 @@ from contextlib import contextmanager
 PAGE = 16
 
 
+def assert_all_free(scheduler):
+    for pool in scheduler.pool, *([scheduler.states.pool] if scheduler.states else []):
+        assert pool.available == pool.count
+
+
 def assert_idle(model):
     scheduler = model._engine.scheduler
-    assert scheduler.pool.available == scheduler.pool.count
+    assert_all_free(scheduler)
     assert not scheduler.running and not scheduler.waiting and not model._engine._live
 
 

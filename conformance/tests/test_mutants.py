@@ -259,9 +259,10 @@ def key_without_history(right, self, request, index):
 
 
 def resumes_without_recomputing(right, self, request):
-    right(self, request)
+    opened = right(self, request)
     if request.length > request.prompt_length:  # it was preempted
         request.computed = request.length - 1
+    return opened
 
 
 def second_best(right, self, logits, draw, truncate, out):
@@ -418,7 +419,7 @@ MUTANTS = {
         "llama", patched(torch_attention, "_group", reads_past_the_end), FIRST, "chunked", "NaN"
     ),
     "preemption loses the keys": Mutant(
-        "llama", patched(Scheduler, "_share_prefix", resumes_without_recomputing), FIRST, "ragged"
+        "llama", patched(Scheduler, "_open", resumes_without_recomputing), FIRST, "ragged"
     ),
     "page key without history": Mutant(
         "llama", patched(Scheduler, "_key", key_without_history), ATTENTION, "prefix"

@@ -53,7 +53,7 @@ def load(request, checkpoint):
         assert engine.scheduler.page_size == PAGE
         engine.overlap = request.param
         for layer in engine.runner.caches.values():
-            for memory in layer.keys, layer.values:
+            for memory in layer[:2]:
                 memory.fill_(torch.nan)
         models.append(model)
         return model

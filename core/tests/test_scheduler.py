@@ -3,6 +3,7 @@
 from array import array
 from collections import Counter
 from contextlib import ExitStack
+from itertools import product
 from zlib import crc32
 
 import torch
@@ -15,9 +16,11 @@ from archzoo.engine.engine import Engine
 from archzoo.engine.request import Request
 from archzoo.engine.runner import Launched
 from archzoo.engine.scheduler import Scheduler
+from archzoo.engine.tables import Tables
 from archzoo.kernels.backend import Backend
 from archzoo.layers import PagedAttention, RopeSpec, Rotary
 from archzoo_llama.llama import LLAMA
+from engine_watch import assert_all_free
 
 THRESHOLD, END = 5, 2
 
@@ -38,8 +41,9 @@ def history_of(tokens, prompt_length, rotary):
 class Device:
     """Writes into each slot the history that it stands for, and checks all that a step reads."""
 
-    def __init__(self, page_size, rotary):
-        self.page_size, self.rotary = page_size, rotary
+    def __init__(self, page_size, rotary, windows, stateful):
+        self.page_size, self.rotary, self.windows = page_size, rotary, windows
+        self.states = {} if stateful else None
         self.slots, self.sampled, self.interrupt = {}, [], False
         self.weights = 0
 
@@ -48,6 +52,7 @@ class Device:
             self.interrupt = False
             raise KeyboardInterrupt
         sampled, written = [], set()
+        requests = [chunk.request for chunk in plan.decodes + plan.prefills]
         # As on a card, decoding rows may run before this step's prefills have been written.
         for request, start, end, _ in plan.decodes + plan.prefills:
             tokens = list(request.tokens)
@@ -55,16 +60,25 @@ class Device:
                 tokens.append(self.sampled[request.pending_row])
             history = history_of(tokens, request.prompt_length, self.rotary)
             made_by = self.weights, request if request.private else None
-            for at in range(end):
-                slot = request.pages[at // self.page_size], at % self.page_size
+            for (table, window), at in product(enumerate(self.windows), range(end)):
+                slot = request.tables[table][at // self.page_size], at % self.page_size
+                if window is not None and at <= start - window:
+                    assert slot in self.slots  # a kernel may read it, and then mask it
+                    continue
                 if at >= start:
                     assert slot not in written
                     written.add(slot)
                     long = (
                         self.rotary is not None and max(request.rotary_length, at + 1) > THRESHOLD
                     )
-                    self.slots[slot] = made_by, (*history[:at], (tokens[at], long))
-                assert self.slots[slot] == (made_by, history[: at + 1])
+                    self.slots[slot] = made_by, table, (*history[:at], (tokens[at], long))
+                assert self.slots[slot] == (made_by, table, history[: at + 1])
+            if self.states is not None:
+                others = {other.state_out for other in requests if other is not request}
+                assert request.state_out >= 0 and not others & {request.state_in, request.state_out}
+                before = self.states[request.state_in] if request.state_in >= 0 else (made_by, ())
+                assert before == (made_by, history[:start])
+                self.states[request.state_out] = made_by, history[:end]
             sampled.append(next_token(history[:end]))
         self.sampled = sampled
         return Launched(plan.decodes + plan.prefills, torch.tensor(sampled), None, None)
@@ -77,8 +91,10 @@ class Machine(RuleBasedStateMachine):
         budget=st.integers(1, 12),
         overlap=st.booleans(),
         rotary=st.sampled_from([None, "kept", "recomputed"]),
+        windows=st.sampled_from([[None], [None], [1], [3], [None, 2], [None, 5, 5]]),
+        states=st.sampled_from([0, 0, 2, 3, 9]),
     )
-    def start(self, page_size, capacity, budget, overlap, rotary):
+    def start(self, page_size, capacity, budget, overlap, rotary, windows, states):
         factors = {"short_factor": [1], "long_factor": [2], "factor": 2}
         spec = RopeSpec(kind="longrope", original_length=THRESHOLD, **factors)
         attention = PagedAttention(1, 2, rotary=Rotary(spec, recompute=rotary == "recomputed"))
@@ -86,8 +102,9 @@ class Machine(RuleBasedStateMachine):
         module._device, module._dtype = torch.device("cpu"), torch.float32
         self.engine = Engine(module, Backend(), max_length=16, cache_tokens=1, max_batch_tokens=1)
         rotaries = [attention.rotary] if rotary else []
-        self.engine.scheduler = Scheduler(-(-capacity // page_size), page_size, budget, rotaries)
-        self.engine.runner = Device(page_size, rotary)
+        pages = Tables(0, page_size, windows).footprint(capacity)
+        self.engine.scheduler = Scheduler(pages, page_size, budget, rotaries, windows, states)
+        self.engine.runner = Device(page_size, rotary, windows, states)
         self.engine.overlap, self.rotary, self.calls = overlap, rotary, {}
 
     @rule(
@@ -135,13 +152,19 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def pages_are_held_or_free(self):
         scheduler = self.engine.scheduler
-        held = Counter(page for request in scheduler.running for page in request.pages)
+        held = Counter(
+            page
+            for request in scheduler.running
+            for pages, dropped in zip(request.tables, request.dropped, strict=True)
+            for page in pages[dropped:]
+        )
         pool = scheduler.pool
         assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.count))
         assert all(pool._holders[page] == holders for page, holders in held.items())
-        assert not any(request.pages for request in scheduler.waiting)
+        assert not any(request.tables for request in scheduler.waiting)
         for request in scheduler.running:
-            unwritten = request.pages[request.computed // scheduler.page_size :]
+            first = request.computed // scheduler.page_size
+            unwritten = [page for pages in request.tables for page in pages[first:]]
             assert all(held[page] == 1 and page not in pool._key_of for page in unwritten)
 
     def alone(self, request):
@@ -156,8 +179,8 @@ class Machine(RuleBasedStateMachine):
                 if self.calls:
                     self.step(1)
             assert not self.calls, "a request never finished"
-            assert self.engine.scheduler.pool.available == self.engine.scheduler.pool.count
+            assert_all_free(self.engine.scheduler)
 
 
 TestPagesNeverLeakOrAlias = Machine.TestCase
-TestPagesNeverLeakOrAlias.settings = settings(stateful_step_count=30)
+TestPagesNeverLeakOrAlias.settings = settings(stateful_step_count=30, max_examples=150)

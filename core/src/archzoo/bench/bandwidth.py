@@ -6,10 +6,11 @@ from collections.abc import Callable
 import torch
 
 from archzoo.bench.workloads import Workload
-from archzoo.engine.cache import attention_layers, bytes_per_token
+from archzoo.engine.cache import layers_of, state_bytes, token_bytes
 from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.experts import Experts
+from archzoo.layers.holding import PerRequest, PerToken
 from archzoo.layers.module import held_bytes
 
 
@@ -33,7 +34,7 @@ def read_bandwidth(device: torch.device, backend: Backend) -> float:
 
 
 def step_bytes(model: CausalLM, load: Workload) -> float:
-    """The active weights and the keys and values of an average decoding step.
+    """The active weights, keys, values and recurrent states of an average decoding step.
 
     Experts count as often as a batch is expected to choose them, were routing uniform.
     """
@@ -44,7 +45,9 @@ def step_bytes(model: CausalLM, load: Workload) -> float:
         if isinstance(module, Experts):
             idle = (1 - module.router.top_k / module.router.outputs) ** len(load.lengths)
             total -= idle * (module.gate_up.weight.nbytes + module.down.weight.nbytes)
-    for layer in attention_layers(model):
+    for layer in layers_of(model, PerToken):
         keys = sum(min(old + new / 2, layer.window or old + new) for old, new in load.lengths)
-        total += keys * bytes_per_token(layer, model._dtype)
+        total += keys * token_bytes(layer, model._dtype)
+    for recurrent in layers_of(model, PerRequest):
+        total += 2 * len(load.lengths) * state_bytes(recurrent, model._dtype)  # read and written
     return total

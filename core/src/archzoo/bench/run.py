@@ -11,7 +11,6 @@ import torch
 from archzoo.bench import baseline, workloads
 from archzoo.bench.bandwidth import read_bandwidth, step_bytes
 from archzoo.bench.workloads import Workload
-from archzoo.engine.cache import bytes_per_token
 from archzoo.engine.sampling import Sampling
 from archzoo.layers.module import held_bytes
 from archzoo.model.model import Model
@@ -85,7 +84,7 @@ def _time_model(
         _versions(),
         read_bandwidth(device, engine.runner.backend),
         held_bytes(module),
-        engine.capacity * bytes_per_token(module, model.dtype),
+        engine.cache_bytes,
     )
     if on_gpu:
         torch.cuda.empty_cache()

@@ -12,7 +12,7 @@ from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Weight
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.linear import Linear
-from archzoo.layers.module import set_weight
+from archzoo.layers.module import held_dtype, set_weight
 from archzoo.quant.layout import Layout
 
 Layouts = Mapping[Tensor, Layout]
@@ -22,9 +22,14 @@ Layouts = Mapping[Tensor, Layout]
 def weight_bytes(model: nn.Module, dtype: torch.dtype, layouts: Layouts | None = None) -> int:
     """What `allocate` will take."""
     layouts = layouts or {}
+    dtypes = {
+        parameter: held_dtype(module, name, dtype)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+    }
     return sum(
-        layouts[p].nbytes(p.shape) if p in layouts else p.numel() * dtype.itemsize
-        for p in model.parameters()
+        layouts[p].nbytes(p.shape) if p in layouts else p.numel() * own.itemsize
+        for p, own in dtypes.items()
     )
 
 
@@ -59,7 +64,7 @@ def allocate(
         raise _too_large(needed, free, device, dtype, bool(layouts))
     by_columns = {m.weight for m in model.modules() if transposed and isinstance(m, Linear)}
 
-    def memory_for(parameter: Tensor) -> Weight:
+    def memory_for(parameter: Tensor, dtype: torch.dtype) -> Weight:
         if parameter in layouts:
             return layouts[parameter].allocate(parameter.shape, device)
         memory = torch.empty(parameter.shape, device=device, dtype=dtype)
@@ -72,7 +77,7 @@ def allocate(
         for module in model.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if parameter not in placed:
-                    placed[parameter] = memory_for(parameter)
+                    placed[parameter] = memory_for(parameter, held_dtype(module, name, dtype))
                 set_weight(module, name, placed[parameter])
             for name, buffer in list(module.named_buffers(recurse=False)):
                 if buffer not in placed:

@@ -5,8 +5,10 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
+from torch import nn
 
 from archzoo.engine import cache, graphs
 from archzoo.engine.inputs import InputBuffers
@@ -37,21 +39,30 @@ class Engine:
         max_length: int,
         cache_tokens: int | None,
         max_batch_tokens: int | None,
+        beside: nn.Module | None = None,
     ) -> None:
-        self.device, dtype = model._device, model._dtype
+        """The layers of a draft `beside` the model get their share of the cache."""
+        if backend.deterministic:
+            cache.refuse_state(model, "deterministic=True")
+        self.device = model._device
         on_gpu = self.device.type == "cuda"
         page_size = 64 if on_gpu else 16
-        cache_tokens = cache_tokens or cache.default_tokens(model, self.device, dtype, max_length)
-        pages = -(-cache_tokens // page_size)
-        self.capacity = pages * page_size
-        rows = min(max_batch_tokens or (8192 if on_gpu else 1024), self.capacity)
-        self._allocate = partial(cache.allocate_cache, model, self.capacity, self.device, dtype)
+        plan = cache.CachePlan(model, model._dtype, max_length, beside)
+        tokens, states = map(self._agree, plan.sizes(self.device, cache_tokens, max_length))
+        tokens, tables = -(-tokens // page_size) * page_size, len(plan.windows)
+        self.cache_bytes = plan.nbytes(tokens * tables, states)
+        self._allocate = partial(plan.allocate, tokens * tables, states, self.device)
         caches, self._released = self._allocate(), False
-        longest = min(pages, -(-max_length // page_size))
-        buffers = InputBuffers(self.device, max(rows, graphs.MAX_ROWS), longest, page_size)
-        rotaries = [module for module in model.modules() if isinstance(module, Rotary)]
-        self.scheduler = Scheduler(pages, page_size, rows, rotaries)
-        self.runner = Runner(model, backend, caches, buffers)
+        rows = min(max_batch_tokens or (8192 if on_gpu else 1024), tokens)
+        rotaries = cache.layers_of(model, Rotary)
+        self.scheduler = Scheduler(
+            tokens // page_size * tables, page_size, rows, rotaries, plan.windows, states
+        )
+        self.capacity = self.scheduler.tables.longest()
+        """The longest sequence that the cache can hold."""
+        longest = self.scheduler.tables.pages_for(min(self.capacity, max_length))
+        buffers = InputBuffers(self.device, max(rows, graphs.MAX_ROWS), longest, page_size, tables)
+        self.runner = self._new_runner(model, backend, caches, buffers)
         self.overlap = on_gpu
         """Queue each step before reading the last. A request that stops early wastes one step."""
         self._stream = torch.cuda.Stream(self.device) if on_gpu else None
@@ -160,6 +171,15 @@ class Engine:
                 self._stream.synchronize()
             self._unread = None
             del self.runner, self.scheduler, self._allocate
+
+    def _agree(self, size: int) -> int:
+        """A size that every rank can afford."""
+        return size
+
+    def _new_runner(
+        self, model: CausalLM, backend: Backend, caches: dict[nn.Module, Any], buffers: InputBuffers
+    ) -> Runner:
+        return Runner(model, backend, caches, buffers)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """A plan as index arrays, which reach the device in one copy."""
 
+from dataclasses import replace
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from archzoo.engine.request import NO_STATE
 from archzoo.engine.scheduler import Plan
 from archzoo.kernels.batch import MAX_SEQUENCES, Array, Batch, Layout, Shape
 from archzoo.kernels.specs import Draw
@@ -19,7 +21,7 @@ _DRAW_WORDS = 6
 class _Views(Generic[Array]):
     """The arrays of one shape, cut from a flat buffer. Pages come last: their number varies."""
 
-    def __init__(self, buffer: Array, shape: Shape) -> None:
+    def __init__(self, buffer: Array, shape: Shape, tables: int) -> None:
         self.fixed = 0
 
         def cut(size: int) -> Array:
@@ -31,6 +33,7 @@ class _Views(Generic[Array]):
         self.tokens: Array = cut(rows)
         self.last_rows: Array = cut(sequences)
         self.draw: list[Array] = [cut(sequences) for _ in range(_DRAW_WORDS)]
+        others = [(cut(rows), cut(sequences + 1)) for _ in range(tables - 1)]
         self.layout: Layout[Array] = Layout(
             positions=cut(rows),
             prompt_lengths=cut(rows),
@@ -39,8 +42,13 @@ class _Views(Generic[Array]):
             row_starts=cut(sequences + 1),
             lengths=cut(sequences),
             page_starts=cut(sequences + 1),
+            states_in=cut(sequences),
+            states_out=cut(sequences),
             pages=buffer[self.fixed :],
         )
+        self.others: list[Layout[Array]] = [
+            replace(self.layout, slots=slots, page_starts=starts) for slots, starts in others
+        ]
 
 
 class Inputs(NamedTuple):
@@ -55,9 +63,13 @@ class Inputs(NamedTuple):
 class InputBuffers:
     """One buffer on the device, and two on the host: one is written while the other is sent."""
 
-    def __init__(self, device: torch.device, rows: int, pages: int, page_size: int) -> None:
-        """`rows` is the most in a step, and `pages` the most in a sequence."""
-        size = 4 * (rows + _ALIGN) + 11 * (MAX_SEQUENCES + _ALIGN) + MAX_SEQUENCES * pages
+    def __init__(
+        self, device: torch.device, rows: int, pages: int, page_size: int, tables: int = 1
+    ) -> None:
+        """`rows` is the most in a step, and `pages` the most in one table of a sequence."""
+        size = (3 + tables) * (rows + _ALIGN) + (12 + tables) * (MAX_SEQUENCES + _ALIGN)
+        size += tables * MAX_SEQUENCES * pages
+        self.tables = tables
         pinned = device.type == "cuda"
         self._page_size = page_size
         self._device = torch.zeros(size, dtype=torch.int32, device=device)
@@ -69,8 +81,8 @@ class InputBuffers:
     def send(self, plan: Plan, shape: Shape) -> Inputs:
         """Queue the copy. The step before last must have been read."""
         if shape != self._shape:
-            self._on_hosts = [_Views(host.numpy(), shape) for host in self._hosts]
-            self._on_device = views = _Views(self._device, shape)
+            self._on_hosts = [_Views(host.numpy(), shape, self.tables) for host in self._hosts]
+            self._on_device = views = _Views(self._device, shape, self.tables)
             temperature, top_k, top_p, min_p, low, high = views.draw
             floats = [field.view(torch.float32) for field in (temperature, top_p, min_p)]
             self._draw = Draw(
@@ -82,7 +94,8 @@ class InputBuffers:
         host, device = self._on_hosts[0], self._on_device
         used = host.fixed + _write(plan, host, self._page_size)
         self._device[:used].copy_(self._hosts[0][:used], non_blocking=True)
-        batch = Batch(shape, self._page_size, device.layout, host.layout)
+        others = list(zip(device.others, host.others, strict=True))
+        batch = Batch(shape, self._page_size, device.layout, host.layout, others)
         return Inputs(device.tokens, device.last_rows, self._draw, batch)
 
 
@@ -94,27 +107,36 @@ def _write(plan: Plan, views: _Views[NDArray[np.int32]], page_size: int) -> int:
     ends = np.array([chunk.end for chunk in chunks], np.int32)
     sizes = ends - np.array([chunk.start for chunk in chunks], np.int32)
     row_ends = sizes.cumsum()
-    page_ends = (-(-ends // page_size)).cumsum()
-    rows, pages = int(row_ends[-1]), int(page_ends[-1])
+    page_counts = -(-ends // page_size)
+    page_starts = np.append(0, page_counts.cumsum())
+    rows, pages = int(row_ends[-1]), int(page_starts[-1])
 
     layout.decoding[0] = len(plan.decodes)
     _fill(layout.lengths, ends, 0)
     _fill(views.last_rows, row_ends - 1, 0)
-    layout.row_starts[0] = layout.page_starts[0] = 0
+    layout.row_starts[0] = 0
     _fill(layout.row_starts[1:], row_ends, rows)
-    _fill(layout.page_starts[1:], page_ends, pages)
-    held = b"".join([r.pages[: -(-end // page_size)] for r, _, end, _ in chunks])
-    layout.pages[:pages] = np.frombuffer(held, np.int32)
+    _fill(layout.states_in, [r.state_in for r in requests], NO_STATE)
+    _fill(layout.states_out, [r.state_out for r in requests], NO_STATE)
 
     positions = np.arange(rows) + (ends - row_ends).repeat(sizes)
     page_index, offset = np.divmod(positions, page_size)
-    page_index += layout.page_starts[:count].repeat(sizes)
+    page_index += page_starts[:count].repeat(sizes)
     _fill(layout.positions, positions, 0)
-    _fill(layout.slots, layout.pages[page_index] * page_size + offset, -1)
+    used, counts = 0, page_counts.tolist()
+    for table, own in enumerate([layout, *views.others]):
+        held = b"".join([r.tables[table][:n] for r, n in zip(requests, counts, strict=True)])
+        listed = layout.pages[used : used + pages]
+        listed[:] = np.frombuffer(held, np.int32)
+        _fill(own.page_starts, page_starts + used, used := used + pages)
+        _fill(own.slots, listed[page_index] * page_size + offset, -1)
     _fill(layout.prompt_lengths, np.array([r.rotary_length for r in requests]).repeat(sizes), 1)
 
+    # Tokens that the host has yet to read lie side by side among the samples, from `pending_row`.
     decoded = [
-        r.tokens[start] if r.pending_row is None else -1 - r.pending_row
+        r.tokens[start]
+        if start < len(r.tokens)
+        else len(r.tokens) - start - 1 - (r.pending_row or 0)
         for r, start, _, _ in plan.decodes
     ]
     prompts = b"".join([r.tokens[start:end] for r, start, end, _ in plan.prefills])
@@ -124,9 +146,9 @@ def _write(plan: Plan, views: _Views[NDArray[np.int32]], page_size: int) -> int:
     words = np.frombuffer(b"".join([r.draw for r in requests]), np.int32).reshape(count, -1)
     for field, values in zip(views.draw, words.T, strict=True):
         _fill(field, values, 0)
-    return pages
+    return used
 
 
-def _fill(target: NDArray[np.int32], values: NDArray[np.integer], padding: int) -> None:
+def _fill(target: NDArray[np.int32], values: NDArray[np.integer] | list[int], padding: int) -> None:
     target[: len(values)] = values
     target[len(values) :] = padding

@@ -29,12 +29,14 @@ class PagePool:
         self._holders[page] = 1
         return page
 
-    def share(self, key: bytes) -> int | None:
-        """Hold the page published under this key, if there is one."""
-        page = self._page_of.get(key)
-        if page is not None:
-            self._idle.pop(page, None)
-            self._holders[page] += 1
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._page_of
+
+    def share(self, key: bytes) -> int:
+        """Hold the page published under this key."""
+        page = self._page_of[key]
+        self._idle.pop(page, None)
+        self._holders[page] += 1
         return page
 
     def publish(self, page: int, key: bytes) -> None:

@@ -9,17 +9,21 @@ from archzoo.engine.sampling import Sampling
 from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.batch import MAX_SEQUENCES
 
+_GREEDY = Sampling()
+
+
+def dummy(runner: Runner, length: int) -> Request:
+    """A request of at most a page. It uses page 0 and slot 0, which none holds yet."""
+    request = Request(array("i", [0] * length), _GREEDY, limit=length + 1)
+    request.tables, request.state_out = [array("i", [0])] * runner.buffers.tables, 0
+    return request
+
 
 def rehearse(runner: Runner, max_rows: int, max_length: int) -> None:
-    """A back end may change kernels only at powers of two, so those are the sizes to run.
-
-    Every dummy sequence uses page 0, which no request holds yet.
-    """
+    """A back end may change kernels only at powers of two, so those are the sizes to run."""
 
     def chunks(count: int, length: int) -> list[Chunk]:
-        request = Request(array("i", [0] * length), Sampling(), limit=length + 1)
-        request.pages.append(0)
-        return [Chunk(request, 0, length, True)] * count
+        return [Chunk(dummy(runner, length), 0, length, True) for _ in range(count)]
 
     rows = 1
     while rows <= graphs.MAX_ROWS and rows // 2 < max(max_rows, 16):

@@ -13,6 +13,7 @@ from archzoo.layers.stream import Stream
 
 _FLOAT32 = 1e-20, 1e30
 """Positive settings are held to this range, which survives fp32 arithmetic on logits."""
+NO_STATE = -1
 
 Tap = Callable[[int, Stream], Tensor]
 """From a first position and a copy of the stream's rows, to the rows that take their place."""
@@ -77,16 +78,29 @@ class Request:
 
         self.turn = 0
         """Its place in the queue."""
-        self.computed = 0
-        """Tokens whose keys are in the cache, or will be once the queued steps have run."""
         self.pending_row: int | None = None
         """Where the newest token lies among a queued step's samples, until the host reads it."""
         self.rotary_length = len(prompt)
         """The prompt length that length-dependent rotary goes by."""
-        self.pages = array("i")
         self.page_keys: list[bytes] = []
+        self.forget()
+
+    def forget(self) -> None:
+        """Hold nothing in the cache."""
+        self.computed = 0
+        """Tokens whose keys are in the cache, or will be once the queued steps have run."""
+        self.tables: list[array[int]] = []
+        """Its pages, for each group of layers."""
+        self.dropped: list[int] = []
+        """For each table, the leading pages that its window has left."""
         self.published = 0
         """Leading pages that have been offered to the prefix cache."""
+        self.state = NO_STATE
+        """Its own slot for recurrent state."""
+        self.state_in = self.state_out = NO_STATE
+        """The slots that its latest chunk reads and writes."""
+        self.saves: tuple[int, ...] = ()
+        """Positions at which a chunk must end, so that the state there is saved."""
 
     @property
     def length(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,9 @@ from archzoo.engine.logit_edits import edit_logits
 from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import MAX_SEQUENCES, Shape
-from archzoo.kernels.specs import LayerCache
 from archzoo.kernels.torch_exact import ExactBackend, FixedShapes
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.holding import PerRequest
 from archzoo.layers.stream import Step, Stream
 
 
@@ -50,20 +50,21 @@ class Runner:
         self,
         model: CausalLM,
         backend: Backend,
-        caches: Mapping[nn.Module, LayerCache],
+        caches: Mapping[nn.Module, Any],
         buffers: InputBuffers,
     ) -> None:
         self.model, self.backend, self.caches = model, backend, caches
         self.device, self.dtype = model._device, model._dtype
         self._on_gpu = self.device.type == "cuda"
         self.graphs = graphs.Graphs(self.device) if self._on_gpu else None
-        self._buffers = buffers
+        self.buffers = buffers
         self._sampled = torch.zeros(MAX_SEQUENCES, dtype=torch.int32, device=self.device)
         self._outboxes = [
             torch.zeros(MAX_SEQUENCES, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
             for _ in range(2)
         ]
         self._logits: Tensor | None = None
+        self._captures = all(m._captures for m in model.modules() if isinstance(m, PerRequest))
         self._mode = FixedShapes() if isinstance(backend, ExactBackend) else nullcontext()
 
     def drop_graphs(self) -> None:
@@ -79,13 +80,10 @@ class Runner:
         if reads and any(request.blocks is not None for request in requests):
             return self._launch_apart(plan)
         shape = _shape(plan)
-        rows = shape.rows
         truncate = any(request.truncates for request in requests)
         hands_on = any(r.edits_logits or r.reports for r in requests)
-        graphed = (
-            self._on_gpu and self.backend.captures(shape) and rows <= graphs.MAX_ROWS and not reads
-        )
-        inputs = self._buffers.send(plan, graphs.pad(shape) if graphed else shape)
+        graphed = self._graphed(shape) and not reads
+        inputs = self.buffers.send(plan, graphs.pad(shape) if graphed else shape)
         self.backend.prepare(inputs.batch)
         if hands_on and self._logits is None:
             size = MAX_SEQUENCES, self.model.head.outputs
@@ -115,6 +113,10 @@ class Runner:
         event = torch.cuda.current_stream().record_event() if self._on_gpu else None
         return Launched(chunks, self._outboxes[0], logprobs, event)
 
+    def _graphed(self, shape: Shape) -> bool:
+        able = self._on_gpu and self._captures and self.backend.captures(shape)
+        return able and shape.rows <= graphs.MAX_ROWS
+
     def _launch_apart(self, plan: Plan) -> Launched:
         """Each range of blocks gets a pass of its own. None of those samples a token."""
         plans: dict[tuple[int, int] | None, Plan] = {}
@@ -127,7 +129,7 @@ class Runner:
         for part in plans.values():
             if self._on_gpu:  # the input buffers allow for one pass a step
                 torch.cuda.current_stream().synchronize()
-            inputs = self._buffers.send(part, _shape(part))
+            inputs = self.buffers.send(part, _shape(part))
             self.backend.prepare(inputs.batch)
             with self._mode:
                 self._read(inputs, part.decodes + part.prefills)
@@ -181,7 +183,9 @@ class Runner:
 def _shape(plan: Plan) -> Shape:
     decodes, prefills = plan
     rows = len(decodes) + sum(chunk.end - chunk.start for chunk in prefills)
-    return Shape(rows, len(decodes) + len(prefills), bool(decodes), bool(prefills), _uneven(plan))
+    chained = len({chunk.request for chunk in decodes}) < len(decodes)
+    sequences = len(decodes) + len(prefills)
+    return Shape(rows, sequences, bool(decodes), bool(prefills), _uneven(plan), chained)
 
 
 def _uneven(plan: Plan) -> bool:

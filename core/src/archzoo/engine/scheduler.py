@@ -3,12 +3,15 @@
 import hashlib
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
 from archzoo.engine.pages import PagePool
 from archzoo.engine.request import Request
+from archzoo.engine.states import States
+from archzoo.engine.tables import Tables
 from archzoo.kernels.batch import MAX_SEQUENCES
 from archzoo.layers.rotary import Rotary
 
@@ -37,9 +40,17 @@ class Scheduler:
     """
 
     def __init__(
-        self, pages: int, page_size: int, max_batch_tokens: int, rotaries: Sequence[Rotary]
+        self,
+        pages: int,
+        page_size: int,
+        max_batch_tokens: int,
+        rotaries: Sequence[Rotary],
+        windows: Sequence[int | None] = (None,),
+        states: int = 0,
     ) -> None:
-        self.pool = PagePool(pages)
+        """`windows` has an entry for each page table, and `states` is the number of slots."""
+        self.tables = Tables(pages, page_size, windows)
+        self.states = States(states, page_size) if states else None
         self.page_size = page_size
         self.max_batch_tokens = max_batch_tokens
         self.waiting: deque[Request] = deque()
@@ -47,6 +58,10 @@ class Scheduler:
         self._turn = 0
         self._rotaries = list({rotary._key: rotary for rotary in rotaries}.values())
         self._recompute_past = {r._recompute_past for r in rotaries if r._recompute_past}
+
+    @property
+    def pool(self) -> PagePool:
+        return self.tables.pool
 
     def enqueue(self, requests: Sequence[Request]) -> None:
         """Calls take turns, a request each, so that none waits for the whole of another."""
@@ -64,7 +79,8 @@ class Scheduler:
         # Replaced whole, so that Ctrl-C cannot drop another call's request.
         self.waiting = deque(chain(merged, islice(waiting, len(ahead), None)))
 
-    def plan(self) -> Plan:
+    def plan(self, limit: int = MAX_SEQUENCES, overlap: bool = True) -> Plan:
+        """At most `limit` decodes. Without `overlap`, a request waits until its token is read."""
         self.reap()
         plan, budget, index = Plan([], []), self.max_batch_tokens, 0
         waiting = len(self.waiting)
@@ -74,12 +90,13 @@ class Scheduler:
             length = request.length
             if request.computed == length or (length == request.limit and request.generates):
                 continue  # all that is left is to read its last step
+            decodes = request.computed + 1 == length
+            if decodes and (len(plan.decodes) >= limit or not (overlap or _is_read(request))):
+                continue
             if self._recompute_past and self._must_recompute(request):
                 index -= 1
                 self._set_aside(self.running.pop(index))
-            elif self._grow(request, length):
-                chunk = self._advance(request, budget)
-                decodes = chunk.last and chunk.end - chunk.start == 1
+            elif (chunk := self._grow(request, budget)) is not None:
                 (plan.decodes if decodes else plan.prefills).append(chunk)
                 budget -= chunk.end - chunk.start
         # A request just set aside may have a token in flight; it can return from the next step on.
@@ -88,75 +105,97 @@ class Scheduler:
         plan.decodes.sort(key=_END, reverse=True)  # the longest start first, so none ends alone
         return plan
 
+    def reserve(self, request: Request, length: int) -> bool:
+        """Give a running request the pages for `length` tokens, if they are free."""
+        return self.tables.reserve(request, length)
+
     def reap(self) -> None:
-        """Take back the pages of requests that are done."""
-        if done := {request for request in self.running if request.done}:
+        """Between steps: take back the pages of requests that are done."""
+        if self.states is not None:
+            self.states.settle(self._key)
+        # In a fixed order, so that every rank's pool stays the same.
+        if done := dict.fromkeys(request for request in self.running if request.done):
             self.running = [request for request in self.running if request not in done]
             for request in done:
                 self._release(request)
 
     def restart(self, requests: Sequence[Request]) -> None:
         """Trust nothing in the cache: these requests start again from the tokens that they have."""
-        self.pool = PagePool(self.pool.count)
+        self.tables = Tables(self.pool.count, self.page_size, self.tables.windows)
+        if self.states is not None:
+            self.states = States(self.states.pool.count, self.page_size)
         self.running, self.waiting = [], deque(sorted(requests, key=_TURN))
         for request in requests:
             new = len(request.tokens) - request.prompt_length
-            del request.pages[:], request.logprobs[new:], request.top_logprobs[new:]
-            request.computed, request.published, request.pending_row = 0, 0, None
+            del request.logprobs[new:], request.top_logprobs[new:]
+            request.forget()
+            request.pending_row = None
 
     def _admit(self, plan: Plan, budget: int) -> None:
         while self.waiting and budget and len(self.running) < MAX_SEQUENCES:
             request = self.waiting[0]
             if not request.done:
-                if self._must_recompute(request):
-                    request.rotary_length, request.page_keys = request.length, []
-                self._share_prefix(request)
-                needed = self._pages_for(request.length) - len(request.pages)
-                # Spare pages let the running requests go on a while before anyone is set aside.
-                if needed + len(self.running) // 2 > self.pool.available:
+                if not _is_read(request):
+                    return
+                if not self._open(request):
                     self._release(request)
                     return
-                request.pages.extend(self.pool.take() for _ in range(needed))
                 self.running.append(request)
                 self._turn = max(self._turn, request.turn)
                 # Never a decode: its prefix may be written by a prefill in this same step.
-                plan.prefills.append(chunk := self._advance(request, budget))
+                chunk = self._advance(request, budget)
+                assert chunk is not None
+                plan.prefills.append(chunk)
                 budget -= chunk.end - chunk.start
             self.waiting.popleft()
 
-    def _share_prefix(self, request: Request) -> None:
-        if request.private:
-            return
+    def _open(self, request: Request) -> bool:
+        """Hold the longest prefix that the cache has; False if there is no room for the rest."""
+        if self._must_recompute(request):
+            request.rotary_length, request.page_keys = request.length, []
+        tables, states, key = self.tables, self.states, partial(self._key, request)
         # The last token is always computed, for its logits.
         first = request.length - 1 if request.reader is None else request.reader.first
-        for index in range(first // self.page_size):
-            page = self.pool.share(self._key(request, index))
-            if page is None:
-                break
-            request.pages.append(page)
-        request.published = len(request.pages)
-        request.computed = request.published * self.page_size
+        most = 0 if request.private else first // self.page_size
+        count = seen = tables.whole_prefix(key, most)
+        while count and not (
+            (states is None or key(count - 1) in states.pool) and tables.has_windows(key, count)
+        ):
+            count -= 1
+        tables.open(request, key, count)
+        if states is not None:
+            # Where it parts from an earlier request, and where a repeat of it would go on.
+            request.saves = seen * self.page_size, most * self.page_size
+            if not states.open(request, key(count - 1) if count else None):
+                return False
+        # Spare pages let the running requests go on a while before anyone is set aside.
+        spare = len(self.running) // 2 * len(tables.windows)
+        return tables.footprint(request.length) + spare <= self.pool.available + tables.held(
+            request
+        )
 
-    def _grow(self, request: Request, length: int) -> bool:
-        """Make room for `length` tokens; False if the request had to be set aside itself."""
-        while len(request.pages) * self.page_size < length:
-            if self.pool.available:
-                request.pages.append(self.pool.take())
-                continue
+    def _grow(self, request: Request, budget: int) -> Chunk | None:
+        """The request's next chunk, at the cost of newer ones; None if it was set aside itself."""
+        while (chunk := self._advance(request, budget)) is None:
             self._set_aside(newest := self.running.pop())
             if newest is request:
-                return False
-        return True
+                break
+        return chunk
 
-    def _advance(self, request: Request, budget: int) -> Chunk:
+    def _advance(self, request: Request, budget: int) -> Chunk | None:
+        """None if there are too few pages for even one token."""
         start, length = request.computed, request.length
-        request.computed = end = min(length, start + budget)
+        end = min(length, start + budget)
+        for edge in request.saves:
+            end = edge if start < edge < end else end
+        request.computed = end = self.tables.grow(request, end)
+        if end == start:
+            return None
         full = min(end, len(request.tokens)) // self.page_size
-        while request.published < full and not request.private:
-            self.pool.publish(
-                request.pages[request.published], self._key(request, request.published)
-            )
-            request.published += 1
+        if request.published < full and not request.private:
+            self.tables.publish(request, partial(self._key, request), full)
+        if self.states is not None:
+            self.states.advance(request)
         return Chunk(request, start, end, end == length)
 
     def _key(self, request: Request, index: int) -> bytes:
@@ -179,9 +218,10 @@ class Scheduler:
         self.waiting.appendleft(request)
 
     def _release(self, request: Request) -> None:
-        self.pool.release(request.pages)
-        del request.pages[:]
-        request.computed = request.published = 0
+        if self.states is not None:
+            self.states.release(request)
+        self.tables.release(request)
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+
+def _is_read(request: Request) -> bool:
+    return request.pending_row is None

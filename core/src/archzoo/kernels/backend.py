@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from archzoo.kernels import torch_attention, torch_sampling
+from archzoo.kernels import latent, recurrent, routing, torch_attention, torch_sampling
 from archzoo.kernels.batch import Batch, Shape
 from archzoo.kernels.specs import Act, Add, Draw, Heads, LayerCache, Norm, QKPrep, Routing, Weight
 from archzoo.kernels.torch_math import activate, add_to, dense, normalize
@@ -99,6 +99,34 @@ class Backend:
         q = torch_attention.prepare_and_store(qkv, prep, heads, cache, batch)
         return torch_attention.attend(q, heads, cache, batch)
 
+    def latent_attention(
+        self, q: Tensor, kv: Tensor, spec: latent.Latent, cache: LayerCache, batch: Batch
+    ) -> Tensor:
+        """As `attention`, over a cache of latent vectors: [rows, heads * value size]."""
+        return latent.attend(q, kv, spec, cache, batch, by_row=self.deterministic)
+
+    def convolve(
+        self, x: Tensor, spec: recurrent.Convolution, state: Tensor, batch: Batch
+    ) -> Tensor:
+        """A short causal convolution, whose `state` is each sequence's latest inputs."""
+        return recurrent.convolve(x, spec, state, batch)
+
+    def delta_rule(
+        self,
+        qkv: Tensor,
+        z: Tensor,
+        ba: Tensor,
+        spec: recurrent.DeltaRule,
+        state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """The gated delta rule, and its norm gated by `z`."""
+        return recurrent.delta_rule(qkv, z, ba, spec, state, batch)
+
+    def route_groups(self, logits: Tensor, spec: routing.Groups) -> Routing:
+        """Sigmoid scores, and the best experts of the best groups."""
+        return routing.route(logits, spec)
+
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
         """Softmax over all experts, then the best `top_k`, rescaled to sum to one if asked."""
         weights, ids = logits.softmax(-1).topk(top_k)
@@ -113,14 +141,20 @@ class Backend:
         act: Act,
         routing: Routing,
         add: Add | None,
+        biases: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> Tensor:
-        """Each row's weighted sum of gated MLPs on `norm(x)`, finished as in `project`."""
+        """Each row's weighted sum of gated MLPs on `norm(x)`, finished as in `project`.
+
+        `biases` are those of `gate_up` and of `down`, each [experts, outputs]. A choice of -1 is
+        another rank's, and adds nothing here.
+        """
         x = x if norm is None else normalize(x, norm)
         y = torch.zeros_like(x, dtype=torch.float32)
-        for expert in routing.ids.unique().tolist():
+        for expert in routing.ids[routing.ids >= 0].unique().tolist():
             rows, choice = torch.where(routing.ids == expert)
-            inner = activate(F.linear(x[rows], dense(gate_up[expert], x.dtype)), act)
-            out = F.linear(inner, dense(down[expert], x.dtype))
+            first, second = (None if bias is None else bias[expert] for bias in biases)
+            inner = activate(F.linear(x[rows], dense(gate_up[expert], x.dtype), first), act)
+            out = F.linear(inner, dense(down[expert], x.dtype), second)
             y.index_add_(0, rows, out * routing.weights[rows, choice, None])
         return y[None] if add is None else add_to(y.to(x.dtype), add)
 

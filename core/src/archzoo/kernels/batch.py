@@ -1,7 +1,8 @@
 """The ragged batch of one step: which sequence each row belongs to, and where its keys live."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -24,6 +25,8 @@ class Shape(NamedTuple):
     prefills: bool
     uneven: bool = False
     """Whether some decoding sequence is far longer than the rest."""
+    chained: bool = False
+    """Whether a decoding sequence may need the key of another: they continue one request."""
 
 
 @dataclass(frozen=True)
@@ -41,17 +44,32 @@ class Layout(Generic[Array]):
     lengths: Array  # [sequences] keys to attend to, this step's included
     page_starts: Array  # [sequences + 1] into `pages`
     pages: Array  # each sequence's pages, one after another
+    states_in: Array  # [sequences] the slot that holds its recurrent state; -1 to start from zeros
+    states_out: Array  # [sequences] the slot that takes the new state; -1 for padding
 
 
 @dataclass
 class Batch:
-    """A layout on the device, and its twin on the host for back ends that plan there."""
+    """A layout on the device, and its twin on the host for back ends that plan there.
+
+    No sequence reads a state slot that another writes in the same step.
+    """
 
     shape: Shape
     page_size: int
     device: Layout[Tensor]
     host: Layout[NDArray[np.int32]]
+    others: Sequence[tuple[Layout[Tensor], Layout[NDArray[np.int32]]]] = ()
+    """The layouts of further page tables, which differ in `slots` and `page_starts` alone."""
     _memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    def through(self, table: int) -> "Batch":
+        """The batch as the layers of one page table see it."""
+        if not table:
+            return self
+        device, host = self.others[table - 1]
+        view = partial(replace, self, device=device, host=host, others=(), _memo={})
+        return self.once(("table", table), view)
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Share one result between the layers of a step."""

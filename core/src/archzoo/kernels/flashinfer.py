@@ -26,6 +26,7 @@ class _Rule(NamedTuple):
     window: int | None
     soft_cap: float | None
     dtype: torch.dtype
+    table: int
 
 
 def declines(heads: Heads, dtype: torch.dtype) -> str | None:
@@ -36,6 +37,8 @@ def declines(heads: Heads, dtype: torch.dtype) -> str | None:
         return f"heads of size {heads.size}"
     if heads.slopes is not None:
         return "a position bias"
+    if heads.sinks is not None:
+        return "sinks"
     return None if heads.block_mask is None else "a block mask"
 
 
@@ -65,7 +68,8 @@ class _Planner:
         row_starts = np.append(0, np.maximum(np.diff(host.row_starts), 1).cumsum())
         page_starts = np.append(0, (-(-lengths // size)).cumsum())
         pages = np.zeros(page_starts[-1])
-        pages[: host.page_starts[-1]] = host.pages[: host.page_starts[-1]]
+        own = host.pages[host.page_starts[0] : host.page_starts[-1]]
+        pages[: len(own)] = own
         arrays = row_starts, page_starts, pages, (lengths - 1) % size + 1
         if self._sent is not None:  # the wrapper has one pinned buffer, which may still be in use
             self._sent.synchronize()
@@ -99,7 +103,7 @@ class FlashInferBackend(TritonBackend):
 
     def prepare(self, batch: Batch) -> None:
         for rule in self._rules:
-            self._planner(rule, batch).plan(batch)
+            self._planner(rule, batch).plan(batch.through(rule.table))
 
     def attention(
         self, qkv: Tensor, prep: QKPrep, heads: Heads, cache: LayerCache, batch: Batch
@@ -110,7 +114,7 @@ class FlashInferBackend(TritonBackend):
                 warn(f"FlashInfer cannot honour {reason}; those layers attend through Triton")
             return super().attention(qkv, prep, heads, cache, batch)
         sizes = heads.queries, heads.keys, heads.size
-        rule = _Rule(*sizes, heads.scale, heads.window, heads.soft_cap, qkv.dtype)
+        rule = _Rule(*sizes, heads.scale, heads.window, heads.soft_cap, qkv.dtype, cache.table)
         if rule not in self._rules:
             self._rules.add(rule)
             self._planner(rule, batch).plan(batch)

@@ -96,7 +96,8 @@ class Heads:
 
     A score is `q·k * scale`, then soft-capped, then `+ slope * (key - query position)`. A query
     sees keys up to its own position, within `window` (itself included), where
-    `block_mask[head, query // block_size, key // block_size]` is set.
+    `block_mask[head, query // block_size, key // block_size]` is set. A head's sink is one more
+    score in its softmax, with a value of zero.
     """
 
     queries: int
@@ -108,6 +109,7 @@ class Heads:
     slopes: Tensor | None = None
     block_mask: Tensor | None = None
     block_size: int = 1
+    sinks: Tensor | None = None
 
 
 class QKPrep(NamedTuple):
@@ -136,6 +138,8 @@ class LayerCache(NamedTuple):
     values: Tensor
     key_scale: float = 1.0
     value_scale: float = 1.0
+    table: int = 0
+    """Which of a request's page tables leads into it."""
 
 
 class Draw(NamedTuple):

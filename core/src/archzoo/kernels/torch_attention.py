@@ -111,11 +111,17 @@ def attend_by_row(q: Tensor, heads: Heads, cache: LayerCache, batch: Batch) -> T
 
 
 def _weigh(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, heads: Heads) -> Tensor:
-    if heads.soft_cap is None:
+    if heads.soft_cap is None and heads.sinks is None:
         return F.scaled_dot_product_attention(q, k, v, bias, scale=heads.scale, enable_gqa=True)
     k, v = (x.repeat_interleave(heads.queries // heads.keys, 1) for x in (k, v))
-    scores = torch.tanh(q @ k.mT * (heads.scale / heads.soft_cap)) * heads.soft_cap
-    return (scores if bias is None else scores + bias).softmax(-1) @ v
+    scores = q @ k.mT * heads.scale
+    if heads.soft_cap is not None:
+        scores = torch.tanh(scores / heads.soft_cap) * heads.soft_cap
+    scores = scores if bias is None else scores + bias
+    if heads.sinks is None:
+        return scores.softmax(-1) @ v
+    sinks = heads.sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ v
 
 
 def _bias(heads: Heads, group: _Group) -> Tensor | None:

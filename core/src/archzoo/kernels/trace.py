@@ -11,6 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch, Layout, Shape
+from archzoo.kernels.latent import Latent
+from archzoo.kernels.recurrent import Convolution, DeltaRule
+from archzoo.kernels.routing import Groups
 from archzoo.kernels.specs import Act, Add, Heads, LayerCache, Norm, QKPrep, Routing, Weight
 
 T = TypeVar("T")
@@ -50,7 +53,7 @@ class Recorder(Backend):
         """One decoding row."""
         sizes = [2 if name.endswith("_starts") else 1 for name in Layout.__annotations__]
         device = Layout(*(torch.zeros(size, dtype=torch.int32, device="meta") for size in sizes))
-        host = Layout(*(np.zeros(size, np.int32) for size in sizes))
+        host = Layout(*(np.arange(size, dtype=np.int32) for size in sizes))
         recorder = self
 
         class Shared(Batch):
@@ -59,6 +62,9 @@ class Recorder(Backend):
                 result = super().once(key, compute)
                 recorder.block = block
                 return result
+
+            def through(self, table: int) -> Batch:
+                return self
 
         return Shared(Shape(1, 1, decodes=True, prefills=False), 1, device, host)
 
@@ -128,6 +134,28 @@ class Recorder(Backend):
         with self._launch(*steps, "cache write", "attention"):
             return qkv.new_empty(len(qkv), heads.queries * heads.size)
 
+    def latent_attention(
+        self, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
+    ) -> Tensor:
+        first = self._launch(spec.norm.weight, "rotary", "cache write", spec.weight, "absorb")
+        last = self._launch(spec.weight, "expand")
+        with first, self._launch("attention"), self._launch("merge"), last:
+            return q.new_empty(len(q), spec.heads * spec.value_size)
+
+    def convolve(self, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
+        with self._launch(spec.weight, spec.act and spec.act.function):
+            return x.new_empty(len(x), len(spec.weight))
+
+    def delta_rule(
+        self, qkv: Tensor, z: Tensor, ba: Tensor, spec: DeltaRule, state: Tensor, batch: Batch
+    ) -> Tensor:
+        with self._launch("L2 norms", "delta rule", spec.norm.weight):
+            return z.new_empty(z.shape)
+
+    def route_groups(self, logits: Tensor, spec: Groups) -> Routing:
+        with self._launch("sigmoid", f"top {spec.top_k}"):
+            return super().route_groups(logits, spec)
+
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
         with self._launch("softmax", f"top {top_k}"):
             return super().route(logits, top_k, normalize)
@@ -141,6 +169,7 @@ class Recorder(Backend):
         act: Act,
         routing: Routing,
         add: Add | None,
+        biases: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> Tensor:
         first = self._launch(norm and norm.weight, gate_up, act.function, owner=gate_up)
         with first, self._launch(down, _describe(add)):

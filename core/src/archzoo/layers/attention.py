@@ -8,8 +8,9 @@ from torch import Tensor
 
 from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Heads, QKPrep
+from archzoo.layers.holding import PerToken
 from archzoo.layers.linear import ColumnLinear, RowLinear
-from archzoo.layers.module import Module
+from archzoo.layers.module import parameter
 from archzoo.layers.norm import QKNorm
 from archzoo.layers.rotary import Rotary
 from archzoo.layers.stream import Stream, expect
@@ -35,17 +36,16 @@ class Scoring:
     """Positions in a block of `block_mask`."""
 
 
-class PagedAttention(Module):
+class PagedAttention(PerToken):
     """Attention without its projections, from [q | k | v] to the heads' outputs.
 
     Queries and keys are normed (`q_norm`, `k_norm`), clipped to `±clip` along with the values,
-    and then turned. A `window` counts the query's own token.
+    and then turned. A `window` counts the query's own token. With `sinks`, each head has a
+    learned score that takes part in its softmax and brings no value; map it as `sinks`.
     """
 
     slopes: Tensor | None
     block_mask: Tensor | None
-    _cache_scales: tuple[float, float] | None = None
-    """The scales of keys and of values, if the loader has asked for an FP8 cache."""
 
     def __init__(
         self,
@@ -58,6 +58,7 @@ class PagedAttention(Module):
         rotary: Rotary | None = None,
         window: int | None = None,
         scoring: Scoring | None = None,
+        sinks: bool = False,
     ) -> None:
         super().__init__()
         kv_heads = heads if kv_heads is None else kv_heads
@@ -73,6 +74,7 @@ class PagedAttention(Module):
         self.clip, self.window = clip, window
         self.q_norm = None if qk_norm is None else qk_norm._build(heads, head_dim)
         self.k_norm = None if qk_norm is None else qk_norm._build(kv_heads, head_dim)
+        self.sinks = parameter(heads) if sinks else None
         self.rotary = rotary
         if rotary is not None:
             rotary._fit(head_dim)
@@ -105,10 +107,9 @@ class PagedAttention(Module):
             self.slopes,
             self.block_mask,
             scoring.block_size,
+            self.sinks,
         )
-        return x.like(
-            step.backend.attention(x.tensor(), prep, heads, step.caches[self], step.batch)
-        )
+        return x.like(step.backend.attention(x.tensor(), prep, heads, *self._paged(step)))
 
     def extra_repr(self) -> str:
         options = {
@@ -118,8 +119,11 @@ class PagedAttention(Module):
             "soft cap": self.scoring.soft_cap,
         }
         notes = [f"{name} {value:g}" for name, value in options.items() if value is not None]
-        notes += [name for name in ("slopes", "block_mask") if getattr(self, name) is not None]
+        notes += [n for n in ("slopes", "block_mask", "sinks") if getattr(self, n) is not None]
         return ", ".join([f"{self.heads} heads of {self.head_dim}, {self.kv_heads} kv", *notes])
+
+    def _cached(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        return (self.kv_heads, self.head_dim), (self.kv_heads, self.head_dim)
 
 
 class Attention(PagedAttention):
@@ -142,6 +146,7 @@ class Attention(PagedAttention):
         rotary: Rotary | None = None,
         window: int | None = None,
         scoring: Scoring | None = None,
+        sinks: bool = False,
     ) -> None:
         size = hidden // max(heads, 1) if head_dim is None else head_dim
         super().__init__(
@@ -153,6 +158,7 @@ class Attention(PagedAttention):
             rotary=rotary,
             window=window,
             scoring=scoring,
+            sinks=sinks,
         )
         parts = {"q": heads * size, "k": self.kv_heads * size, "v": self.kv_heads * size}
         self.qkv = ColumnLinear(hidden, parts, bias=bias)

@@ -43,17 +43,26 @@ class Experts(Module):
     """Gated MLPs mixed by a router. Map `router`, and `gate`, `up` and `down` (with `{e}`)."""
 
     def __init__(
-        self, hidden: int, width: int, router: Router, *, act: str | activation.Activation = "silu"
+        self,
+        hidden: int,
+        width: int,
+        router: Router,
+        *,
+        act: str | activation.Activation = "silu",
+        bias: bool = False,
     ) -> None:
         super().__init__()
         self.router = router
-        self.gate_up = Linear(hidden, {"gate": width, "up": width}, False, stack=router.outputs)
-        self.down = Linear(width, hidden, False, stack=router.outputs)
+        self.gate_up = Linear(hidden, {"gate": width, "up": width}, bias, stack=router.outputs)
+        self.down = Linear(width, hidden, bias, stack=router.outputs)
         self.act = activation.resolve(act, gated=True)
 
     def forward(self, x: Stream) -> Stream:
         step = expect(x, self.gate_up.inputs, self)
         routing = self.router._route(x)
         weights = self.gate_up.weight, self.down.weight
-        run = partial(step.backend.experts, *x._as_input(), *weights, self.act, routing)
+        biases = self.gate_up.bias, self.down.bias
+        run = partial(
+            step.backend.experts, *x._as_input(), *weights, self.act, routing, biases=biases
+        )
         return Product(step, x.shape, run)

@@ -21,6 +21,9 @@ class Module(nn.Module):
     max_positions: int | None = None
     """Set by a module that cannot go past some position, such as a learned table."""
 
+    keep_fp32: tuple[str, ...] = ()
+    """The names of its own parameters that stay float32 in a 16-bit model."""
+
     if TYPE_CHECKING:
 
         def __call__(self, *args: Any, **kwargs: Any) -> Stream: ...
@@ -45,6 +48,11 @@ class Op(Module):
         run = self.kernel if fast else self.reference
         tensors = [value.tensor() for value in (x, *more)]
         return x.like(backend.custom(type(self).__name__, lambda: run(*tensors)))
+
+
+def held_dtype(module: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:
+    """The dtype of a module's own parameter, in a model that computes in `dtype`."""
+    return torch.float32 if name in getattr(module, "keep_fp32", ()) else dtype
 
 
 def parameter(*shape: int) -> nn.Parameter:

@@ -14,7 +14,7 @@ from torch import Tensor
 from archzoo.errors import ArchzooError
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch
-from archzoo.kernels.specs import Add, LayerCache, Norm
+from archzoo.kernels.specs import Add, Norm
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Step:
 
     backend: Backend
     batch: Batch
-    caches: Mapping[torch.nn.Module, LayerCache]
+    caches: Mapping[torch.nn.Module, Any]
+    """The memory of each layer of `layers.holding`."""
     dtype: torch.dtype
 
 

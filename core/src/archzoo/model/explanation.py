@@ -15,6 +15,7 @@ from archzoo.checkpoint.source import Source
 from archzoo.engine import cache
 from archzoo.kernels.trace import Launch, Owner, Recorder
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.holding import PerToken
 from archzoo.layers.module import parameter
 from archzoo.layers.stream import Step, Stream
 from archzoo.model.loading import Blueprint, _max_length, parse_dtype
@@ -78,7 +79,9 @@ def explain(source: Source, plugin: str | None, dtype: str, max_length: int | No
         dtype=str(wanted).removeprefix("torch."),
         parameters=sum(weight.numel() for weight in module.parameters()),
         weight_bytes=weight_bytes(module, wanted),
-        cache_bytes_per_token=cache.bytes_per_token(module, wanted),
+        cache_bytes_per_token=sum(
+            cache.token_bytes(layer, wanted) for layer in cache.layers_of(module, PerToken)
+        ),
         max_length=_max_length(blueprint, max_length),
         quantised=blueprint.format is not None,
     )
@@ -158,7 +161,7 @@ def _trace(module: CausalLM, dtype: torch.dtype) -> list[Launch]:
         layer.register_forward_pre_hook(lambda *_, i=index: setattr(recorder, "block", i))
         layer.register_forward_hook(lambda *_: setattr(recorder, "block", None))
     batch = recorder.batch()
-    step = Step(recorder, batch, cache.allocate_cache(module, 1, _META, dtype), dtype)
+    step = Step(recorder, batch, cache.CachePlan(module, dtype, 1).allocate(1, 1, _META), dtype)
     tokens = Stream(step, (1,), batch.device.positions)
     with torch.no_grad(), recorder.watching():
         module.logits(module(tokens))

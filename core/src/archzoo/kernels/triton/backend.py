@@ -11,6 +11,9 @@ from torch import Tensor
 from archzoo.errors import ArchzooError
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch, Shape
+from archzoo.kernels.latent import Latent
+from archzoo.kernels.recurrent import Convolution, DeltaRule
+from archzoo.kernels.routing import Groups
 from archzoo.kernels.specs import (
     Act,
     Add,
@@ -24,7 +27,7 @@ from archzoo.kernels.specs import (
     Weight,
 )
 from archzoo.kernels.torch_math import dense
-from archzoo.kernels.triton import experts, gemm, rowwise, sampling
+from archzoo.kernels.triton import conv, delta, experts, gemm, latent, rowwise, sampling
 from archzoo.kernels.triton.card import Card
 from archzoo.kernels.triton.decode import decode
 from archzoo.kernels.triton.gemv import gemv
@@ -32,6 +35,7 @@ from archzoo.kernels.triton.packed import unpack
 from archzoo.kernels.triton.packed_gemv import fits, packed_gemv
 from archzoo.kernels.triton.prefill import prefill
 from archzoo.kernels.triton.qk import prepare_and_store
+from archzoo.kernels.triton.routing import route as route_groups
 
 
 class TritonBackend(Backend):
@@ -119,17 +123,37 @@ class TritonBackend(Backend):
     def attention(
         self, qkv: Tensor, prep: QKPrep, heads: Heads, cache: LayerCache, batch: Batch
     ) -> Tensor:
-        if cache.keys.itemsize == 1 and not self.card.fp8:
-            raise ArchzooError("an FP8 cache needs a card of compute capability 8.9 or later")
+        self._check(cache)
         out, exact = qkv.new_empty(len(qkv), heads.queries * heads.size), self.card.exact
+        store = partial(prepare_and_store, self.card, qkv, prep, heads, cache, batch)
         # Decodes first: a prefill in this step may share a page that one of them completes.
         if batch.shape.decodes and not exact:
+            if batch.shape.chained:
+                store(self._skip_nothing)
             decode(self.card, qkv, prep, heads, cache, batch, out)
         if batch.shape.prefills or exact:
             skip = self._skip_nothing if exact else batch.device.decoding
-            queries = prepare_and_store(self.card, qkv, prep, heads, cache, batch, skip)
-            prefill(self.card, queries, heads, cache, batch, skip, out, pack=exact)
+            prefill(self.card, store(skip), heads, cache, batch, skip, out, pack=exact)
         return out
+
+    def latent_attention(
+        self, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
+    ) -> Tensor:
+        self._check(cache)
+        if not self._reads(spec.weight):
+            spec = spec._replace(weight=dense(spec.weight, q.dtype))
+        return latent.attend(self.card, q, kv, spec, cache, batch)
+
+    def convolve(self, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
+        return conv.convolve(self.card, x, spec, state, batch)
+
+    def delta_rule(
+        self, qkv: Tensor, z: Tensor, ba: Tensor, spec: DeltaRule, state: Tensor, batch: Batch
+    ) -> Tensor:
+        return delta.delta_rule(self.card, qkv, z, ba, spec, state, batch)
+
+    def route_groups(self, logits: Tensor, spec: Groups) -> Routing:
+        return route_groups(self.card, logits, spec)
 
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
         return experts.route(self.card, logits, top_k, normalize)
@@ -143,6 +167,7 @@ class TritonBackend(Backend):
         act: Act,
         routing: Routing,
         add: Add | None,
+        biases: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> Tensor:
         gate_up, down = (w if self._reads(w) else dense(w, x.dtype) for w in (gate_up, down))
         if self.fuses(len(x)) and isinstance(gate_up, Tensor) and isinstance(down, Tensor):
@@ -155,6 +180,10 @@ class TritonBackend(Backend):
 
     def sample(self, logits: Tensor, draw: Draw, truncate: bool, out: Tensor) -> None:
         sampling.sample(self.card, logits.contiguous(), draw, truncate, out)
+
+    def _check(self, cache: LayerCache) -> None:
+        if cache.keys.itemsize == 1 and not self.card.fp8:
+            raise ArchzooError("an FP8 cache needs a card of compute capability 8.9 or later")
 
     def _reads(self, weight: Weight) -> bool:
         """Whether this card's kernels can read the weight. Otherwise torch unpacks it each time."""

@@ -16,6 +16,7 @@ from archzoo.kernels.triton.softmax import (
     cache_arguments,
     load_tile,
     rule_arguments,
+    sunk,
 )
 
 
@@ -53,6 +54,7 @@ def _prefill(
     scale: tl.tensor,
     slopes: tl.tensor,
     block_mask: tl.tensor,
+    sinks: tl.tensor,
     RULE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -120,6 +122,7 @@ def _prefill(
         held = load_tile(keys, values, pages, start, end, PAGE, KEYS, SIZE, BLOCK, True)
         edge = head, position, start + n, position + 1
         state = attend(state, q, held, edge, scale, slopes, block_mask, RULE, True)
+    state = sunk(state, sinks, tl.reshape(head + tl.zeros_like(line), (LINES,)), True)
     tl.store(out + at, state[2] * (value_scale / state[1])[:, None], mask=real)
 
 

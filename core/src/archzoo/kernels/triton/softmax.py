@@ -85,6 +85,18 @@ def attend(
 
 
 @triton.jit
+def sunk(state: tl.tuple, sinks: tl.tensor, head: tl.tensor, counts: tl.tensor) -> Any:
+    """Fold in the sinks of `head` [lines], where it `counts`: scores that bring no value."""
+    top, total, mix = state
+    if sinks is not None:
+        score = tl.where(counts, tl.load(sinks + head).to(tl.float32) * LOG2_E, float("-inf"))
+        new_top = tl.maximum(top, score)
+        fade = tl.exp2(top - new_top)
+        top, total, mix = new_top, total * fade + tl.exp2(score - new_top), mix * fade[:, None]
+    return top, total, mix
+
+
+@triton.jit
 def load_tile(
     keys: tl.tensor,
     values: tl.tensor,
@@ -116,14 +128,15 @@ def load_tile(
 
 def cache_arguments(cache: LayerCache) -> tuple[Any, ...]:
     """A kernel's `keys`, `values`, `head_stride`, `key_scale` and `value_scale`."""
-    scales = cache[2:] if cache.keys.itemsize == 1 else (1, 1)
+    scales = cache[2:4] if cache.keys.itemsize == 1 else (1, 1)
     return cache.keys, cache.values, cache.keys.stride(0), *map(float, scales)
 
 
 def rule_arguments(heads: Heads) -> tuple[Any, ...]:
-    """A kernel's `scale`, `slopes`, `block_mask` and `RULE`."""
+    """A kernel's `scale`, `slopes`, `block_mask`, `sinks` and `RULE`."""
     mask = heads.block_mask
     side, per_head = (0, 0) if mask is None else (mask.shape[1], int(len(mask) > 1))
     cap = None if heads.soft_cap is None else float(heads.soft_cap)
     window = None if heads.window is None else min(heads.window, 2**30)
-    return float(heads.scale), heads.slopes, mask, (cap, window, heads.block_size, side, per_head)
+    rule = cap, window, heads.block_size, side, per_head
+    return float(heads.scale), heads.slopes, mask, heads.sinks, rule
