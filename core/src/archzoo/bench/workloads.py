@@ -12,6 +12,9 @@ from archzoo.errors import ArchzooError
 Generate = Callable[[list[list[int]], list[int], float], None]
 """Continue each prompt by exactly its number of new tokens, at a temperature, and wait for it."""
 
+_DRAW = random.Random(1)
+"""Seeded, so that all ranks draw the same prompts."""
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -61,11 +64,11 @@ def workload(name: str) -> Workload:
 
 def measure(load: Workload, generate: Generate, vocab: int) -> float:
     """The median figure, after a warm-up. Prompts are fresh each time, so no prefix is reused."""
-    draw, ids = random.Random(), range(min(vocab, 10000))
+    ids = range(min(vocab, 10000))
     new = [count for _, count in load.lengths]
 
     def seconds(counts: list[int]) -> float:
-        prompts = [draw.choices(ids, k=length) for length, _ in load.lengths]
+        prompts = [_DRAW.choices(ids, k=length) for length, _ in load.lengths]
         start = time.perf_counter()
         generate(prompts, counts, load.temperature)
         return time.perf_counter() - start

@@ -1,6 +1,9 @@
 """A plan as index arrays, which reach the device in one copy."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -69,7 +72,9 @@ class InputBuffers:
         """`rows` is the most in a step, and `pages` the most in one table of a sequence."""
         size = (3 + tables) * (rows + _ALIGN) + (12 + tables) * (MAX_SEQUENCES + _ALIGN)
         size += tables * MAX_SEQUENCES * pages
-        self.tables = tables
+        self.rows, self.tables = rows, tables
+        self.another = partial(InputBuffers, device, rows, pages, page_size, tables)
+        """Makes fresh buffers of the same sizes."""
         pinned = device.type == "cuda"
         self._page_size = page_size
         self._device = torch.zeros(size, dtype=torch.int32, device=device)
@@ -78,8 +83,11 @@ class InputBuffers:
         ]
         self._shape: Shape | None = None
 
-    def send(self, plan: Plan, shape: Shape) -> Inputs:
-        """Queue the copy. The step before last must have been read."""
+    def send(self, plan: Plan, shape: Shape, tokens: Sequence[int] | None = None) -> Inputs:
+        """Queue the copy. The step before last must have been read.
+
+        `tokens` stand in for the requests' own, in the form that `Backend.feed` takes.
+        """
         if shape != self._shape:
             self._on_hosts = [_Views(host.numpy(), shape, self.tables) for host in self._hosts]
             self._on_device = views = _Views(self._device, shape, self.tables)
@@ -93,6 +101,7 @@ class InputBuffers:
         self._on_hosts.reverse()
         host, device = self._on_hosts[0], self._on_device
         used = host.fixed + _write(plan, host, self._page_size)
+        _fill(host.tokens, _tokens(plan) if tokens is None else tokens, 0)
         self._device[:used].copy_(self._hosts[0][:used], non_blocking=True)
         others = list(zip(device.others, host.others, strict=True))
         batch = Batch(shape, self._page_size, device.layout, host.layout, others)
@@ -132,23 +141,23 @@ def _write(plan: Plan, views: _Views[NDArray[np.int32]], page_size: int) -> int:
         _fill(own.slots, listed[page_index] * page_size + offset, -1)
     _fill(layout.prompt_lengths, np.array([r.rotary_length for r in requests]).repeat(sizes), 1)
 
-    # Tokens that the host has yet to read lie side by side among the samples, from `pending_row`.
-    decoded = [
-        r.tokens[start]
-        if start < len(r.tokens)
-        else len(r.tokens) - start - 1 - (r.pending_row or 0)
-        for r, start, _, _ in plan.decodes
-    ]
-    prompts = b"".join([r.tokens[start:end] for r, start, end, _ in plan.prefills])
-    views.tokens[: len(decoded)] = decoded
-    _fill(views.tokens[len(decoded) :], np.frombuffer(prompts, np.int32), 0)
-
     words = np.frombuffer(b"".join([r.draw for r in requests]), np.int32).reshape(count, -1)
     for field, values in zip(views.draw, words.T, strict=True):
         _fill(field, values, 0)
     return used
 
 
-def _fill(target: NDArray[np.int32], values: NDArray[np.integer] | list[int], padding: int) -> None:
+def _tokens(plan: Plan) -> NDArray[np.int32]:
+    decoded = [
+        r.tokens[start] if r.pending_row is None else -1 - r.pending_row
+        for r, start, _, _ in plan.decodes
+    ]
+    prompts = [r.tokens[start:end] for r, start, end, _ in plan.prefills]
+    return np.frombuffer(b"".join([array("i", decoded), *prompts]), np.int32)
+
+
+def _fill(
+    target: NDArray[np.int32], values: NDArray[np.integer] | Sequence[int], padding: int
+) -> None:
     target[: len(values)] = values
     target[len(values) :] = padding

@@ -71,6 +71,8 @@ class Request:
         self.draw = _pack_draw(sampling, seed)
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
+        self.drafted = self.accepted = 0
+        """Tokens that a draft proposed, and those of them that were kept."""
         self.finish_reason: Literal["stop", "length"] | None = None
         self.error: Exception | None = None
         self.done = False

@@ -79,11 +79,11 @@ class Runner:
         reads = any(request.eager for request in requests)
         if reads and any(request.blocks is not None for request in requests):
             return self._launch_apart(plan)
-        shape = _shape(plan)
+        shape = shape_of(plan)
         truncate = any(request.truncates for request in requests)
         hands_on = any(r.edits_logits or r.reports for r in requests)
         graphed = self._graphed(shape) and not reads
-        inputs = self.buffers.send(plan, graphs.pad(shape) if graphed else shape)
+        inputs = self._send(plan, graphs.pad(shape) if graphed else shape)
         self.backend.prepare(inputs.batch)
         if hands_on and self._logits is None:
             size = MAX_SEQUENCES, self.model.head.outputs
@@ -91,8 +91,8 @@ class Runner:
 
         def step() -> None:
             with self._mode:
-                h = self._read(inputs, chunks) if reads else self.model(self._tokens(inputs))
-                if reads and not any(request.generates for request in requests):
+                h = self._forward(inputs, chunks)
+                if h is None or (reads and not any(request.generates for request in requests)):
                     return
                 if shape.prefills:
                     h = h.like(h.tensor().index_select(0, inputs.last_rows))
@@ -114,7 +114,7 @@ class Runner:
         return Launched(chunks, self._outboxes[0], logprobs, event)
 
     def _graphed(self, shape: Shape) -> bool:
-        able = self._on_gpu and self._captures and self.backend.captures(shape)
+        able = self.graphs is not None and self._captures and self.backend.captures(shape)
         return able and shape.rows <= graphs.MAX_ROWS
 
     def _launch_apart(self, plan: Plan) -> Launched:
@@ -129,7 +129,7 @@ class Runner:
         for part in plans.values():
             if self._on_gpu:  # the input buffers allow for one pass a step
                 torch.cuda.current_stream().synchronize()
-            inputs = self.buffers.send(part, _shape(part))
+            inputs = self._send(part, shape_of(part))
             self.backend.prepare(inputs.batch)
             with self._mode:
                 self._read(inputs, part.decodes + part.prefills)
@@ -140,6 +140,16 @@ class Runner:
             return Launched(done, self._outboxes[0], None, None)
         launched = self.launch(whole)
         return replace(launched, chunks=launched.chunks + done)
+
+    def _send(self, plan: Plan, shape: Shape) -> Inputs:
+        return self.buffers.send(plan, shape)
+
+    def _forward(self, inputs: Inputs, chunks: list[Chunk]) -> Stream | None:
+        """The stream before the final norm; None where another rank has it."""
+        if any(chunk.request.eager for chunk in chunks):
+            return self._read(inputs, chunks)
+        h: Stream = self.model(self._tokens(inputs))
+        return h
 
     def _read(self, inputs: Inputs, chunks: list[Chunk]) -> Stream:
         """A forward pass for requests with taps or readers."""
@@ -165,12 +175,7 @@ class Runner:
         assert self._logits is not None
         logits = self._logits[: inputs.batch.shape.sequences]
         raw = reading.log_softmax(logits) if any(c.request.reports for c in chunks) else None
-        for row, (request, _, _, last) in enumerate(chunks):
-            if last and request.edits_logits and request.generates and not request.done:
-                try:
-                    edit_logits(logits[row], request)
-                except Exception as error:  # the user's code: it fails its own request alone
-                    request.fail(error)
+        self._edit(logits, chunks)
         tokens = self._sampled[: len(logits)]
         self.backend.sample(logits, inputs.draw, truncate, tokens)
         if raw is None:
@@ -179,8 +184,16 @@ class Runner:
         top = raw.topk(max(chunk.request.sampling.top_logprobs for chunk in chunks))
         return Logprobs(*(x.to("cpu", non_blocking=True) for x in (sampled, *top)))
 
+    def _edit(self, logits: Tensor, chunks: list[Chunk]) -> None:
+        for row, (request, _, _, last) in enumerate(chunks):
+            if last and request.edits_logits and request.generates and not request.done:
+                try:
+                    edit_logits(logits[row], request)
+                except Exception as error:  # the user's code: it fails its own request alone
+                    request.fail(error)
 
-def _shape(plan: Plan) -> Shape:
+
+def shape_of(plan: Plan) -> Shape:
     decodes, prefills = plan
     rows = len(decodes) + sum(chunk.end - chunk.start for chunk in prefills)
     chained = len({chunk.request for chunk in decodes}) < len(decodes)

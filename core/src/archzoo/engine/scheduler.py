@@ -53,6 +53,8 @@ class Scheduler:
         self.states = States(states, page_size) if states else None
         self.page_size = page_size
         self.max_batch_tokens = max_batch_tokens
+        self.lookahead = 0
+        """Later tokens that a slot's contents depend on too, as a draft's may."""
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self._turn = 0
@@ -191,7 +193,7 @@ class Scheduler:
         request.computed = end = self.tables.grow(request, end)
         if end == start:
             return None
-        full = min(end, len(request.tokens)) // self.page_size
+        full = min(end, len(request.tokens) - self.lookahead) // self.page_size
         if request.published < full and not request.private:
             self.tables.publish(request, partial(self._key, request), full)
         if self.states is not None:
@@ -206,7 +208,8 @@ class Scheduler:
             lengths = request.rotary_length, max(request.rotary_length, end)
             regimes = [rotary.regime(length) for rotary in self._rotaries for length in lengths]
             before = keys[-1] if keys else b""
-            content = before + request.tokens[end - size : end].tobytes() + repr(regimes).encode()
+            tokens = request.tokens[end - size : end + self.lookahead]
+            content = before + tokens.tobytes() + repr(regimes).encode()
             keys.append(hashlib.blake2b(content, digest_size=16).digest())
         return keys[index]
 
