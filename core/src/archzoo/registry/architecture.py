@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
+from torch import Tensor
 
 from archzoo.errors import ArchzooError, describe
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.draft_lm import DraftLM
 from archzoo.registry.config import Config
 from archzoo.registry.limits import check_limits
+from archzoo.registry.reader import StoredTensor
 from archzoo.registry.weight_map import WeightMap
 
 API_VERSION = 1
@@ -76,3 +79,23 @@ class Architecture:
 
     def _weight_map(self, config: Config) -> WeightMap:
         return self.weights if isinstance(self.weights, WeightMap) else self.weights(config)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Draft(Architecture):
+    """One family of drafts that read a target's hidden states. Its entry class is a `DraftLM`."""
+
+    claims: Callable[[Mapping[str, Any]], bool]
+    """Whether a config.json is this family's. Drafts often bear their target's names."""
+    token_ids: Callable[[Any, Mapping[str, StoredTensor]], Tensor | None] | None = None
+    """From the config and the stored tensors, the target's id for each of the head's outputs.
+
+    None means that they are the same ids.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not issubclass(self.entry_class, DraftLM):
+            raise ArchzooError(f"entry_class must be a subclass of DraftLM, not {self.entry_class}")
+        if not callable(self.claims) or not (self.token_ids is None or callable(self.token_ids)):
+            raise ArchzooError("a Draft's claims and token_ids must be functions")

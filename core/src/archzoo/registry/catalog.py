@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from archzoo.errors import ArchzooError, warn
-from archzoo.registry.architecture import Architecture
+from archzoo.registry.architecture import Architecture, Draft
 
 _ROLE = re.compile(r"(Model)?(For[A-Z]\w*|LMHeadModel|Model)$")
 
@@ -19,13 +19,15 @@ class Catalog(Mapping[str, Architecture]):
 
     One that reuses another's `model_type` is listed under its class name, and rivals for both
     are listed as `plugin:ClassName`. `failures` holds the exception of each plugin that broke.
+    `drafts` lists the families of drafts, which are no models in their own right.
     """
 
     def __init__(self, found: Sequence[Architecture], failures: dict[str, BaseException]) -> None:
         self.failures = failures
-        self._found = found
+        self.drafts = [item for item in found if isinstance(item, Draft)]
+        self._found = [item for item in found if not isinstance(item, Draft)]
         self._listed: dict[str, Architecture] = {}
-        for item in found:
+        for item in self._found:
             if self._of_type(item.model_type) == [item]:
                 self._listed[item.model_type] = item
             elif self._of_class(item.names[0]) == [item]:
@@ -49,8 +51,24 @@ class Catalog(Mapping[str, Architecture]):
 
     def _choose(self, raw: Mapping[str, Any], plugin: str | None) -> Architecture:
         """The architecture for a config: by both of its names, or else by `model_type`."""
-        if plugin is not None:
-            return self._of_plugin(plugin)._choose(raw, None)
+        chosen = self if plugin is None else self._of_plugin(plugin)
+        if (draft := chosen._draft(raw)) is not None:
+            raise ArchzooError(
+                f"this checkpoint is a draft ({draft.model_type}), which cannot run alone; load "
+                "the model that it was trained for, and pass it as draft= (--draft on the "
+                "command line)"
+            )
+        return chosen._by_names(raw)
+
+    def _draft(self, raw: Mapping[str, Any]) -> Draft | None:
+        """The family of drafts that claims a config, if any does."""
+        claimants = [item for item in self.drafts if item.claims(raw)]
+        if len(claimants) > 1:
+            names = " and ".join(repr(item.plugin) for item in claimants)
+            raise ArchzooError(f"the plugins {names} each claim this draft; uninstall one")
+        return claimants[0] if claimants else None
+
+    def _by_names(self, raw: Mapping[str, Any]) -> Architecture:
         model_type, classes = raw.get("model_type"), raw.get("architectures") or []
         listed = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
         if not listed or not isinstance(model_type, str | None):
@@ -89,6 +107,11 @@ class Catalog(Mapping[str, Architecture]):
         if name in self.failures:
             raise ArchzooError(self._failure(name)) from self.failures[name]
         found = [item for item in self._found if item.plugin in (plugin, name)]
+        if not found and any(item.plugin in (plugin, name) for item in self.drafts):
+            raise ArchzooError(
+                f"the plugin {name!r} has only drafts, which cannot run or be checked alone; "
+                "pass a draft's checkpoint as draft= (--draft on the command line)"
+            )
         if not found:
             known = ", ".join(sorted({item.plugin for item in self._found})) or "none"
             raise ArchzooError(f"no plugin is named {plugin!r}; installed plugins: {known}")

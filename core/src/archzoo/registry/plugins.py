@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pluggy
 
 from archzoo.errors import ArchzooError
-from archzoo.registry.architecture import Architecture
+from archzoo.registry.architecture import Architecture, Draft
 from archzoo.registry.catalog import Catalog
 from archzoo.registry.reader import Reader
 
@@ -27,8 +27,12 @@ class _Hooks:
     def archzoo_readers(self) -> list[Reader]:  # type: ignore[empty-body]
         """The formats of weights file that this plugin reads."""
 
+    @_hookspec
+    def archzoo_drafts(self) -> list[Draft]:  # type: ignore[empty-body]
+        """The families of drafts, for speculative decoding, that this plugin provides."""
 
-_KINDS = {"archzoo_architectures": Architecture, "archzoo_readers": Reader}
+
+_KINDS = {"archzoo_architectures": Architecture, "archzoo_readers": Reader, "archzoo_drafts": Draft}
 
 
 class _Plugins:
@@ -75,7 +79,8 @@ class _Plugins:
             if not answers or not all(isinstance(items, list | tuple) for _, items in answers):
                 raise ArchzooError(
                     "it needs a function archzoo_architectures(), marked with @archzoo.hookimpl, "
-                    "that returns a list of Architecture, or archzoo_readers() for a list of Reader"
+                    "that returns a list of Architecture, or archzoo_readers() for a list of "
+                    "Reader, or archzoo_drafts() for a list of Draft"
                 )
             listed = [(hook, item) for hook, items in answers for item in items]
             for hook, item in listed:
@@ -116,8 +121,9 @@ def readers(core: object) -> list[Reader]:
 def register(plugin: object, name: str = "script") -> None:
     """Add a plugin without installing it, in place of any of the same name.
 
-    `plugin` is a module with hooks, an `Architecture`, a `Reader`, or a list of those two. What is
-    registered under one name adds up; one with the same class name or suffixes is replaced.
+    `plugin` is a module with hooks, an `Architecture`, a `Draft`, a `Reader`, or a list of those
+    three. What is registered under one name adds up; one with the same class name or suffixes is
+    replaced.
     """
     with _plugins.lock:
         _plugins.discover()
