@@ -44,7 +44,7 @@ def step_bytes(model: CausalLM, load: Workload) -> float:
     for module in model.modules():
         if isinstance(module, Experts):
             idle = (1 - module.router.top_k / module.router.outputs) ** len(load.lengths)
-            total -= idle * (module.gate_up.weight.nbytes + module.down.weight.nbytes)
+            total -= idle * (held_bytes(module.gate_up) + held_bytes(module.down))
     for layer in layers_of(model, PerToken):
         keys = sum(min(old + new / 2, layer.window or old + new) for old, new in load.lengths)
         total += keys * token_bytes(layer, model._dtype)
