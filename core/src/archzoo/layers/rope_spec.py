@@ -72,7 +72,8 @@ class RopeKeys:
 
     `theta`, `partial` and `scaling` name the old top-level keys (None: there is none).
     `layer_type` picks an entry of a `rope_parameters` that is nested by layer type. `kinds` pairs
-    the family's own names for a kind of scaling with the usual ones.
+    the family's own names for a kind of scaling with the usual ones. `inert` names keys of the
+    table that change nothing for text.
     """
 
     theta: str | None = "rope_theta"
@@ -80,6 +81,7 @@ class RopeKeys:
     scaling: str | None = "rope_scaling"
     layer_type: str | None = None
     kinds: tuple[tuple[str, str], ...] = ()
+    inert: tuple[str, ...] = ()
 
     def _names(self) -> set[str]:
         shared = {"rope_parameters", "rope_is_neox_style", "original_max_position_embeddings"}
@@ -135,7 +137,8 @@ class RopeKeys:
         elif self.layer_type is not None and self.scaling is None:
             # One flat table for all layer types reads as the old top-level keys do.
             table = {"rope_theta": table.get(self.theta or "")}
-        values = _present({_RENAMED.get(k) or k: v for k, v in table.items() if k not in _INERT})
+        inert = *_INERT, *self.inert
+        values = _present({_RENAMED.get(k) or k: v for k, v in table.items() if k not in inert})
         if (kind := values.get("kind", table.get("type"))) is not None:
             values["kind"] = dict(self.kinds).get(str(kind), kind)
         elif "factor" in values:
