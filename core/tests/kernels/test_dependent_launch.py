@@ -22,7 +22,8 @@ WEIGHTS = {"weight", "bias", "gain", "shift", "branch_gain", "branch_shift", "q_
 WEIGHTS |= {"scales", "zeros"}
 COPIED_IN = {"tokens", "positions", "slots", "decoding", "row_starts", "lengths", "page_starts"}
 COPIED_IN |= {"pages", "temperatures", "seeds_low", "seeds_high"}
-ALSO = {"_decode": {"keys", "values"}, "_gemv": {"expert_ids"}}
+ROUTED = {"expert_ids", "expert_weights"}
+ALSO = {"_decode": {"keys", "values"}, "_gemv": ROUTED, "_packed_gemv": ROUTED}
 
 
 class Compiler(Card):

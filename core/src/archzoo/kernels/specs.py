@@ -18,6 +18,9 @@ class Packed:
     are [..., out, groups]: a group is a whole row, or `group` columns, a power of two from 32 up
     that divides `in`. Without `zeros`, the zero is 8 for 4-bit codes and 0 otherwise. With `order`
     (int32 [in]; not for stacks), stored column j is the matrix's column `order[j]`.
+
+    If `scales` is uint8, this is MXFP4: a code is an E2M1 float, a scale is `2 ** (byte - 127)`
+    for a group of 32, and there are no zeros.
     """
 
     codes: Tensor
@@ -28,6 +31,12 @@ class Packed:
     @property
     def bits(self) -> int:
         return 4 if self.codes.dtype == torch.uint8 else 8
+
+    @property
+    def kind(self) -> Literal["fp8", "int8", "int4", "mxfp4"]:
+        if self.bits == 8:
+            return "fp8" if self.codes.is_floating_point() else "int8"
+        return "mxfp4" if self.scales.dtype == torch.uint8 else "int4"
 
     @property
     def shape(self) -> torch.Size:
@@ -67,10 +76,11 @@ class Norm(NamedTuple):
 class Act(NamedTuple):
     """`f(x)`, or gated: `f(min(gate, limit)) * (clamp(up, ±limit) + up_offset)`.
 
-    A gated input holds all the gate columns, then all the up columns.
+    A gated input holds all the gate columns, then all the up columns. A number in place of the
+    function's name stands for `x * sigmoid(number * x)`.
     """
 
-    function: Function
+    function: Function | float
     gated: bool = False
     limit: float | None = None
     up_offset: float = 0.0
@@ -88,6 +98,10 @@ class Routing(NamedTuple):
 
     ids: Tensor
     weights: Tensor
+
+
+class PartialRouting(Routing):
+    """Some choices are another rank's: their id is -1, their weight is 0, and they add nothing."""
 
 
 @dataclass(frozen=True)

@@ -25,10 +25,26 @@ def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
     codes = weight.codes
     if weight.bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
-    grouped = codes.float().unflatten(-1, (-1, weight.group))
-    grouped -= (weight.bits == 4) * 8 if weight.zeros is None else weight.zeros[..., None]
-    matrix: Tensor = grouped.mul_(weight.scales[..., None]).flatten(-2).to(dtype)
+    codes, scales = codes.unflatten(-1, (-1, weight.group)), weight.scales
+    if weight.kind == "mxfp4":
+        grouped, scales = e2m1(codes), power_scales(scales)
+    else:
+        grouped = codes.float()
+        grouped -= (weight.bits == 4) * 8 if weight.zeros is None else weight.zeros[..., None]
+    matrix: Tensor = grouped.mul_(scales[..., None]).flatten(-2).to(dtype)
     return matrix if weight.order is None else matrix[..., weight.order.argsort()]
+
+
+def e2m1(codes: Tensor) -> Tensor:
+    """Codes, one to a byte, in fp32."""
+    # Laid into a float16 with its two exponent bits lowest, a code is 2^-14 times its value.
+    wide = codes.short()
+    return ((wide & 7) << 9 | (wide & 8) << 12).view(torch.float16).float().mul_(2.0**14)
+
+
+def power_scales(scales: Tensor) -> Tensor:
+    """E8M0 bytes in fp32."""
+    return (scales.int() << 23).clamp_(min=1 << 22).view(torch.float32)
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -41,7 +57,8 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
 
 
 def activate(x: Tensor, act: Act) -> Tensor:
-    function = FUNCTIONS[act.function]
+    name = act.function
+    function = FUNCTIONS[name] if isinstance(name, str) else lambda x: x * torch.sigmoid(name * x)
     if not act.gated:
         return function(x)
     gate, up = x.float().chunk(2, -1)

@@ -28,6 +28,8 @@ class Activation:
     name: str
     limit: float | None = None
     up_offset: float = 0.0
+    alpha: float = 1.0
+    """With "silu", `f(x)` is `x * sigmoid(alpha * x)`."""
 
 
 def resolve(act: str | Activation, gated: bool) -> Act:
@@ -38,4 +40,7 @@ def resolve(act: str | Activation, gated: bool) -> Act:
         )
     if not gated and (act.limit is not None or act.up_offset):
         raise ArchzooError("an activation's limit and up_offset need a gated layer")
-    return Act(_FUNCTIONS[act.name], gated, act.limit, act.up_offset)
+    function = _FUNCTIONS[act.name]
+    if act.alpha != 1 and function != "silu":
+        raise ArchzooError(f"an activation's alpha needs 'silu', not {act.name!r}")
+    return Act(function if act.alpha == 1 else float(act.alpha), gated, act.limit, act.up_offset)

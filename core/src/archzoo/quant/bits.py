@@ -1,9 +1,14 @@
 """Codes of 2 to 8 bits, stored in 32-bit words with the lowest bits first."""
 
+from math import gcd
+
 import torch
 from torch import Tensor
 
-from archzoo.quant.stored import blocks
+from archzoo.kernels.triton.card import blocks
+
+Window = tuple[slice, ...]
+"""A start and a stop for each axis of a weight."""
 
 
 def words(count: int, bits: int) -> int:
@@ -20,6 +25,15 @@ def unpack(stored: Tensor, bits: int, count: int) -> Tensor:
     low = data[..., start // 8].int()
     high = data[..., (start // 8 + 1).clamp(max=data.shape[-1] - 1)].int()
     return ((low | high << 8) >> (start % 8).int() & (1 << bits) - 1).to(torch.uint8)
+
+
+def unpack_window(stored: Tensor, bits: int, window: Window, device: torch.device) -> Tensor:
+    """As `unpack`, on the device. Of a mapped file, only the words in the window are touched."""
+    *leading, columns = window
+    unit = 8 * stored.itemsize
+    start = columns.start - columns.start % (unit // gcd(unit, bits))  # where a word starts too
+    held = stored[(*leading, slice(start * bits // unit, blocks(columns.stop * bits, unit)))]
+    return unpack(held.to(device), bits, columns.stop - start)[..., columns.start - start :]
 
 
 def code_dtype(bits: int) -> torch.dtype:

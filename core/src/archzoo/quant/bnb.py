@@ -9,9 +9,11 @@ from pydantic import BaseModel, FiniteFloat, PositiveInt
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
+from archzoo.kernels.triton.card import blocks
+from archzoo.quant.bits import Window
 from archzoo.quant.format import Format
 from archzoo.quant.matrix import Affine, Codes, Quantised
-from archzoo.quant.stored import FLOATS, Held, Pile, blocks, checked, matrix_shape, parsed
+from archzoo.quant.stored import FLOATS, Held, Pile, checked, matrix_shape, parsed
 
 _WIDTHS = {"U8": 1, "I8": 1, "F16": 2, "BF16": 2, "F32": 4}
 """The bytes of each dtype that 4-bit codes may be stored as."""
@@ -33,16 +35,29 @@ class Table(Quantised):
     table: Held
     scales: Held
     nested: tuple[Held, Held] | None
+    window: Window = ()
+    """If set, it stands for just this part of the stored weight."""
 
     def read(self, device: torch.device | None = None) -> Tensor:
         state, scales = self.state, self.scales.read(device)
         if self.nested is not None and state.nested_blocksize is not None:
             table, outer = (held.read(device) for held in self.nested)
             scales = _looked_up(scales, table, outer, state.nested_blocksize) + state.nested_offset
+        table, width = self.table.read(device), state.shape[1]
+        if self.window and width % 2 == 0:
+            return self._part(table, scales)
         data = self.codes.read(device).flatten().view(torch.uint8)
-        codes = torch.stack([data >> 4, data & 15], -1).flatten()[: prod(self.shape)]
-        table = self.table.read(device)
-        return _looked_up(codes, table, scales, state.blocksize).view(self.shape)
+        codes = _nibbles(data)[: prod(state.shape)]
+        return _looked_up(codes, table, scales, state.blocksize).view(state.shape)[self.window]
+
+    def _part(self, table: Tensor, scales: Tensor) -> Tensor:
+        (rows, columns), (height, width) = self.window, self.state.shape
+        data = self.codes.read().flatten().view(torch.uint8)[: height * width // 2]
+        held = data.view(height, -1)[rows, columns.start // 2 : blocks(columns.stop, 2)]
+        codes = _nibbles(held.to(table.device))[:, columns.start % 2 :][:, : self.shape[1]]
+        row, column = (torch.arange(s.start, s.stop, device=table.device) for s in self.window)
+        block = (row[:, None] * width + column).floor_divide_(self.state.blocksize)
+        return table.float()[codes.int()].mul_(scales[block])
 
 
 class BitsAndBytes(Format):
@@ -83,6 +98,10 @@ def _int8(tensor: Held, module: str, pile: Pile) -> Affine:
         return Codes(tensor.read(device), peaks.read(device).float()[:, None] / 127)
 
     return Affine(tensor.name, tensor.shape, torch.int8, torch.float32, (1, columns), decode)
+
+
+def _nibbles(data: Tensor) -> Tensor:
+    return torch.stack([data >> 4, data & 15], -1).flatten(-2)
 
 
 def _looked_up(codes: Tensor, table: Tensor, scales: Tensor, block: int) -> Tensor:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, model_valid
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
-from archzoo.quant.bits import code_dtype, recentred, unpack, words
+from archzoo.quant.bits import Window, code_dtype, recentred, unpack, unpack_window, words
 from archzoo.quant.format import Format
 from archzoo.quant.matrix import Affine, Codes, column_groups, fills, grid_of
 from archzoo.quant.patterns import matches
@@ -152,15 +152,23 @@ def _weight(
     else:
         checked(zero, "I8", *["I32"] * in_words)
 
-    def decode(device: torch.device) -> Codes:
-        stored, zeros = codes.read(device), None
+    def beside(stored: Tensor, device: torch.device | None) -> Codes:
+        zeros = None
         if zero is not None:
             zeros = (_signed_zeros(zero, bits, grid) + 8 * (dtype == torch.uint8)).to(device)
-        stored = recentred(unpack(stored, bits, columns), bits) if in_words else stored
+        stored = recentred(stored, bits) if in_words else stored
         return Codes(stored, scale.read(device).reshape(grid), zeros)
 
+    def decode(device: torch.device) -> Codes:
+        stored = codes.read(device)
+        return beside(unpack(stored, bits, columns) if in_words else stored, device)
+
+    def decode_part(device: torch.device, window: Window) -> Codes:
+        return beside(unpack_window(codes.read(), bits, window, device), None)
+
     groups, scales = column_groups(g_idx, columns, block[1]), scale.dtype or torch.float32
-    return Affine(name, shape, dtype, scales, block, decode, zero is not None, groups, True)
+    part = decode_part if in_words else None
+    return Affine(name, shape, dtype, scales, block, decode, zero is not None, groups, True, part)
 
 
 def _signed_zeros(zero: Held, bits: int, grid: tuple[int, ...]) -> Tensor:

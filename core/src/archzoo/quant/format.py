@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from archzoo.errors import ArchzooError, some
 from archzoo.quant.matrix import Quantised
+from archzoo.quant.quantiser import Quantiser
 from archzoo.quant.stored import Held, Pile
 
 
@@ -20,6 +21,10 @@ class Format(BaseModel):
     def claim(self, tensor: Held, pile: Pile) -> Quantised | None:
         """If this tensor holds a weight's codes, take its companions and return the weight."""
         raise NotImplementedError
+
+    def imitation(self) -> Quantiser | None:
+        """What gives random weights the form of such a checkpoint, if the config says enough."""
+        return None
 
     def gather(self, tensors: Mapping[str, Held]) -> dict[str, Held]:
         """The tensors, with each quantised weight's as one, named as it would be unquantised."""

@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 from archzoo.errors import ArchzooError
 from archzoo.quant.format import Format
 from archzoo.quant.matrix import Affine, Codes, fills, grid_of
+from archzoo.quant.quantiser import Quantiser
 from archzoo.quant.stored import FLOATS, Held, Pile, checked
 
 
@@ -35,6 +36,11 @@ class Fp8(Format):
             return Codes(tensor.read(device), scales.reshape(grid))
 
         return Affine(name, tensor.shape, torch.float8_e4m3fn, dtype, block, decode, in_place=True)
+
+    def imitation(self) -> Quantiser | None:
+        """In memory every row has its own copy of its blocks' scales."""
+        block = self.weight_block_size
+        return None if block is None else Quantiser(torch.float8_e4m3fn, block[1])
 
     def _block(self, shape: tuple[int, ...], scale: Held) -> tuple[int, int]:
         """What one scale covers."""

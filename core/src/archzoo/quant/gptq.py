@@ -7,11 +7,12 @@ from pydantic import AliasChoices, Field, PositiveInt, field_validator
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
-from archzoo.quant.bits import code_dtype, recentred, unpack, words
+from archzoo.kernels.triton.card import blocks
+from archzoo.quant.bits import Window, code_dtype, recentred, unpack, unpack_window, words
 from archzoo.quant.format import Format
 from archzoo.quant.matrix import Affine, Codes, column_groups
 from archzoo.quant.patterns import matches
-from archzoo.quant.stored import FLOATS, Held, Pile, blocks, checked, matrix_shape, parsed
+from archzoo.quant.stored import FLOATS, Held, Pile, checked, matrix_shape, parsed
 
 GroupSize = PositiveInt | Literal[-1]
 """-1 is a whole row."""
@@ -50,13 +51,18 @@ class Gptq(Format):
             qzeros.read().flatten().view(torch.uint8).eq(middle).all()
         )
 
-        def decode(device: torch.device) -> Codes:
-            codes = recentred(unpack(tensor.read(device).T, bits, columns), bits)
+        def beside(codes: Tensor, device: torch.device | None) -> Codes:
             zeros = None
             if not plain:
                 zeros = unpack(qzeros.read(device), bits, rows) + less & (1 << bits) - 1
                 zeros = recentred(zeros, bits).view(torch.int8).T
-            return Codes(codes, scales.read(device).T, zeros)
+            return Codes(recentred(codes, bits), scales.read(device).T, zeros)
+
+        def decode(device: torch.device) -> Codes:
+            return beside(unpack(tensor.read(device).T, bits, columns), device)
+
+        def decode_part(device: torch.device, window: Window) -> Codes:
+            return beside(unpack_window(tensor.read().T, bits, window, device), None)
 
         return Affine(
             f"{module}.weight",
@@ -67,6 +73,7 @@ class Gptq(Format):
             decode,
             zeros=not plain,
             groups=column_groups(g_idx, columns, width),
+            decode_part=decode_part,
         )
 
     def _overridden(self, module: str) -> "Gptq":
@@ -111,9 +118,22 @@ class Awq(Format):
             codes, zeros = (_outputs_in_order(held.read(device)) for held in (tensor, qzeros))
             return Codes(codes.T, scales.read(device).T, zeros.view(torch.int8).T)
 
-        dtype = scales.dtype or torch.float32
+        def decode_part(device: torch.device, window: Window) -> Codes:
+            outputs, inputs = window
+            held = tensor.read()[inputs, outputs.start // 8 : blocks(outputs.stop, 8)]
+            codes = _outputs_in_order(held.to(device)).T[outputs.start % 8 :]
+            zeros = _outputs_in_order(qzeros.read()).view(torch.int8).T
+            return Codes(codes[: outputs.stop - outputs.start], scales.read().T, zeros)
+
         return Affine(
-            f"{module}.weight", (rows, columns), torch.uint8, dtype, (1, width), decode, zeros=True
+            f"{module}.weight",
+            (rows, columns),
+            torch.uint8,
+            scales.dtype or torch.float32,
+            (1, width),
+            decode,
+            zeros=True,
+            decode_part=decode_part,
         )
 
 

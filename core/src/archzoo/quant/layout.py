@@ -24,6 +24,8 @@ class Layout:
     def holds(self, columns: int) -> bool:
         """Whether the kernels can read a matrix of this width."""
         group = self.group
+        if self.scales == torch.uint8:
+            return group == 32 and columns % 32 == 0
         grouped = group >= 32 and group.bit_count() == 1 and columns % group == 0
         return (grouped or group == columns) and (self.codes != torch.uint8 or columns % 2 == 0)
 
@@ -50,6 +52,8 @@ def common(layouts: Sequence[Layout]) -> Layout | None:
     first = layouts[0]
     for other in layouts[1:]:
         if (other.codes, other.group) != (first.codes, first.group):
+            return None
+        if other.scales.is_floating_point != first.scales.is_floating_point:
             return None
         if other.order is None or first.order is None:
             if other.order is not first.order:

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Packed
+from archzoo.kernels.torch_math import e2m1, power_scales
+from archzoo.kernels.triton.card import blocks
 from archzoo.quant.layout import Layout, pair_nibbles
-from archzoo.quant.stored import Held, blocks, checked
+from archzoo.quant.stored import Held, checked
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +49,10 @@ class Codes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Affine(Quantised):
-    """`(code - zero) * scale`, with a scale for each `block` of rows and columns."""
+    """`(code - zero) * scale`, with a scale for each `block` of rows and columns.
+
+    As in `Packed`, uint8 scales make it MXFP4.
+    """
 
     codes: torch.dtype
     scales: torch.dtype
@@ -58,6 +63,8 @@ class Affine(Quantised):
     """Each column's block, if the columns of a block are not neighbours."""
     in_place: bool = False
     """Whether the codes lie as the unquantised weight did, even if that was [in, out]."""
+    decode_part: Callable[[torch.device, tuple[slice, ...]], Codes] | None = None
+    """As `decode`, but only a window of the codes, a range for each axis. The rest stays whole."""
 
     @cached_property
     def layout(self) -> Layout | None:
@@ -74,6 +81,8 @@ class Affine(Quantised):
 
     def read(self, device: torch.device | None = None) -> Tensor:
         codes, scales, zeros = self.decode(device or torch.device("cpu"))
+        if scales.dtype == torch.uint8:
+            return e2m1(codes).mul_(self._each(power_scales(scales)))
         values = codes.float()
         values -= (codes.dtype == torch.uint8) * 8 if zeros is None else self._each(zeros)
         return values.mul_(self._each(scales))
@@ -104,7 +113,10 @@ class Affine(Quantised):
             return Codes(codes.mT, scales.mT, None if zeros is None else zeros.mT)
 
         shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
-        return replace(self, shape=shape, block=self.block[::-1], decode=decode, in_place=False)
+        block = self.block[::-1]
+        return replace(
+            self, shape=shape, block=block, decode=decode, in_place=False, decode_part=None
+        )
 
     def _by_row(self, grid: Tensor) -> Tensor:
         if self.block[0] == 1:

@@ -9,6 +9,7 @@ from archzoo.quant.compressed import CompressedTensors
 from archzoo.quant.format import Format
 from archzoo.quant.fp8 import Fp8, ModelOpt
 from archzoo.quant.gptq import Awq, Gptq
+from archzoo.quant.mxfp4 import Mxfp4
 from archzoo.quant.stored import Held, parsed
 
 KEYS = "quantization_config", "compression_config"
@@ -17,6 +18,7 @@ _METHODS: dict[str, type[Format]] = {
     "fbgemm_fp8": Fp8,
     "modelopt": ModelOpt,
     "compressed-tensors": CompressedTensors,
+    "mxfp4": Mxfp4,
     "gptq": Gptq,
     "awq": Awq,
     "bitsandbytes": BitsAndBytes,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import FP8_MAX, Packed
+from archzoo.kernels.torch_math import power_scales
 from archzoo.quant.layout import Layout, pair_nibbles
 
 _CHUNK = 1 << 25
@@ -17,15 +18,19 @@ _LEAST_SCALE = 2.0**-24
 
 @dataclass(frozen=True)
 class Quantiser:
-    """FP8 or int8 with a scale for each row, or 4 bits with a scale and zero for each group."""
+    """A scale for each row or each group. Integers of 4 bits have a zero beside it."""
 
     codes: torch.dtype
     group: int | None = None
     per_tensor: bool = False
+    mxfp4: bool = False
+    experts_only: bool = False
 
     def layout(self, columns: int, dtype: torch.dtype) -> Layout:
-        if self.group is None:
-            return Layout(self.codes, torch.float32, columns)
+        if self.mxfp4:
+            return Layout(self.codes, torch.uint8, 32)
+        if self.group is None or self.codes != torch.uint8:
+            return Layout(self.codes, torch.float32, self.group or columns)
         return Layout(self.codes, dtype, self.group, zeros=True)
 
     def pack(
@@ -43,9 +48,11 @@ class Quantiser:
             peak = torch.stack(matrix.aminmax()).abs().max().item() if self.per_tensor else None
             for start in range(0, len(matrix), step):
                 rows = matrix[start : start + step].to(device).to(torch.float32, copy=True)
-                self._round(
-                    rows.unflatten(1, (-1, layout.group)), target[start : start + step], peak
-                )
+                groups, part = rows.unflatten(1, (-1, layout.group)), target[start : start + step]
+                if self.mxfp4:
+                    _round_to_mxfp4(groups, part)
+                else:
+                    self._round(groups, part, peak)
         return packed
 
     def _round(self, groups: Tensor, out: Packed, peak: float | None) -> None:
@@ -69,6 +76,16 @@ class Quantiser:
             out.codes.copy_(groups.clamp_(-FP8_MAX, FP8_MAX).flatten(1))
 
 
+def _round_to_mxfp4(groups: Tensor, out: Packed) -> None:
+    """Each scale is the least that clips nothing, so what was MXFP4 once keeps its values."""
+    fraction, exponent = torch.frexp(groups.abs().amax(-1))
+    out.scales.copy_((exponent + 124 + (fraction > 0.75)).clamp_(1, 254))
+    sizes = groups.abs().div_(power_scales(out.scales)[..., None])
+    # Values lie 0.5 apart up to 2, then 1 apart up to 4, and then comes 6.
+    codes = torch.minimum(torch.minimum(2 * sizes, sizes + 2), sizes / 2 + 4).round_()
+    out.codes.copy_(pair_nibbles(codes.add_(groups < 0, alpha=8).flatten(1).to(torch.uint8)))
+
+
 _NAMED = {
     **dict.fromkeys(("fp8", "fp8wo", "fp8dq-per_row"), Quantiser(torch.float8_e4m3fn)),
     "fp8dq-per_tensor": Quantiser(torch.float8_e4m3fn, per_tensor=True),
@@ -79,6 +96,8 @@ _NAMED = {
         for name in ("int4", "int4wo")
         for group in (32, 64, 128, 256)
     },
+    "mxfp4": Quantiser(torch.uint8, 32, mxfp4=True),
+    "mxfp4-experts": Quantiser(torch.uint8, 32, mxfp4=True, experts_only=True),
 }
 
 

@@ -76,7 +76,3 @@ def parsed(kind: type[M], raw: Any, what: str) -> M:
         return kind.model_validate(raw)
     except ValidationError as error:
         raise ArchzooError(f"{what} is not supported: {describe(error)}") from None
-
-
-def blocks(size: int, block: int) -> int:
-    return -(-size // block)

@@ -80,8 +80,8 @@ class TritonBackend(Backend):
     ) -> Tensor:
         dtype = torch.float32 if fp32 else x.dtype
         x, weight, norm = self._aligned(x, weight, norm)
-        if (one_row := self._one_row(x, weight)) is not None:
-            return one_row(bias=bias, norm=norm, act=act, dtype=dtype)
+        if (one_row := self._one_row(len(x), weight)) is not None:
+            return one_row(x, bias=bias, norm=norm, act=act, dtype=dtype)
         x = self._normed(x, norm)
         if not self._uses_library(x, weight):
             return gemm.gemm(self.card, x, weight, bias, act, dtype)[0]
@@ -98,8 +98,8 @@ class TritonBackend(Backend):
 
     def project(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
         x, weight, _ = self._aligned(x, weight, None)
-        if (one_row := self._one_row(x, weight)) is not None:
-            y = one_row(bias=bias, add=add)
+        if (one_row := self._one_row(len(x), weight)) is not None:
+            y = one_row(x, bias=bias, add=add)
             return y[None] if add is None else y
         if self._uses_library(x, weight):
             parts = F.linear(x, self._unpacked(weight, x.dtype), bias)[None]
@@ -170,12 +170,13 @@ class TritonBackend(Backend):
         biases: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> Tensor:
         gate_up, down = (w if self._reads(w) else dense(w, x.dtype) for w in (gate_up, down))
-        if self.fuses(len(x)) and isinstance(gate_up, Tensor) and isinstance(down, Tensor):
-            inner = gemv(self.card, x, gate_up, norm=norm, act=act, routing=routing)
-            y = gemv(self.card, inner, down, add=add, routing=routing)
+        first, second = (self._one_row(len(x), weight) for weight in (gate_up, down))
+        if first is not None and second is not None:
+            inner = first(x, bias=biases[0], norm=norm, act=act, routing=routing)
+            y = second(inner, bias=biases[1], add=add, routing=routing)
             return y[None] if add is None else y
         x = self._normed(x, norm)
-        parts = experts.grouped_experts(self.card, x, gate_up, down, act, routing)
+        parts = experts.grouped_experts(self.card, x, gate_up, down, act, routing, biases)
         return self._added(parts, x.dtype, add)
 
     def sample(self, logits: Tensor, draw: Draw, truncate: bool, out: Tensor) -> None:
@@ -199,12 +200,12 @@ class TritonBackend(Backend):
             return self._normed(x, norm).index_select(1, weight.order), weight, None
         return x, weight, norm
 
-    def _one_row(self, x: Tensor, weight: Weight) -> Callable[..., Tensor] | None:
-        if not self.fuses(len(x)):
+    def _one_row(self, rows: int, weight: Weight) -> Callable[..., Tensor] | None:
+        if not self.fuses(rows):
             return None
         if isinstance(weight, Tensor):
-            return partial(gemv, self.card, x, weight)
-        return partial(packed_gemv, self.card, x, weight) if fits(weight) else None
+            return partial(gemv, self.card, weight=weight)
+        return partial(packed_gemv, self.card, weight=weight) if fits(weight) else None
 
     def _uses_library(self, x: Tensor, weight: Weight) -> bool:
         return not self.card.exact and not gemm.beats_library(len(x), weight)

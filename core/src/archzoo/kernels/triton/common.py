@@ -105,8 +105,8 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
         x = tl.where(x < 0, 0.0, x)
     elif FUNCTION == "relu2":
         x = tl.where(x < 0, 0.0, x * x)
-    else:
-        tl.static_assert(FUNCTION is None)
+    elif FUNCTION is not None:
+        x = x * tl.sigmoid(FUNCTION * x)
     return x
 
 

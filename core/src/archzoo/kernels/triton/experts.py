@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.kernels.specs import Act, Routing, Weight
+from archzoo.kernels.specs import Act, PartialRouting, Routing, Weight
 from archzoo.kernels.triton.card import Card, blocks, clamp, power_of_two
 from archzoo.kernels.triton.common import act_options, signal, wait, weight_rows
-from archzoo.kernels.triton.gemm import finish, multiply
+from archzoo.kernels.triton.gemm import Tiling, finish, multiply
 from archzoo.kernels.triton.packed import longest_chunk, weight_arguments
 
 
@@ -93,6 +93,7 @@ def _grouped(
     members: tl.tensor,
     counts: tl.tensor,
     mixing: tl.tensor,
+    bias: tl.tensor,
     rows: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
@@ -130,6 +131,8 @@ def _grouped(
     row = expert.to(tl.int64) * (2 * N if GATED else N) + weight_rows(block, N, ROWS, GATED)
     LENGTH: tl.constexpr = (K + CHUNK - 1) // CHUNK * CHUNK
     y = multiply(tokens, place < count, row, 0, weight, scales, zeros, GROUP, K, LENGTH, CHUNK)
+    if bias is not None:
+        y += tl.load(bias + row).to(tl.float32)[None, :]
     result = finish(y, FUNCTION, GATED, LIMIT, UP_OFFSET)
     if not GATED:
         result *= tl.load(mixing + pair)[:, None]
@@ -138,24 +141,36 @@ def _grouped(
     tl.store(out + pair[:, None] * N + n, result, mask=(place[:, None] < count) & (n < N))
 
 
+def tiling(weight: Weight, rows: int, top_k: int, item: int) -> Tiling:
+    """For a stack of experts, and inputs with `item` bytes an element."""
+    crowded = (rows * top_k > 24 * weight.shape[0] or rows >= 1024) and item == 2
+    return Tiling(128, 128, 64, 1, 8, 3) if crowded else Tiling(16, 64, 256 // item, 1, 4, 3)
+
+
 def grouped_experts(
-    card: Card, x: Tensor, gate_up: Weight, down: Weight, act: Act, routing: Routing
+    card: Card,
+    x: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    act: Act,
+    routing: Routing,
+    biases: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Tensor:
     """[choices, rows, hidden]: each choice's weighted output, left to be summed."""
     (rows, top_k), (experts, hidden, width) = routing.ids.shape, down.shape
     members, counts = routing.ids.new_empty(experts, rows), routing.ids.new_empty(experts)
     card.launch(_gather, (experts,), routing.ids, members, counts, rows, TOP_K=top_k)
-    crowded = (rows * top_k > 24 * experts or rows >= 1024) and x.itemsize == 2
-    tokens, tile_rows, chunk, warps = (
-        (128, 128, 64, 8) if crowded else (16, 64, 256 // x.itemsize, 4)
-    )
-    tiles = min(rows * top_k, rows * top_k // tokens + experts)
     inner, parts = x.new_empty(rows * top_k, width), x.new_empty(top_k, rows, hidden)
-    for source, weight, out, own_act in (x, gate_up, inner, act), (inner, down, parts, None):
+    if isinstance(routing, PartialRouting):
+        parts.zero_()
+    products = (x, gate_up, inner, act), (inner, down, parts, None)
+    for (source, weight, out, own_act), bias in zip(products, biases, strict=True):
+        tile = tiling(weight, rows, top_k, x.itemsize)
+        tiles = min(rows * top_k, rows * top_k // tile.tokens + experts)
         card.launch(
             _grouped,
-            (tiles * blocks(weight.shape[1], tile_rows),),
-            *(source, out, members, counts, routing.weights, rows),
+            (tiles * blocks(weight.shape[1], tile.rows),),
+            *(source, out, members, counts, routing.weights, bias, rows),
             *weight_arguments(weight),
             EXPERTS=experts,
             E_BLOCK=power_of_two(experts),
@@ -163,10 +178,10 @@ def grouped_experts(
             N=out.shape[-1],
             K=weight.shape[2],
             **act_options(own_act),
-            TOKENS=tokens,
-            ROWS=tile_rows,
-            CHUNK=longest_chunk(weight, clamp(power_of_two(weight.shape[2]), 32, chunk)),
-            num_warps=warps,
-            num_stages=3,
+            TOKENS=tile.tokens,
+            ROWS=tile.rows,
+            CHUNK=longest_chunk(weight, clamp(power_of_two(weight.shape[2]), 32, tile.chunk)),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
         )
     return parts

@@ -19,7 +19,14 @@ from archzoo.kernels.triton.common import (
     wait,
     weight_rows,
 )
-from archzoo.kernels.triton.packed import centered, load_codes, longest_chunk, weight_arguments
+from archzoo.kernels.triton.mxfp4 import load_exponents, microscaled
+from archzoo.kernels.triton.packed import (
+    centered,
+    load_bytes,
+    load_codes,
+    longest_chunk,
+    weight_arguments,
+)
 
 
 class Tiling(NamedTuple):
@@ -88,12 +95,22 @@ def multiply(
         total = tl.zeros((row.shape[0], tokens.shape[0]), tl.float32)
     else:
         total = tl.zeros((tokens.shape[0], row.shape[0]), tl.float32)
+    MXFP4: tl.constexpr = False if scales is None else scales.dtype.element_ty == tl.uint8
+    if MXFP4:
+        coming = load_exponents(scales, row, start, K, CHUNK)
     for step in range(0, LENGTH, CHUNK):
         k = tl.multiple_of(start + step, CHUNK) + tl.arange(0, CHUNK)[None, :]
-        w = load_codes(weight, row, start + step, K, CHUNK, K % LENGTH == 0)
+        if MXFP4:
+            # Rows of scales are too poorly aligned for the pipeliner, so they are fetched by hand.
+            exponents, coming = coming, load_exponents(scales, row, start + step + CHUNK, K, CHUNK)
+            w = load_bytes(weight, row, start + step, K, CHUNK, K % LENGTH == 0)
+        else:
+            w = load_codes(weight, row, start + step, K, CHUNK, K % LENGTH == 0)
         wanted = real[:, None] if K % LENGTH == 0 else real[:, None] & (k < K)
         x = tl.load(tokens[:, None] + k, mask=wanted, other=0.0)
-        if scales is not None:
+        if MXFP4:
+            w = microscaled(w, exponents, x.dtype)
+        elif scales is not None:
             at = row[:, None] * (K // GROUP) + tl.minimum((start + step) // GROUP, K // GROUP - 1)
             w = centered(w, weight, zeros, at)
             if GROUP < K:
@@ -102,7 +119,7 @@ def multiply(
         total = dot(w, tl.trans(x), total) if SWAP else dot(x, tl.trans(w), total)
     if SWAP:
         total = tl.trans(total)
-    if scales is not None and GROUP == K:
+    if scales is not None and GROUP == K and not MXFP4:
         total *= tl.load(scales + row).to(tl.float32)[None, :]
     return total
 
@@ -115,9 +132,12 @@ def finish(
     LIMIT: tl.constexpr,
     UP_OFFSET: tl.constexpr,
 ) -> tl.tensor:
-    """Activate a tile whose columns follow `weight_rows`."""
+    """Activate a vector or a tile whose last axis follows `weight_rows`."""
     if GATED:
-        first, second = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
+        if len(y.shape) == 1:
+            first, second = tl.split(tl.reshape(y, (y.shape[0] // 2, 2)))
+        else:
+            first, second = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
         result = gate(first, second, FUNCTION, LIMIT, UP_OFFSET)
     else:
         result = activate(y, FUNCTION)

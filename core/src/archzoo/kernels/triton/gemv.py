@@ -9,16 +9,16 @@ from torch import Tensor
 
 from archzoo.kernels.specs import Act, Add, Norm, Routing
 from archzoo.kernels.triton.card import Card, blocks, clamp, power_of_two
+from archzoo.kernels.triton.choices import first_rows, mixed_biases, spread
 from archzoo.kernels.triton.common import (
     act_options,
-    activate,
-    gate,
     load_upto,
     norm_arguments,
     signal,
     wait,
     weight_rows,
 )
+from archzoo.kernels.triton.gemm import finish
 
 
 class Tiling(NamedTuple):
@@ -68,23 +68,6 @@ def moments(x: tl.tensor, eps: tl.tensor, K: tl.constexpr) -> Any:
 
 
 @triton.jit
-def finish_row(
-    y: tl.tensor,
-    FUNCTION: tl.constexpr,
-    GATED: tl.constexpr,
-    LIMIT: tl.constexpr,
-    UP_OFFSET: tl.constexpr,
-) -> tl.tensor:
-    """Activate a vector whose entries follow `weight_rows`."""
-    if GATED:
-        first, second = tl.split(tl.reshape(y, (y.shape[0] // 2, 2)))
-        result = gate(first, second, FUNCTION, LIMIT, UP_OFFSET)
-    else:
-        result = activate(y, FUNCTION)
-    return result
-
-
-@triton.jit
 def _gemv(
     x: tl.tensor,
     weight: tl.tensor,
@@ -111,39 +94,41 @@ def _gemv(
     HELD: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """With experts, the gated form runs one choice in each grid column and applies its weight;
-    the plain form sums the products of `SUMMED` choices with as many rows of `x`.
-    """
     CHUNKS: tl.constexpr = (K + CHUNK - 1) // CHUNK
     OUTPUTS: tl.constexpr = ROWS // 2 if GATED else ROWS
     FANS_OUT: tl.constexpr = GATED and expert_ids is not None
+    MIXES: tl.constexpr = not GATED and expert_ids is not None
     block, choice = tl.program_id(0), tl.program_id(1)
+    n = block * OUTPUTS + tl.arange(0, OUTPUTS)
+    starts = (0,)
     if FANS_OUT:
-        # Signalling after the wait is what lets the down projection read the ids before its own.
         wait(HOPPER)
-        weight += tl.load(expert_ids + choice).to(tl.int64) * (2 * N * K)
+        starts = (tl.load(expert_ids + choice).to(tl.int64) * (2 * N),)
         scale *= tl.load(expert_weights + choice)
+        if starts[0] < 0:
+            tl.store(out + choice * N + n, 0.0, mask=n < N)
+            return
     signal(HOPPER)
 
+    if MIXES:
+        starts = first_rows(expert_ids, N, SUMMED)
     row = weight_rows(block, N, ROWS, GATED)
     rows = weight + row[:, None].to(tl.int64) * K
     matrices = ()
     for j in tl.static_range(SUMMED):
-        if expert_ids is not None and not FANS_OUT:
-            matrices += (rows + tl.load(expert_ids + j, volatile=True).to(tl.int64) * (N * K),)
-        else:
-            matrices += (rows,)
+        matrices += (rows + starts[j] * K,)
     held, held_gains = (), ()
     for i in tl.static_range(HELD):
         held += (_weights(matrices[i // CHUNKS], i % CHUNKS * CHUNK, K, CHUNK),)
         if gain is not None:
             held_gains += (_vector(gain, i * CHUNK, K, CHUNK),)
-    if bias is not None:
-        biases = tl.load(bias + row).to(tl.float32)
+    if bias is not None and MIXES:
+        biases = mixed_biases(bias + row, expert_weights, starts)
+    elif bias is not None:
+        biases = tl.load(bias + starts[0] + row).to(tl.float32)
     if not FANS_OUT:
         wait(HOPPER)
 
-    n = block * OUTPUTS + tl.arange(0, OUTPUTS)
     if residual is not None:
         added = load_upto(residual + n, n, N, OUTPUTS).to(tl.float32)
     if CENTERED:
@@ -173,7 +158,7 @@ def _gemv(
         y *= tl.rsqrt(tl.sum(squares) / K + eps)
     if bias is not None:
         y += biases
-    result = finish_row(y, FUNCTION, GATED, LIMIT, UP_OFFSET) * scale
+    result = finish(y, FUNCTION, GATED, LIMIT, UP_OFFSET) * scale
     if residual is not None:
         result += added
     tl.store(out + choice * N + n, result, mask=n < N)
@@ -194,10 +179,8 @@ def gemv(
     """With `routing`, a gated product takes one row to one for each choice; a plain one, back."""
     assert norm is None or norm.centered or norm.bias is None, "RMSNorm has no bias"
     rows, width = weight.shape[-2:]
-    gated = act is not None and act.gated
-    choices = 1 if routing is None else routing.ids.shape[1]
-    outputs, columns, summed = (rows // 2, choices, 1) if gated else (rows, 1, choices)
-    tile = tiling(card, width, routing is not None, gated)
+    outputs, columns, summed = spread(rows, act, routing)
+    tile = tiling(card, width, routing is not None, outputs < rows)
     held = min(tile.held, blocks(width, tile.chunk) * summed)
     out = x.new_empty(columns, outputs, dtype=dtype)
     residual, scale = add or Add()

@@ -13,6 +13,29 @@ from archzoo.kernels.triton.common import load_upto, signal, wait
 
 
 @triton.jit
+def scale_value(scale: tl.tensor) -> tl.tensor:
+    """A scale in fp32. A byte is E8M0: a float's exponent field, where 0 stands for 2^-127."""
+    if scale.dtype == tl.uint8:
+        scale = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    return scale.to(tl.float32)
+
+
+@triton.jit
+def load_bytes(
+    codes: tl.tensor,
+    row: tl.tensor,
+    start: tl.tensor,
+    K: tl.constexpr,
+    CHUNK: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> tl.tensor:
+    """`CHUNK` columns from `start`, as stored. Unless it is `WHOLE`, zeros follow column `K`."""
+    PER: tl.constexpr = 2 if codes.dtype.element_ty == tl.uint8 else 1
+    k = tl.multiple_of(start // PER, CHUNK // PER) + tl.arange(0, CHUNK // PER)[None, :]
+    return load_upto(codes + row[:, None] * (K // PER) + k, k, K // PER, 1 if WHOLE else K + 1)
+
+
+@triton.jit
 def load_codes(
     codes: tl.tensor,
     row: tl.tensor,
@@ -21,14 +44,9 @@ def load_codes(
     CHUNK: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, CHUNK] from column `start`, as stored but for 4-bit codes, which become fp32.
-
-    Unless the chunk is `WHOLE`, columns from `K` on are zero.
-    """
-    PER: tl.constexpr = 2 if codes.dtype.element_ty == tl.uint8 else 1
-    k = tl.multiple_of(start // PER, CHUNK // PER) + tl.arange(0, CHUNK // PER)[None, :]
-    w = load_upto(codes + row[:, None] * (K // PER) + k, k, K // PER, 1 if WHOLE else K + 1)
-    if PER == 2:
+    """As `load_bytes`, but 4-bit codes become fp32, one to a column."""
+    w = load_bytes(codes, row, start, K, CHUNK, WHOLE)
+    if w.dtype == tl.uint8:
         # Written into the low bits of 2^23, which is much quicker than a conversion.
         bits = tl.interleave(w & 15, w >> 4).to(tl.int32) | 0x4B000000
         w = bits.to(tl.float32, bitcast=True) - 8388608.0
@@ -49,6 +67,13 @@ def centered(w: tl.tensor, codes: tl.tensor, zeros: tl.tensor, at: tl.tensor) ->
 
 
 @triton.jit
+def e2m1(codes: tl.tensor) -> tl.tensor:
+    """Codes below 16 in fp32. Laid into a float16, a code is 2^-14 times its value."""
+    bits = (codes.to(tl.int32) & 7) << 9 | (codes.to(tl.int32) & 8) << 12
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+
+
+@triton.jit
 def _unpack(
     ids: tl.tensor,
     out: tl.tensor,
@@ -66,8 +91,9 @@ def _unpack(
     row = (line if ids is None else tl.load(ids + line).to(tl.int64)) + tl.zeros((1,), tl.int64)
     k = start + tl.arange(0, 2048)[None, :]
     at = row[:, None] * (K // GROUP) + tl.minimum(k // GROUP, K // GROUP - 1)
-    w = centered(load_codes(weight, row, start, K, 2048, K % 2048 == 0), weight, zeros, at)
-    tl.store(out + line * K + k, w * tl.load(scales + at).to(tl.float32) * factor, mask=k < K)
+    w = load_codes(weight, row, start, K, 2048, K % 2048 == 0)
+    w = e2m1(w) if scales.dtype.element_ty == tl.uint8 else centered(w, weight, zeros, at)
+    tl.store(out + line * K + k, w * scale_value(tl.load(scales + at)) * factor, mask=k < K)
 
 
 def unpack(
@@ -89,6 +115,7 @@ def weight_arguments(weight: Weight) -> tuple[Any, ...]:
 
 
 def longest_chunk(weight: Weight, wanted: int) -> int:
-    """A chunk of columns must lie within one group."""
-    grouped = isinstance(weight, Packed) and weight.scales.shape[-1] > 1
-    return min(wanted, weight.group) if isinstance(weight, Packed) and grouped else wanted
+    """A chunk of columns must lie within one group, except in MXFP4."""
+    if isinstance(weight, Tensor) or weight.scales.shape[-1] == 1 or weight.kind == "mxfp4":
+        return wanted
+    return min(wanted, weight.group)
