@@ -11,12 +11,13 @@ from archzoo.errors import ArchzooError, ArchzooWarning
 if TYPE_CHECKING:
     from archzoo.engine.sampling import Sampling
     from archzoo.layers.causal_lm import CausalLM
+    from archzoo.layers.draft_lm import DraftLM
     from archzoo.layers.module import Module, Op
     from archzoo.layers.stream import Stream
     from archzoo.model.loading import load
     from archzoo.model.model import Model
     from archzoo.model.results import Completion, Scores, Span
-    from archzoo.registry.architecture import API_VERSION, Architecture
+    from archzoo.registry.architecture import API_VERSION, Architecture, Draft
     from archzoo.registry.config import Config, WindowedConfig, key
     from archzoo.registry.plugins import architectures, hookimpl, register, unregister
     from archzoo.registry.reader import Reader, StoredTensor
@@ -31,6 +32,8 @@ __all__ = [
     "CausalLM",
     "Completion",
     "Config",
+    "Draft",
+    "DraftLM",
     "Model",
     "Module",
     "Op",
@@ -54,12 +57,13 @@ __all__ = [
 _HOMES = {
     "engine.sampling": ("Sampling",),
     "layers.causal_lm": ("CausalLM",),
+    "layers.draft_lm": ("DraftLM",),
     "layers.module": ("Module", "Op"),
     "layers.stream": ("Stream",),
     "model.loading": ("load",),
     "model.model": ("Model",),
     "model.results": ("Completion", "Scores", "Span"),
-    "registry.architecture": ("API_VERSION", "Architecture"),
+    "registry.architecture": ("API_VERSION", "Architecture", "Draft"),
     "registry.config": ("Config", "WindowedConfig", "key"),
     "registry.plugins": ("architectures", "hookimpl", "register", "unregister"),
     "registry.reader": ("Reader", "StoredTensor"),

@@ -17,6 +17,9 @@ class DraftLM(CausalLM):
     `target_hidden` is the width of the target that the draft was trained for.
     """
 
+    _borrows_embedding = False
+    """Set once the loader has dropped `embed` in favour of the target's."""
+
     def __init__(
         self,
         *,
