@@ -1,7 +1,7 @@
 """Putting an adapter on a loaded model. The base weights are set aside, never written."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,16 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from archzoo.checkpoint.adapter_files import AdapterFiles, Factors, Stack
-from archzoo.checkpoint.bindings import Binding, Slot, bind, plain_memory
+from archzoo.checkpoint.bindings import Binding, bind
 from archzoo.checkpoint.matching import is_spare
 from archzoo.checkpoint.names import settle_names
 from archzoo.checkpoint.packing import size_of
+from archzoo.checkpoint.slots import Slot, plain_memory
 from archzoo.errors import ArchzooError, some, warn
 from archzoo.kernels.torch_math import dense
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.cut import Cut, Place, places, share, whole, whole_shape
 from archzoo.layers.embedding import Embedding
 from archzoo.layers.linear import Linear, LowRank
-from archzoo.layers.module import own_weights, set_weight
+from archzoo.layers.module import has_memory, own_weights, set_weight
 from archzoo.registry.reader import StoredTensor
 from archzoo.registry.weight_map import WeightMap
 
@@ -58,16 +60,16 @@ def adapt(model: CausalLM, weight_map: WeightMap, files: AdapterFiles, changes: 
         own for name, own in unknown.items() if not is_spare(name, own, weight_map.ignore)
     ]:
         raise ArchzooError(f"the adapter does not fit this model, which has no {some(stray)}")
-    places = {own: known[name] for name, own in settled.items() if name in known}
-    if not places and not files.extra_rows:
+    bound = {own: known[name] for name, own in settled.items() if name in known}
+    if not bound and not files.extra_rows:
         raise ArchzooError(f"the adapter {files.source.name} has no weights for this model")
     fitter = _Fitter(model, changes)
-    fitter.replace({places[name]: t for name, t in files.whole.items() if name in places}, files)
-    updates = {places[name]: f for name, f in files.factors.items() if name in places}
-    for name in files.stacks.keys() & places.keys():
-        updates |= _by_expert(places[name], files.stacks[name], files)
+    fitter.replace({bound[name]: t for name, t in files.whole.items() if name in bound}, files)
+    updates = {bound[name]: f for name, f in files.factors.items() if name in bound}
+    for name in files.stacks.keys() & bound.keys():
+        updates |= _by_expert(bound[name], files.stacks[name], files)
     used = {factors.a.name for factors in updates.values()}
-    saved = {a.name for name in files.stacks.keys() & places for a, _ in files.stacks[name].pairs}
+    saved = {a.name for name in files.stacks.keys() & bound for a, _ in files.stacks[name].pairs}
     if saved - used:
         raise ArchzooError(f"the adapter's target_parameters do not explain {some(saved - used)}")
     fitter.add(updates)
@@ -89,7 +91,7 @@ class _Fitter:
         for binding, tensor in tensors.items():
             slot = binding.slots[0]
             if slot.name in _BY_TOKEN and tensor.shape[1:] == binding.shape()[1:]:
-                changes.set(slot.module, slot.attribute, self._new(*tensor.shape))
+                self._resize(slot.module, slot.attribute, tensor.shape)
             if tensor.shape != binding.shape():
                 raise _misfit(tensor, binding.shape())
             self._own(binding)
@@ -98,11 +100,12 @@ class _Fitter:
             module = embed if side == "input" else head
             if rows.shape[1:] != (head.inputs,):
                 raise _misfit(rows, (*rows.shape[:1], head.inputs))
-            table = dense(module.weight, model._dtype)
-            changes.set(module, "weight", torch.cat([table, _finite(rows).to(table)]))
+            added, table = _finite(rows), whole(module, dense(module.weight, model._dtype))
+            table = torch.cat([table, added.to(table)])
+            self._resize(module, "weight", table.shape).copy_(share(module, table))
         if head.tied:
             self._settle_tie(tensors, files)
-        sizes = {w.shape[0] for w in (embed.weight, *own_weights(head).values())}
+        sizes = {embed.vocab, *(whole_shape(head, name)[0] for name in own_weights(head))}
         if len(sizes) > 1 or 0 in sizes or (sizes != {vocab} and list(head.buffers())):
             raise ArchzooError(
                 f"the adapter changes the vocabulary of {vocab} tokens, but this model's embedding "
@@ -119,10 +122,7 @@ class _Fitter:
                 for slot in binding.slots:
                     by_module[slot.module][binding] = factors
             else:
-                self._own(binding)
-                base = binding.upright(binding.export()).float()
-                update = _finite(b).to(base) @ _finite(a).to(base)
-                binding.spread(base.add_(update, alpha=factors.scale), plain_memory)
+                self._merge(binding, _finite(a), _finite(b), factors.scale)
                 merged |= {slot.module: slot.weight.nbytes for slot in binding.slots}
         for module, own in by_module.items():
             self._changes.set(module, "_low_rank", self._low_rank(module, own))
@@ -130,14 +130,22 @@ class _Fitter:
             size = size_of(sum(merged.values()))
             warn(f"the adapter is merged into a copy of the experts, which takes {size}")
 
+    def _merge(self, binding: Binding, a: Tensor, b: Tensor, scale: float) -> None:
+        self._own(binding)
+        for _, window, own, _ in binding.pieces():
+            base, (rows, columns) = own.upright(own.export()).float(), window or (slice(None),) * 2
+            update = b[rows].to(base) @ a[:, columns].to(base)
+            own.spread(base.add_(update, alpha=scale), plain_memory)
+
     def _low_rank(self, module: nn.Module, updates: Mapping[Binding, Factors]) -> LowRank:
         """Each part of a fused weight has its own columns of `up`, and zeros in the others."""
         assert isinstance(module, Linear | Embedding)
         table = isinstance(module, Embedding)
-        outputs, inputs = module.weight.shape[:: -1 if table else 1]
+        outputs, inputs = whole_shape(module, "weight")[:: -1 if table else 1]
         rank = sum(factors.a.shape[0] for factors in updates.values())
         rank += -rank % _RANK_STEP
-        down, up, start = self._new(rank, inputs).zero_(), self._new(outputs, rank).zero_(), 0
+        down, up = (self._new(module, shape).zero_() for shape in ((rank, inputs), (outputs, rank)))
+        start = 0
         for binding, (_, a, b, scale) in updates.items():
             own = slice(start, start := start + a.shape[0])
             down[own] = _finite(a)
@@ -146,7 +154,10 @@ class _Fitter:
                 return up[:, own] if slot.module is module else None
 
             binding.spread(_finite(b).float() * scale, columns)
-        return LowRank(down.T.contiguous() if table else down, up)
+        down, place = down.T.contiguous() if table else down, places(module).get("weight")
+        if table or (place is not None and place.axis == 1):
+            return LowRank(share(module, down), up)
+        return LowRank(down, share(module, up))
 
     def _settle_tie(self, tensors: Mapping[Binding, StoredTensor], files: AdapterFiles) -> None:
         """PEFT trains a copy of each of `modules_to_save`; any other saved table stays tied."""
@@ -155,7 +166,9 @@ class _Fitter:
         tables = [b.stored.name for b in tensors if b.slots[0].name in _BY_TOKEN[:2]]
         copies = tuple(settings.modules_to_save or ()) * (not settings.ensure_weight_tying)
         if len(changed) == 1 and not any(name.endswith(copies) for name in tables):
-            self._changes.set(head if changed[0] is embed else embed, "weight", changed[0].weight)
+            other = head if changed[0] is embed else embed
+            self._recut(other, "weight", whole_shape(changed[0], "weight")[0])
+            self._changes.set(other, "weight", changed[0].weight)
         elif changed:
             self._changes.set(head, "tied", False)
 
@@ -166,8 +179,23 @@ class _Fitter:
                 copy = dense(slot.weight, self._model._dtype).clone()
                 self._changes.set(slot.module, slot.attribute, copy)
 
-    def _new(self, *shape: int) -> Tensor:
-        return torch.empty(shape, device=self._model._device, dtype=self._model._dtype)
+    def _resize(self, module: nn.Module, name: str, shape: Sequence[int]) -> Tensor:
+        """New memory for a parameter that has a row for each token."""
+        memory = self._new(module, (self._recut(module, name, shape[0]), *shape[1:]))
+        self._changes.set(module, name, memory)
+        return memory
+
+    def _recut(self, module: nn.Module, name: str, vocab: int) -> int:
+        """Share out another vocabulary, and give the rows that this rank holds."""
+        if (place := places(module).get(name)) is None:
+            return vocab
+        cut = Cut.padded(place.cut.group, vocab)
+        self._changes.set(module, "_places", places(module) | {name: Place(cut, 0)})
+        return cut.length
+
+    def _new(self, module: nn.Module, shape: Sequence[int]) -> Tensor:
+        device = self._model._device if has_memory(own_weights(module)["weight"]) else "meta"
+        return torch.empty(shape, device=device, dtype=self._model._dtype)
 
 
 def _checked(binding: Binding, factors: Factors) -> tuple[StoredTensor, StoredTensor]:

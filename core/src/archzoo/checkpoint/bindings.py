@@ -2,48 +2,35 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from archzoo.checkpoint.runs import Run, runs
+from archzoo.checkpoint.slots import Slot, plain_memory, shifted, slots_of
 from archzoo.errors import ArchzooError, some
-from archzoo.kernels.specs import Packed, Weight
+from archzoo.kernels.group import Group
+from archzoo.kernels.specs import Packed
 from archzoo.kernels.torch_math import dense
 from archzoo.layers.causal_lm import CausalLM
-from archzoo.layers.linear import Linear
-from archzoo.layers.module import own_weights
+from archzoo.quant.bits import Window
 from archzoo.registry.weight_map import Entry, Stored, WeightMap
 
 
-@dataclass(frozen=True)
-class Slot:
-    """A parameter, or one named part of a fused one."""
+class Piece(NamedTuple):
+    """A part of a stored tensor that this rank holds."""
 
-    name: str
-    module: nn.Module
-    attribute: str
-    rows: slice
-    stack: int | None
-
-    @property
-    def weight(self) -> Weight:
-        """The whole parameter."""
-        weight: Weight = getattr(self.module, self.attribute)
-        return weight
-
-    def shape(self) -> tuple[int, ...]:
-        shape = list(self.weight.shape)
-        if self.rows != slice(None):
-            shape[self.stack is not None] = self.rows.stop - self.rows.start
-        return tuple(shape)
-
-    def within(self, whole: Tensor) -> Tensor:
-        """This slot's rows of a tensor that has the parameter's rows."""
-        if self.rows == slice(None):
-            return whole
-        return whole[self.rows] if self.stack is None else whole[:, self.rows]
+    window: Window
+    """Where it lies in the stored tensor; empty for all of it."""
+    upright: tuple[int | slice, ...]
+    """Where it lies in the upright one."""
+    binding: "Binding"
+    """From a stored tensor that is just this part to the rank's memory."""
+    first: bool
+    """Whether no earlier rank holds it too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,12 +52,30 @@ class Binding:
     def load(self, tensor: Tensor) -> None:
         if any(isinstance(slot.weight, Packed) for slot in self.slots):
             raise ArchzooError(f"{self.name} is quantised in this model, so it cannot be written")
-        self.spread(self.upright(tensor), plain_memory)
+        values = self.upright(tensor)
+        for piece in self.pieces():
+            piece.binding.spread(values[piece.upright], plain_memory)
+
+    def pieces(self) -> Iterator[Piece]:
+        if (group := self.group) is None:
+            yield Piece((), (), self, True)
+            return
+        for run in runs(self.slots, self.stored.groups, group.rank):
+            if self.expert is None and not self._flat:
+                yield self._piece(run, None)
+            else:
+                experts = run.box[0] if self._flat else {self.expert}
+                yield from (self._piece(run, e) for e in experts if e in run.box[0])
+
+    def changed(self, tensor: Tensor) -> Tensor:
+        """A stored tensor after its `transform`."""
+        if self.stored.transform is None or self.slots[0].attribute != "weight":
+            return tensor
+        return self.stored.transform(tensor.float())
 
     def upright(self, tensor: Tensor) -> Tensor:
         """A stored tensor as [experts, if it has them all; outputs; inputs]."""
-        if self.stored.transform is not None and self.slots[0].attribute == "weight":
-            tensor = self.stored.transform(tensor.float())
+        tensor = self.changed(tensor)
         if self._flat:
             tensor = tensor.unflatten(0, (self.slots[0].stack, -1))
         return tensor.mT if self.transposed else tensor
@@ -87,7 +92,12 @@ class Binding:
                 (self._grouped(view) if fused else view).copy_(piece)
 
     def export(self) -> Tensor:
-        """A copy in the stored layout, with packed weights in fp32. A `transform` is not undone."""
+        """A copy in the stored layout, with packed weights in fp32. A `transform` is not undone.
+
+        Where ranks share out the weight, all of them must ask, and each gets all of it.
+        """
+        if (group := self.group) is not None:
+            return self._gathered(group)
         views, axis = [self._values(slot) for slot in self.slots], self._axis
         tensor = views[0]
         if len(views) > 1:
@@ -95,6 +105,11 @@ class Binding:
             tensor = tensor.flatten(axis, axis + 1)
         tensor = tensor.mT if self.transposed else tensor
         return tensor.clone(memory_format=torch.contiguous_format).view(self.shape())
+
+    @property
+    def group(self) -> Group | None:
+        """The ranks that share it out, if any do."""
+        return next((place.cut.group for slot in self.slots if (place := slot.place)), None)
 
     @property
     def transposed(self) -> bool:
@@ -108,6 +123,29 @@ class Binding:
     @property
     def _flat(self) -> bool:
         return self.stored.flat and self._axis == 1
+
+    def _piece(self, run: Run, expert: int | None) -> Piece:
+        box = list(run.box[expert is not None :])
+        upright: tuple[int | slice, ...] = _window(box)
+        if self.transposed:
+            box[-2:] = box[-1], box[-2]
+        if self._flat and expert is not None:
+            box[0] = shifted(box[0], expert * self.shape()[0] // (self.slots[0].stack or 1))
+            upright = expert, *upright
+        stored = replace(self.stored, groups=run.groups, flat=False, transform=None)
+        own = None if expert is None else expert - run.box[0].start
+        return Piece(_window(box), upright, Binding(self.name, run.slots, stored, own), run.first)
+
+    def _gathered(self, group: Group) -> Tensor:
+        weights = [slot.weight for slot in self.slots]
+        memory = [w.codes.new_empty(0).float() if isinstance(w, Packed) else w for w in weights]
+        dtype = reduce(torch.promote_types, {tensor.dtype for tensor in memory})
+        whole = memory[0].new_zeros(self.shape(), dtype=dtype)
+        for window, _, binding, first in self.pieces():
+            if first:
+                whole[window] = binding.export()
+        group.all_reduce(whole.view(torch.uint8))  # as bytes, so that every bit survives
+        return whole
 
     def _view(self, slot: Slot, whole: Tensor) -> Tensor:
         view = slot.within(whole)
@@ -138,10 +176,8 @@ class Binding:
         return (*shapes[0][:axis], sum(sizes), *shapes[0][axis + 1 :])
 
 
-def plain_memory(slot: Slot) -> Tensor | None:
-    """The slot's parameter, unless it is packed."""
-    weight = slot.weight
-    return weight.data if isinstance(weight, Tensor) else None
+def _window(box: list[range]) -> Window:
+    return tuple(slice(run.start, run.stop) for run in box)
 
 
 Ways = list[list[Binding]]
@@ -150,7 +186,7 @@ Ways = list[list[Binding]]
 
 def bind(model: CausalLM, weight_map: WeightMap) -> list[Ways]:
     """Every slot is covered exactly once, or the map is refused. A tied head may be left out."""
-    slots = list(_slots(model))
+    slots = list(slots_of(model))
     by_module: dict[str, dict[str, Slot]] = {}
     for slot in slots:
         by_module.setdefault(slot.name.rpartition(".")[0], {})[slot.attribute] = slot
@@ -179,20 +215,6 @@ def export(model: CausalLM, weight_map: WeightMap, way: int = 0) -> dict[str, Te
         for binding in ways[min(way, len(ways) - 1)]
         if not (model.head.tied and binding.slots[0].name == "head.weight")
     }
-
-
-def _slots(model: CausalLM) -> Iterator[Slot]:
-    for path, module in model.named_modules():
-        linear = module if isinstance(module, Linear) else None
-        places = {path: slice(None)}
-        if linear is not None and linear.parts:
-            parent, places, start = path.rpartition(".")[0], {}, 0
-            for part, size in linear.parts.items():
-                places[f"{parent}.{part}"] = slice(start, start + size)
-                start += size
-        for (place, rows), attribute in product(places.items(), own_weights(module)):
-            stack = None if linear is None else linear.stack
-            yield Slot(f"{place}.{attribute}".lstrip("."), module, attribute, rows, stack)
 
 
 def _bind(entry: Entry, attribute: str, by_module: dict[str, dict[str, Slot]]) -> list[Binding]:

@@ -9,15 +9,18 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor
 
-from archzoo.checkpoint.bindings import Binding, Slot, plain_memory
+from archzoo.checkpoint.bindings import Binding
 from archzoo.checkpoint.matching import TIED, Match
 from archzoo.checkpoint.memory import allocate
+from archzoo.checkpoint.own_parts import own_parts
 from archzoo.checkpoint.packing import quantised_layouts, stored_layouts
+from archzoo.checkpoint.slots import Slot, plain_memory
 from archzoo.errors import ArchzooError, warn
 from archzoo.kernels.specs import Packed
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.embedding import Embedding, Head
 from archzoo.layers.linear import Linear
-from archzoo.layers.module import parameter
+from archzoo.layers.module import has_memory, parameter
 from archzoo.layers.norm import Norm
 from archzoo.quant.matrix import Affine, Quantised
 from archzoo.quant.quantiser import Quantiser
@@ -33,14 +36,24 @@ def load_weights(
     dtype: torch.dtype,
     transposed: bool = False,
     quantiser: Quantiser | None = None,
+    between: Callable[[], None] = lambda: None,
 ) -> None:
-    """Fill the model one tensor at a time, with a progress bar if stderr is a terminal."""
+    """Fill the model one tensor at a time, with a progress bar if stderr is a terminal.
+
+    Only what this rank holds is read. `between` is called before each tensor.
+    """
     if model.head.tied:
         matches = _settle_tie(model, matches)
     if quantiser and any(isinstance(tensor, Quantised) for _, tensor in matches):
         raise ArchzooError("this checkpoint is quantised already; load it without quantize")
+    matches = [
+        part
+        for match in matches
+        for part in ([match] if _scales_span_ranks(match[0], quantiser) else own_parts(*match))
+    ]
     layouts = quantised_layouts(model, quantiser, dtype) | stored_layouts(matches, dtype)
     allocate(model, device, dtype, transposed, layouts)
+    matches = [match for match in matches if any(slot.here for slot in match[0].slots)]
     console = Console(stderr=True)
     columns = TextColumn("Loading weights"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
     sizes = [torch.Size(tensor.shape).numel() * dtype.itemsize for _, tensor in matches]
@@ -48,6 +61,7 @@ def load_weights(
     with Progress(*columns, console=console, transient=True, disable=quiet) as progress:
         task = progress.add_task("", total=sum(sizes))
         for (binding, tensor), size in zip(matches, sizes, strict=True):
+            between()
             _fill(binding, tensor, device, dtype, quantiser)
             progress.advance(task, size)
 
@@ -62,15 +76,28 @@ def randomize(
     """Weights for benchmarks: normal with standard deviation 0.02, and norms that do no scaling."""
     allocate(model, device, dtype, transposed, quantised_layouts(model, quantiser, dtype))
     generator = torch.Generator(device).manual_seed(0)
-    for weight in model.parameters():
+    for weight in filter(has_memory, model.parameters()):
         weight.normal_(std=0.02, generator=generator)
     for module in model.modules():
         if isinstance(module, Norm):
             module.weight.fill_(1 - module.offset)
         elif quantiser and isinstance(module, Linear) and isinstance(module.weight, Packed):
-            values = torch.empty(module.weight.shape, device=device, dtype=dtype)
-            values.normal_(std=0.02, generator=generator)
-            quantiser.pack(values, device, dtype, out=module.weight)
+            packed = module.weight
+            stacked = [packed[e] for e in range(packed.shape[0])] if module.stack else None
+            for matrix in filter(has_memory, stacked or [packed]):  # a stack is huge in 16 bits
+                values = torch.empty(matrix.shape, device=device, dtype=dtype)
+                values.normal_(std=0.02, generator=generator)
+                quantiser.pack(values, device, dtype, out=matrix)
+
+
+def _scales_span_ranks(binding: Binding, quantiser: Quantiser | None) -> bool:
+    """Such a tensor is read whole, so that its codes do not depend on the number of ranks."""
+    if quantiser is None or quantiser.group is not None:
+        return False
+    slot = binding.slots[0]
+    if slot.place is None or isinstance(slot.module, Embedding | Head):
+        return False
+    return quantiser.per_tensor or slot.place.axis > slot.row_axis
 
 
 def _fill(
@@ -85,11 +112,21 @@ def _fill(
         # Only what is small beside the model may lie on the device twice.
         direct = isinstance(tensor, Quantised) or prod(tensor.shape) <= _UPLOADED_WHOLE
         values = binding.upright(tensor.read(device if direct else None))
-        binding.spread(values, plain_memory)
-        if quantiser and any(packs):
-            _fill_packed(binding, quantiser.pack(values, device, dtype), lambda part: part)
+        packed = quantiser.pack(values, device, dtype) if quantiser and any(packs) else None
+        for _, window, own, _ in binding.pieces():
+            own.spread(values[window], plain_memory)
+            if packed is not None:
+                _fill_packed(own, _within(packed, window), lambda part: part)
     if isinstance(tensor, Affine) and any(packs):
         _fill_packed(binding, tensor.packed(device), binding.upright)
+
+
+def _within(packed: Packed, window: tuple[int | slice, ...]) -> Packed:
+    """Some rows, and some columns of 8-bit codes whose scales cover whole rows."""
+    if not window:
+        return packed
+    rows = window[:-1]
+    return Packed(packed.codes[window], packed.scales[rows])
 
 
 def _fill_packed(binding: Binding, packed: Packed, upright: Callable[[Tensor], Tensor]) -> None:

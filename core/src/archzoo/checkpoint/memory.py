@@ -22,15 +22,21 @@ Layouts = Mapping[Tensor, Layout]
 def weight_bytes(model: nn.Module, dtype: torch.dtype, layouts: Layouts | None = None) -> int:
     """What `allocate` will take."""
     layouts = layouts or {}
-    dtypes = {
-        parameter: held_dtype(module, name, dtype)
-        for module in model.modules()
-        for name, parameter in module.named_parameters(recurse=False)
-    }
     return sum(
         layouts[p].nbytes(p.shape) if p in layouts else p.numel() * own.itemsize
-        for p, own in dtypes.items()
+        for p, own in _held(model, dtype).items()
     )
+
+
+def _held(model: nn.Module, dtype: torch.dtype) -> dict[Tensor, torch.dtype]:
+    """The parameters of this pipeline stage, with their dtypes."""
+    foreign = getattr(model, "_foreign", ())
+    return {
+        parameter: held_dtype(module, name, dtype)
+        for module in model.modules()
+        if module not in foreign
+        for name, parameter in module.named_parameters(recurse=False)
+    }
 
 
 def free_bytes(device: torch.device) -> int | None:
@@ -57,17 +63,20 @@ def allocate(
     """Give parameters uninitialised memory and move buffers; what was shared stays shared.
 
     With `transposed`, projections keep their shape but lie in memory column by column.
+    The parameters of other pipeline stages get their final form, but on the meta device.
     """
     layouts = layouts or {}
     needed, free = weight_bytes(model, dtype, layouts), free_bytes(device)
     if free is not None and needed > free:
         raise _too_large(needed, free, device, dtype, bool(layouts))
     by_columns = {m.weight for m in model.modules() if transposed and isinstance(m, Linear)}
+    held = _held(model, dtype)
 
     def memory_for(parameter: Tensor, dtype: torch.dtype) -> Weight:
+        place = device if parameter in held else torch.device("meta")
         if parameter in layouts:
-            return layouts[parameter].allocate(parameter.shape, device)
-        memory = torch.empty(parameter.shape, device=device, dtype=dtype)
+            return layouts[parameter].allocate(parameter.shape, place)
+        memory = torch.empty(parameter.shape, device=place, dtype=dtype)
         if parameter in by_columns:
             memory = memory.view(memory.mT.shape).mT
         return nn.Parameter(memory, requires_grad=False)

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from archzoo.checkpoint.bindings import Binding
 from archzoo.checkpoint.matching import Match
-from archzoo.errors import some, warn
+from archzoo.errors import ArchzooError, some, warn
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding, Head
-from archzoo.layers.experts import Router
+from archzoo.layers.experts import Experts, Router
 from archzoo.layers.linear import Linear
 from archzoo.quant.layout import Layout, common
 from archzoo.quant.matrix import Affine, Quantised
@@ -24,12 +24,17 @@ def quantised_layouts(
     """For `quantize=`: every projection but the head, the routers and one-output gates."""
     if quantiser is None:
         return {}
+    if quantiser.experts_only and not any(isinstance(m, Experts) for m in model.modules()):
+        raise ArchzooError("quantize='mxfp4-experts' needs a model with routed experts")
     layouts: dict[Tensor, Layout] = {}
     left = {}
     for name, module in model.named_modules():
         if isinstance(module, Linear) and not isinstance(module, Head | Router):
-            weight, layout = module.get_parameter("weight"), quantiser.layout(module.inputs, dtype)
-            if not layout.holds(module.inputs):
+            if quantiser.experts_only and module.stack is None:
+                continue
+            weight = module.get_parameter("weight")
+            layout = quantiser.layout(weight.shape[-1], dtype)
+            if not layout.holds(weight.shape[-1]):
                 left[name] = weight.numel() * dtype.itemsize
             elif module.outputs > 1:
                 layouts[weight] = layout

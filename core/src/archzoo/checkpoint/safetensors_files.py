@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,20 +42,29 @@ class _Data:
     name: str
     start: int
     entry: dict[str, Any]
+    only: slice | None = None
+    """If set, just these rows."""
 
     def __call__(self) -> Tensor:
         try:
             tensor: Tensor = self.file.get_tensor(self.name)
         except (SafetensorError, RuntimeError, TypeError, ValueError) as error:
             raise ArchzooError(f"cannot read {self.name} from {self.path}: {error}") from None
-        return tensor
+        return tensor if self.only is None else tensor[self.only]
+
+    def rows(self, only: slice) -> "_Data":
+        return replace(self, only=only)
 
     def upload(self, device: torch.device) -> Tensor:
         (begin, end), dtype = self.entry["data_offsets"], DTYPES.get(self.entry["dtype"])
         if dtype is None or begin == end or not hasattr(os, "preadv"):
             return self().to(device)
+        shape = self.entry["shape"]
+        if (only := self.only) is not None:
+            row, shape = (end - begin) // shape[0], [only.stop - only.start, *shape[1:]]
+            begin, end = begin + only.start * row, begin + only.stop * row
         data = uploader(device).read(self.path, self.start + begin, end - begin)
-        return data.view(dtype).view(self.entry["shape"])
+        return data.view(dtype).view(shape)
 
 
 def tensors(path: Path, options: Mapping[str, Any]) -> Iterator[StoredTensor]:

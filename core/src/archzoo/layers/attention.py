@@ -8,11 +8,14 @@ from torch import Tensor
 
 from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Heads, QKPrep
+from archzoo.layers.cut import Split, uneven
+from archzoo.layers.head_share import HeadShare
 from archzoo.layers.holding import PerToken
 from archzoo.layers.linear import ColumnLinear, RowLinear
 from archzoo.layers.module import parameter
 from archzoo.layers.norm import QKNorm
 from archzoo.layers.rotary import Rotary
+from archzoo.layers.sharded import own, sliced
 from archzoo.layers.stream import Stream, expect
 
 MAX_HEAD_DIM = 256
@@ -46,6 +49,7 @@ class PagedAttention(PerToken):
 
     slopes: Tensor | None
     block_mask: Tensor | None
+    _share: HeadShare | None = None
 
     def __init__(
         self,
@@ -89,17 +93,25 @@ class PagedAttention(PerToken):
         query_scale = None
         if by_position is not None:
             query_scale = step.batch.once(by_position, lambda: by_position(x.positions).float())
+        q_norm = None if self.q_norm is None else self.q_norm.spec()
+        k_norm = None if self.k_norm is None else self.k_norm.spec()
+        if (share := self._share) is None:
+            qkv = x.tensor()
+        elif q_norm and k_norm and q_norm.weight.shape[-1] > self.head_dim:
+            qkv, q_norm, k_norm = share.normed(x, q_norm, k_norm), None, None
+        else:
+            qkv = own(x, share.inputs)
         prep = QKPrep(
-            None if self.q_norm is None else self.q_norm.spec(),
-            None if self.k_norm is None else self.k_norm.spec(),
+            q_norm,
+            k_norm,
             self.clip,
             None if rotary is None else rotary._rotation(step),
             rotary is not None and rotary.spec.interleaved,
             query_scale,
         )
         heads = Heads(
-            self.heads,
-            self.kv_heads,
+            self.heads if share is None else share.queries,
+            self.kv_heads if share is None else share.keys,
             self.head_dim,
             self.head_dim**-0.5 if scoring.scale is None else scoring.scale,
             self.window,
@@ -109,7 +121,8 @@ class PagedAttention(PerToken):
             scoring.block_size,
             self.sinks,
         )
-        return x.like(step.backend.attention(x.tensor(), prep, heads, *self._paged(step)))
+        y = step.backend.attention(qkv, prep, heads, *self._paged(step))
+        return sliced(x, y, None if share is None else share.outputs)
 
     def extra_repr(self) -> str:
         options = {
@@ -123,7 +136,26 @@ class PagedAttention(PerToken):
         return ", ".join([f"{self.heads} heads of {self.head_dim}, {self.kv_heads} kv", *notes])
 
     def _cached(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        return (self.kv_heads, self.head_dim), (self.kv_heads, self.head_dim)
+        keys = self.kv_heads if self._share is None else self._share.keys
+        return (keys, self.head_dim), (keys, self.head_dim)
+
+    def _uneven(self, ranks: int) -> str | None:
+        keys = uneven(self.kv_heads, "key/value heads", ranks) if ranks % self.kv_heads else None
+        return uneven(self.heads, "attention heads", ranks) or keys
+
+    def _shard(self, split: Split) -> None:
+        self._share = HeadShare.of(split, self.heads, self.kv_heads, self.head_dim)
+        queries = split.cut(self.heads)
+        keys = split.cut((self.kv_heads, min(self.kv_heads, split.size)))
+        for norm, cut in (self.q_norm, queries), (self.k_norm, keys):
+            if norm is not None and norm.weight.ndim == 2:
+                split.parameter(norm, "weight", cut)
+                split.parameter(norm, "bias", cut)
+        split.parameter(self, "sinks", queries)
+        if self.slopes is not None:
+            self.slopes = queries.take(self.slopes, 0)
+        if self.block_mask is not None and len(self.block_mask) > 1:
+            self.block_mask = queries.take(self.block_mask, 0)
 
 
 class Attention(PagedAttention):
@@ -166,6 +198,12 @@ class Attention(PagedAttention):
 
     def forward(self, x: Stream) -> Stream:
         return self.o(super().forward(self.qkv(x)))
+
+    def _shard(self, split: Split) -> None:
+        super()._shard(split)
+        assert self._share is not None
+        split.columns(self.qkv, self._share.inputs)
+        split.rows(self.o, self._share.outputs)
 
 
 def _slopes(scoring: Scoring, heads: int) -> Tensor | None:

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Add, Weight
+from archzoo.layers.cut import Cut, Split, places, whole_shape
 from archzoo.layers.linear import Linear, LowRank
 from archzoo.layers.module import Module, parameter
-from archzoo.layers.stream import Stream
+from archzoo.layers.stream import Step, Stream
 
 
 class Embedding(Module):
@@ -28,22 +29,47 @@ class Embedding(Module):
         self.max_positions = learned_positions
         self.positions = None if learned_positions is None else Embedding(learned_positions, hidden)
 
+    @property
+    def vocab(self) -> int:
+        return whole_shape(self, "weight")[0]
+
+    @property
+    def hidden(self) -> int:
+        return self.weight.shape[1]
+
     def forward(self, tokens: Stream) -> Stream:
         """`tokens` holds int32 ids [tokens]."""
         step = tokens._step
         scale = torch.tensor(self.scale, dtype=step.dtype, device="cpu").item()
-        rows = step.backend.embed(tokens.tensor(), self.weight, scale, step.dtype)
-        if self._low_rank is not None:
-            low = step.backend.embed(tokens.tensor(), self._low_rank.down, scale)
-            rows = step.backend.project(low, self._low_rank.up, None, Add(rows))
-        h = tokens.like(rows)
+        h = self._rows(tokens, scale)
         if self.positions is None:
             return h
         return h + self.positions(Stream(step, tokens.shape, tokens.positions))
 
     def extra_repr(self) -> str:
         scale = "" if self.scale == 1 else f", times {self.scale:g}"
-        return " x ".join(map(str, self.weight.shape)) + scale
+        return f"{self.vocab} x {self.hidden}{scale}"
+
+    def _rows(self, tokens: Stream, scale: float = 1.0) -> Stream:
+        """The table's own rows, without `self.scale` or positions."""
+        step, ids = tokens._step, tokens.tensor()
+        if (place := places(self).get("weight")) is None:
+            return tokens.like(self._look_up(step, ids, scale))
+        ids = ids - place.cut.spans[0].whole.start
+        held = ids.clamp(0, place.cut.length - 1)
+        rows = self._look_up(step, held, scale).masked_fill_((held != ids)[:, None], 0)
+        return tokens.like(place.cut.group.all_reduce(rows))
+
+    def _look_up(self, step: Step, ids: Tensor, scale: float) -> Tensor:
+        rows = step.backend.embed(ids, self.weight, scale, step.dtype)
+        if self._low_rank is None:
+            return rows
+        low = step.backend.embed(ids, self._low_rank.down, scale)
+        return step.backend.project(low, self._low_rank.up, None, Add(rows))
+
+    def _shard(self, split: Split) -> None:
+        split.parameter(self, "weight", Cut.padded(split.group, self.vocab))
+        split.whole(self.positions)
 
 
 class Head(Linear):
@@ -68,6 +94,8 @@ class Head(Linear):
 
     def forward(self, x: Stream) -> Tensor:
         logits = self._product(x, fp32=True)
+        if (place := places(self).get("weight")) is not None:
+            logits = place.cut.join(logits)
         if self.soft_cap is not None:
             return logits.mul_(self.scale / self.soft_cap).tanh_().mul_(self.soft_cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
@@ -76,3 +104,7 @@ class Head(Linear):
         scale = "" if self.scale == 1 else f", times {self.scale:g}"
         cap = "" if self.soft_cap is None else f", soft cap {self.soft_cap:g}"
         return super().extra_repr() + ", tied" * self.tied + scale + cap
+
+    def _shard(self, split: Split) -> None:
+        for name in "weight", "bias":
+            split.parameter(self, name, Cut.padded(split.group, self.outputs))

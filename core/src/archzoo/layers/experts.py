@@ -1,14 +1,17 @@
 """Routed experts."""
 
 from functools import partial
+from itertools import product
 
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
-from archzoo.kernels.specs import Routing
+from archzoo.kernels.specs import PartialRouting, Routing
 from archzoo.layers import activation
+from archzoo.layers.cut import Cut, Split
 from archzoo.layers.linear import Linear
 from archzoo.layers.module import Module
+from archzoo.layers.sharded import Partial, Term
 from archzoo.layers.stream import Product, Stream, expect
 
 
@@ -42,6 +45,9 @@ class Router(Linear):
 class Experts(Module):
     """Gated MLPs mixed by a router. Map `router`, and `gate`, `up` and `down` (with `{e}`)."""
 
+    _by_expert: Cut | None = None
+    """Set where ranks hold whole experts, and not a part of each one's width."""
+
     def __init__(
         self,
         hidden: int,
@@ -60,9 +66,34 @@ class Experts(Module):
     def forward(self, x: Stream) -> Stream:
         step = expect(x, self.gate_up.inputs, self)
         routing = self.router._route(x)
+        if self._by_expert is not None:
+            routing = _among(self._by_expert.spans[0].whole, routing)
         weights = self.gate_up.weight, self.down.weight
-        biases = self.gate_up.bias, self.down.bias
+        biases = self.gate_up.bias, self.down._own_bias()
         run = partial(
             step.backend.experts, *x._as_input(), *weights, self.act, routing, biases=biases
         )
+        if (cut := self._by_expert or self.down._cut) is not None:
+            return Partial(step, x.shape, cut.group, [Term(run)])
         return Product(step, x.shape, run)
+
+    def _uneven(self, ranks: int) -> str | None:
+        experts, width = self.router.outputs, self.down.inputs
+        return f"{experts} experts of width {width}" if experts % ranks and width % ranks else None
+
+    def _shard(self, split: Split) -> None:
+        """By width, every rank has the same work to do. By expert, no group of scales is cut."""
+        experts, width = self.router.outputs, self.down.inputs
+        if experts % split.size or not width % (split.size * split.granule):
+            split.columns(self.gate_up, split.cut(width, width))
+            split.rows(self.down, split.cut(width))
+            return
+        self._by_expert = split.cut(experts)
+        for linear, name in product((self.gate_up, self.down), ("weight", "bias")):
+            split.parameter(linear, name, self._by_expert)
+
+
+def _among(held: range, routing: Routing) -> PartialRouting:
+    ids = routing.ids - held.start
+    others = ids.clamp(0, len(held) - 1) != ids
+    return PartialRouting(ids.masked_fill_(others, -1), routing.weights.masked_fill(others, 0))

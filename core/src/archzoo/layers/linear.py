@@ -9,7 +9,9 @@ from torch import Tensor
 from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Act, Add, Weight
 from archzoo.layers import activation
+from archzoo.layers.cut import Cut, Split
 from archzoo.layers.module import Module, parameter
+from archzoo.layers.sharded import Partial, Sliced, Term, own
 from archzoo.layers.stream import Product, Stream, expect
 
 
@@ -24,10 +26,13 @@ class Linear(Module):
     """A weight [out, in], or a stack of them, whose rows may be several named parts.
 
     In a weight map the parts stand in for the layer: `attn.qkv` with parts q, k and v is mapped
-    as `attn.q`, `attn.k` and `attn.v`.
+    as `attn.q`, `attn.k` and `attn.v`. `inputs`, `outputs` and `parts` are those of the whole
+    weight, even where a rank holds only a share of it.
     """
 
     _low_rank: LowRank | None = None
+    _cut: Cut | None = None
+    """How ranks share out its inputs or its outputs, if they do."""
 
     def __init__(
         self, inputs: int, outputs: int | Mapping[str, int], bias: bool, stack: int | None = None
@@ -45,6 +50,10 @@ class Linear(Module):
         stack = "" if self.stack is None else f"{self.stack} x "
         outputs = " + ".join(f"{name} {size}" for name, size in self.parts.items()) or self.outputs
         return f"{stack}{self.inputs} -> {outputs}" + ("" if self.bias is None else ", bias")
+
+    def _own_bias(self) -> Tensor | None:
+        """Of ranks that share out the inputs, only one may add the bias."""
+        return None if self._cut is not None and self._cut.group.rank else self.bias
 
     def _product(self, x: Stream, act: Act | None = None, fp32: bool = False) -> Tensor:
         backend = expect(x, self.inputs, self).backend
@@ -82,11 +91,18 @@ class ColumnLinear(Linear):
         self.act = None if act is None else activation.resolve(act, gated)
 
     def forward(self, x: Stream) -> Stream:
-        y = self._product(x, self.act)
-        return Stream(x._step, tuple(y.shape), y)
+        y, cut = self._product(x, self.act), self._cut
+        if cut is None:
+            return Stream(x._step, tuple(y.shape), y)
+        return Sliced(x._step, y, cut.half if self.act and self.act.gated else cut)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.act is None else f", {self.act.function}")
+
+    def _shard(self, split: Split) -> None:
+        sizes = self.parts.values() or [self.outputs]
+        if not any(size % split.size for size in sizes):
+            split.columns(self, split.cut(*sizes))
 
 
 class RowLinear(Linear):
@@ -97,7 +113,21 @@ class RowLinear(Linear):
 
     def forward(self, x: Stream) -> Stream:
         step = expect(x, self.inputs, self)
+        if self._cut is not None:
+            return self._partial(x, self._cut)
         if self._low_rank is not None:
             return x.like(self._product(x))
         run = partial(step.backend.project, x.tensor(), self.weight, self.bias)
         return Product(step, (x.shape[0], self.outputs), run)
+
+    def _partial(self, x: Stream, cut: Cut) -> Stream:
+        backend, share = x._step.backend, own(x, cut)
+        terms = [Term(partial(backend.project, share, self.weight, self._own_bias()))]
+        if self._low_rank is not None:
+            low = backend.linear(share, self._low_rank.down)
+            terms.append(Term(partial(backend.project, low, self._low_rank.up, None)))
+        return Partial(x._step, (x.shape[0], self.outputs), cut.group, terms)
+
+    def _shard(self, split: Split) -> None:
+        if not self.inputs % split.size:
+            split.rows(self, split.cut(self.inputs))

@@ -1,6 +1,7 @@
 """Plain and gated feed-forward layers."""
 
 from archzoo.layers.activation import Activation
+from archzoo.layers.cut import uneven
 from archzoo.layers.linear import ColumnLinear, RowLinear
 from archzoo.layers.module import Module
 from archzoo.layers.stream import Stream
@@ -17,6 +18,9 @@ class MLP(Module):
     def forward(self, x: Stream) -> Stream:
         return self.down(self.up(x))
 
+    def _uneven(self, ranks: int) -> str | None:
+        return uneven(self.down.inputs, "feed-forward units", ranks)
+
 
 class GatedMLP(Module):
     """`down(act(gate(x)) * up(x))`. Map `gate`, `up` and `down`."""
@@ -31,3 +35,6 @@ class GatedMLP(Module):
 
     def forward(self, x: Stream) -> Stream:
         return self.down(self.gate_up(x))
+
+    def _uneven(self, ranks: int) -> str | None:
+        return uneven(self.down.inputs, "feed-forward units", ranks)

@@ -78,7 +78,12 @@ def set_weight(module: nn.Module, name: str, weight: Weight) -> None:
     setattr(module, name, weight)
 
 
+def has_memory(weight: Weight) -> bool:
+    """In a loaded model, it has none if another pipeline stage holds it."""
+    return not (weight.codes if isinstance(weight, Packed) else weight).is_meta
+
+
 def held_bytes(model: nn.Module) -> int:
     """The memory of a loaded model's weights, packed or not."""
     weights = {id(w): w for module in model.modules() for w in own_weights(module).values()}
-    return sum(weight.nbytes for weight in weights.values())
+    return sum(weight.nbytes for weight in weights.values() if has_memory(weight))

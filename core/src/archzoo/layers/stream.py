@@ -61,11 +61,7 @@ class Stream:
     def __add__(self, other: "Stream | Tensor | float") -> "Stream":
         if not isinstance(other, Stream) or other.shape != self.shape:
             return self.like(self.tensor() + _plain(other))
-        # The operand that is still pending becomes the branch, whose add can be fused.
-        base, branch = (other, self) if other._value is not None else (self, other)
-        if isinstance(branch, Sum) and branch._value is None and branch.base is None:
-            return Sum(base, branch.branch, branch.scale)
-        return Sum(base, branch, 1.0)
+        return other._added_to(self)
 
     def __mul__(self, other: "Stream | Tensor | float") -> "Stream":
         if isinstance(other, int | float):
@@ -101,6 +97,13 @@ class Stream:
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         return function(*_plain(args), **{k: _plain(v) for k, v in (kwargs or {}).items()})
+
+    def _added_to(self, other: "Stream") -> "Stream":
+        # The operand that is still pending becomes the branch, whose add can be fused.
+        base, branch = (self, other) if self._value is not None else (other, self)
+        if isinstance(branch, Sum) and branch._value is None and branch.base is None:
+            return Sum(base, branch.branch, branch.scale)
+        return Sum(base, branch, 1.0)
 
     def _resolve(self) -> Tensor:
         raise NotImplementedError

@@ -34,7 +34,7 @@ class Adapters:
             try:
                 if files is not None:
                     adapt(intake.module, self._map, files, changes)
-                vocab = intake.module.embed.weight.shape[0]
+                vocab = intake.module.embed.vocab
                 if vocab < intake.vocab and intake.engine.busy:
                     raise ArchzooError("the vocabulary cannot shrink while requests are under way")
             except BaseException as error:

@@ -15,6 +15,7 @@ from archzoo.checkpoint.names import settle_names
 from archzoo.engine.engine import Engine
 from archzoo.errors import ArchzooError, some
 from archzoo.kernels.specs import Packed
+from archzoo.layers.cut import share, whole, whole_shape
 from archzoo.layers.module import set_weight
 from archzoo.registry.reader import StoredTensor
 from archzoo.registry.weight_map import WeightMap
@@ -28,13 +29,14 @@ class Weights:
     def __init__(self, engine: Engine, weight_map: WeightMap) -> None:
         self._engine, self._map = engine, weight_map
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str) -> Tensor | None:
+        """None where another pipeline stage holds it."""
         known = self._bindings
         if not isinstance(name, str) or name not in known:
             raise ArchzooError(self._unknown([str(name)]))
-        self._check_held(known[name][0])
+        self._check_held(binding := known[name][0])
         with self._engine.held():
-            return known[name][0].export()
+            return binding.export() if binding.slots[0].here else None
 
     def update(self, named_tensors: NamedTensors) -> None:
         """Nothing is written until everything has been checked."""
@@ -62,7 +64,35 @@ class Weights:
                 _write(writes)
                 raise
 
-    def ends(self) -> tuple[Tensor, Tensor]:
+    def ends(self) -> tuple[Tensor | None, Tensor | None]:
+        """Each is None where another stage holds it, and a copy where ranks share it out."""
+        module, (embed, head) = self._engine.module, self._own_ends()
+        with self._engine.held():
+            first = None if embed.is_meta else whole(module.embed, embed)
+            if module.head.tied:
+                return first, first
+            return first, None if head.is_meta else whole(module.head, head)
+
+    def set_ends(self, embed: Tensor, head: Tensor) -> None:
+        module, old = self._engine.module, self._own_ends()
+        for name, new in ("embed", embed), ("head", head):
+            shape = list(whole_shape(getattr(module, name), "weight"))
+            wanted = f"{shape} of {module._dtype} on {module._device}"
+            if not isinstance(new, Tensor) or _kind(new) != wanted:
+                found = _kind(new) if isinstance(new, Tensor) else type(new).__name__
+                raise ArchzooError(f"{name} must be {wanted}, not {found}")
+            if self._engine.runner.backend.runs_kernels and not new.is_contiguous():
+                raise ArchzooError(f"{name} must be contiguous")
+        tied = embed.is_set_to(head)
+        here = [end not in module._foreign for end in (module.embed, module.head)]
+        first = share(module.embed, embed.detach()) if any(here[: 1 + tied]) else old[0].to("meta")
+        last = share(module.head, head.detach()) if here[1] and not tied else old[1].to("meta")
+        with self._engine.paused(drop_graphs=True):
+            set_weight(module.embed, "weight", first)
+            set_weight(module.head, "weight", module.embed.weight if tied else last)
+            module.head.tied = tied
+
+    def _own_ends(self) -> tuple[Tensor, Tensor]:
         module = self._engine.module
         if module._headless:
             raise ArchzooError("this checkpoint was saved without a head; use get_weight")
@@ -70,20 +100,6 @@ class Weights:
         if isinstance(embed, Packed) or isinstance(head, Packed):
             raise ArchzooError("the embedding or the head is quantised, so it cannot be shared")
         return embed.data, head.data
-
-    def set_ends(self, embed: Tensor, head: Tensor) -> None:
-        for name, new, old in zip(("embed", "head"), (embed, head), self.ends(), strict=True):
-            if not isinstance(new, Tensor) or _kind(new) != _kind(old):
-                found = _kind(new) if isinstance(new, Tensor) else type(new).__name__
-                raise ArchzooError(f"{name} must be {_kind(old)}, not {found}")
-            if self._engine.runner.backend.runs_kernels and not new.is_contiguous():
-                raise ArchzooError(f"{name} must be contiguous")
-        with self._engine.paused(drop_graphs=True):
-            module = self._engine.module
-            set_weight(module.embed, "weight", embed.detach())
-            module.head.tied = embed.is_set_to(head)
-            own = module.embed.weight if module.head.tied else head.detach()
-            set_weight(module.head, "weight", own)
 
     @cached_property
     def _bindings(self) -> dict[str, list[Binding]]:

@@ -1,0 +1,38 @@
+"""Narrowing a stored tensor to the parts that this rank holds, before any of it is read."""
+
+from functools import partial
+
+from torch import Tensor
+
+from archzoo.checkpoint.bindings import Binding
+from archzoo.checkpoint.matching import Match
+from archzoo.quant.bits import Window
+from archzoo.quant.matrix import Quantised
+from archzoo.quant.parts import part_of, shape_of
+from archzoo.quant.stored import Held
+from archzoo.registry.reader import StoredTensor
+
+
+def own_parts(binding: Binding, tensor: Held) -> list[Match]:
+    """A `transform` may look at all of its tensor, so that one is read whole."""
+    if binding.group is None:
+        return [(binding, tensor)]
+    if binding.stored.transform is not None:
+        whole = tensor
+        tensor = StoredTensor(whole.name, whole.shape, "F32", lambda: binding.changed(whole.read()))
+    return [(piece.binding, _part(tensor, piece.window)) for piece in binding.pieces()]
+
+
+def _part(tensor: Held, window: Window) -> Held:
+    if isinstance(tensor, Quantised):
+        return part_of(tensor, window)
+    shape, fetch = shape_of(window), partial(_fetch, tensor, window)
+    rows = getattr(getattr(tensor, "fetch", None), "rows", None)
+    if rows is not None and shape[1:] == tensor.shape[1:]:
+        fetch = rows(window[0])  # one run of bytes, which can be streamed to a card
+    return StoredTensor(tensor.name, shape, tensor.dtype_name, fetch)
+
+
+def _fetch(tensor: Held, window: Window) -> Tensor:
+    """Files are mapped, so what lies outside the window is never touched."""
+    return tensor.read()[window]
