@@ -21,3 +21,11 @@ CHATGLM = [
     CHAT | GROUPED | {"_name_or_path": "THUDM/chatglm3-6b-32k", "rope_ratio": 50},
     CHAT,
 ]
+
+_EXPERTS = TINY | {"moe_intermediate_size": 32, "n_routed_experts": 6, "num_experts_per_tok": 2}
+GLM4_MOE = [
+    _EXPERTS | {"use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 2.5},
+    _EXPERTS
+    | {"head_dim": 32, "n_shared_experts": 2, "norm_topk_prob": False}
+    | {"n_group": 3, "topk_group": 2, "partial_rotary_factor": 0.75},
+]

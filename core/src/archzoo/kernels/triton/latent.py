@@ -168,8 +168,9 @@ def attend(
     card: Card, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
 ) -> Tensor:
     """Every row's vector is stored a launch before any row attends."""
-    if isinstance(spec.weight, Packed) and spec.weight.order is not None:
-        spec = spec._replace(weight=dense(spec.weight, q.dtype))
+    weight = spec.weight
+    if isinstance(weight, Packed) and (weight.order is not None or weight.kind == "mxfp4"):
+        spec = spec._replace(weight=dense(weight, q.dtype))
     queries = absorb_and_store(card, q, kv, spec, cache, batch)
     layout, shape, (rows, heads, width) = batch.device, batch.shape, queries.shape
     tile = tiling(card, heads, q.itemsize, shape.prefills)

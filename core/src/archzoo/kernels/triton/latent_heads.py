@@ -77,7 +77,8 @@ def _absorb(
     WIDTH: tl.constexpr = RANK + TURNED
     signal(HOPPER)
     job, first = tl.program_id(0), tl.program_id(1).to(tl.int64) * TOKENS
-    t, dtype = tl.arange(0, T_BLOCK)[None, :], q.dtype.element_ty
+    t = tl.arange(0, T_BLOCK)[None, :]
+    dtype = q.dtype.element_ty
     if job >= HEADS * CHUNKS:
         own = first + job - HEADS * CHUNKS
         slot = tl.load(slots + own, mask=own < count, other=-1).to(tl.int64)

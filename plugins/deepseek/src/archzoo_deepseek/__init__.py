@@ -1,0 +1,9 @@
+"""DeepSeek-V3."""
+
+from archzoo import Architecture, hookimpl
+from archzoo_deepseek.deepseek_v3 import DEEPSEEK_V3
+
+
+@hookimpl
+def archzoo_architectures() -> list[Architecture]:
+    return [DEEPSEEK_V3]

@@ -1,0 +1,42 @@
+"""Tiny configs for conformance. Their constants are small enough to matter within 48 tokens."""
+
+TINY: dict[str, object] = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "moe_intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "rope_theta": 100.0,
+}
+# Two unequal constants, so that neither of YaRN's corrections is 1.
+YARN = {
+    "type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 2.0,
+    "mscale_all_dim": 0.8,
+}
+OTHERWISE = {
+    "q_lora_rank": None,
+    "rope_interleave": False,
+    "attention_bias": True,
+    "n_shared_experts": 2,
+    "n_group": 2,
+    "topk_group": 1,
+    "norm_topk_prob": False,
+    "routed_scaling_factor": 0.5,
+}
+
+DEEPSEEK_V3 = [TINY | {"max_position_embeddings": 64, "rope_scaling": YARN}, TINY | OTHERWISE]
