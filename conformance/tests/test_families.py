@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import archzoo
-from archzoo.layers import PagedAttention
-from archzoo.layers.linear import Linear
+from archzoo.layers.holding import PerRequest, PerToken
+from archzoo.layers.linear import Linear, RowLinear
 from archzoo.layers.norm import Norm
 from archzoo_conformance.checks.variants import one_prefill
 from archzoo_conformance.comparison import PLAIN
@@ -15,9 +15,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 
 
 def weight_of(part, block):
-    attention = next(m for m in block.children() if isinstance(m, PagedAttention))
+    attention = next(
+        child
+        for child in block.children()
+        if any(isinstance(m, PerToken | PerRequest) for m in child.modules())
+    )
     if part == "attention":
-        return attention.o.weight
+        return [m for m in attention.modules() if isinstance(m, RowLinear)][-1].weight
     if part == "norm":
         return [m for m in block.children() if isinstance(m, Norm)][-1].weight
     inside = set(attention.modules())

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from archzoo import Architecture, ArchzooError, Config, Model
 from archzoo.checkpoint.bindings import Binding, Ways, bind, export
@@ -15,6 +15,7 @@ from archzoo.checkpoint.tensors import open_tensors
 from archzoo.kernels.selection import NAMES as BACKENDS
 from archzoo.kernels.selection import obstacle, select_backend
 from archzoo.layers import Embedding, Head, Router
+from archzoo.layers.holding import PerRequest
 from archzoo.layers.linear import Linear
 from archzoo.layers.norm import Norm
 from archzoo.model.loading import Blueprint, parse_device, parse_dtype
@@ -40,7 +41,7 @@ class Role(NamedTuple):
 
     shape: tuple[int, ...]
     kind: str
-    """embedding, matrix, gain, bias or other."""
+    """embedding, matrix, gain, bias, selection (a router's own parameter) or other."""
     slots: tuple[str, ...]
     gain: float = 1.0
     """What the model multiplies it by: a scale, or a matrix's root of its fan-in."""
@@ -121,11 +122,21 @@ def page_size(model: Model) -> int:
     return model._engine.scheduler.page_size
 
 
+def keeps_state(module: nn.Module) -> bool:
+    """Whether it has a layer with recurrent state."""
+    return any(isinstance(inner, PerRequest) for inner in module.modules())
+
+
+def block_part(model: Model, block: int, name: str) -> nn.Module:
+    return model._engine.runner.model.blocks[block].get_submodule(name)
+
+
 def poison_cache(model: Model) -> None:
-    """Make any read of a slot that was never written show in the logits."""
-    for cache in model._engine.runner.caches.values():
-        for tensor in cache.keys, cache.values:
-            tensor.fill_(torch.nan)
+    """Make any read of a key, a value or a state that was never written show in the logits."""
+    for memory in model._engine.runner.caches.values():
+        for tensor in memory:
+            if isinstance(tensor, Tensor) and tensor.is_floating_point():
+                tensor.fill_(torch.nan)
 
 
 @contextmanager
@@ -161,7 +172,7 @@ def _role(binding: Binding) -> Role:
     if slot.attribute == "bias":
         return role._replace(kind="bias")
     if slot.attribute != "weight":
-        return role
+        return role._replace(kind="selection") if isinstance(module, Router) else role
     if isinstance(module, Norm):
         return role._replace(kind="gain", offset=module.offset)
     if isinstance(module, Embedding):

@@ -22,6 +22,12 @@ _FP32_FLOOR = 1e-5
 """The relative error within one stage that fp32 may always have."""
 _HALF_FACTOR = 2.5
 """Times the reference's own: one stage has too few roundings for the end-to-end factor."""
+_STATE_HINTS = (
+    "wrong from position 0: a projection, gate or norm, or a state that does not start from zeros",
+    "right at position 0 only: how the state decays or is written, or a convolution's taps",
+    "right until position {}: the state is lost or stale where a chunk or a cached prefix ends",
+)
+"""For a recurrent layer, by the first position that is wrong."""
 
 
 class _Value(NamedTuple):
@@ -83,7 +89,9 @@ def localise(model: Model, oracle: Oracle, drive: Drive) -> tuple[Divergence | N
         rest: Part = "residual" if block is not None else "head" if index else "embedding"
         for part, module, value in _suspects(*stage, output, rest):
             if value.diverges():
-                hint = _hint(part, value, positions)
+                mixer = internals.block_part(model, index - 1, module) if module else None
+                recurrent = mixer is not None and internals.keeps_state(mixer)
+                hint = _hint(part, value, positions, recurrent)
                 return Divergence(block=block, part=part, module=module or None, hint=hint), curve
     return None, curve
 
@@ -112,12 +120,12 @@ def _suspects(
     yield rest, "", output
 
 
-def _hint(part: Part, value: _Value, positions: Tensor) -> str | None:
+def _hint(part: Part, value: _Value, positions: Tensor, recurrent: bool) -> str | None:
     ours, expected, bound = value.ours, value.expected, value.bound()
     if ours.shape != expected.shape:
         return f"it is {ours.shape[-1]} wide and the reference's {expected.shape[-1]}"
     if not ours.isfinite().all():
-        return "it holds NaN or infinity: an overflow, or a read of unwritten cache"
+        return "it holds NaN or infinity: an overflow, or a read of unwritten cache or state"
 
     def explains(guess: Tensor) -> bool:
         return value.size(measure.relative_errors(guess, expected)) <= bound
@@ -131,6 +139,8 @@ def _hint(part: Part, value: _Value, positions: Tensor) -> str | None:
         return "each token is off by a factor of its own: epsilon"
     if len(ours) > 1 and explains(ours - (ours - expected).mean(0)):
         return "every token is off by the same vector: a bias"
+    if recurrent:
+        return _STATE_HINTS[min(first, 2)].format(first)
     if part == "attention" and first == 1:
         return "right at position 0 only: rotary, or else the scores' scale, cap, bias or QK norm"
     if part == "attention" and first > 1:

@@ -8,6 +8,7 @@ scale, so it cannot make a wrong weight map look right.
 
 import zlib
 from collections.abc import Mapping
+from math import prod
 
 import torch
 from torch import Tensor
@@ -18,6 +19,11 @@ from archzoo_conformance.internals import Role
 _EMBEDDING = 0.003
 _BIAS = 0.3
 _SHARPNESS = 1.3
+_RANGES = {"A_log": (-4.0, 0.5), "dt_bias": (-1.0, 1.0), "sinks": (0.0, 3.0)}
+"""By a parameter's usual name. Some heads forget within a token or two and some over several
+pages, and sinks take a share of attention that ranges from small to large."""
+_SELECTION = 0.1, 0.5
+"""A router's bias changes some choices, but does not decide them all."""
 
 
 def weights(
@@ -39,6 +45,9 @@ def weights(
 
 
 def _draw(role: Role, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    named = _RANGES.get(role.slots[0].rpartition(".")[2])
+    if (bounds := _SELECTION if role.kind == "selection" else named) is not None:
+        return _spread_over(*bounds, shape, generator)
     if role.kind == "gain" or (role.kind == "other" and len(shape) < 2):
         return torch.rand(shape, generator=generator) + 0.5
     sharp = any(slot.endswith((".q.weight", ".k.weight")) for slot in role.slots)
@@ -48,3 +57,12 @@ def _draw(role: Role, shape: tuple[int, ...], generator: torch.Generator) -> Ten
         "bias": _BIAS,
     }
     return torch.randn(shape, generator=generator) * spreads.get(role.kind, shape[-1] ** -0.5)
+
+
+def _spread_over(
+    low: float, high: float, shape: tuple[int, ...], generator: torch.Generator
+) -> Tensor:
+    """One value in each equal stretch of the range, so that even a few reach both ends."""
+    count = prod(shape)
+    steps = torch.randperm(count, generator=generator) + torch.rand(count, generator=generator)
+    return (low + (high - low) * steps / count).view(shape)

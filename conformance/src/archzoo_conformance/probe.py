@@ -18,7 +18,7 @@ from archzoo.checkpoint.tensors import open_tensors
 from archzoo.engine.engine import Engine
 from archzoo.engine.request import Request
 from archzoo.engine.scheduler import Plan
-from archzoo.layers import PagedAttention
+from archzoo.layers.holding import PerRequest, PerToken
 from archzoo_conformance import internals
 from archzoo_conformance.drives import Drive
 from archzoo_conformance.results import Part
@@ -157,7 +157,7 @@ def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _part(module: nn.Module) -> Part:
-    if any(isinstance(inner, PagedAttention) for inner in module.modules()):
+    if any(isinstance(inner, PerToken | PerRequest) for inner in module.modules()):
         return "attention"
     return "norm" if any(c.__name__.endswith("Norm") for c in type(module).__mro__) else "mlp"
 

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -97,22 +97,26 @@ class Tiny:
                 return stated
         return length
 
+    def options(self, target: Target, drive: Drive) -> dict[str, Any]:
+        """The arguments of `archzoo.load`."""
+        return {
+            "source": self.folder,
+            "device": target.device,
+            "dtype": target.dtype,
+            "plugin": self.architecture,
+            "backend": target.backend,
+            "max_batch_tokens": drive.max_batch_tokens,
+            "cache_tokens": drive.cache_tokens or _CACHE_TOKENS,
+            "max_length": self._max_length,
+            "deterministic": drive.deterministic,
+        }
+
     def load(self, target: Target, drive: Drive | None = None) -> Model:
         """One model for each set of options, kept until `unload`."""
         drive = drive or Drive([])
         key = target, drive.max_batch_tokens, drive.cache_tokens, drive.deterministic
         if key not in self._models:
-            self._models[key] = model = archzoo.load(
-                self.folder,
-                target.device,
-                target.dtype,
-                plugin=self.architecture,
-                backend=target.backend,
-                max_batch_tokens=drive.max_batch_tokens,
-                cache_tokens=drive.cache_tokens or _CACHE_TOKENS,
-                max_length=self._max_length,
-                deterministic=drive.deterministic,
-            )
+            self._models[key] = model = archzoo.load(**self.options(target, drive))
             internals.poison_cache(model)
         return self._models[key]
 
@@ -120,6 +124,9 @@ class Tiny:
         for tokens in drive.sequences:  # first, so that nothing is run that cannot be judged
             self.oracle.logits(tokens)
         return compare(self.load(target, drive), self.oracle, drive, trace)
+
+    def greedy(self, target: Target, prompt: Sequence[int], count: int) -> list[int]:
+        return self.load(target).generate([prompt], count, ignore_eos=True)[0].token_ids
 
     def unload(self) -> None:
         while self._models:

@@ -5,9 +5,11 @@ from functools import partial
 
 import torch
 
+from archzoo import ArchzooError
 from archzoo_conformance.checks import variants
 from archzoo_conformance.comparison import PLAIN
 from archzoo_conformance.drives import Drive, Tokens
+from archzoo_conformance.errors import Skip
 from archzoo_conformance.results import Result
 from archzoo_conformance.tiny import Tiny
 
@@ -23,6 +25,12 @@ def _same_bits(tiny: Tiny) -> Result:
     alone = Drive(waves, deterministic=True)
     shared = [[Tokens(other, wave[0].prompt and 1), *wave] for wave in waves]
     crowded = Drive(shared, max_batch_tokens=7, deterministic=True)
+    try:
+        tiny.load(PLAIN, alone)
+    except ArchzooError as error:
+        if "deterministic=True" not in str(error):
+            raise
+        raise Skip(f"the mode is refused by name: {error}") from error
     expected, found = (drive.run(tiny.load(PLAIN, drive)) for drive in (alone, crowded))
     tiny.unload()
     ours, theirs = torch.cat(found[1::2]), torch.cat(expected)

@@ -21,6 +21,7 @@ class _Cutter:
     def __init__(self, tiny: Tiny, page: int, draw: object) -> None:
         self._tiny, self._draw = tiny, draw
         self.page, self.span = page, tiny.room(_PAGES * page)
+        self.recurrent = internals.keeps_state(tiny.plan.module)
 
     def __call__(self, label: object, length: int, decoded: int | None = None) -> Tokens:
         length = min(length, self.span)
@@ -48,7 +49,9 @@ def _ragged(cut: _Cutter) -> Drive:
     page = cut.page
     whole = [cut(i, length) for i, length in enumerate([1, page + 1, 2 * page - 1, 7, page])]
     decoded = [cut(5, 2 * page + 4, 7), cut(6, page + 3, 7), cut(7, 11, 10)]
-    return Drive([whole, decoded], cache_tokens=5 * page)
+    # These have nothing of their own yet, and get slots that other requests have written.
+    after = [[cut(8, 1)], [cut(9, 3, 2)]] if cut.recurrent else []
+    return Drive([whole, decoded, *after], cache_tokens=5 * page)
 
 
 def _prefix(cut: _Cutter) -> Drive:
@@ -60,6 +63,9 @@ def _prefix(cut: _Cutter) -> Drive:
     graft = cut(2, page).ids + cut(0, 2 * page + 5).ids[page:]
     others = [Tokens(ids, max(1, len(ids) - 3)) for ids in (fork, graft)]
     cached = [cut(0, 2 * page + 4, 2), cut(2, page + 3, 2)]
+    if cut.recurrent:  # one saves its state as it decodes, and the other goes on from there
+        cached.append(cut(3, page + 2, 4))
+        others.append(cut(3, page + 6, 2))
     return Drive([cached, [cut(0, end + 3, 3) for end in ends], others])
 
 
@@ -95,7 +101,7 @@ def _greedy(tiny: Tiny, target: Target, cuts: Sequence[_Cutter]) -> Result:
     for cut in cuts:
         prompt = cut(0, cut.page + _GREEDY_TOKENS // 2, _GREEDY_TOKENS - 1)
         start, count = prompt.ids[: prompt.prompt], len(prompt.ids) - prompt.first
-        new = tiny.load(target).generate([start], count, ignore_eos=True)[0].token_ids
+        new = tiny.greedy(target, start, count)
         sequences.append(Tokens((*start, *new[:-1]), len(start)))
         chosen += new
     expected = torch.cat([tiny.oracle.logits(tokens) for tokens in sequences])

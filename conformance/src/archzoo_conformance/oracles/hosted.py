@@ -19,7 +19,7 @@ from archzoo_conformance.results import Part
 
 _CLASSES: dict[Part, re.Pattern[str]] = {
     "norm": re.compile(r"Norm$"),
-    "attention": re.compile(r"Attention$|Attn$"),
+    "attention": re.compile(r"(Attention|Attn|DeltaNet|Conv|Mixer)$"),
     "mlp": re.compile(r"MLP|Mlp|MoE|Moe|FFN|FeedForward|Experts"),
 }
 _SDPA = "eager attention overflows float16, so the reference's own error there is that of SDPA"

@@ -58,7 +58,9 @@ def by_sequence(
         if start == end:
             continue
         # A copy, since other requests may yet start from the same slot.
-        old = [held[source].clone() if source >= 0 else torch.zeros_like(held[0]) for held in memory]
+        old = [
+            held[source].clone() if source >= 0 else torch.zeros_like(held[0]) for held in memory
+        ]
         output, *new = scan(*(x[start:end] for x in inputs), *old)
         outputs.append(output)
         if target >= 0:
@@ -131,7 +133,10 @@ def _one_chunk(
     between = decay.expand(-1, -1, decay.shape[1]).tril(-1).cumsum(1).exp().tril()
     kept = decay.cumsum(1).exp()
     written = torch.linalg.solve_triangular(
-        beta * (k @ k.mT) * between, beta * (v - kept * (k @ state)), upper=False, unitriangular=True
+        beta * (k @ k.mT) * between,
+        beta * (v - kept * (k @ state)),
+        upper=False,
+        unitriangular=True,
     )
     output = kept * (q @ state) + (q @ k.mT * between) @ written
     return output, kept[:, -1:] * state + (k.mT * between[:, -1:]) @ written

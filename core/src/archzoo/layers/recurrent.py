@@ -1,0 +1,214 @@
+"""Layers with a state for each request: an author's own, a convolution, and the delta rule."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from archzoo.errors import ArchzooError
+from archzoo.kernels.recurrent import Convolution, DeltaRule, by_sequence
+from archzoo.layers import activation
+from archzoo.layers.attention import MAX_HEAD_DIM
+from archzoo.layers.cut import Cut, Split, uneven
+from archzoo.layers.holding import PerRequest, StateKind
+from archzoo.layers.linear import ColumnLinear, RowLinear
+from archzoo.layers.module import parameter
+from archzoo.layers.norm import RMSNorm
+from archzoo.layers.sharded import own, sliced
+from archzoo.layers.stream import Step, Stream, expect
+
+MAX_TAPS = 16
+
+
+class Recurrent(PerRequest):
+    """A layer of your own that remembers. Give the shape of each of its states, and write `scan`.
+
+    States are held in `dtype`, and are zeros where a sequence begins. Calling the layer with
+    streams runs `scan` on each sequence of the step, so its model runs without CUDA graphs.
+    """
+
+    _captures = False
+
+    def __init__(self, *shapes: Sequence[int], dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        if not shapes or not all(map(_is_shape, shapes)):
+            raise ArchzooError(
+                f"{type(self).__name__} needs a shape for each state, such as (heads, size), "
+                f"not {', '.join(map(repr, shapes)) or 'none'}"
+            )
+        self._kinds: list[StateKind] = [(tuple(shape), dtype) for shape in shapes]
+
+    def scan(self, *tensors: Any) -> tuple[Tensor, ...]:
+        """From one sequence's next rows of each stream, then each state, to the output's rows,
+        then each new state. Rows are [tokens, width]; the result must not depend on how a
+        sequence is cut into them.
+        """
+        raise ArchzooError(f"{type(self).__name__} must define scan(), in plain torch")
+
+    def forward(self, x: Stream, *more: Stream) -> Stream:
+        name = type(self).__name__
+        if not all(isinstance(value, Stream) for value in (x, *more)):
+            raise ArchzooError(f"{name} takes only Streams; use h.like(tensor)")
+        step, inputs = x._step, [value.tensor() for value in (x, *more)]
+        # A second use would start from what the first one wrote.
+        if step.batch.once((Recurrent, self), lambda: inputs) is not inputs:
+            raise ArchzooError(f"{name} ran twice in one step; give each use a layer of its own")
+        run = partial(by_sequence, self._checked, inputs, self._memory(step), step.batch)
+        return x.like(step.backend.custom(name, run))
+
+    def extra_repr(self) -> str:
+        return "state " + ", ".join(" x ".join(map(str, shape)) for shape, _ in self._kinds)
+
+    def _states(self) -> list[StateKind]:
+        return self._kinds
+
+    def _checked(self, *tensors: Tensor) -> Sequence[Tensor]:
+        result = self.scan(*tensors)
+        items = result if isinstance(result, tuple | list) else [result]
+        found = [list(t.shape) if isinstance(t, Tensor) else [type(t).__name__] for t in items]
+        rows, states = len(tensors[0]), [list(shape) for shape, _ in self._kinds]
+        if found[1:] != states or found[0][:-1] != [rows]:
+            raise ArchzooError(
+                f"{type(self).__name__}.scan must return the output [{rows}, width] and then each "
+                f"new state, {', '.join(map(str, states))}; it gave {', '.join(map(str, found))}"
+            )
+        return items
+
+
+class CausalConv(PerRequest):
+    """Each channel's weighted sum of its last `taps` values, as a depthwise `Conv1d` stores it.
+
+    With `gated`, it takes [before | after | x] and gives `after * convolved(before * x)`.
+    """
+
+    _cuts: tuple[Cut | None, Cut | None] = None, None
+    """Of its input and of its output."""
+
+    def __init__(
+        self,
+        channels: int,
+        taps: int,
+        *,
+        bias: bool = False,
+        act: str | None = None,
+        gated: bool = False,
+    ) -> None:
+        super().__init__()
+        if not 2 <= taps <= MAX_TAPS:
+            raise ArchzooError(f"a convolution can span 2 to {MAX_TAPS} tokens, not {taps}")
+        self.channels, self.taps, self.gated = channels, taps, gated
+        self.weight = parameter(channels, 1, taps)
+        self.bias = parameter(channels) if bias else None
+        self.act = None if act is None else activation.resolve(act, gated=False)
+
+    def forward(self, x: Stream) -> Stream:
+        step = expect(x, self.channels * (3 if self.gated else 1), self)
+        return sliced(x, self._convolved(own(x, self._cuts[0]), step), self._cuts[1])
+
+    def extra_repr(self) -> str:
+        notes = self.bias is not None and "bias", self.act and self.act.function
+        words = f"{self.channels} x {self.taps} taps", *notes, self.gated and "gated"
+        return ", ".join(word for word in words if isinstance(word, str))
+
+    def _convolved(self, x: Tensor, step: Step) -> Tensor:
+        spec = Convolution(self.weight, self.bias, self.act, self.gated)
+        return step.backend.convolve(x, spec, self._memory(step)[0], step.batch)
+
+    def _states(self) -> list[StateKind]:
+        return [((self.taps - 1, len(self.weight)), None)]
+
+    def _uneven(self, ranks: int) -> str | None:
+        return uneven(self.channels, "convolution channels", ranks)
+
+    def _shard(self, split: Split) -> None:
+        cut = split.cut(self.channels)
+        for name in "weight", "bias":
+            split.parameter(self, name, cut)
+        self._cuts = split.cut(*[self.channels] * 3) if self.gated else cut, cut
+
+
+class GatedDeltaNet(PerRequest):
+    """Linear attention by the gated delta rule: the whole sub-layer, with its state in fp32.
+
+    `q`, `k` and `v` pass through `conv`, and q and k are scaled to length one. For each token, a
+    head's state decays by `exp(-exp(A_log) * softplus(a + dt_bias))`, and what it holds for k
+    moves towards v by `sigmoid(b)`. What it then holds for q goes through `norm`, times `silu(z)`,
+    to `o`. Map each of these names; mapping the layer itself covers `A_log` and `dt_bias`.
+    """
+
+    keep_fp32 = "A_log", "dt_bias"
+    _cuts: tuple[Cut | None, Cut | None, Cut | None] = None, None, None
+    """Of `qkvz`, of `ba` and of the heads' outputs."""
+
+    def __init__(
+        self,
+        hidden: int,
+        heads: int,
+        *,
+        key_dim: int,
+        value_dim: int,
+        key_heads: int | None = None,
+        taps: int = 4,
+        act: str | None = "silu",
+        eps: float = 1e-6,
+    ) -> None:
+        super().__init__()
+        key_heads = heads if key_heads is None else key_heads
+        if heads < 1 or key_heads < 1 or heads % key_heads:
+            raise ArchzooError(f"{heads} delta-rule heads cannot share {key_heads} key heads")
+        if not (1 <= key_dim <= MAX_HEAD_DIM and 1 <= value_dim <= MAX_HEAD_DIM):
+            raise ArchzooError(
+                f"the delta rule's keys have size {key_dim} and its values {value_dim}; "
+                f"each can be 1 to {MAX_HEAD_DIM}"
+            )
+        self.heads, self.key_heads = heads, key_heads
+        self.key_dim, self.value_dim = key_dim, value_dim
+        keys, values = key_heads * key_dim, heads * value_dim
+        self.qkvz = ColumnLinear(hidden, {"q": keys, "k": keys, "v": values, "z": values})
+        # Apart, since checkpoints that quantise the large projection leave this one as it is.
+        self.ba = ColumnLinear(hidden, {"b": heads, "a": heads})
+        self.conv = CausalConv(2 * keys + values, taps, act=act)
+        self.A_log, self.dt_bias = parameter(heads), parameter(heads)
+        self.norm = RMSNorm(value_dim, eps)
+        self.o = RowLinear(values, hidden)
+
+    def forward(self, x: Stream) -> Stream:
+        step, heads, channels = (
+            expect(x, self.ba.inputs, self),
+            len(self.A_log),
+            len(self.conv.weight),
+        )
+        qkvz, ba = own(self.qkvz(x), self._cuts[0]), own(self.ba(x), self._cuts[1])
+        qkv = self.conv._convolved(qkvz[:, :channels], step)
+        key_heads = self.key_heads * heads // self.heads
+        rule = DeltaRule(key_heads, self.A_log, self.dt_bias, self.norm.spec())
+        state = self._memory(step)[0]
+        y = step.backend.delta_rule(qkv, qkvz[:, channels:], ba, rule, state, step.batch)
+        return self.o(sliced(x, y, self._cuts[2]))
+
+    def extra_repr(self) -> str:
+        return f"{self.heads} heads of {self.key_dim} x {self.value_dim}, {self.key_heads} for keys"
+
+    def _states(self) -> list[StateKind]:
+        return [((len(self.A_log), self.key_dim, self.value_dim), torch.float32)]
+
+    def _uneven(self, ranks: int) -> str | None:
+        return uneven(self.key_heads, "delta-rule key heads", ranks)
+
+    def _shard(self, split: Split) -> None:
+        q, k, v, z = self.qkvz.parts.values()
+        qkvz, ba, values = split.cut(q, k, v, z), split.cut(self.heads, self.heads), split.cut(v)
+        split.columns(self.qkvz, qkvz)
+        split.columns(self.ba, ba)
+        split.rows(self.o, values)
+        split.parameter(self.conv, "weight", split.cut(q, k, v))
+        for name in "A_log", "dt_bias":
+            split.parameter(self, name, split.cut(self.heads))
+        split.whole(self.conv, self.norm)
+        self._cuts = qkvz, ba, values
+
+
+def _is_shape(shape: object) -> bool:
+    return isinstance(shape, tuple | list) and all(type(n) is int and n > 0 for n in shape)
