@@ -18,7 +18,6 @@ class DraftLM(CausalLM):
     """
 
     _borrows_embedding = False
-    """Set once the loader has dropped `embed` in favour of the target's."""
 
     def __init__(
         self,
@@ -54,3 +53,8 @@ class DraftLM(CausalLM):
         raise ArchzooError(
             f"{type(self).__name__} is a draft, which cannot run alone; pass it as draft="
         )
+
+    def _borrow_embedding(self) -> None:
+        """Drop `embed`, in favour of the target's."""
+        del self.embed
+        self._borrows_embedding = True
