@@ -101,6 +101,8 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif FUNCTION == "quick_gelu":
         x = x * tl.sigmoid(1.702 * x)
+    elif FUNCTION == "sigmoid":
+        x = tl.sigmoid(x)
     elif FUNCTION == "relu":
         x = tl.where(x < 0, 0.0, x)
     elif FUNCTION == "relu2":
