@@ -30,7 +30,8 @@ def cases(examples: Sequence[tuple[str, Tiny]]) -> variants.Cases:
 
 def _stored(base: Tiny) -> Result:
     """Every matrix, with a power of two for each row's scale, so that bf16 holds the product."""
-    mapped = {b.name for ways in internals.rules(base.plan) for way in ways for b in way}
+    bindings = [b for ways in internals.rules(base.plan) for way in ways for b in way]
+    mapped = {b.name for b in bindings if b.slots[0].attribute != "bias"}  # experts' are stacked
     stored, plain = dict(base.tensors), dict(base.tensors)
     for name, tensor in base.tensors.items():
         if tensor.ndim > 1 and name in mapped:
