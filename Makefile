@@ -24,8 +24,10 @@ lint: setup
 setup: .venv/installed
 
 # One build environment serves all the packages: making one for each takes minutes.
+# speculators comes without its dependencies, which would change torch and transformers.
 .venv/installed: requirements-dev.txt $(PROJECTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet hatchling editables wheel
 	$(BIN)/pip install --quiet --no-build-isolation -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps speculators==0.9.0 hs-connectors==0.9.0
 	touch $@
