@@ -8,7 +8,7 @@ TINY: dict[str, object] = {
     "num_hidden_layers": 2,
     "first_k_dense_replace": 1,
     "num_attention_heads": 4,
-    "num_key_value_heads": 4,
+    "num_key_value_heads": None,
     "q_lora_rank": 48,
     "kv_lora_rank": 32,
     "qk_nope_head_dim": 16,
