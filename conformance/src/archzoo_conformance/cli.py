@@ -64,6 +64,12 @@ def check(
     jobs: Annotated[
         int | None, _option("N", "Plugins only: processes on a CPU; one for each core.", min=1)
     ] = None,
+    tensor_parallel: Annotated[
+        int | None, _option("N", "Plugins only: the engine checks on N tensor ranks.", min=1)
+    ] = None,
+    pipeline_parallel: Annotated[
+        int | None, _option("N", "Plugins only: the engine checks on N stages.", min=1)
+    ] = None,
 ) -> None:
     """Prove that a checkpoint or a plugin computes what its reference computes.
 
@@ -87,6 +93,8 @@ def check(
         "budget": budget,
         "replay": replay,
         "jobs": jobs,
+        "tensor_parallel": tensor_parallel,
+        "pipeline_parallel": pipeline_parallel,
     }
     for name, value in (of_model if model is None else of_plugins).items():
         if value is not None:
@@ -114,6 +122,7 @@ def check(
             seed=seed,
             replay=replay,
             jobs=jobs,
+            split=(tensor_parallel or 1, pipeline_parallel or 1),
             trace=html is not None,
         )
     else:

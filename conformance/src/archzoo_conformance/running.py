@@ -3,7 +3,8 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,7 +12,9 @@ from typing import Any
 
 from archzoo import ArchzooError
 from archzoo.cli.terminal import one_line, show_json, stdout_kept_clear
+from archzoo.engine.local_ranks import LocalRanks
 from archzoo_conformance import checkpoint, checks, plugins, suite
+from archzoo_conformance.across import Split
 from archzoo_conformance.reports import summary, terminal
 from archzoo_conformance.results import Report, overall
 
@@ -30,24 +33,35 @@ def check_plugins(
     seed: int,
     replay: str | None,
     jobs: int | None,
+    split: tuple[int, int],
     trace: bool,
 ) -> Report:
     if replay is not None and len(architectures) != 1:
         raise ArchzooError("--replay needs the one --architecture that the case was drawn for")
     targets, absent = suite.Options.available(device, backends, dtypes)
+    chosen, parts = plugins.expand(only if replay is None else ["drawn"]), Split(*split)
+    if parts.count > 1:
+        if only or replay:
+            if others := [check for check in chosen if check not in checks.ENGINE]:
+                raise ArchzooError(f"only the engine checks run across ranks, not {others[0]}")
+        else:
+            chosen = list(checks.ENGINE)
     options = suite.Options(
         targets,
         absent,
-        only=plugins.expand(only if replay is None else ["drawn"]),
+        only=chosen,
         budget=checks.BUDGET if budget is None else budget,
         seed=seed,
         replay=None if replay is None else plugins.parse_replay(replay),
         thorough=bool(dtypes or only),
         trace=trace,
+        split=parts,
     )
-    with _progress() as progress, TemporaryDirectory() as scratch:
+    with _progress() as progress, TemporaryDirectory() as scratch, ExitStack() as stack:
         # Or Hypothesis would leave a folder wherever the command is run.
         os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", scratch)
+        if parts.count > 1:
+            options, jobs = replace(options, ranks=stack.enter_context(LocalRanks(parts.count))), 1
         subjects = plugins.check(plugin, architectures, options, jobs, progress)
     labels = [target.labels() for target in targets]
     settings = {
@@ -55,6 +69,7 @@ def check_plugins(
         **{key: "+".join(dict.fromkeys(item[key] for item in labels)) for key in labels[0]},
         "seed": seed,
         "budget": options.budget,
+        **(parts._asdict() if parts.count > 1 else {}),
     }
     return Report(kind="plugins", versions=_versions(), settings=settings, subjects=subjects)
 

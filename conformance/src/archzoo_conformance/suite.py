@@ -1,7 +1,7 @@
 """Running the checks of an architecture."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from archzoo import Architecture, ArchzooError
+from archzoo.engine.local_ranks import LocalRanks
 from archzoo_conformance import checks, internals
+from archzoo_conformance.across import Across, Split
 from archzoo_conformance.checks import config, deterministic, engine, quantised, weights
 from archzoo_conformance.checks.case import Case
 from archzoo_conformance.comparison import PLAIN, Target, outcome
@@ -45,6 +47,9 @@ class Options:
     only prefill and decode."""
     trace: bool = False
     """Go through the blocks of a prefill even if it is right, for the plots."""
+    split: Split = field(default_factory=Split)
+    ranks: LocalRanks | None = None
+    """The processes for a split. Only the engine checks run on them."""
 
     @staticmethod
     def available(
@@ -84,9 +89,13 @@ class _Suite:
 
     def build(self, stack: ExitStack) -> Iterator[Result]:
         """Make the examples' checkpoints. One that cannot be made stands in for all its checks."""
+        options = self.options
+        make: Callable[..., Tiny] = Tiny
+        if options.ranks is not None:
+            make = partial(Across, self.name, options.split, options.ranks)
 
         def add(label: str, example: Mapping[str, Any]) -> Result:
-            tiny = stack.enter_context(Tiny(self.architecture, example, self.options.seed))
+            tiny = stack.enter_context(make(self.architecture, example, options.seed))
             tiny.oracle.logits(Tokens((0, 1)))
             self.examples.append((label, tiny))
             return Result(status="passed")
@@ -167,6 +176,11 @@ class _Suite:
             "check": check,
             "device": target and str(target.device),
             **labels,
+            **{
+                k.replace("_", "-"): str(n)
+                for k, n in self.options.split._asdict().items()
+                if n > 1
+            },
             "seed": str(self.options.seed),
             "replay": case and case.model_dump_json(),
         }
