@@ -1,5 +1,6 @@
 """Routing by sigmoid scores within the best groups of experts, in plain torch."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -26,27 +27,20 @@ class Groups(NamedTuple):
     scale: float
 
 
-def route(logits: Tensor, spec: Groups) -> Routing:
+def route(
+    logits: Tensor, spec: Groups, edit: Callable[[Tensor, int], Tensor] = lambda ranks, _: ranks
+) -> Routing:
+    """`edit` gets the ranks before each choice, and how many will be chosen, to break ties."""
     scores = logits.sigmoid()
-    ids = eligible(scores + spec.bias, spec).topk(spec.top_k).indices
+    ranks = scores + spec.bias
+    if spec.top_groups < spec.groups:
+        grouped = ranks.view(len(ranks), spec.groups, -1)
+        first, second = grouped.topk(2).values.unbind(-1)
+        best = edit(first + second, spec.top_groups).topk(spec.top_groups).indices
+        barred = torch.ones_like(first, dtype=torch.bool).scatter_(1, best, False)
+        ranks = grouped.masked_fill(barred[..., None], -torch.inf).flatten(1)
+    ids = edit(ranks, spec.top_k).topk(spec.top_k).indices
     weights = scores.gather(1, ids)
     if spec.normalize:
         weights = weights / (weights.sum(-1, keepdim=True) + LEAST_TOTAL)
     return Routing(ids.int(), weights * spec.scale)
-
-
-def group_ranks(ranks: Tensor, spec: Groups) -> Tensor:
-    """[rows, groups], from the experts' ranks."""
-    best = ranks.view(len(ranks), spec.groups, -1).topk(2).values
-    return best[..., 0] + best[..., 1]
-
-
-def eligible(ranks: Tensor, spec: Groups) -> Tensor:
-    """The experts' ranks, with -inf outside the best groups."""
-    if spec.top_groups == spec.groups:
-        return ranks
-    losers = group_ranks(ranks, spec).topk(spec.groups - spec.top_groups, largest=False).indices
-    grouped = ranks.view(len(ranks), spec.groups, -1)
-    return grouped.scatter(
-        1, losers[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf
-    ).flatten(1)
