@@ -1,5 +1,6 @@
 """Ranks that exchange tensors. Every rank of a group must make the same calls in the same order."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -17,6 +18,7 @@ Wait = Callable[[], None]
 FOREVER = timedelta(days=20)
 """A slow rank is waited for. One that has died is noticed by other means."""
 
+_SLICE = timedelta(seconds=0.2)
 _UNUSED_TAG = 1 << 20
 
 
@@ -80,7 +82,7 @@ class Connected(Group):
     def all_reduce(self, tensor: Tensor) -> Tensor:
         with self._guarded():
             staged = self._staged(tensor)
-            self._backend.allreduce([staged], self._options(dist.AllreduceOptions())).wait()
+            self._join(self._backend.allreduce([staged], self._options(dist.AllreduceOptions())))
         return _unstaged(tensor, staged)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
@@ -88,14 +90,14 @@ class Connected(Group):
             staged = self._staged(tensor.contiguous())
             every = staged.new_empty(self.size, *tensor.shape)
             options = self._options(torch._C._distributed_c10d.AllgatherOptions())
-            self._backend._allgather_base(_bytes(every), _bytes(staged), options).wait()
+            self._join(self._backend._allgather_base(_bytes(every), _bytes(staged), options))
         return every.to(tensor.device)
 
     def broadcast(self, tensor: Tensor, source: int) -> Tensor:
         with self._guarded():
             staged, options = self._staged(tensor), self._options(dist.BroadcastOptions())
             options.rootRank = source
-            self._backend.broadcast([_bytes(staged)], options).wait()
+            self._join(self._backend.broadcast([_bytes(staged)], options))
         return _unstaged(tensor, staged)
 
     def send(self, tensor: Tensor, to: int, tag: int = 0) -> Wait:
@@ -122,8 +124,11 @@ class Connected(Group):
     def _options(self, options: Any) -> Any:
         return options
 
-    def _finish(self, work: Any) -> None:
-        work.wait()
+    def _join(self, collective: Any) -> None:
+        collective.wait()
+
+    def _finish(self, transfer: Any) -> None:
+        transfer.wait()
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -162,17 +167,33 @@ class Gloo(Connected):
         options.timeout = FOREVER
         return options
 
-    def _finish(self, work: Any) -> None:
-        work.wait(FOREVER)
+    def _join(self, collective: Any) -> None:
+        """In slices, between which Python can act on Ctrl-C."""
+        while not collective.is_completed():
+            with suppress(RuntimeError):
+                collective.wait(_SLICE)
+        collective.wait()
+
+    def _finish(self, transfer: Any) -> None:
+        transfer.wait(FOREVER)
 
 
 class Nccl(Connected):
     """Between cards. Transfers are ordered with the current CUDA stream; the host never waits."""
 
+    _ending: threading.Thread | None = None
+
     def abort(self) -> None:
+        """It ends the kernels at once, but returns only when no graph refers to them."""
         if not self._aborted:
             self._aborted = True
-            self._backend.abort()
+            self._ending = threading.Thread(target=self._backend.abort, daemon=True)
+            self._ending.start()
+
+    def close(self) -> None:
+        self.abort()
+        if self._ending is not None:
+            self._ending.join(5)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -17,6 +17,11 @@ class CausalLM(nn.Module):
     _headless = False
     """Set for a checkpoint that was saved without its head."""
 
+    _stage: range | None = None
+    """The blocks that this rank runs, if they are not all."""
+    _foreign: frozenset[nn.Module] = frozenset()
+    """Modules whose weights another stage holds. They keep their shapes, on the meta device."""
+
     _device: torch.device
     _dtype: torch.dtype
     """Where the loader put the model, and the dtype that it computes in."""
@@ -47,6 +52,19 @@ class CausalLM(nn.Module):
         """From any rows of that stream to fp32 logits."""
         logits: Tensor = nn.Module.__call__(self.head, h if self.norm is None else self.norm(h))
         return logits
+
+    def _keep(self, stage: range) -> None:
+        """Hold only these blocks, with the embedding if they are first and the head if last."""
+        own: list[nn.Module | None] = [self.blocks[index] for index in stage]
+        own += [self.embed if stage.start == 0 else self.embed.positions]  # for input vectors
+        own += [self.norm, self.head] * (stage.stop == len(self.blocks))
+        held = {module for part in own if part is not None for module in part.modules()}
+        self._stage, self._foreign = stage, frozenset(self.modules()) - held - {self, self.blocks}
+
+    def _run(self, h: Stream, blocks: Iterable[int]) -> Stream:
+        for index in blocks:
+            h = _through(self.blocks[index], h)
+        return h
 
     def _walk(self, tokens: Stream, blocks: range, tap: Callable[[int, Stream], Stream]) -> Stream:
         """As `forward`, over some blocks, with the stream passing through `tap` at every border."""

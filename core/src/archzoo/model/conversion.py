@@ -17,8 +17,9 @@ from archzoo.checkpoint.source import Source
 from archzoo.checkpoint.tensors import open_tensors
 from archzoo.checkpoint.writing import new_folder, write_shards
 from archzoo.errors import ArchzooError
-from archzoo.model.loading import Blueprint, parse_dtype
+from archzoo.model.blueprint import Blueprint
 from archzoo.model.other_tokenizers import FILES
+from archzoo.model.settings import parse_dtype
 from archzoo.model.tokenizer_files import SETTINGS
 from archzoo.quant.matrix import Quantised
 from archzoo.quant.methods import side_format

@@ -1,12 +1,14 @@
 """Generating: a job for each sample, and its result as a whole or in pieces."""
 
 from collections.abc import Generator, Sequence
+from contextlib import ExitStack
 from itertools import islice
 from typing import NamedTuple
 
 import torch
 
 from archzoo.engine.engine import Engine
+from archzoo.engine.ranks import Ranks
 from archzoo.engine.request import Request
 from archzoo.engine.sampling import Sampling
 from archzoo.kernels.batch import MAX_SEQUENCES
@@ -26,16 +28,16 @@ def jobs_for(
 ) -> list[Job]:
     intake.require_head("generating")
     text, jobs = intake.text, list[Job]()
-    for index, (prompt, own) in enumerate(zip(inputs, samplings, strict=True)):
+    seeds = [_seed(own) for own in samplings]
+    if any(own.seed is None and own.temperature for own in samplings):
+        seeds = intake.ranks.share("drawing seeds", seeds)
+    for index, (prompt, own, seed) in enumerate(zip(inputs, samplings, seeds, strict=True)):
         new = min(own.max_new_tokens, intake.max_length - len(prompt.ids))
         intake.check_room(index, len(prompt.ids), new)
         ends = {*own.stop_token_ids, *(() if own.ignore_eos else text.end_tokens)}
-        seed = own.seed
-        if seed is None and own.temperature:
-            seed = int(torch.randint(2**62, (), device="cpu"))
         for sample in range(own.n):
             request = intake.request(
-                prompt, len(jobs), own, new=new, end_tokens=ends, seed=(seed or 0, sample)
+                prompt, len(jobs), own, new=new, end_tokens=ends, seed=(seed, sample)
             )
             detokenizer = None
             if streaming or own.stop:
@@ -46,6 +48,12 @@ def jobs_for(
                 request.finish("length")
             jobs.append(Job(request, detokenizer))
     return jobs
+
+
+def _seed(sampling: Sampling) -> int:
+    if sampling.seed is None and sampling.temperature:
+        return int(torch.randint(2**62, (), device="cpu"))
+    return sampling.seed or 0
 
 
 def completion(text: Text, job: Job) -> Completion:
@@ -67,6 +75,8 @@ def completion(text: Text, job: Job) -> Completion:
         finish_reason=request.finish_reason,
         logprobs=request.logprobs if request.reports else None,
         top_logprobs=request.top_logprobs if request.sampling.top_logprobs else None,
+        drafted_tokens=request.drafted,
+        accepted_tokens=request.accepted,
     )
 
 
@@ -89,13 +99,17 @@ def as_finished(
                 yield index, completion(intake.text, job)
 
 
-def pieces(engine: Engine, job: Job) -> Generator[str, None, None]:
+def pieces(engine: Engine, ranks: Ranks, job: Job) -> Generator[str, None, None]:
     request, detokenizer = job
     assert detokenizer is not None
     sent = 0
-    with engine.running([request]):
+    with ExitStack() as stack:
+        with ranks.call("stream"):
+            stack.enter_context(engine.running([request]))
         while not request.done:
-            engine.step()
+            with ranks.call(f"the next piece of stream {request.turn}"):
+                while not request.done and len(detokenizer.text) <= sent:
+                    engine.step()
             if piece := detokenizer.text[sent:]:
                 sent += len(piece)
                 yield piece

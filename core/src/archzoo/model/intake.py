@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from archzoo.engine.engine import Engine
+from archzoo.engine.ranks import Ranks
 from archzoo.engine.request import Reader, Request, Tap
 from archzoo.engine.sampling import Sampling
 from archzoo.errors import ArchzooError
@@ -42,9 +43,9 @@ class _Intercepts(threading.local):
 class Intake:
     """Everything is checked here, before any work starts."""
 
-    def __init__(self, engine: Engine, text: Text, max_length: int) -> None:
-        self.engine, self.text, self.max_length = engine, text, max_length
-        self.vocab, self.hidden = self.module.embed.weight.shape
+    def __init__(self, engine: Engine, text: Text, max_length: int, ranks: Ranks) -> None:
+        self.engine, self.text, self.max_length, self.ranks = engine, text, max_length, ranks
+        self.vocab, self.hidden = self.module.embed.vocab, self.module.embed.hidden
         self.blocks = len(self.module.blocks)
         self._intercepts = _Intercepts()
 

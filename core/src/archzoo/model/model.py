@@ -2,15 +2,17 @@
 
 import gc
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple, Self
+from functools import partial, wraps
+from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from archzoo.checkpoint.adapter_files import AdapterFiles
 from archzoo.engine.engine import Engine
+from archzoo.engine.ranks import Ranks
 from archzoo.engine.sampling import Sampling
 from archzoo.errors import ArchzooError
 from archzoo.layers.causal_lm import CausalLM
@@ -24,6 +26,20 @@ from archzoo.model.text import Text
 from archzoo.model.weights import NamedTensors, Weights
 from archzoo.registry.architecture import Architecture
 from archzoo.registry.config import Config
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _on_every_rank(
+    method: Callable[Concatenate["Model", P], T],
+) -> Callable[Concatenate["Model", P], T]:
+    @wraps(method)
+    def call(self: "Model", /, *arguments: P.args, **options: P.kwargs) -> T:
+        with self._parts.intake.ranks.call(method.__name__):
+            return method(self, *arguments, **options)
+
+    return call
 
 
 class _Parts(NamedTuple):
@@ -45,6 +61,7 @@ class Model:
         engine: Engine,
         text: Text,
         max_length: int,
+        ranks: Ranks | None = None,
     ) -> None:
         self.architecture = architecture
         self.config = config
@@ -52,9 +69,11 @@ class Model:
         self.device = module._device
         self.dtype = module._dtype
         self.backend = engine.runner.backend.name
-        self._vocab = module.embed.weight.shape[0]
+        self._vocab = module.embed.vocab
         self._text = text
-        intake, weight_map = Intake(engine, text, max_length), architecture._weight_map(config)
+        self._ranks = ranks or Ranks()
+        intake = Intake(engine, text, max_length, self._ranks)
+        weight_map = architecture._weight_map(config)
         parts = _Parts(intake, Weights(engine, weight_map), Adapters(intake, weight_map))
         self._open: _Parts | None = parts
 
@@ -68,6 +87,7 @@ class Model:
         """The checkpoint's own sampling options. To use them: `generate(p, **defaults)`."""
         return self._text.sampling_defaults
 
+    @_on_every_rank
     def generate(
         self,
         prompts: Prompts,
@@ -87,6 +107,7 @@ class Model:
         self._engine.run([request for request, _ in jobs if not request.done])
         return [generation.completion(self._text, job) for job in jobs]
 
+    @_on_every_rank
     def chat(
         self,
         conversations: Conversation | Sequence[Conversation],
@@ -105,6 +126,7 @@ class Model:
         texts = [self._text.render(item, template_options or {}) for item in items]
         return self.generate(texts, max_new_tokens, add_special_tokens=False, **options)
 
+    @_on_every_rank
     def stream(
         self,
         prompt: Prompt | Conversation,
@@ -130,8 +152,9 @@ class Model:
         jobs = self._jobs([one], sampling, add_special_tokens, options, streaming=True)
         if len(jobs) != 1:
             raise ArchzooError(f"stream gives one sample, not n={len(jobs)}; use generate")
-        return generation.pieces(self._engine, jobs[0])
+        return generation.pieces(self._engine, self._ranks, jobs[0])
 
+    @_on_every_rank
     def logits(
         self, prompts: Prompts, *, add_special_tokens: bool = True, from_block: int | None = None
     ) -> list[Tensor]:
@@ -143,6 +166,7 @@ class Model:
         intake = self._parts.intake
         return readouts.logits(intake, intake.read(prompts, add_special_tokens, from_block))
 
+    @_on_every_rank
     def score(
         self,
         prompts: Prompts,
@@ -167,6 +191,7 @@ class Model:
             given.check_integer(first, f"the start of prompt {index}", 1, len(prompt.ids))
         return readouts.score(intake, [prompt.ids for prompt in inputs], starts, top_k)
 
+    @_on_every_rank
     def hidden_states(
         self,
         prompts: Prompts,
@@ -190,6 +215,7 @@ class Model:
             intake.check_block(layer, "a layer", first)
         return readouts.hidden_states(intake, inputs, wanted)
 
+    @_on_every_rank
     def embed(
         self,
         prompts: Prompts,
@@ -211,6 +237,7 @@ class Model:
         """
         return self._parts.intake.intercepting(block, function)
 
+    @_on_every_rank
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Copy in a transformers state dict, or part of one. A bad update changes nothing.
 
@@ -218,6 +245,7 @@ class Model:
         """
         self._parts.weights.update(named_tensors)
 
+    @_on_every_rank
     def set_adapter(self, source: str | os.PathLike[str] | None) -> None:
         """Use a PEFT LoRA adapter, from a folder or a hub id, in place of any other; or none.
 
@@ -225,18 +253,27 @@ class Model:
         """
         self._adapt(None if source is None else self._parts.adapters.open(source))
 
+    @_on_every_rank
     def get_weight(self, name: str) -> Tensor:
         """A copy of one weight, under the checkpoint's name and in its layout."""
-        return self._parts.weights.read(name)
+        self._ranks.meet(f"the weight {name}")
+        with self._ranks.lockstep(ArchzooError):
+            return self._ranks.from_holder(self._parts.weights.read(name), self.device)
 
+    @_on_every_rank
     def get_embed_and_head(self) -> tuple[Tensor, Tensor]:
         """The embedding's and the head's own memory, each [vocab, hidden]. Do not write to it."""
-        return self._parts.weights.ends()
+        with self._ranks.lockstep(ArchzooError):
+            embed, head = self._parts.weights.ends()
+            share = partial(self._ranks.from_holder, device=self.device)
+            return share(embed), share(head)
 
+    @_on_every_rank
     def set_embed_and_head(self, embed: Tensor, head: Tensor) -> None:
         """Use these tensors from now on, without a copy, so that two models can share them."""
         self._parts.weights.set_ends(embed, head)
 
+    @_on_every_rank
     def release_cache(self) -> None:
         """Free the cache's memory, for a trainer to use. The next call takes it again."""
         self._engine.release_cache()

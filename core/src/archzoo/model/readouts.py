@@ -32,6 +32,7 @@ def logits(intake: Intake, inputs: Sequence[Input]) -> list[Tensor]:
 
     readers = [Reader("logits", partial(take, result)) for result in results]
     intake.engine.run([intake.request(p, i, reader=readers[i]) for i, p in enumerate(inputs)])
+    intake.ranks.from_last_stage(*results)
     if not all(result.amax(-1).isfinite().all() for result in results):
         raise not_finite(intake.module._dtype)
     return results
@@ -67,6 +68,7 @@ def score(
             requests.append(intake.request(Input(tokens[:-1]), index, reader=reader))
             requests[-1].rotary_length = min(len(tokens), intake.max_length)
     intake.engine.run(requests)
+    intake.ranks.from_last_stage(logprobs, best, *top)
     if logprobs.isnan().any():
         raise not_finite(intake.module._dtype)
     greedy = (best == targets).tolist()
@@ -121,6 +123,7 @@ def embed(intake: Intake, inputs: Sequence[Input], pooling: str, normalize: bool
         reader = Reader("normed", partial(take, index, first), first)
         requests.append(intake.request(prompt, index, reader=reader))
     intake.engine.run(requests)
+    intake.ranks.from_last_stage(result)
     if not result.isfinite().all():
         raise ArchzooError(f"the embeddings are not finite in {intake.module._dtype}")
     return result

@@ -1,6 +1,6 @@
 """What the model object hands to its user."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -19,6 +19,10 @@ class Completion:
     """One for each new token, if asked for."""
     top_logprobs: list[dict[int, float]] | None = None
     """For each new token, the likeliest ids with their log-probabilities, best first."""
+    drafted_tokens: int = field(default=0, compare=False)
+    """How many tokens a draft proposed."""
+    accepted_tokens: int = field(default=0, compare=False)
+    """How many of those were kept."""
 
 
 class Top(NamedTuple):

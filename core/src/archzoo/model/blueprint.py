@@ -1,0 +1,105 @@
+"""A model as its config describes it, and giving it weights."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from archzoo.checkpoint import loader
+from archzoo.checkpoint.backbone import drop_absent_head
+from archzoo.checkpoint.bindings import Ways, bind
+from archzoo.checkpoint.matching import Match, match
+from archzoo.checkpoint.source import Source
+from archzoo.checkpoint.tensors import open_tensors
+from archzoo.errors import warn
+from archzoo.kernels.backend import Backend
+from archzoo.layers.causal_lm import CausalLM
+from archzoo.model.settings import known_dtype
+from archzoo.quant.cache_scales import Scales, stored_scales
+from archzoo.quant.format import Format
+from archzoo.quant.matrix import Quantised
+from archzoo.quant.methods import side_format, stated_format
+from archzoo.quant.quantiser import Quantiser
+from archzoo.quant.stored import Held
+from archzoo.registry.architecture import Architecture
+from archzoo.registry.config import Config
+from archzoo.registry.plugins import architectures
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that follows from config.json: a model with no memory yet."""
+
+    raw: dict[str, Any]
+    architecture: Architecture
+    config: Config
+    module: CausalLM
+    format: Format | None = None
+    """How the config says that the weights are quantised."""
+
+    @classmethod
+    def read(cls, source: Source, plugin: str | Architecture | None) -> "Blueprint":
+        raw = source.config()
+        chosen = (
+            plugin if isinstance(plugin, Architecture) else architectures()._choose(raw, plugin)
+        )
+        config = chosen.config._parse(raw)
+        stated = stated_format(raw, config.section)
+        return cls(raw, chosen, config, chosen._build(config).eval(), stated)
+
+    @contextmanager
+    def tensors(self, source: Source, rules: list[Ways]) -> Iterator[Mapping[str, Held]]:
+        """The stored tensors, with those of each quantised weight as one."""
+        with open_tensors(source, rules) as tensors:
+            found = self.format or side_format(tensors, source.json)
+            yield tensors if found is None else found.gather(tensors)
+
+    @property
+    def stated_dtype(self) -> torch.dtype | None:
+        return known_dtype(self.raw.get("dtype") or self.raw.get("torch_dtype"))
+
+    def fill(
+        self,
+        source: Source,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        backend: Backend,
+        random_weights: bool = False,
+        *,
+        quantiser: Quantiser | None = None,
+        read_scales: bool = False,
+        between: Callable[[], None] = lambda: None,
+    ) -> Scales:
+        """Give the module its weights; by default in the checkpoint's dtype.
+
+        With `read_scales`, the result is the checkpoint's scales for an FP8 cache. `between` is
+        called before each tensor.
+        """
+        module, weight_map = self.module, self.architecture._weight_map(self.config)
+        rules, dtype = bind(module, weight_map), dtype or self.stated_dtype
+        if random_weights:
+            if self.format is not None and quantiser is None:
+                quantiser = self.format.imitation()
+                if quantiser is None:
+                    warn("random weights are not quantised as the config says; pass quantize")
+            dtype = dtype or torch.bfloat16
+            loader.randomize(module, device, dtype, backend.transposes(device, dtype), quantiser)
+            return {}
+        with self.tensors(source, rules) as tensors:
+            scales = stored_scales(tensors) if read_scales else {}
+            rules = drop_absent_head(module, self.raw, rules, tensors)
+            matches = match(rules, tensors, weight_map.ignore, module.head.tied)
+            dtype = dtype or _stored_dtype(matches)
+            transposed = backend.transposes(device, dtype)
+            loader.load_weights(module, matches, device, dtype, transposed, quantiser, between)
+        return scales
+
+
+def _stored_dtype(matches: list[Match]) -> torch.dtype:
+    """The dtype of most unquantised matrices, or if there are none, of the other tensors."""
+    plain = [tensor for _, tensor in matches if not isinstance(tensor, Quantised)]
+    counts = Counter(t.dtype for t in [t for t in plain if len(t.shape) > 1] or plain)
+    return known_dtype(max(counts, key=counts.__getitem__, default=None)) or torch.float32
