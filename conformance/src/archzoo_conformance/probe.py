@@ -18,6 +18,8 @@ from archzoo.checkpoint.tensors import open_tensors
 from archzoo.engine.engine import Engine
 from archzoo.engine.request import Request
 from archzoo.engine.scheduler import Plan
+from archzoo.kernels.routing import route as route_groups
+from archzoo.layers import Router, Routing, SigmoidRouter
 from archzoo.layers.holding import PerRequest, PerToken
 from archzoo_conformance import internals
 from archzoo_conformance.drives import Drive
@@ -87,15 +89,20 @@ def trace(model: Model, drive: Drive, feed: Trace) -> tuple[Trace, Tensor]:
 
 @contextmanager
 def routing(model: Model, edit: Callable[[Tensor, int], Tensor]) -> Iterator[None]:
-    """Pass every router's logits [tokens, experts], with its `top_k`, through `edit`."""
+    """Give `edit` what each router ranks, [tokens, experts or groups], and how many win."""
 
-    def choose(original: Any, top_k: int, logits: Tensor, x: Stream) -> Any:
-        return original(edit(logits, top_k), x)
+    def choose(original: Any, router: Router, logits: Tensor, x: Stream) -> Any:
+        if not isinstance(router, SigmoidRouter):
+            return original(edit(logits, router.top_k), x)
+        # Only the rows that the edit moves leave the back end's own routing.
+        plain, edited = (route_groups(logits, router._spec(), *own) for own in ((), (edit,)))
+        moved = (plain.ids != edited.ids).any(1, keepdim=True)
+        return Routing(*map(partial(torch.where, moved), edited, original(logits, x)))
 
     with ExitStack() as stack:
         stack.enter_context(_afresh(model))
         for router in internals.routers(model):
-            wrapped = partial(choose, router.choose, router.top_k)
+            wrapped = partial(choose, router.choose, router)
             stack.enter_context(patch.object(router, "choose", wrapped))
         yield
 

@@ -11,7 +11,7 @@ from archzoo_conformance import measure, probe
 from archzoo_conformance.drives import Drive
 
 MARGIN = 1e-4
-"""Between the router's logits for the last expert chosen and the first left out."""
+"""Between the ranks of the last expert or group chosen and the first left out."""
 _TRIES = 6
 
 _Place = tuple[int, int]

@@ -66,6 +66,10 @@ def parse(config: Mapping[str, Any]) -> Any:
 @quiet()
 def load(parsed: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype = torch.float32) -> Any:
     kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(parsed)]
+    if (text := parsed.get_text_config()) is not parsed and type(text) is kind.config_class:
+        # The class is a multimodal model's language model alone.
+        text.tie_word_embeddings |= bool(getattr(parsed, "tie_word_embeddings", False))
+        parsed = text
     model, found = kind.from_pretrained(
         None,
         config=parsed,

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-import torch
 from pydantic import PositiveInt, model_validator
 
 from archzoo import CausalLM, Config, Module, Stored, Stream, WeightMap
@@ -71,10 +70,10 @@ class GatedAttention(Attention):
             qk_norm=RMSNorm.per_head(c.rms_norm_eps, offset=1),
             rotary=Rotary(c.rope),
         )
-        self.gate = ColumnLinear(c.hidden_size, self.o.inputs, bias=c.attention_bias)
+        self.gate = ColumnLinear(c.hidden_size, self.o.inputs, bias=c.attention_bias, act="sigmoid")
 
     def forward(self, x: Stream) -> Stream:
-        gate = torch.sigmoid(self.gate(x).tensor())
+        gate = self.gate(x)
         return self.o(PagedAttention.forward(self, self.qkv(x)) * gate)
 
 

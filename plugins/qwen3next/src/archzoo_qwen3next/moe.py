@@ -1,7 +1,5 @@
 """Routed experts, and beside them a shared one with its own gate."""
 
-import torch
-
 from archzoo import Module, Stored, Stream
 from archzoo.layers import ColumnLinear, Experts, GatedMLP, Router
 from archzoo_qwen3next.hybrid import HybridConfig
@@ -21,11 +19,11 @@ class SparseMLP(Module):
         router = Router(d, c.num_experts, c.num_experts_per_tok, normalize=normalize)
         self.experts = Experts(d, c.moe_intermediate_size, router, act=act)
         self.shared = GatedMLP(d, c.shared_expert_intermediate_size, act=act)
-        self.share = ColumnLinear(d, 1)
+        self.share = ColumnLinear(d, 1, act="sigmoid")
 
     def forward(self, x: Stream) -> Stream:
         # Scaling before the last projection leaves that free to fuse with the add.
-        inner = self.shared.gate_up(x) * torch.sigmoid(self.share(x).tensor())
+        inner = self.shared.gate_up(x) * self.share(x)
         return self.experts(x) + self.shared.down(inner)
 
 

@@ -1,0 +1,110 @@
+"""Models with recurrent state, from checkpoints as transformers and PEFT write them."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import archzoo
+from archzoo_conformance import checkpoint
+from zoo import kit
+
+DELTA = kit.SIZES | {
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}
+MROPE = {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5}
+MROPE |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+VISION |= {"out_hidden_size": 64, "num_position_embeddings": 4, "patch_size": 2}
+TEXT = {
+    "qwen3_next": DELTA | EXPERTS,
+    "qwen3_5_text": DELTA,
+    "lfm2": kit.SIZES | {"full_attn_idxs": [1], "block_multiple_of": 32},
+}
+
+
+def remembering(model):
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.sub_(4)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model_type", "more", "tied"), [("qwen3_5", {}, True), ("qwen3_5_moe", EXPERTS, False)]
+)
+def test_the_language_model_of_a_multimodal_checkpoint(tmp_path, model_type, more, tied):
+    text = DELTA | more | {"rope_parameters": dict(MROPE), "tie_word_embeddings": tied}
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=text, vision_config=dict(VISION), tie_word_embeddings=tied
+    )
+    whole = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    remembering(kit.randomized(whole)).save_pretrained(tmp_path, save_original_format=False)
+    tensors = load_file(tmp_path / "model.safetensors") | {"mtp.fc.weight": torch.ones(64, 128)}
+    assert any(name.startswith("model.visual.") for name in tensors)
+    kit.write(tmp_path, whole.config.to_dict(), tensors)
+    kit.assert_gives(tmp_path, kit.forward(whole, kit.ids()))
+    options = checkpoint.Options(model=str(tmp_path), device="cpu", tokens=40)
+    subject, _ = checkpoint.check(options, lambda *_: None)
+    assert subject.status == "passed", subject
+
+
+@pytest.mark.parametrize("model_type", TEXT)
+def test_a_state_dict_goes_in_and_drops_the_saved_states(tmp_path, model_type):
+    reference = remembering(kit.build(model_type, **TEXT[model_type]))
+    reference.save_pretrained(tmp_path)
+    with kit.load(tmp_path, random_weights=True) as model:
+        model.generate([kit.ids()], 2)
+        model.update_weights(reference.state_dict())
+        [found] = kit.decoded(model, (kit.ids(), 35))
+        kit.assert_close(found, kit.forward(reference, kit.ids())[34:-1])
+        for name, stored in load_file(tmp_path / "model.safetensors").items():
+            assert torch.equal(model.get_weight(name), stored), name
+
+
+@pytest.mark.parametrize(
+    ("model_type", "targets"),
+    [
+        ("qwen3_next", ["q_proj", "in_proj_qkvz", "in_proj_ba", "out_proj"]),
+        ("qwen3_5_text", ["in_proj_qkv", "in_proj_z", "in_proj_a"]),
+        ("lfm2", ["in_proj", "out_proj"]),
+    ],
+)
+def test_an_adapter_on_the_fused_projections(tmp_path, model_type, targets):
+    peft = pytest.importorskip("peft")
+    reference = remembering(kit.build(model_type, **TEXT[model_type]))
+    reference.save_pretrained(tmp_path / "model")
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(r=4, lora_alpha=4, target_modules=targets, init_lora_weights=False)
+    adapted = peft.get_peft_model(reference, lora).requires_grad_(False)
+    adapted.save_pretrained(tmp_path / "adapter")
+    with kit.load(tmp_path / "model", adapter=tmp_path / "adapter") as model:
+        kit.assert_close(model.logits([kit.ids()])[0], kit.forward(adapted, kit.ids()))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"attn_output_gate": False}, "attn_output_gate"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ({"layer_types": ["linear_attention"]}, "layer_types"),
+        ({"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ({"linear_num_key_heads": 4}, "cannot share"),
+        ({"linear_conv_kernel_dim": 99}, "2 to 16 tokens"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(tmp_path, change, words):
+    kit.write(tmp_path, DELTA | {"model_type": "qwen3_5_text"} | change)
+    with pytest.raises(archzoo.ArchzooError, match=words):
+        kit.load(tmp_path, random_weights=True)
