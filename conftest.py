@@ -23,3 +23,12 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA card")
     if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE") == "1":
         pytest.skip("needs huggingface.co, and HF_HUB_OFFLINE is set")
+
+
+@pytest.fixture(scope="session")
+def local_ranks():
+    """This process and three more, for every test that needs ranks."""
+    from archzoo.engine.local_ranks import LocalRanks
+
+    with LocalRanks(4) as ranks:
+        yield ranks
