@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from archzoo.kernels.backend import Backend
-from archzoo.kernels.specs import Act, Add, Norm, Packed
+from archzoo.kernels.specs import Act, Add, Norm, Packed, PartialRouting
 from archzoo.kernels.torch_math import dense
 
 TORCH = Backend()
@@ -14,6 +14,8 @@ FORMATS = {
     "int4 with zeros, reordered": ("int4", 160, 32, True, True),
     "int4 by row, odd width": ("int4", 100, 100, True, False),
     "int4, long rows": ("int4", 16512, 128, True, False),
+    "int4 by row": ("int4", 96, 96, False, False),
+    "mxfp4": ("mxfp4", 288, 32, False, False),
     "int8 by row": ("int8", 208, 208, False, False),
     "int8 with zeros": ("int8", 192, 64, True, False),
     "fp8 by row": ("fp8", 208, 208, False, False),
@@ -25,6 +27,9 @@ def packed(rig, leading, kind, width, group, zeros, reordered):
     def integers(low, high, *shape):
         return torch.randint(low, high, (*leading, *shape), generator=rig.generator).to(rig.device)
 
+    if kind == "mxfp4":
+        codes, scales = integers(0, 256, width // 2), integers(120, 124, width // 32)
+        return Packed(codes.to(torch.uint8), scales.to(torch.uint8))
     if kind == "int4":
         codes, size = integers(0, 256, width // 2).to(torch.uint8), 5
     elif kind == "int8":
@@ -47,7 +52,11 @@ def test_the_definition_of_a_packed_matrix():
 
 @pytest.mark.parametrize(
     ("name", "rows"),
-    [*product(FORMATS, [1, 5]), ("int4 with zeros, reordered", 257), ("fp8 by row", 257)],
+    [
+        *product(FORMATS, [1, 5]),
+        ("int4 with zeros, reordered", 257),
+        ("fp8 by row", 257),
+    ],
 )
 def test_products(rig, name, rows):
     weight = packed(rig, (44,), *FORMATS[name])
@@ -69,11 +78,58 @@ def test_embedding(rig, name):
     rig.check(ours, TORCH.embed(ids, table, 2.0, torch.float32))
 
 
-@pytest.mark.parametrize("rows", [1, 9])
-@pytest.mark.parametrize("kind", ["int4", "fp8"])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_every_mxfp4_code_in_every_place_of_a_word(rig, rows):
+    """Each output is one weight, so a wrong small code cannot hide in a sum."""
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    codes = torch.diag(torch.ones(32)) * torch.arange(16)[:, None, None]
+    codes = (codes[..., ::2] + 16 * codes[..., 1::2]).flatten(0, 1).to(rig.device, torch.uint8)
+    weight = Packed(codes, torch.full_like(codes[:, :1], 125))
+    x = torch.arange(1, 33).expand(rows, 32).contiguous()
+    ours = rig.backend.linear(x.to(rig.device, rig.dtype), weight, fp32=True).cpu()
+    torch.testing.assert_close(ours, (values[:, None] * x[:, None] / 4).flatten(1))
+
+
+def expert_arguments(rig, kind, rows, hidden=64, width=32):
+    gate_up = packed(rig, (4, 2 * width), kind, hidden, 32, kind == "int4", False)
+    down = packed(rig, (4, hidden), kind, width, width, False, False)
+    routing = TORCH.route(rig.random(rows, 4, dtype=torch.float32), 3, True)
+    norm, act = Norm(rig.random(hidden, scale=0.3) + 1, None, 0.05), Act(1.3, True, 1.5, 1.0)
+    add = Add(rig.random(rows, hidden, scale=0.1), 0.5)
+    biases = rig.random(4, 2 * width, scale=0.5), rig.random(4, hidden, scale=0.3)
+    return [rig.random(rows, hidden), norm, gate_up, down, act, routing, add, biases]
+
+
+def check_experts(rig, ours, reference=None):
+    rig.check(rig.backend.experts(*ours), TORCH.experts(*rig.widen(tuple(reference or ours))))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "mxfp4"])
 def test_experts(rig, kind, rows):
-    gate_up = packed(rig, (4, 128), kind, 96, 32, kind == "int4", False)
-    down = packed(rig, (4, 96), kind, 64, 64, False, False)
-    routing = TORCH.route(rig.random(rows, 4, dtype=torch.float32), 2, True)
-    arguments = rig.random(rows, 96), None, gate_up, down, Act("silu", True), routing, Add()
-    rig.check(rig.backend.experts(*arguments), TORCH.experts(*rig.widen(arguments)))
+    check_experts(rig, expert_arguments(rig, kind, rows))
+
+
+def test_experts_whose_choices_straddle_chunks(rig):
+    check_experts(rig, expert_arguments(rig, "fp8", 1, 32, 176))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 5, 40, 300])
+@pytest.mark.parametrize("kind", ["int4", "fp8", "mxfp4"])
+def test_wide_experts(make_rig, kind, rows):
+    rig = make_rig("cuda", torch.bfloat16)
+    check_experts(rig, expert_arguments(rig, kind, rows, 2880, 1440))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("packs", [True, False])
+def test_biased_experts_skip_the_choices_of_another_rank(rig, packs, rows):
+    ours = expert_arguments(rig, "mxfp4", rows)
+    if not packs:
+        ours[2:4] = [dense(weight, rig.dtype) for weight in ours[2:4]]
+    ids, weights = ours[5]
+    here = ids >= 2
+    reference = [*ours[:5], ours[5]._replace(weights=weights * here), *ours[6:]]
+    ours[5] = PartialRouting(torch.where(here, ids, -1), weights * here)
+    check_experts(rig, ours, reference)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-Function = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
+Function = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid"]
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ _FUNCTIONS: dict[str, Function] = {
     "quick_gelu": "quick_gelu",
     "relu": "relu",
     "relu2": "relu2",
+    "sigmoid": "sigmoid",
 }
 
 

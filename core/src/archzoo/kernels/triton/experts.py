@@ -8,8 +8,8 @@ from torch import Tensor
 from archzoo.kernels.specs import Act, PartialRouting, Routing, Weight
 from archzoo.kernels.triton.card import Card, blocks, clamp, power_of_two
 from archzoo.kernels.triton.common import act_options, signal, wait, weight_rows
-from archzoo.kernels.triton.gemm import Tiling, finish, multiply
-from archzoo.kernels.triton.packed import longest_chunk, weight_arguments
+from archzoo.kernels.triton.gemm import Tiling, chunk_for, finish, multiply
+from archzoo.kernels.triton.packed import weight_arguments
 
 
 @triton.jit
@@ -180,7 +180,7 @@ def grouped_experts(
             **act_options(own_act),
             TOKENS=tile.tokens,
             ROWS=tile.rows,
-            CHUNK=longest_chunk(weight, clamp(power_of_two(weight.shape[2]), 32, tile.chunk)),
+            CHUNK=chunk_for(weight, clamp(power_of_two(weight.shape[2]), 32, tile.chunk)),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )

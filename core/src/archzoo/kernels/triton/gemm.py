@@ -19,10 +19,9 @@ from archzoo.kernels.triton.common import (
     wait,
     weight_rows,
 )
-from archzoo.kernels.triton.mxfp4 import load_exponents, microscaled
+from archzoo.kernels.triton.nibbles import SUNK, dealt_inputs, dealt_weights, load_groups
 from archzoo.kernels.triton.packed import (
     centered,
-    load_bytes,
     load_codes,
     longest_chunk,
     weight_arguments,
@@ -71,6 +70,12 @@ def tiling(card: Card, tokens: int, rows: int, width: int, item: int, split: boo
     return Tiling(tile_tokens, tile_rows, chunk, splits, 4, stages)
 
 
+def chunk_for(weight: Weight, wanted: int) -> int:
+    """The longest chunk that `multiply` takes. Only one of 4-bit codes may span several groups."""
+    nibbles = isinstance(weight, Packed) and weight.bits == 4
+    return wanted if nibbles else longest_chunk(weight, wanted)
+
+
 @triton.jit
 def multiply(
     tokens: tl.tensor,
@@ -95,21 +100,24 @@ def multiply(
         total = tl.zeros((row.shape[0], tokens.shape[0]), tl.float32)
     else:
         total = tl.zeros((tokens.shape[0], row.shape[0]), tl.float32)
-    MXFP4: tl.constexpr = False if scales is None else scales.dtype.element_ty == tl.uint8
-    if MXFP4:
-        coming = load_exponents(scales, row, start, K, CHUNK)
+    WHOLE: tl.constexpr = K % LENGTH == 0
+    NIBBLES: tl.constexpr = weight.dtype.element_ty == tl.uint8 and K % 32 == 0
+    if NIBBLES:
+        coming = load_groups(scales, zeros, row, start, GROUP, K, CHUNK)
     for step in range(0, LENGTH, CHUNK):
         k = tl.multiple_of(start + step, CHUNK) + tl.arange(0, CHUNK)[None, :]
-        if MXFP4:
-            # Rows of scales are too poorly aligned for the pipeliner, so they are fetched by hand.
-            exponents, coming = coming, load_exponents(scales, row, start + step + CHUNK, K, CHUNK)
-            w = load_bytes(weight, row, start + step, K, CHUNK, K % LENGTH == 0)
-        else:
-            w = load_codes(weight, row, start + step, K, CHUNK, K % LENGTH == 0)
-        wanted = real[:, None] if K % LENGTH == 0 else real[:, None] & (k < K)
+        if not NIBBLES:
+            w = load_codes(weight, row, start + step, K, CHUNK, WHOLE)
+        wanted = real[:, None] if WHOLE else real[:, None] & (k < K)
         x = tl.load(tokens[:, None] + k, mask=wanted, other=0.0)
-        if MXFP4:
-            w = microscaled(w, exponents, x.dtype)
+        if NIBBLES:
+            # Scales are too small for the pipeliner, so they are fetched a step ahead by hand.
+            groups = coming
+            coming = load_groups(scales, zeros, row, start + step + CHUNK, GROUP, K, CHUNK)
+            w = dealt_weights(
+                weight, row, start + step, groups, K, WHOLE, zeros is not None, x.dtype
+            )
+            x = dealt_inputs(x)
         elif scales is not None:
             at = row[:, None] * (K // GROUP) + tl.minimum((start + step) // GROUP, K // GROUP - 1)
             w = centered(w, weight, zeros, at)
@@ -119,7 +127,10 @@ def multiply(
         total = dot(w, tl.trans(x), total) if SWAP else dot(x, tl.trans(w), total)
     if SWAP:
         total = tl.trans(total)
-    if scales is not None and GROUP == K and not MXFP4:
+    if NIBBLES:
+        if scales.dtype.element_ty == tl.uint8 and tokens.dtype.element_ty == tl.bfloat16:
+            total *= 2.0**SUNK
+    elif scales is not None and GROUP == K:
         total *= tl.load(scales + row).to(tl.float32)[None, :]
     return total
 
@@ -213,7 +224,7 @@ def gemm(
     count, (rows, width) = len(x), weight.shape
     outputs = rows // 2 if act is not None and act.gated else rows
     tile = tiling(card, count, rows, width, x.itemsize, split)
-    chunk = longest_chunk(weight, tile.chunk)
+    chunk = chunk_for(weight, tile.chunk)
     length = blocks(width, chunk * tile.splits) * chunk
     splits = blocks(width, length)
     out = x.new_empty(splits, count, outputs, dtype=torch.float32 if splits > 1 else dtype)

@@ -21,21 +21,6 @@ def scale_value(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_bytes(
-    codes: tl.tensor,
-    row: tl.tensor,
-    start: tl.tensor,
-    K: tl.constexpr,
-    CHUNK: tl.constexpr,
-    WHOLE: tl.constexpr,
-) -> tl.tensor:
-    """`CHUNK` columns from `start`, as stored. Unless it is `WHOLE`, zeros follow column `K`."""
-    PER: tl.constexpr = 2 if codes.dtype.element_ty == tl.uint8 else 1
-    k = tl.multiple_of(start // PER, CHUNK // PER) + tl.arange(0, CHUNK // PER)[None, :]
-    return load_upto(codes + row[:, None] * (K // PER) + k, k, K // PER, 1 if WHOLE else K + 1)
-
-
-@triton.jit
 def load_codes(
     codes: tl.tensor,
     row: tl.tensor,
@@ -44,9 +29,14 @@ def load_codes(
     CHUNK: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> tl.tensor:
-    """As `load_bytes`, but 4-bit codes become fp32, one to a column."""
-    w = load_bytes(codes, row, start, K, CHUNK, WHOLE)
-    if w.dtype == tl.uint8:
+    """[rows, CHUNK] from column `start`, as stored but for 4-bit codes, which become fp32.
+
+    Unless the chunk is `WHOLE`, columns from `K` on are zero.
+    """
+    PER: tl.constexpr = 2 if codes.dtype.element_ty == tl.uint8 else 1
+    k = tl.multiple_of(start // PER, CHUNK // PER) + tl.arange(0, CHUNK // PER)[None, :]
+    w = load_upto(codes + row[:, None] * (K // PER) + k, k, K // PER, 1 if WHOLE else K + 1)
+    if PER == 2:
         # Written into the low bits of 2^23, which is much quicker than a conversion.
         bits = tl.interleave(w & 15, w >> 4).to(tl.int32) | 0x4B000000
         w = bits.to(tl.float32, bitcast=True) - 8388608.0
@@ -74,6 +64,15 @@ def e2m1(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def dequantised(
+    w: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, at: tl.tensor
+) -> tl.tensor:
+    """What `load_codes` gave, as values in fp32. `at` is each code's group."""
+    w = e2m1(w) if scales.dtype.element_ty == tl.uint8 else centered(w, codes, zeros, at)
+    return w * scale_value(tl.load(scales + at))
+
+
+@triton.jit
 def _unpack(
     ids: tl.tensor,
     out: tl.tensor,
@@ -92,8 +91,7 @@ def _unpack(
     k = start + tl.arange(0, 2048)[None, :]
     at = row[:, None] * (K // GROUP) + tl.minimum(k // GROUP, K // GROUP - 1)
     w = load_codes(weight, row, start, K, 2048, K % 2048 == 0)
-    w = e2m1(w) if scales.dtype.element_ty == tl.uint8 else centered(w, weight, zeros, at)
-    tl.store(out + line * K + k, w * scale_value(tl.load(scales + at)) * factor, mask=k < K)
+    tl.store(out + line * K + k, dequantised(w, weight, scales, zeros, at) * factor, mask=k < K)
 
 
 def unpack(
@@ -115,7 +113,7 @@ def weight_arguments(weight: Weight) -> tuple[Any, ...]:
 
 
 def longest_chunk(weight: Weight, wanted: int) -> int:
-    """A chunk of columns must lie within one group, except in MXFP4."""
-    if isinstance(weight, Tensor) or weight.scales.shape[-1] == 1 or weight.kind == "mxfp4":
+    """The longest chunk of columns that lies within one group."""
+    if isinstance(weight, Tensor) or weight.scales.shape[-1] == 1:
         return wanted
     return min(wanted, weight.group)
