@@ -67,6 +67,7 @@ def check(rig, sequences, sizes, backend=None, **options):
         pytest.param(([], [(13, 7)]), (1, *EVEN[1:]), {"quantize": "fp8"}, id="a split prefill"),
         pytest.param(([(9, 1)], []), (18, 4, 2, 4, 8), {}, id="two packs of heads"),
         pytest.param(([(9, 1)], []), EVEN, {"quantize": "int4-32"}, id="4 bits"),
+        pytest.param(([(9, 1)], []), EVEN, {"quantize": "mxfp4"}, id="MXFP4"),
     ],
 )
 def test_latent_attention_with_nan_in_all_padding_and_unused_cache(rig, sequences, sizes, options):

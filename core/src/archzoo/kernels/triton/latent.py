@@ -111,19 +111,22 @@ def _attend(
     q_turned = tl.load(queries + owner * WIDTH + RANK + t, mask=real & (t < TURNED), other=0.0)
     top, total = tl.full((LINES,), LOWEST, tl.float32), tl.zeros((LINES,), tl.float32)
     mix = tl.zeros((LINES, R_BLOCK), tl.float32)
+    scale *= key_scale * LOG2_E
+    # Read a turn ahead, or the pipeline would spend one of its stages on it.
+    coming = tl.load(pages + start // PAGE)
     for at in range(start, end, KEYS):
-        if KEYS <= PAGE:
-            slot = tl.load(pages + at // PAGE).to(tl.int64) * PAGE + at % PAGE + n
-        else:
-            page = tl.load(pages + (at + n) // PAGE, mask=at + n < end, other=0)
-            slot = page.to(tl.int64) * PAGE + n % PAGE
-        held, written = keys + slot[:, None] * WIDTH, at + n[:, None] < end
+        page, coming = coming, tl.load(pages + tl.minimum(at + KEYS, end - 1) // PAGE)
+        held = keys + (page.to(tl.int64) * PAGE + at % PAGE) * WIDTH + n[:, None] * WIDTH
+        written = at + n[:, None] < end
         k = widened(tl.load(held + r, mask=written & (r < RANK), other=0.0), q.dtype)
         k_turned = tl.load(held + RANK + t, mask=written & (t < TURNED), other=0.0)
-        scores = dot(q, tl.trans(k), tl.zeros((LINES, KEYS), tl.float32))
-        scores = dot(q_turned, tl.trans(widened(k_turned, q.dtype)), scores)
-        scores *= scale * key_scale * LOG2_E
-        scores = tl.where(at + n[None, :] <= position, scores, float("-inf"))
+        nothing = tl.zeros((LINES, KEYS), tl.float32)
+        scores = dot(q, tl.trans(k), nothing) * scale
+        scores += dot(q_turned, tl.trans(widened(k_turned, q.dtype)), nothing) * scale
+        # Past a branch, Triton does not see one product feed the next, which would make it give
+        # each warp group all of the first to compute.
+        if at + KEYS > first:
+            scores = tl.where(at + n[None, :] <= position, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(weights, 1)
@@ -169,7 +172,7 @@ def attend(
 ) -> Tensor:
     """Every row's vector is stored a launch before any row attends."""
     weight = spec.weight
-    if isinstance(weight, Packed) and (weight.order is not None or weight.kind == "mxfp4"):
+    if isinstance(weight, Packed) and weight.order is not None:
         spec = spec._replace(weight=dense(weight, q.dtype))
     queries = absorb_and_store(card, q, kv, spec, cache, batch)
     layout, shape, (rows, heads, width) = batch.device, batch.shape, queries.shape
@@ -197,7 +200,7 @@ def attend(
         PAGE=batch.page_size,
         LINES=tile.lines,
         PACK=pack,
-        KEYS=tile.keys,
+        KEYS=min(tile.keys, batch.page_size),
         SEQUENCES=MAX_SEQUENCES,
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.latent import Latent, cache_scale
-from archzoo.kernels.specs import LayerCache
+from archzoo.kernels.specs import LayerCache, Packed
 from archzoo.kernels.triton.card import Card, blocks, clamp, power_of_two
 from archzoo.kernels.triton.common import dot, prefetch, signal, wait
 from archzoo.kernels.triton.gemm import multiply
-from archzoo.kernels.triton.packed import centered, load_codes, longest_chunk, weight_arguments
+from archzoo.kernels.triton.packed import dequantised, load_codes, weight_arguments
 from archzoo.kernels.triton.qk import prepared
 from archzoo.kernels.triton.softmax import cached
 
@@ -99,7 +99,7 @@ def _absorb(
     w = load_codes(weight, row, start, RANK, CHUNK, RANK % CHUNK == 0)
     if scales is not None:
         at = row[:, None] * (RANK // GROUP) + start // GROUP
-        w = (centered(w, weight, zeros, at) * tl.load(scales + at).to(tl.float32)).to(dtype)
+        w = dequantised(w, weight, scales, zeros, at).to(dtype)
     wait(HOPPER)
 
     token, k = first + tl.arange(0, TOKENS)[:, None], start + tl.arange(0, CHUNK)[None, :]
@@ -215,8 +215,10 @@ def expand(card: Card, mixed: Tensor, spec: Latent) -> Tensor:
 
 
 def _tiling(card: Card, x: Tensor, spec: Latent) -> tuple[int, int]:
-    """Tokens in a tile, and columns of the weight in a chunk."""
-    chunk = longest_chunk(spec.weight, clamp(power_of_two(spec.rank), 32, 256 // x.itemsize))
+    """Tokens in a tile, and columns of the weight in a chunk, which lies within a group."""
+    chunk = clamp(power_of_two(spec.rank), 32, 256 // x.itemsize)
+    if isinstance(spec.weight, Packed) and spec.weight.group < spec.rank:
+        chunk = min(chunk, spec.weight.group)
     return 64 if x.itemsize == 2 and (len(x) > 16 or card.exact) else 16, chunk
 
 
