@@ -16,6 +16,7 @@ from archzoo.kernels.group import Group
 from archzoo.kernels.specs import Packed
 from archzoo.kernels.torch_math import dense
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.cut import Shuffled
 from archzoo.quant.bits import Window
 from archzoo.registry.weight_map import Entry, Stored, WeightMap
 
@@ -53,6 +54,8 @@ class Binding:
         if any(isinstance(slot.weight, Packed) for slot in self.slots):
             raise ArchzooError(f"{self.name} is quantised in this model, so it cannot be written")
         values = self.upright(tensor)
+        if (place := self.slots[0].place) is not None and isinstance(place.cut, Shuffled):
+            values = values[..., place.cut.order.to(values.device)]
         for piece in self.pieces():
             piece.binding.spread(values[piece.upright], plain_memory)
 
@@ -145,6 +148,8 @@ class Binding:
             if first:
                 whole[window] = binding.export()
         group.all_reduce(whole.view(torch.uint8))  # as bytes, so that every bit survives
+        if (place := self.slots[0].place) is not None and isinstance(place.cut, Shuffled):
+            return whole.index_select(-1 - self.transposed, place.cut.order.argsort())
         return whole
 
     def _view(self, slot: Slot, whole: Tensor) -> Tensor:

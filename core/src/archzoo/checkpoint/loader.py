@@ -49,7 +49,9 @@ def load_weights(
     matches = [
         part
         for match in matches
-        for part in ([match] if _scales_span_ranks(match[0], quantiser) else own_parts(*match))
+        for part in (
+            [match] if _scales_span_ranks(match[0], quantiser) else own_parts(*match, device)
+        )
     ]
     layouts = quantised_layouts(model, quantiser, dtype) | stored_layouts(matches, dtype)
     allocate(model, device, dtype, transposed, layouts)

@@ -2,25 +2,44 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from archzoo.checkpoint.bindings import Binding
 from archzoo.checkpoint.matching import Match
+from archzoo.layers.cut import Shuffled
+from archzoo.layers.linear import RowLinear
 from archzoo.quant.bits import Window
-from archzoo.quant.matrix import Quantised
-from archzoo.quant.parts import part_of, shape_of
+from archzoo.quant.matrix import Affine, Quantised
+from archzoo.quant.parts import part_of, shape_of, sorted_by_group
 from archzoo.quant.stored import Held
 from archzoo.registry.reader import StoredTensor
 
 
-def own_parts(binding: Binding, tensor: Held) -> list[Match]:
+def own_parts(binding: Binding, tensor: Held, device: torch.device) -> list[Match]:
     """A `transform` may look at all of its tensor, so that one is read whole."""
     if binding.group is None:
         return [(binding, tensor)]
     if binding.stored.transform is not None:
         whole = tensor
         tensor = StoredTensor(whole.name, whole.shape, "F32", lambda: binding.changed(whole.read()))
+    tensor = _in_stored_order(binding, tensor, device)
     return [(piece.binding, _part(tensor, piece.window)) for piece in binding.pieces()]
+
+
+def _in_stored_order(binding: Binding, tensor: Held, device: torch.device) -> Held:
+    """Where a group's inputs lie scattered, share out whole groups, so that they stay packed.
+
+    The projection then needs inputs from every rank, which costs an all-gather.
+    """
+    slot, layout = binding.slots[0], tensor.layout if isinstance(tensor, Affine) else None
+    if not isinstance(tensor, Affine) or layout is None or layout.order is None:
+        return tensor
+    if not isinstance(slot.module, RowLinear) or slot.place is None or len(binding.slots) > 1:
+        return tensor
+    slot.module._cut = cut = Shuffled(slot.place.cut, layout.order.to(device))
+    vars(slot.module)["_places"] = {"weight": slot.place._replace(cut=cut)}
+    return sorted_by_group(tensor)
 
 
 def _part(tensor: Held, window: Window) -> Held:

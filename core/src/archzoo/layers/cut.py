@@ -90,6 +90,23 @@ class Cut:
         return torch.cat(runs, axis)
 
 
+class Shuffled(Cut):
+    """The axis is put in `order` before it is cut. It is equal to no other cut."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __init__(self, cut: Cut, order: Tensor) -> None:
+        super().__init__(cut.group, cut.parts)
+        [(held, _, _)] = self.spans
+        self.order, self._own = order, order[held.start : held.stop]
+
+    def take(self, tensor: Tensor, axis: int = -1) -> Tensor:
+        return tensor.index_select(axis, self._own.to(tensor.device))
+
+    def join(self, own: Tensor, axis: int = -1) -> Tensor:
+        return super().join(own, axis).index_select(axis, self.order.argsort())
+
+
 class Place(NamedTuple):
     """Where a parameter is cut."""
 

@@ -37,6 +37,7 @@ class Adapters:
                 vocab = intake.module.embed.vocab
                 if vocab < intake.vocab and intake.engine.busy:
                     raise ArchzooError("the vocabulary cannot shrink while requests are under way")
+                intake.ranks.meet("set_adapter")  # if it failed on any rank, all go back
             except BaseException as error:
                 changes.flip()
                 self._changes.flip()

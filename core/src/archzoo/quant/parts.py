@@ -1,6 +1,7 @@
 """A window of a quantised weight, as a smaller weight of the same kind."""
 
 from dataclasses import replace
+from functools import partial
 from math import gcd
 
 import torch
@@ -22,6 +23,21 @@ def part_of(whole: Quantised, window: Window) -> Quantised:
         return _affine_part(whole, window)
     assert isinstance(whole, Table)
     return replace(whole, shape=shape_of(window), window=window)
+
+
+def sorted_by_group(whole: Affine) -> Affine:
+    """The weight with its columns in its layout's order."""
+    assert whole.layout is not None
+    order = whole.layout.order
+
+    def decode_part(device: torch.device, window: Window) -> Codes:
+        assert order is not None
+        codes, scales, zeros = whole.decode(device)
+        return Codes(codes[window[:-1]][..., order[window[-1]].to(device)], scales, zeros)
+
+    every = tuple(slice(0, size) for size in whole.shape)
+    decode = partial(decode_part, window=every)
+    return replace(whole, decode=decode, decode_part=decode_part, groups=None)
 
 
 def _affine_part(whole: Affine, window: Window) -> Affine:
