@@ -10,6 +10,7 @@ from archzoo.cli.terminal import one_line, show, show_json, show_table, stdout_k
 
 if TYPE_CHECKING:
     from archzoo.model.explanation import Explanation
+    from archzoo.model.rank_costs import RankCosts
 
 
 def explain(
@@ -20,17 +21,19 @@ def explain(
     plugin: options.Plugin = None,
     dtype: options.Dtype = "auto",
     max_length: options.MaxLength = None,
+    tensor_parallel: options.TensorParallel = 1,
+    pipeline_parallel: options.PipelineParallel = 1,
 ) -> None:
     """Show a model's layers, weight map, kernel schedule and memory.
 
-    It needs only config.json, and no GPU.
+    It needs only config.json, and no GPU. For a split, it adds what each rank holds and sends.
     """
     from archzoo.checkpoint.source import Source
     from archzoo.model.explanation import explain
 
     with stdout_kept_clear():
         files = Source(source, revision=revision, subfolder=subfolder)
-        found = explain(files, plugin, dtype, max_length)
+        found = explain(files, plugin, dtype, max_length, tensor_parallel, pipeline_parallel)
     if json:
         show_json(asdict(found))
     else:
@@ -61,17 +64,25 @@ def _show(found: "Explanation") -> None:
     memory = found.memory
     note = ", before the checkpoint's quantisation" * memory.quantised
     show(f"\nMemory in {memory.dtype}{note}")
-    show_table(
-        [
-            (f"weights ({memory.parameters:,} parameters)", decimal(memory.weight_bytes)),
-            ("cache for each token", decimal(memory.cache_bytes_per_token)),
-            (
-                f"cache for {memory.max_length:,} tokens",
-                decimal(memory.cache_bytes_per_token * memory.max_length),
-            ),
-        ],
-        "  ",
-    )
+    sizes = {
+        f"weights ({memory.parameters:,} parameters)": memory.weight_bytes,
+        "cache for each token": memory.cache_bytes_per_token,
+        "recurrent state for each request": memory.state_bytes_per_request,
+        f"cache for {memory.max_length:,} tokens": memory.request_bytes,
+    }
+    show_table([(what, decimal(size)) for what, size in sizes.items() if size], "  ")
+    if found.ranks:
+        show(f"\nEach rank in {memory.dtype}{note}, as calculated for one decoded token")
+        heading = "ranks", "blocks", "weights", "cache/token", "state", "collectives", "sent"
+        show_table([heading, *map(_rank_row, found.ranks)], "  ")
+
+
+def _rank_row(costs: "RankCosts") -> tuple[str, ...]:
+    spans = [f"{n[0]}-{n[-1]}" if len(n) > 1 else str(n[0]) for n in (costs.ranks, costs.blocks)]
+    sizes = costs.weight_bytes, costs.cache_bytes_per_token, costs.state_bytes_per_request
+    sent = costs.sent_bytes_per_token
+    traffic = ("?", "?") if sent is None else (str(costs.collectives_per_token), decimal(sent))
+    return *spans, *map(decimal, sizes), *traffic
 
 
 def _launches(count: int) -> str:

@@ -17,6 +17,8 @@ from archzoo.quant.cache_scales import Scales
 
 CPU_BYTES = 4 << 30
 """The default on a CPU, where memory is committed only as it is written."""
+CPU_PAGE, GPU_PAGE = 16, 64
+"""Tokens in a page."""
 MAX_TABLES = 8
 """Each costs the host a little time in every step."""
 

@@ -46,7 +46,7 @@ class Engine:
             cache.refuse_state(model, "deterministic=True")
         self.device = model._device
         on_gpu = self.device.type == "cuda"
-        page_size = 64 if on_gpu else 16
+        page_size = cache.GPU_PAGE if on_gpu else cache.CPU_PAGE
         plan = cache.CachePlan(model, model._dtype, max_length, beside)
         tokens, states = map(self._agree, plan.sizes(self.device, cache_tokens, max_length))
         tokens, tables = -(-tokens // page_size) * page_size, len(plan.windows)

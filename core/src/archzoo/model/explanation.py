@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import TypeVar
 
@@ -13,12 +14,14 @@ from archzoo.checkpoint.bindings import Binding, bind
 from archzoo.checkpoint.memory import allocate, weight_bytes
 from archzoo.checkpoint.source import Source
 from archzoo.engine import cache
+from archzoo.engine.tables import Tables
 from archzoo.kernels.trace import Launch, Owner, Recorder
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.holding import PerToken
 from archzoo.layers.module import parameter
 from archzoo.layers.stream import Step, Stream
 from archzoo.model.loading import Blueprint, _max_length, parse_dtype
+from archzoo.model.rank_costs import RankCosts, rank_costs
 from archzoo.registry.weight_map import WeightMap
 
 T = TypeVar("T")
@@ -50,6 +53,9 @@ class Memory:
     weight_bytes: int
     cache_bytes_per_token: int
     max_length: int
+    request_bytes: int
+    """The cache that one request of `max_length` holds, given windows, and its recurrent state."""
+    state_bytes_per_request: int
     quantised: bool
     """If so, `weight_bytes` is the size unquantised; the files alone tell the packed size."""
 
@@ -67,14 +73,29 @@ class Explanation:
     schedule_error: str | None
     """Why there is no schedule, if the model cannot run without its weights' values."""
     memory: Memory
+    ranks: list[RankCosts]
+    """One entry for each stage; none unless the model is split."""
 
 
-def explain(source: Source, plugin: str | None, dtype: str, max_length: int | None) -> Explanation:
+def explain(
+    source: Source,
+    plugin: str | None,
+    dtype: str,
+    max_length: int | None,
+    tensor_parallel: int = 1,
+    pipeline_parallel: int = 1,
+) -> Explanation:
     """`dtype` "auto" is the one that the config states, as on a GPU."""
     wanted = parse_dtype(dtype)
     blueprint = Blueprint.read(source, plugin)
     architecture, module = blueprint.architecture, blueprint.module
     wanted = wanted or blueprint.stated_dtype or torch.float32
+    length, ranks = _max_length(blueprint, max_length), []
+    if tensor_parallel * pipeline_parallel > 1:
+        build = partial(architecture._build, blueprint.config)
+        ranks = rank_costs(build, wanted, length, tensor_parallel, pipeline_parallel)
+    plan = cache.CachePlan(module, wanted, length)
+    pages = Tables(0, cache.GPU_PAGE, plan.windows).footprint(length)
     memory = Memory(
         dtype=str(wanted).removeprefix("torch."),
         parameters=sum(weight.numel() for weight in module.parameters()),
@@ -82,7 +103,9 @@ def explain(source: Source, plugin: str | None, dtype: str, max_length: int | No
         cache_bytes_per_token=sum(
             cache.token_bytes(layer, wanted) for layer in cache.layers_of(module, PerToken)
         ),
-        max_length=_max_length(blueprint, max_length),
+        max_length=length,
+        request_bytes=plan.nbytes(pages * cache.GPU_PAGE, 1),
+        state_bytes_per_request=plan.state_bytes,
         quantised=blueprint.format is not None,
     )
     placements = _placements(module, architecture._weight_map(blueprint.config))
@@ -102,6 +125,7 @@ def explain(source: Source, plugin: str | None, dtype: str, max_length: int | No
         launches_per_token=len(launches) or None,
         schedule_error=failure,
         memory=memory,
+        ranks=ranks,
     )
 
 
