@@ -75,6 +75,11 @@ def layer_of(rig, rows, sizes, pairs=0, norm=None, interleaved=False, clip=None,
     return QKPrep(*norms, clip, rotation, interleaved, scales), heads
 
 
+def first_rows(prep, rows):
+    per_row = {k: getattr(prep, k) for k in ("rotation", "query_scale")}
+    return prep._replace(**{k: v[:rows] for k, v in per_row.items() if v is not None})
+
+
 def check_attention(rig, backend, sequences, layer, first_slot=0, uneven=False):
     exact, cached = batch_of(rig.device, *sequences, padded=False)
     padded = backend.captures(exact.shape)
@@ -95,9 +100,7 @@ def check_attention(rig, backend, sequences, layer, first_slot=0, uneven=False):
         moved["slots"] = torch.where(layout.slots < 0, -1, layout.slots + first_slot)
         batch.device = dataclasses.replace(layout, **moved)
 
-    per_row = {k: getattr(prep, k) for k in ("rotation", "query_scale")}
-    real = prep._replace(**{k: v[:rows] for k, v in per_row.items() if v is not None})
-    cache = LayerCache(*expected)
+    real, cache = first_rows(prep, rows), LayerCache(*expected)
     reference = TORCH.attention(qkv[:rows].float(), rig.widen(real), heads, cache, exact)
     for _ in range(2):  # the second run finds the counters as the first left them
         backend.prepare(batch)

@@ -48,6 +48,12 @@ def outputs(model, ids, names=()):
     return model.logits([ids])[0].cpu(), new.token_ids, new.logprobs, weights
 
 
+def outputs_under_graphs(model, ids):
+    found = outputs(model, ids)
+    assert model._engine.runner.graphs.captured
+    return found
+
+
 def in_any_batch(model, ids):
     """A prompt's logits alone, and between two others."""
     return model.logits([ids])[0].cpu(), model.logits([tokens(14, 1), ids, tokens(3, 2)])[1].cpu()

@@ -8,6 +8,7 @@ import tiny_models
 from archzoo import ArchzooError, ArchzooWarning
 from archzoo.checkpoint import memory
 from archzoo.kernels.specs import Packed
+from archzoo.kernels.torch_math import dense
 from archzoo.layers.module import held_bytes
 from archzoo.quant import quantiser
 from tiny_models import assert_logits_match, edit_json
@@ -33,6 +34,14 @@ def int4(w):
     return ((((groups / scale).round() + zero).clamp(0, 15) - zero) * scale).flatten(-2)
 
 
+def mxfp4(w):
+    values, groups = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), w.unflatten(-1, (-1, 32))
+    scale = (groups.abs().amax(-1, True).double() / 6).log2().ceil().exp2().float()
+    even_first = values[[0, 2, 4, 6, 1, 3, 5, 7]]  # they win ties
+    nearest = even_first[((groups / scale).abs()[..., None] - even_first).abs().argmin(-1)]
+    return (nearest * groups.sign() * scale).flatten(-2)
+
+
 @pytest.mark.parametrize(
     ("model_type", "name", "rounded"),
     [
@@ -41,6 +50,7 @@ def int4(w):
         ("llama", "int8wo", int8),
         ("llama", "int4wo-32", int4),
         ("mixtral", "int4-32", int4),
+        ("mixtral", "mxfp4", mxfp4),
         ("gpt_neox", "int8", int8),
         ("gpt2", "int4-32", lambda w: int4(w.T).T),
     ],
@@ -66,8 +76,22 @@ def test_random_weights_are_packed_too(folder):
     assert sizes["fp8"] < 0.55 * sizes[None] and sizes["int4wo-32"] < 0.31 * sizes[None]
 
 
+def test_random_weights_take_the_blocks_of_fp8_that_the_config_states(folder):
+    stated = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    edit_json(folder / "config.json", **SIZES, quantization_config=stated)
+    with archzoo.load(folder, "cpu", random_weights=True) as model:
+        weight = model._engine.runner.model.blocks[0].mlp.down.weight
+        assert (weight.kind, weight.group, weight.zeros) == ("fp8", 32, None)
+        assert dense(weight, torch.float32).std() == pytest.approx(0.02, rel=0.1)
+
+
+def test_packing_only_experts_needs_some(checkpoint):
+    with pytest.raises(ArchzooError, match="experts"):
+        archzoo.load(checkpoint, "cpu", quantize="mxfp4-experts")
+
+
 def test_rows_of_zeros_stay_zero():
-    for name in "fp8", "int8", "int4-32":
+    for name in "fp8", "int8", "int4-32", "mxfp4":
         packed = quantiser.parse_quantize(name).pack(torch.zeros(2, 32), "cpu", torch.float16)
         assert packed.scales.min() > 0 and not packed.codes.float().any()
 

@@ -14,12 +14,6 @@ from archzoo.model.splitting import stages
 
 
 @pytest.fixture(scope="module")
-def local_ranks():
-    with LocalRanks(4) as ranks:
-        yield ranks
-
-
-@pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """Four blocks and a tied head, and an adapter for the first block and the last."""
     folder, adapter = tmp_path_factory.mktemp("deep"), tmp_path_factory.mktemp("adapter")

@@ -10,6 +10,8 @@ import torch
 import archzoo
 import tiny_models
 from archzoo import ArchzooError, ArchzooWarning, Sampling
+from archzoo_conformance.internals import poison_cache
+from engine_watch import assert_all_free
 
 pytestmark = pytest.mark.gpu
 CONFIG = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -63,15 +65,28 @@ def test_graphs_give_the_reference_tokens_with_nan_in_the_unused_cache(
 ):
     with load(saved, **options) as model:
         engine = model._engine
-        for cache in engine.runner.caches.values():
-            cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+        poison_cache(model)
         for seed in range(2):  # the second round replays the first one's graphs
             prompts, samplings = requests(count, longest, seed)
             completions = model.generate(prompts, sampling=samplings)
             assert [len(c.token_ids) for c in completions] == [s.max_new_tokens for s in samplings]
             assert_greedy(saved[1], completions)
         assert engine.runner.graphs.captured
-        assert engine.scheduler.pool.available == engine.scheduler.pool.count
+        assert_all_free(engine.scheduler)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2", "deepseek_v3", "gpt_oss"])
+def test_states_latents_and_windows_in_a_crowd_under_graphs(tmp_path, name):
+    example = archzoo.architectures()[name].examples[0]
+    config = {**example, "vocab_size": 320, "max_position_embeddings": 2048, "model_type": name}
+    saved = tmp_path, tiny_models.save(tmp_path, **config)
+    with load(saved, cache_tokens=2048, max_batch_tokens=100) as model:
+        poison_cache(model)
+        prompts, samplings = requests(40, 150)
+        for _ in range(2):  # the second round finds prefixes
+            assert_greedy(saved[1], model.generate(prompts, sampling=samplings))
+        assert model._engine.runner.graphs.captured
+        assert_all_free(model._engine.scheduler)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from archzoo_conformance.references import KnownFault
 
 UNCACHED = "archzoo_uncached"
 """A key that a mended config sets to have the reference decode without its cache."""
+ATTRIBUTES = "archzoo_attributes"
+"""Another, for constants in the reference's code: {class name: {attribute: value}}."""
 
 
 def _dbrx_base(config: Mapping[str, Any]) -> Any:
@@ -49,6 +51,13 @@ def _phi3_longrope(config: Mapping[str, Any]) -> dict[str, Any]:
     return {**config, name: config[name] | {"rope_type": "longrope"}}
 
 
+def _gpt_oss_gate(config: Mapping[str, Any]) -> dict[str, float]:
+    """What the config states, where it is not what the code has."""
+    fixed = {"alpha": 1.702, "limit": 7.0}
+    stated = {name: config.get(f"swiglu_{name}", value) for name, value in fixed.items()}
+    return {name: value for name, value in stated.items() if value != fixed[name]}
+
+
 TRANSFORMERS = [
     KnownFault(
         "gemma",
@@ -70,6 +79,13 @@ TRANSFORMERS = [
         versions=">=5,<5.27.1",
         when=lambda c: _phi3_scaling(c) in ("longrope", "yarn"),
         mend=lambda c: {**c, UNCACHED: True},
+    ),
+    KnownFault(
+        "gpt_oss",
+        "it ignores swiglu_limit and swiglu_alpha",
+        versions=">=5,<5.27.1",
+        when=_gpt_oss_gate,
+        mend=lambda c: {**c, ATTRIBUTES: {"GptOssExperts": _gpt_oss_gate(c)}},
     ),
     KnownFault(
         "dbrx",

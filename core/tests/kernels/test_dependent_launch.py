@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,17 +14,23 @@ if os.environ.get("TRITON_INTERPRET") == "1":
 import triton.language as tl  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
+import recurrent_cases  # noqa: E402
+from archzoo.kernels.latent import Latent  # noqa: E402
+from archzoo.kernels.recurrent import Convolution, DeltaRule  # noqa: E402
+from archzoo.kernels.routing import Groups  # noqa: E402
 from archzoo.kernels.specs import Act, Add, Draw, Heads, LayerCache, Norm, Packed, QKPrep  # noqa: E402
 from archzoo.kernels.triton.backend import TritonBackend  # noqa: E402
 from archzoo.kernels.triton.card import Card  # noqa: E402
 from attention_cases import batch_of  # noqa: E402
 
 WEIGHTS = {"weight", "bias", "gain", "shift", "branch_gain", "branch_shift", "q_gain", "k_gain"}
-WEIGHTS |= {"scales", "zeros"}
+WEIGHTS |= {"scales", "zeros", "a_log", "dt_bias"}
 COPIED_IN = {"tokens", "positions", "slots", "decoding", "row_starts", "lengths", "page_starts"}
-COPIED_IN |= {"pages", "temperatures", "seeds_low", "seeds_high"}
+COPIED_IN |= {"pages", "temperatures", "seeds_low", "seeds_high", "states_in", "states_out"}
+COPIED_IN |= {"links"}
 ROUTED = {"expert_ids", "expert_weights"}
 ALSO = {"_decode": {"keys", "values"}, "_gemv": ROUTED, "_packed_gemv": ROUTED}
+ALSO |= {"_delta_decode": {"state"}}
 
 
 class Compiler(Card):
@@ -73,6 +80,9 @@ def launch_everything(backend):
         backend.linear(empty(rows, 1024), packed)
         routing = backend.route(empty(rows, 8, dtype=torch.float32), 2, True)
         backend.experts(x, norm, empty(8, 1024, 4096), empty(8, 4096, 512), act, routing, Add(x))
+        mxfp4 = Packed(empty(8, 128, 64, dtype=torch.uint8), empty(8, 128, 4, dtype=torch.uint8))
+        down, x = Packed(mxfp4.codes[..., :32], mxfp4.scales[..., :2]), empty(rows, 128)
+        backend.experts(x, None, mxfp4, down, act, routing, None, (empty(8, 128),) * 2)
     batch, _ = batch_of(torch.device("cpu"), [(5, 1)], [(0, 9)], padded=True)
     ids = backend.feed(batch.device.positions, batch.device.slots)
     backend.embed(ids, empty(10, 4096), 1.0)
@@ -80,9 +90,20 @@ def launch_everything(backend):
     qk_norm = Norm(empty(128), None, 1e-5)
     prep, cache = QKPrep(qk_norm, qk_norm, None, rotation), LayerCache(*empty(2, 8, 64, 128))
     backend.attention(empty(16, 48 * 128), prep, Heads(32, 8, 128, 0.1), cache, batch)
+    chained = replace(batch, shape=batch.shape._replace(chained=True))
+    backend.attention(empty(16, 48 * 128), prep, Heads(32, 8, 128, 0.1), cache, chained)
+    latent = Latent(16, 128, 128, 0.1, Norm(empty(512), None, 1e-5), rotation[:, :64], True, None)
+    latent, cache = latent._replace(weight=empty(4096, 512)), LayerCache(empty(1, 64, 576), None)
+    backend.latent_attention(empty(16, 16 * 192), empty(16, 576), latent, cache, batch)
+    backend.route_groups(rotation, Groups(rotation[0], 8, 8, 4, True, 2.5))
     real = empty(16, dtype=torch.float32)
     draw = Draw(real, ids, real, real, ids, ids, ids)
     backend.sample(empty(16, 50000, dtype=torch.float32), draw, True, ids)
+    batch = recurrent_cases.batch_of("cpu", [(1, 0, 0)], [(15, -1, 1)])
+    qkv = backend.convolve(empty(16, 128), Convolution(empty(128, 1, 4)), empty(2, 3, 128), batch)
+    rule = DeltaRule(1, real[:2], real[:2], Norm(empty(32), None, 1e-6))
+    state = empty(2, 2, 32, 32, dtype=torch.float32)
+    backend.delta_rule(qkv, empty(16, 64), empty(16, 4), rule, state, batch)
     return backend.card.compiled
 
 

@@ -4,12 +4,23 @@ import pytest
 import torch
 
 from archzoo import Sampling
+from archzoo.engine.graphs import pad
 from archzoo.engine.inputs import InputBuffers
 from archzoo.engine.request import Request
 from archzoo.engine.runner import shape_of
 from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.specs import LayerCache
-from attention_cases import BATCHES, LAYERS, PAGE, PAGES, TORCH, batch_of, check_attention, layer_of
+from attention_cases import (
+    BATCHES,
+    LAYERS,
+    PAGE,
+    PAGES,
+    TORCH,
+    batch_of,
+    check_attention,
+    first_rows,
+    layer_of,
+)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -45,19 +56,39 @@ def test_an_fp8_cache(rig, sequences):
     assert torch.equal(ours.view(torch.uint8), expected.view(torch.uint8))
 
 
-@pytest.mark.parametrize("layer", ["grouped", "sinks"])
-def test_chained_rows_see_each_other_as_a_prefill_does(rig, layer):
-    """Four tokens of one request, across a page's edge, each given as a decoding sequence."""
-    whole, cached = batch_of(rig.device, [], [(126, 4)], padded=False)
-    request = Request(array("i", [0] * 130), Sampling(), limit=131)
-    request.tables = [array("i", whole.host.pages[:3])]
-    plan = Plan([Chunk(request, at, at + 1, True) for at in range(126, 130)], [])
-    chained = InputBuffers(rig.device, 4, PAGES, PAGE).send(plan, shape_of(plan)).batch
-    prep, heads = layer_of(rig, 4, **LAYERS[layer])
-    qkv = rig.random(4, (heads.queries + 2 * heads.keys) * heads.size)
+CHAINS = {"one, over a page's edge": [(254, 4)], "ragged": [(190, 6), (70, 1), (0, 3), (62, 17)]}
+
+
+@pytest.mark.parametrize(
+    ("chains", "layer"),
+    [
+        ("one, over a page's edge", "grouped"),
+        ("one, over a page's edge", "sinks"),
+        ("one, over a page's edge", "twenty to one"),
+        ("one, over a page's edge", "slopes"),
+        ("ragged", "seven to one, odd size"),
+        ("ragged", "window and cap"),
+        ("ragged", "block mask"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on padding rows
+def test_chained_rows_see_each_other_as_a_prefill_does(rig, chains, layer):
+    """Each of a request's new tokens is given as a decoding sequence, and padding follows."""
+    whole, cached = batch_of(rig.device, [], CHAINS[chains], padded=False)
+    plan, rows = Plan([], []), whole.shape.rows
+    for (old, new), first_page in zip(CHAINS[chains], whole.host.page_starts, strict=False):
+        request = Request(array("i", [0] * (old + new)), Sampling(), limit=10**6)
+        request.tables = [array("i", whole.host.pages[first_page:][:PAGES])]
+        plan.decodes.extend(Chunk(request, at, at + 1, True) for at in range(old, old + new))
+    chained = InputBuffers(rig.device, 32, PAGES, PAGE).send(plan, pad(shape_of(plan))).batch
+    prep, heads = layer_of(rig, chained.shape.rows, **LAYERS[layer])
+    qkv = rig.random(chained.shape.rows, (heads.queries + 2 * heads.keys) * heads.size)
+    qkv[rows:] = torch.nan
     shape = 2, heads.keys, PAGES * PAGE, heads.size
     memory = torch.full(shape, torch.nan, device=rig.device, dtype=rig.dtype)
     memory[:, :, cached] = rig.random(2, heads.keys, len(cached), heads.size)
     expected = LayerCache(*memory.to(torch.float32, copy=True))
-    reference = TORCH.attention(qkv.float(), rig.widen(prep), heads, expected, whole)
-    rig.check(rig.backend.attention(qkv, prep, heads, LayerCache(*memory), chained), reference)
+    real = rig.widen(first_rows(prep, rows))
+    reference = TORCH.attention(qkv[:rows].float(), real, heads, expected, whole)
+    ours = rig.backend.attention(qkv, prep, heads, LayerCache(*memory), chained)
+    rig.check(ours[:rows], reference)

@@ -64,6 +64,7 @@ def check(rig, sequences, sizes, backend=None, **options):
         pytest.param(([(150, 1)], []), ODD, {"interleaved": True}, id="one split decode"),
         pytest.param(([(64, 1), (63, 1), (0, 1)], []), EVEN, {}, id="decodes at page edges"),
         pytest.param(MIXED, ODD, {"adapter": 32}, id="mixed, with an adapter"),
+        pytest.param(([], [(3, 20)]), (1, *EVEN[1:]), {"adapter": 16}, id="a tile of 64, adapted"),
         pytest.param(([], [(13, 7)]), (1, *EVEN[1:]), {"quantize": "fp8"}, id="a split prefill"),
         pytest.param(([(9, 1)], []), (18, 4, 2, 4, 8), {}, id="two packs of heads"),
         pytest.param(([(9, 1)], []), EVEN, {"quantize": "int4-32"}, id="4 bits"),
@@ -79,6 +80,7 @@ def test_latent_attention_with_nan_in_all_padding_and_unused_cache(rig, sequence
     [
         (([(2000, 1)], []), {}),
         (([(300, 1), (5, 1), (128, 1)], []), {"quantize": "int4"}),
+        (([(70, 1)], [(0, 130), (200, 70)]), {}),
         (([(70, 1)], [(0, 130), (200, 70)]), {"adapter": 16}),
     ],
 )

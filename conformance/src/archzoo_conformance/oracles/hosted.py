@@ -12,7 +12,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from archzoo_conformance.drives import Tokens, forcing
 from archzoo_conformance.errors import Skip
-from archzoo_conformance.known_faults import UNCACHED
+from archzoo_conformance.known_faults import ATTRIBUTES, UNCACHED
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.base import Oracle, Recorder
 from archzoo_conformance.results import Part
@@ -43,6 +43,9 @@ class HostedOracle(Oracle):
         self.model, self.name, self.notes = model.eval(), name, notes
         self._prepare, self._by_block = prepare, by_block
         self._stored = {parameter: parameter.data for parameter in model.parameters()}
+        constants = getattr(model.config, ATTRIBUTES, {})
+        for module in model.modules():
+            vars(module).update(constants.get(type(module).__name__, {}))
 
     def _compute(self, tokens: Tokens, dtype: torch.dtype) -> Tensor:
         """Eager scores may overflow float16 where SDPA's, if it does the same maths, do not."""

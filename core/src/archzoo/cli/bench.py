@@ -8,20 +8,22 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-import archzoo
 from archzoo.bench import workloads
 from archzoo.cli import options
+from archzoo.cli.loading import Loading, loads_model
 from archzoo.cli.terminal import report, show, show_json, show_table, stdout_kept_clear
 from archzoo.errors import ArchzooError
 
 if TYPE_CHECKING:
     from archzoo.bench.run import Report
+    from archzoo.engine.ranks import Ranks
 
 _WORKLOADS = "first-token, decode-N, decode-long, prefill, offline or mixed. Can be repeated."
 
 
+@loads_model
 def bench(
-    source: options.Source,
+    loading: Loading,
     random_weights: Annotated[
         bool, Option("--random-weights", help="Read only config.json, and draw the weights.")
     ] = False,
@@ -33,18 +35,6 @@ def bench(
         Path | None, Option(metavar="FILE", help="Draw the results, as .png, .svg or .pdf.")
     ] = None,
     json: options.Json = False,
-    revision: options.Revision = None,
-    subfolder: options.Subfolder = None,
-    plugin: options.Plugin = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    backend: options.Backend = "auto",
-    quantize: options.Quantize = None,
-    kv_cache_dtype: options.KvCacheDtype = "auto",
-    deterministic: options.Deterministic = False,
-    max_length: options.MaxLength = None,
-    cache_tokens: options.CacheTokens = None,
-    max_batch_tokens: options.MaxBatchTokens = None,
 ) -> None:
     """Measure speed through the public generate."""
     loads = [workloads.workload(name) for name in workload or ()]
@@ -52,31 +42,32 @@ def bench(
         raise ArchzooError(f"--against takes transformers, not {against!r}")
     if plot is not None:
         _check_plot(plot)
+    from archzoo.cli.ranks import on_ranks  # it imports torch
+
+    on_ranks(loading, _bench, random_weights, loads, against is not None, plot, json)
+
+
+def _bench(
+    ranks: "Ranks",
+    loading: Loading,
+    random_weights: bool,
+    loads: list[workloads.Workload],
+    against: bool,
+    plot: Path | None,
+    json: bool,
+) -> None:
+    """The first rank's figures count, and it alone times transformers."""
+    source = loading.source
     with stdout_kept_clear():
         from archzoo.bench.baseline import transformers_generate
         from archzoo.bench.run import benchmark
         from archzoo.checkpoint.source import Source
 
-        model = archzoo.load(
-            source,
-            device,
-            dtype,
-            revision=revision,
-            subfolder=subfolder,
-            plugin=plugin,
-            backend=backend,
-            quantize=quantize,
-            kv_cache_dtype=kv_cache_dtype,
-            deterministic=deterministic,
-            max_length=max_length,
-            cache_tokens=cache_tokens,
-            max_batch_tokens=max_batch_tokens,
-            random_weights=random_weights,
-        )
+        model = loading.load(random_weights=random_weights)
         defaults = workloads.GPU_DEFAULTS if model.device.type == "cuda" else workloads.CPU_DEFAULTS
         baseline = None
-        if against is not None:
-            folder = Source(source, revision=revision, subfolder=subfolder).folder
+        if against and not ranks.rank:
+            folder = Source(source, revision=loading.revision, subfolder=loading.subfolder).folder
             baseline = partial(
                 transformers_generate, folder, model.device, model.dtype, random_weights
             )
@@ -86,7 +77,7 @@ def bench(
         show_json(asdict(measured))
     else:
         _show(measured)
-    if plot is not None:
+    if plot is not None and not ranks.rank:
         from archzoo.bench.plot import plot as draw
 
         draw(measured, plot)

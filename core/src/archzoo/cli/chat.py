@@ -2,19 +2,24 @@
 
 import sys
 from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from importlib import import_module
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 import archzoo
 from archzoo.cli import options
-from archzoo.cli.terminal import report, show, stdout_kept_clear
+from archzoo.cli.loading import Loading, loads_model
+from archzoo.cli.terminal import report, show
+
+if TYPE_CHECKING:
+    from archzoo.engine.ranks import Ranks
 
 
+@loads_model
 def chat(
-    source: options.Source,
+    loading: Loading,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
     max_new_tokens: options.MaxNewTokens = 1024,
     temperature: options.Temperature = None,
@@ -23,20 +28,6 @@ def chat(
     min_p: options.MinP = None,
     repetition_penalty: options.RepetitionPenalty = None,
     seed: options.Seed = None,
-    revision: options.Revision = None,
-    subfolder: options.Subfolder = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    plugin: options.Plugin = None,
-    adapter: options.Adapter = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    backend: options.Backend = "auto",
-    quantize: options.Quantize = None,
-    kv_cache_dtype: options.KvCacheDtype = "auto",
-    deterministic: options.Deterministic = False,
-    max_length: options.MaxLength = None,
-    cache_tokens: options.CacheTokens = None,
-    max_batch_tokens: options.MaxBatchTokens = None,
 ) -> None:
     """Talk with a model, one line a message.
 
@@ -52,25 +43,13 @@ def chat(
         repetition_penalty=repetition_penalty,
         seed=seed,
     )
-    with stdout_kept_clear():
-        model = archzoo.load(
-            source,
-            device,
-            dtype,
-            revision=revision,
-            subfolder=subfolder,
-            trust_remote_code=trust_remote_code,
-            plugin=plugin,
-            adapter=adapter,
-            backend=backend,
-            quantize=quantize,
-            kv_cache_dtype=kv_cache_dtype,
-            deterministic=deterministic,
-            max_length=max_length,
-            cache_tokens=cache_tokens,
-            max_batch_tokens=max_batch_tokens,
-        )
-    with model:
+    from archzoo.cli.ranks import on_ranks  # it imports torch
+
+    on_ranks(loading, _chat, system, asked)
+
+
+def _chat(_: "Ranks", loading: Loading, system: str | None, asked: "archzoo.Sampling") -> None:
+    with loading.load() as model:
         chosen = model.sampling_defaults | asked.model_dump(exclude_unset=True)
         opening = [] if system is None else [{"role": "system", "content": system}]
         _converse(model, opening, archzoo.Sampling(**chosen))
@@ -81,22 +60,25 @@ def _converse(
 ) -> None:
     """At a terminal, an error or Ctrl-C ends only one turn. From a pipe, it ends the command."""
     model._text.require_template()
-    interactive = sys.stdin.isatty()
+    ranks = model._ranks
+    interactive = ranks.share("the kind of input", not ranks.rank and sys.stdin.isatty())
     if interactive:
         with suppress(ImportError):
             import_module("readline")  # gives input() editing and history
         report("/clear forgets the conversation; /exit or Ctrl-D leaves")
     history = opening
-    while (line := _next_line(interactive)) != "/exit":
+    while (line := ranks.share("a line", "" if ranks.rank else _next_line(interactive))) != "/exit":
         if line == "/clear":
             history = opening
         elif line:
             messages = [*history, {"role": "user", "content": line}]
             try:
-                answer = _show_answer(model.stream(messages, sampling=sampling), interactive)
+                pieces = model.stream(messages, sampling=sampling)
+                answer = _show_answer(pieces, ranks, interactive)
             except archzoo.ArchzooError as error:
                 if not interactive:
                     raise
+                ranks.check()  # no later turn could work
                 report(error)
             else:
                 history = [*messages, {"role": "assistant", "content": answer}]
@@ -113,11 +95,15 @@ def _next_line(interactive: bool) -> str:
         return "/exit"
 
 
-def _show_answer(pieces: Generator[str, None, None], interactive: bool) -> str:
-    answer = ""
-    with closing(pieces), suppress(*[KeyboardInterrupt] * interactive):
+def _show_answer(pieces: Generator[str, None, None], ranks: "Ranks", interactive: bool) -> str:
+    from archzoo.cli.ranks import interruptions
+
+    answer, never = "", nullcontext(lambda: False)
+    with closing(pieces), interruptions(ranks) if interactive else never as interrupted:
         for piece in pieces:
             answer += piece
             show(piece, end="")
+            if interrupted():
+                break
     show("")
     return answer

@@ -2,24 +2,28 @@
 
 import hashlib
 import sys
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict
 from json import dumps
 from os.path import exists, realpath
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import archzoo
 from archzoo.cli import options
+from archzoo.cli.loading import Loading, loads_model
 from archzoo.cli.prompt_files import Entry, read_prompts
 from archzoo.cli.terminal import report, show, show_json, stdout_kept_clear
 
+if TYPE_CHECKING:
+    from archzoo.engine.ranks import Ranks
 
+
+@loads_model
 def generate(
-    source: options.Source,
+    loading: Loading,
     prompt: Annotated[
         str | None, Argument(metavar="[PROMPT]", help="The text, or - to read stdin.")
     ] = None,
@@ -47,20 +51,6 @@ def generate(
     ] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False,
     json: options.Json = False,
-    revision: options.Revision = None,
-    subfolder: options.Subfolder = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    plugin: options.Plugin = None,
-    adapter: options.Adapter = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    backend: options.Backend = "auto",
-    quantize: options.Quantize = None,
-    kv_cache_dtype: options.KvCacheDtype = "auto",
-    deterministic: options.Deterministic = False,
-    max_length: options.MaxLength = None,
-    cache_tokens: options.CacheTokens = None,
-    max_batch_tokens: options.MaxBatchTokens = None,
 ) -> None:
     """Continue a prompt, streaming the new text, or a whole file of prompts.
 
@@ -81,74 +71,67 @@ def generate(
         raise archzoo.ArchzooError("give either a PROMPT or --prompts FILE")
     if prompts is None and (output or prompt_key):
         raise archzoo.ArchzooError("--output and --prompt-key need --prompts FILE")
-
-    def load() -> "archzoo.Model":
-        return archzoo.load(
-            source,
-            device,
-            dtype,
-            revision=revision,
-            subfolder=subfolder,
-            trust_remote_code=trust_remote_code,
-            plugin=plugin,
-            adapter=adapter,
-            backend=backend,
-            quantize=quantize,
-            kv_cache_dtype=kv_cache_dtype,
-            deterministic=deterministic,
-            max_length=max_length,
-            cache_tokens=cache_tokens,
-            max_batch_tokens=max_batch_tokens,
-        )
+    from archzoo.cli.ranks import on_ranks  # it imports torch
 
     if prompt is not None:
-        _one(load, _read_stdin() if prompt == "-" else prompt, sampling, chat, json)
-    elif prompts is not None:
-        sources = [realpath(s) if s and exists(s) else s for s in (source, adapter)]
-        model = sources, revision, subfolder, dtype, quantize, kv_cache_dtype, max_length
-        stated = model, chat, sampling.model_dump(exclude_defaults=True)
-        settings = hashlib.sha256(dumps(stated).encode()).hexdigest()[:12]
-        _many(load, read_prompts(prompts, prompt_key), sampling, chat, json, output, settings)
+        on_ranks(loading, _one, prompt, sampling, chat, json)
+    else:
+        on_ranks(loading, _many, prompts, prompt_key, sampling, chat, json, output)
 
 
 def _many(
-    load: Callable[[], "archzoo.Model"],
-    entries: list[Entry],
+    ranks: "Ranks",
+    loading: Loading,
+    prompts: Path,
+    key: str | None,
     sampling: "archzoo.Sampling",
     chat: bool,
     json: bool,
     output: Path | None,
-    settings: str,
 ) -> None:
-    from archzoo.cli import batch  # it imports torch
+    from archzoo.cli import batch
 
     def to_stdout(record: batch.Record) -> None:
         if not json:
             print(dumps(record), file=stdout, flush=True)
 
+    read = ranks.share("the prompts", [] if ranks.rank else read_prompts(prompts, key))
+    entries, settings = [Entry(*entry) for entry in read], _settings(loading, sampling, chat)
     stdout, nothing = sys.stdout, dict[int, batch.Record]()
-    results = batch.results_file(output, entries, settings) if output else None
+    results = batch.results_file(output, entries, settings) if output and not ranks.rank else None
     with results or nullcontext((nothing, to_stdout)) as (done, add), stdout_kept_clear():
+        for index in ranks.share("the results so far", list(done)):
+            done.setdefault(index, {})
         if done:
             report(f"{output} has {len(done)} of the {len(entries)} results already")
         if len(done) < len(entries):
-            with load() as model:
+            with loading.load() as model:
                 batch.run(model, entries, sampling, chat, settings, done, add)
     if json:
         show_json([done[index] for index in range(len(entries))])
 
 
+def _settings(loading: Loading, sampling: "archzoo.Sampling", chat: bool) -> str:
+    """A digest of what the results depend on, so that a rerun cannot mix two kinds."""
+    sources = [realpath(s) if s and exists(s) else s for s in (loading.source, loading.adapter)]
+    names = "revision", "subfolder", "dtype", "quantize", "kv_cache_dtype", "max_length"
+    model = sources, *(getattr(loading, name) for name in names)
+    stated = model, chat, sampling.model_dump(exclude_defaults=True)
+    return hashlib.sha256(dumps(stated).encode()).hexdigest()[:12]
+
+
 def _one(
-    load: Callable[[], "archzoo.Model"],
+    ranks: "Ranks",
+    loading: Loading,
     prompt: str,
     sampling: "archzoo.Sampling",
     chat: bool,
     json: bool,
 ) -> None:
+    if prompt == "-":
+        prompt = ranks.share("the prompt", "" if ranks.rank else _read_stdin())
     messages = [{"role": "user", "content": prompt}]
-    with stdout_kept_clear():
-        model = load()
-    with model:
+    with loading.load() as model:
         if not json:
             for piece in model.stream(messages if chat else prompt, sampling=sampling):
                 show(piece, end="")

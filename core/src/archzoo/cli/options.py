@@ -19,11 +19,13 @@ TrustRemoteCode = Annotated[
 ]
 Plugin = Annotated[str | None, _option("NAME", "The plugin to use where several claim the model.")]
 Adapter = Annotated[str | None, _option("SOURCE", "A LoRA adapter: a folder or a hub id.")]
+Draft = Annotated[str | None, _option("MODEL", "A draft or a smaller model, to speculate with.")]
+DraftTokens = Annotated[int, Option(metavar="N", help="The draft's proposals in each round.")]
 
 Device = Annotated[str, _option("NAME", "auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str, _option("NAME", "auto, float32, bfloat16 or float16.")]
 Backend = Annotated[str, _option("NAME", "auto, triton, flashinfer or torch.")]
-Quantize = Annotated[str | None, _option("NAME", "fp8, int8 or int4, applied as the model loads.")]
+Quantize = Annotated[str | None, _option("NAME", "fp8, int8, int4 or mxfp4, applied on loading.")]
 KvCacheDtype = Annotated[str, _option("NAME", "auto or fp8.")]
 Deterministic = Annotated[
     bool, Option("--deterministic", help="The same bits whatever else is in the batch.")
@@ -31,6 +33,8 @@ Deterministic = Annotated[
 MaxLength = Annotated[int | None, _option("N", "The longest sequence, in tokens.")]
 CacheTokens = Annotated[int | None, _option("N", "The size of the key-value cache, in tokens.")]
 MaxBatchTokens = Annotated[int | None, _option("N", "The most tokens in one step.")]
+TensorParallel = Annotated[int, _option("N", "Split each layer among N ranks.")]
+PipelineParallel = Annotated[int, _option("N", "Split the blocks into N stages.")]
 
 MaxNewTokens = Annotated[int, Option(metavar="N", help="The most tokens to generate.")]
 Temperature = Annotated[float | None, _option("T", "0 is greedy.")]

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -42,6 +43,7 @@ class _Views(Generic[Array]):
             prompt_lengths=cut(rows),
             slots=cut(rows),
             decoding=cut(1),
+            links=cut(sequences),
             row_starts=cut(sequences + 1),
             lengths=cut(sequences),
             page_starts=cut(sequences + 1),
@@ -70,7 +72,7 @@ class InputBuffers:
         self, device: torch.device, rows: int, pages: int, page_size: int, tables: int = 1
     ) -> None:
         """`rows` is the most in a step, and `pages` the most in one table of a sequence."""
-        size = (3 + tables) * (rows + _ALIGN) + (12 + tables) * (MAX_SEQUENCES + _ALIGN)
+        size = (3 + tables) * (rows + _ALIGN) + (13 + tables) * (MAX_SEQUENCES + _ALIGN)
         size += tables * MAX_SEQUENCES * pages
         self.rows, self.tables = rows, tables
         self.another = partial(InputBuffers, device, rows, pages, page_size, tables)
@@ -101,6 +103,8 @@ class InputBuffers:
         self._on_hosts.reverse()
         host, device = self._on_hosts[0], self._on_device
         used = host.fixed + _write(plan, host, self._page_size)
+        if shape.chained:
+            _fill(host.layout.links, _links(plan), 0)
         _fill(host.tokens, _tokens(plan) if tokens is None else tokens, 0)
         self._device[:used].copy_(self._hosts[0][:used], non_blocking=True)
         others = list(zip(device.others, host.others, strict=True))
@@ -145,6 +149,11 @@ def _write(plan: Plan, views: _Views[NDArray[np.int32]], page_size: int) -> int:
     for field, values in zip(views.draw, words.T, strict=True):
         _fill(field, values, 0)
     return used
+
+
+def _links(plan: Plan) -> list[int]:
+    runs = groupby(chunk.request for chunk in plan.decodes)
+    return [link for _, run in runs for link, _ in enumerate(run)]
 
 
 def _tokens(plan: Plan) -> NDArray[np.int32]:

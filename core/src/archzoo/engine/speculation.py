@@ -74,7 +74,7 @@ class SpeculativeEngine(Engine):
         return depths
 
     def _settle(self, launched: Launched) -> None:
-        """Give each request the tokens of its rows, up to the first that the draft did not guess."""
+        """Give each request its rows' tokens, up to the first that the draft did not guess."""
         launched.wait()
         samples, chunks = launched.tokens.tolist(), list(launched.chunks)
         runs: list[tuple[Request, int, int, int]] = []

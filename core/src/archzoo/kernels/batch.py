@@ -40,6 +40,7 @@ class Layout(Generic[Array]):
     prompt_lengths: Array  # [rows] of the row's request
     slots: Array  # [rows] where the row's key and value go
     decoding: Array  # [1] how many sequences decode
+    links: Array  # [sequences] if chained: how many just before it continue the same request
     row_starts: Array  # [sequences + 1]
     lengths: Array  # [sequences] keys to attend to, this step's included
     page_starts: Array  # [sequences + 1] into `pages`

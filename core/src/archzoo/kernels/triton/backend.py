@@ -29,6 +29,7 @@ from archzoo.kernels.specs import (
 from archzoo.kernels.torch_math import dense
 from archzoo.kernels.triton import conv, delta, experts, gemm, latent, rowwise, sampling
 from archzoo.kernels.triton.card import Card
+from archzoo.kernels.triton.chains import chains
 from archzoo.kernels.triton.decode import decode
 from archzoo.kernels.triton.gemv import gemv
 from archzoo.kernels.triton.packed import unpack
@@ -129,8 +130,9 @@ class TritonBackend(Backend):
         # Decodes first: a prefill in this step may share a page that one of them completes.
         if batch.shape.decodes and not exact:
             if batch.shape.chained:
-                store(self._skip_nothing)
-            decode(self.card, qkv, prep, heads, cache, batch, out)
+                chains(self.card, store(self._skip_nothing), heads, cache, batch, out)
+            else:
+                decode(self.card, qkv, prep, heads, cache, batch, out)
         if batch.shape.prefills or exact:
             skip = self._skip_nothing if exact else batch.device.decoding
             prefill(self.card, store(skip), heads, cache, batch, skip, out, pack=exact)

@@ -118,7 +118,6 @@ def _decode(
     GROUP_BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
     KEYS: tl.constexpr,
-    CHAINED: tl.constexpr,
     WARPS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
@@ -126,7 +125,6 @@ def _decode(
 
     Earlier steps wrote those keys, so they may be read before the wait. The first split also
     stores the new key and attends to it from registers; the last split to finish merges all.
-    `CHAINED` rows need each other's keys, which the launch before this one has stored.
     """
     WINDOW: tl.constexpr = RULE[1]
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -151,8 +149,7 @@ def _decode(
     end = tl.minimum(start + stretch * KEYS, position)
     keys += kv_head.to(tl.int64) * head_stride
     values += kv_head.to(tl.int64) * head_stride
-    if not CHAINED:
-        held = load_tile(keys, values, pages, start, end, PAGE, KEYS, SIZE, BLOCK, True)
+    held = load_tile(keys, values, pages, start, end, PAGE, KEYS, SIZE, BLOCK, True)
     if q_gain is not None:
         SHARED: tl.constexpr = PREP[0] == "shared"
         prefetch(
@@ -166,8 +163,6 @@ def _decode(
         prefetch(k_gain + (0 if SHARED else kv_head * SIZE), SIZE, 1, SIZE, WARPS, HOPPER)
     wait(HOPPER)
 
-    if CHAINED:
-        held = load_tile(keys, values, pages, start, end, PAGE, KEYS, SIZE, BLOCK, True)
     g, d, n = tl.arange(0, LINES), tl.arange(0, BLOCK)[None, :], tl.arange(0, KEYS)[None, :]
     head = first_head + tl.minimum(g, heads - 1)
     source = qkv + row * ((HEADS + 2 * KV_HEADS) * SIZE)
@@ -186,10 +181,9 @@ def _decode(
     if query_scale is not None:
         q *= tl.load(query_scale + row)
     q = q.to(dtype)
-    if not CHAINED:
-        stores = (split == 0) & (share % SHARES == 0) & (g[:, None] == 0) & (d < SIZE)
-        tl.store(keys + (slot + g[:, None]) * SIZE + d, new_k, mask=stores)
-        tl.store(values + (slot + g[:, None]) * SIZE + d, new_v, mask=stores)
+    stores = (split == 0) & (share % SHARES == 0) & (g[:, None] == 0) & (d < SIZE)
+    tl.store(keys + (slot + g[:, None]) * SIZE + d, new_k, mask=stores)
+    tl.store(values + (slot + g[:, None]) * SIZE + d, new_v, mask=stores)
 
     scale *= key_scale
     own_score = scaled(tl.sum(q.to(tl.float32) * widened(new_k, tl.float32), 1), scale, RULE[0])
@@ -260,7 +254,6 @@ def decode(
         GROUP_BLOCK=group_block,
         PAGE=batch.page_size,
         KEYS=tile.keys,
-        CHAINED=batch.shape.chained,
         WARPS=tile.warps,
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.kernels.specs import Act, PartialRouting, Routing, Weight
+from archzoo.kernels.specs import Act, Packed, PartialRouting, Routing, Weight
 from archzoo.kernels.triton.card import Card, blocks, clamp, power_of_two
 from archzoo.kernels.triton.common import act_options, signal, wait, weight_rows
 from archzoo.kernels.triton.gemm import Tiling, chunk_for, finish, multiply
@@ -143,6 +143,13 @@ def _grouped(
 
 def tiling(weight: Weight, rows: int, top_k: int, item: int) -> Tiling:
     """For a stack of experts, and inputs with `item` bytes an element."""
+    if isinstance(weight, Packed) and weight.bits == 4 and item == 2:
+        # Unpacking bounds these, so they do best with many weight rows for each warp.
+        size = power_of_two(rows + 1) // 2
+        each = size * top_k // weight.shape[0]
+        if each >= 64 or size >= 1024:
+            return Tiling(128, 128, 64, 1, 4, 3)
+        return Tiling(32 if each >= 16 else 16, 128, 128, 1, 4, 3)
     crowded = (rows * top_k > 24 * weight.shape[0] or rows >= 1024) and item == 2
     return Tiling(128, 128, 64, 1, 8, 3) if crowded else Tiling(16, 64, 256 // item, 1, 4, 3)
 

@@ -5,7 +5,6 @@ So many heads share a key that one token can fill a tile, and one kernel serves 
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,6 +17,7 @@ from archzoo.kernels.triton.card import Card, blocks, clamp, power_of_two
 from archzoo.kernels.triton.common import dot, signal, wait
 from archzoo.kernels.triton.latent_heads import absorb_and_store, expand
 from archzoo.kernels.triton.softmax import LOG2_E, LOWEST, widened
+from archzoo.kernels.triton.splits import Parts, leave, merge
 
 MAX_SPLITS = 64
 
@@ -52,9 +52,9 @@ def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     key_scale: tl.tensor,
-    partial: tl.tensor,
+    means: tl.tensor,
     logs: tl.tensor,
-    shares: tl.tensor,
+    counts: tl.tensor,
     row_starts: tl.tensor,
     lengths: tl.tensor,
     page_starts: tl.tensor,
@@ -132,39 +132,8 @@ def _attend(
         top, total = new_top, total * fade + tl.sum(weights, 1)
         mix = dot(weights.to(k.dtype), k, mix * fade[:, None])
 
-    total = tl.where(total == 0, 1.0, total)  # a whole stretch can lie after a token
-    target = queries + owner * WIDTH
-    if splits > 1:
-        target = partial + (owner * splits + split) * RANK
-        tl.store(logs + owner * splits + split, (top + tl.log2(total))[:, None], mask=real)
-        tl.store(shares + owner, tl.cdiv(seen, stretch), mask=real & (split == 0))
-    tl.store(target + r, mix * (key_scale / total)[:, None], mask=real & (r < RANK))
-
-
-@triton.jit(do_not_specialize=["splits"])
-def _merge(
-    queries: tl.tensor,
-    partial: tl.tensor,
-    logs: tl.tensor,
-    shares: tl.tensor,
-    splits: tl.tensor,
-    RANK: tl.constexpr,
-    WIDTH: tl.constexpr,
-    R_BLOCK: tl.constexpr,
-    S_BLOCK: tl.constexpr,
-    HOPPER: tl.constexpr,
-) -> None:
-    """Average one head's splits by their total weights. A padding row's share is anything."""
-    signal(HOPPER)
-    wait(HOPPER)
-    owner, s, r = tl.program_id(0).to(tl.int64), tl.arange(0, S_BLOCK), tl.arange(0, R_BLOCK)
-    used, at = s < tl.minimum(tl.load(shares + owner), splits), owner * splits + s
-    own = tl.load(logs + at, mask=used, other=LOWEST)
-    wanted = used[:, None] & (r[None, :] < RANK)
-    means = tl.load(partial + at[:, None] * RANK + r[None, :], mask=wanted, other=0.0)
-    weights = tl.exp2(own - tl.max(own))
-    mix = tl.sum(means.to(tl.float32) * weights[:, None], 0) / tl.sum(weights)
-    tl.store(queries + owner * WIDTH + r, mix, mask=r < RANK)
+    parts, place = (means, logs, counts), (owner, split, tl.cdiv(seen, stretch), splits)
+    leave((top, total, mix), key_scale, queries + owner * WIDTH, parts, place, real, RANK)
 
 
 def attend(
@@ -181,12 +150,7 @@ def attend(
     tiles = min(rows, (rows - 1) // (tile.lines // pack) + shape.sequences)
     programs = tiles * blocks(heads, pack)
     splits, block = _splits(card, shape, programs), max(power_of_two(spec.rank), 16)
-    owners = rows * heads if splits > 1 else 1
-    parts = (
-        q.new_empty(owners, splits, spec.rank),
-        q.new_empty(owners, splits, dtype=torch.float32),
-        q.new_empty(owners, dtype=torch.int32),
-    )
+    parts = Parts.empty(q, rows * heads, splits, spec.rank)
     card.launch(
         _attend,
         (programs, splits),
@@ -205,7 +169,5 @@ def attend(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    if splits > 1:
-        sizes = {"RANK": spec.rank, "WIDTH": width, "R_BLOCK": block, "S_BLOCK": MAX_SPLITS}
-        card.launch(_merge, (owners,), queries, *parts, splits, **sizes, num_warps=8)
+    merge(card, parts, queries, width)
     return expand(card, queries, spec)

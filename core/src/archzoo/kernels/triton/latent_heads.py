@@ -108,11 +108,14 @@ def _absorb(
     x = tl.load(source + d[None, :], mask=real & (d[None, :] < PLAIN), other=0.0)
     y = dot(x, w, tl.zeros((TOKENS, CHUNK), tl.float32))
     if down is not None:
+        # Not (x @ up) @ down, which Triton 3.6 miscompiles for Hopper at 64 tokens.
+        change = tl.zeros((P_BLOCK, CHUNK), tl.float32)
         for step in tl.range(0, LOW, 16, num_stages=1):
             j = step + tl.arange(0, 16)
             ups = tl.load(up + row[:, None] * LOW + j[None, :])
-            low = dot(x, ups, tl.zeros((TOKENS, 16), tl.float32)).to(dtype)
-            y = dot(low, tl.load(down + j[:, None] * RANK + k, mask=k < RANK, other=0.0), y)
+            downs = tl.load(down + j[:, None] * RANK + k, mask=k < RANK, other=0.0)
+            change = dot(ups, downs, change)
+        y = dot(x, change.to(dtype), y)
     target = queries + (token * HEADS + head) * WIDTH
     tl.store(target + k, y, mask=real & (k < RANK))
     if start == 0:
@@ -185,7 +188,7 @@ def absorb_and_store(
         KV_STRIDE=kv.stride(0),
         **_sizes(spec),
         TURNED=spec.turned,
-        P_BLOCK=max(power_of_two(spec.plain), 16),
+        P_BLOCK=max(power_of_two(spec.plain), 32),  # Triton miscompiles 16 with 4-bit codes
         R_BLOCK=power_of_two(spec.rank),
         T_BLOCK=power_of_two(spec.turned),
         INTERLEAVED=spec.interleaved,

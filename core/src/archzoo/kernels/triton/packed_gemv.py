@@ -121,7 +121,8 @@ def tiling(card: Card, spans: int, routed: bool) -> tuple[int, int, int]:
     # Unpacking is what takes the time, so few threads may idle in the last chunk.
     while threads > 32 and routed and blocks(spans, threads) * threads > 1.15 * spans:
         threads //= 2
-    return 8 if card.compiles else 32, threads, min(blocks(spans, threads), 3 if routed else 2)
+    rows = (4 if routed else 8) if card.compiles else 32
+    return rows, threads, min(blocks(spans, threads), 3 if routed else 2)
 
 
 def packed_gemv(

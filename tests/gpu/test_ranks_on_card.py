@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 import archzoo
 import tiny_models
 from archzoo.engine.local_ranks import LocalRanks
-from tensor_ranks import assert_outputs, everywhere, in_any_batch, outputs
+from tensor_ranks import assert_outputs, everywhere, in_any_batch, outputs, outputs_under_graphs
 from tiny_models import logits_of, tokens
 
 pytestmark = pytest.mark.gpu
@@ -39,6 +39,16 @@ def test_logits_and_decoding(tmp_path, ranks, config):
     weights = load_file(tmp_path / "model.safetensors")
     found = everywhere(ranks, 2, tmp_path, outputs, IDS, list(weights), **ON_CARD)
     assert_outputs(found, reference, IDS, weights, tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    "config", [{"tie_word_embeddings": True}, EXPERTS], ids=["tied", "experts"]
+)
+def test_stages_replay_graphs(tmp_path, ranks, config):
+    reference = tiny_models.save(tmp_path, **SIZES | config)
+    split = {"tensor_parallel": 1, "pipeline_parallel": 2}
+    found = everywhere(ranks, 2, tmp_path, outputs_under_graphs, IDS, **split, **ON_CARD)
+    assert_outputs(found, reference, IDS, tolerance=1e-3)
 
 
 def test_packed_experts_by_expert(tmp_path, ranks):

@@ -1,0 +1,84 @@
+"""Wrong sinks and wrong biased experts, each caught in the right block and part."""
+
+from dataclasses import replace
+
+import pytest
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+
+import archzoo
+from archzoo import WeightMap
+from archzoo.kernels import torch_attention
+from archzoo.kernels.backend import Backend
+from archzoo_conformance.oracles import library
+
+
+def without_sinks(architecture, patch):
+    right = torch_attention.attend
+
+    def attend(q, heads, *rest):
+        return right(q, replace(heads, sinks=None), *rest)
+
+    patch.setattr(torch_attention, "attend", attend)
+    return architecture
+
+
+def experts(kept=(True, True), **changes):
+    """Experts with only the biases that are `kept`, and with changes to their gate."""
+
+    def mutate(architecture, patch):
+        right = Backend.experts
+
+        def wrong(backend, x, norm, gate_up, down, act, routing, add, biases):
+            biases = tuple(bias if keep else None for bias, keep in zip(biases, kept, strict=True))
+            act = act._replace(**changes)
+            return right(backend, x, norm, gate_up, down, act, routing, add, biases)
+
+        patch.setattr(Backend, "experts", wrong)
+        return architecture
+
+    return mutate
+
+
+def in_halves(architecture, patch):
+    def weights(config):
+        old = architecture.weights(config)
+        block = old.block | {"mlp.{gate,up}": replace(old.block["mlp.{gate,up}"], groups=1)}
+        return WeightMap(old.model, blocks=old.blocks, block=block)
+
+    return replace(architecture, weights=weights)
+
+
+MUTANTS = {
+    "sink dropped": (without_sinks, "attention"),
+    "bias of gate and up dropped": (experts(kept=(False, True)), "mlp"),
+    "bias of down dropped": (experts(kept=(True, False)), "mlp"),
+    "gate and up not interleaved": (in_halves, "mlp"),
+    "alpha dropped": (experts(function="silu"), "mlp"),
+    "limit dropped": (experts(limit=None), "mlp"),
+}
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_mutant_is_caught_and_placed(name, family, results, monkeypatch):
+    mutate, part = MUTANTS[name]
+    right = family("gpt_oss", examples=archzoo.architectures()["gpt_oss"].examples[1:])
+    (found,) = results(mutate(right, monkeypatch), "prefill")
+    assert found.status == "failed"
+    assert (found.first_divergence.block, found.first_divergence.part) == (0, part), found
+
+
+def test_an_older_transformers_gets_the_constants_that_it_would_ignore(
+    family, results, monkeypatch
+):
+    build = GptOssExperts.__init__
+
+    def as_of_old(experts, config):
+        build(experts, config)
+        experts.alpha, experts.limit = 1.702, 7.0
+
+    monkeypatch.setattr(GptOssExperts, "__init__", as_of_old)
+    example = archzoo.architectures()["gpt_oss"].examples[1] | {"swiglu_alpha": 0.9}
+    for version, status in ("5.17.0", "passed"), ("5.27.1", "failed"):
+        monkeypatch.setattr(library, "VERSION", version)
+        (found,) = results(family("gpt_oss", examples=[example]), "prefill")
+        assert found.status == status

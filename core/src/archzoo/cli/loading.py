@@ -1,0 +1,53 @@
+"""The options of `archzoo.load`, as one group for every command that runs a model."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import wraps
+from typing import Any
+
+import archzoo
+from archzoo.cli import options
+from archzoo.cli.terminal import stdout_kept_clear
+
+
+@dataclass(frozen=True)
+class Loading:
+    source: options.Source
+    revision: options.Revision = None
+    subfolder: options.Subfolder = None
+    trust_remote_code: options.TrustRemoteCode = False
+    plugin: options.Plugin = None
+    adapter: options.Adapter = None
+    draft: options.Draft = None
+    draft_tokens: options.DraftTokens = 3
+    device: options.Device = "auto"
+    dtype: options.Dtype = "auto"
+    backend: options.Backend = "auto"
+    quantize: options.Quantize = None
+    kv_cache_dtype: options.KvCacheDtype = "auto"
+    deterministic: options.Deterministic = False
+    max_length: options.MaxLength = None
+    cache_tokens: options.CacheTokens = None
+    max_batch_tokens: options.MaxBatchTokens = None
+    tensor_parallel: options.TensorParallel = 1
+    pipeline_parallel: options.PipelineParallel = 1
+
+    def load(self, **more: Any) -> "archzoo.Model":
+        with stdout_kept_clear():
+            return archzoo.load(**asdict(self), **more)
+
+
+def loads_model(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of `Loading` in place of the command's first parameter."""
+    source, *shared = inspect.signature(Loading).parameters.values()
+    _, *own = inspect.signature(command).parameters.values()
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        command(Loading(**{p.name: given.pop(p.name) for p in (source, *shared)}), **given)
+
+    every = [source, *own, *shared]
+    vars(run)["__signature__"] = inspect.Signature(every)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in every}
+    return run
