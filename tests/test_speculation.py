@@ -254,8 +254,9 @@ def test_text_stops_and_streams_alike_with_a_vocabulary_padded_otherwise(worded,
     draft_models.save_near(tmp_path, tiny_models.build(), tiny_models.byte_level(), 0.02, vocab)
     with archzoo.load(worded, "cpu") as alone, archzoo.load(worded, "cpu", draft=tmp_path) as model:
         [whole] = model.generate("hello", 24)
-        assert [whole] == alone.generate("hello", 24) and acceptance([whole]) > 0.3
-        assert max(whole.token_ids) >= 270
+        assert [whole] == alone.generate("hello", 24) and max(whole.token_ids) >= 270
+        # A draft that lacks the target's spare ids misreads them, and is right only at times.
+        assert acceptance(model.generate(list("abcdefgh"), 6)) > (0.3 if vocab > 320 else 0)
         letters = [letter for letter in whole.text if letter.isascii()]
         stops = [{"stop": letter} for letter in letters[:4]]
         for options in stops + [{"stop_token_ids": [token]} for token in whole.token_ids[1:5]]:

@@ -81,6 +81,7 @@ def test_a_tie_may_fall_either_way(rivals, deepseek, results, monkeypatch):
     monkeypatch.setattr(DeepseekV3TopkRouter, "forward", forward)
     monkeypatch.setattr(ties, "MARGIN", 0)
     assert next(results(deepseek, "prefill")).status == "failed"
-    monkeypatch.setattr(ties, "MARGIN", margins[0] * 1.01)
+    monkeypatch.setattr(ties, "MARGIN", min(margins) * 1.01)
+    monkeypatch.setattr(ties, "_TRIES", 20)  # so wide a margin takes in many other ties
     (found,) = results(deepseek, "prefill")
     assert found.status == "passed" and "1 ties" in found.notes[0], found

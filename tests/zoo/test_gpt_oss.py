@@ -76,13 +76,14 @@ def test_it_can_be_checked_and_converted_and_packed_again_without_loss(published
 
     from archzoo.cli.main import app
 
-    folder, *_, reference = published
-    assert kit.check(folder)["passed"]
-    words = ["convert", str(folder), str(tmp_path / "plain")]
-    assert CliRunner().invoke(app, words, catch_exceptions=False).exit_code == 0
-    converted = load_file(tmp_path / "plain" / "model.safetensors")[DOWN]
-    assert torch.equal(converted.float(), reference.get_parameter(DOWN))
-    with kit.load(tmp_path / "plain", quantize="mxfp4-experts") as model:
+    folder, config, tensors, reference = published
+    for words in ["check", folder, "--tokens=40"], ["convert", folder, tmp_path / "copy"]:
+        assert CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).exit_code == 0
+    torch.testing.assert_close(
+        load_file(tmp_path / "copy" / "model.safetensors"), tensors, rtol=0, atol=0
+    )
+    kit.write(tmp_path, config | {"quantization_config": None}, reference.state_dict())
+    with kit.load(tmp_path, quantize="mxfp4-experts") as model:
         block = module_of(model).blocks[0]
         assert block.mlp.down.weight.kind == "mxfp4"
         assert not isinstance(block.attn.qkv.weight, Packed)

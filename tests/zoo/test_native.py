@@ -12,11 +12,23 @@ from archzoo.checkpoint.source import Source
 from archzoo.model.loading import Blueprint
 from zoo import kit
 from zoo.kit import SIZES
+from zoo.routed import DEEPSEEK, GLM
 
 PLAIN = SIZES | {"rope_theta": 100.0, "max_position_embeddings": 64, "torch_dtype": "bfloat16"}
 SHORT = {"n_embd": 64, "n_head": 4, "n_layer": 3, "n_positions": 64, "vocab_size": 97}
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3}
 LOCAL_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3}
+SHARED = EXPERTS | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 48}
+DELTA = PLAIN | {
+    "full_attention_interval": 2,
+    "head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 12,
+    "partial_rotary_factor": 0.25,
+}
 MULTIPLIERS = {
     "attention_multiplier": 0.1,
     "embedding_multiplier": 12.0,
@@ -218,6 +230,52 @@ PUBLISHED = {
         "Glm4ForCausalLM",
         PLAIN | {"attention_bias": False, "head_dim": 24, "partial_rotary_factor": 0.5},
     ),
+    "glm4_moe": ("Glm4MoeForCausalLM", PLAIN | GLM | {"attention_bias": True}),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", DEEPSEEK),
+    "gpt_oss": (
+        "GptOssForCausalLM",
+        PLAIN
+        | LOCAL_EXPERTS
+        | {
+            "experts_per_token": 3,
+            "head_dim": 24,
+            "initial_context_length": 16,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_scaling": {
+                "beta_fast": 32.0,
+                "beta_slow": 1.0,
+                "factor": 4.0,
+                "original_max_position_embeddings": 16,
+                "rope_type": "yarn",
+                "truncate": False,
+            },
+            "sliding_window": 7,
+            "swiglu_limit": 7.0,
+        },
+    ),
+    "qwen3_next": (
+        "Qwen3NextForCausalLM",
+        DELTA | SHARED | {"decoder_sparse_step": 1, "mlp_only_layers": [], "rope_scaling": None},
+    ),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", DELTA | {"attn_output_gate": True}),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", DELTA | SHARED | {"attn_output_gate": True}),
+    "lfm2": (
+        "Lfm2ForCausalLM",
+        {key: value for key, value in PLAIN.items() if key != "intermediate_size"}
+        | {
+            "block_auto_adjust_ff_dim": True,
+            "block_dim": 64,
+            "block_ff_dim": 130,
+            "block_ffn_dim_multiplier": 1.0,
+            "block_multiple_of": 32,
+            "conv_L_cache": 3,
+            "conv_bias": False,
+            "conv_dim": 64,
+            "full_attn_idxs": [1],
+            "norm_eps": 1e-5,
+            "num_heads": 4,
+        },
+    ),
 }
 # What the published values mean, spelt out for releases of transformers that misread them.
 MEANT = {
@@ -261,9 +319,10 @@ def test_under_the_names_that_transformers_holds_in_memory(tmp_path, model_type)
 def test_a_config_with_no_keys_means_transformers_defaults(tmp_path, model_type):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
-    stated = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
+    needed = {"head_dim": 128} if model_type == "glm4_moe" else {}  # or rotary would turn 21
+    stated = json.loads(transformers.AutoConfig.for_model(model_type, **needed).to_json_string())
     outlines = []
-    for config in stated, {"model_type": model_type}:
+    for config in stated, {"model_type": model_type} | needed:
         plan = Blueprint.read(Source(kit.write(tmp_path, config)), None)
         outlines.append((repr(plan.module), plan.config.max_position_embeddings))
     assert outlines[0] == outlines[1]

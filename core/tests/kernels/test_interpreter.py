@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 FILES = sorted(Path(__file__).parent.glob("test_triton_*.py"))
+OPTIONS = "-x", "-m", "not gpu", "-p", "no:cacheprovider"
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
@@ -13,7 +14,7 @@ def test_kernels_match_torch_in_the_interpreter(file):
     pytest.importorskip("triton", reason="Triton does not exist on this platform")
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", str(file)],
+        [sys.executable, "-m", "pytest", "-q", *OPTIONS, str(file)],
         env=environment | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,

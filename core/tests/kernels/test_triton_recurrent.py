@@ -1,5 +1,3 @@
-import os
-
 import pytest
 import torch
 
@@ -55,10 +53,8 @@ def test_delta_rule(rig, sequences):
     delta_rule_agrees(rig, sequences, 2, 4, 12, 40)
 
 
-if os.environ.get("TRITON_INTERPRET") != "1":
-
-    @pytest.mark.gpu
-    @pytest.mark.parametrize("size", [128, 256])
-    def test_delta_rule_at_full_size_over_many_chunks(make_rig, size):
-        sequences = [(1, 0, 0), (1, 1, 3)], [(1500, 2, 2), (700, -1, 4)]
-        delta_rule_agrees(make_rig("cuda", torch.bfloat16), sequences, 4, 8, size, size)
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [128, 256])
+def test_delta_rule_at_full_size_over_many_chunks(make_rig, size):
+    sequences = [(1, 0, 0), (1, 1, 3)], [(1500, 2, 2), (700, -1, 4)]
+    delta_rule_agrees(make_rig("cuda", torch.bfloat16), sequences, 4, 8, size, size)

@@ -105,7 +105,7 @@ class _Fitter:
             self._resize(module, "weight", table.shape).copy_(share(module, table))
         if head.tied:
             self._settle_tie(tensors, files)
-        sizes = {embed.vocab, *(whole_shape(head, name)[0] for name in own_weights(head))}
+        sizes = {embed._vocab, *(whole_shape(head, name)[0] for name in own_weights(head))}
         if len(sizes) > 1 or 0 in sizes or (sizes != {vocab} and list(head.buffers())):
             raise ArchzooError(
                 f"the adapter changes the vocabulary of {vocab} tokens, but this model's embedding "

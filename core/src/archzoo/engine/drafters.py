@@ -135,8 +135,8 @@ class Drafter(Runner):
 
     def _draft_tokens(self, inputs: Inputs) -> Stream:
         """The target's vocabulary may have spare ids past the draft's, or an adapter's new ones."""
-        tokens, known = self._tokens(inputs), self.draft.module.embed.vocab
-        if known >= self.model.embed.vocab:
+        tokens, known = self._tokens(inputs), self.draft.module.embed._vocab
+        if known >= self.model.embed._vocab:
             return tokens
         return Stream(tokens._step, tokens.shape, tokens.tensor().clamp(max=known - 1))
 

@@ -163,12 +163,12 @@ class StageRunner(RankedRunner):
         return self._line.send(self._passed[:rows].clone(), self._line.rank + 1)
 
     def _rows(self, count: int) -> Tensor:
-        return torch.empty(count, self.model.embed.hidden, device=self.device, dtype=self.dtype)
+        return torch.empty(count, self.model.embed._hidden, device=self.device, dtype=self.dtype)
 
     def _checked(self, h: Stream) -> Tensor:
-        if h.shape[1] != self.model.embed.hidden:
+        if h.shape[1] != self.model.embed._hidden:
             raise ArchzooError(
                 f"pipeline_parallel needs a stream as wide as the embedding between blocks, "
-                f"{self.model.embed.hidden}, not {h.shape[1]}"
+                f"{self.model.embed._hidden}, not {h.shape[1]}"
             )
         return h.tensor()

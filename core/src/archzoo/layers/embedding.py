@@ -30,11 +30,11 @@ class Embedding(Module):
         self.positions = None if learned_positions is None else Embedding(learned_positions, hidden)
 
     @property
-    def vocab(self) -> int:
+    def _vocab(self) -> int:
         return whole_shape(self, "weight")[0]
 
     @property
-    def hidden(self) -> int:
+    def _hidden(self) -> int:
         return self.weight.shape[1]
 
     def forward(self, tokens: Stream) -> Stream:
@@ -48,7 +48,7 @@ class Embedding(Module):
 
     def extra_repr(self) -> str:
         scale = "" if self.scale == 1 else f", times {self.scale:g}"
-        return f"{self.vocab} x {self.hidden}{scale}"
+        return f"{self._vocab} x {self._hidden}{scale}"
 
     def _rows(self, tokens: Stream, scale: float = 1.0) -> Stream:
         """The table's own rows, without `self.scale` or positions."""
@@ -68,7 +68,7 @@ class Embedding(Module):
         return step.backend.project(low, self._low_rank.up, None, Add(rows))
 
     def _shard(self, split: Split) -> None:
-        split.parameter(self, "weight", Cut.padded(split.group, self.vocab))
+        split.parameter(self, "weight", Cut.padded(split.group, self._vocab))
         split.whole(self.positions)
 
 

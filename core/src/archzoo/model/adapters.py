@@ -34,7 +34,7 @@ class Adapters:
             try:
                 if files is not None:
                     adapt(intake.module, self._map, files, changes)
-                vocab = intake.module.embed.vocab
+                vocab = intake.module.embed._vocab
                 if vocab < intake.vocab and intake.engine.busy:
                     raise ArchzooError("the vocabulary cannot shrink while requests are under way")
                 intake.ranks.meet("set_adapter")  # if it failed on any rank, all go back

@@ -63,7 +63,7 @@ class Drafting:
                 _check_target(module, target)
             else:
                 own = Text(files, blueprint.raw, text._trust_remote_code)
-                _check_tokenizer(own, text, module.embed.vocab, target.embed.vocab)
+                _check_tokenizer(own, text, module.embed._vocab, target.embed._vocab)
             if not random_weights:
                 self._read_headers()
             elif isinstance(module, DraftLM):
@@ -120,7 +120,7 @@ class Drafting:
 
     def _imagine_headers(self, module: DraftLM) -> None:
         """Random weights cost what the usual checkpoint does."""
-        if module.embed.hidden == self._target.embed.hidden:
+        if module.embed._hidden == self._target.embed._hidden:
             module._borrow_embedding()
         if module.head.outputs < self._target.head.outputs:
             self._token_ids = torch.arange(module.head.outputs)
@@ -143,7 +143,7 @@ def _check_length(module: CausalLM, max_length: int) -> None:
 
 
 def _check_target(module: DraftLM, target: CausalLM) -> None:
-    sizes = module.target_hidden, module.embed.vocab, target.embed.hidden, target.embed.vocab
+    sizes = module.target_hidden, module.embed._vocab, target.embed._hidden, target.embed._vocab
     if sizes[:2] != sizes[2:]:
         raise ArchzooError(
             "it was trained for a model of width {} with {} tokens, "
@@ -156,10 +156,10 @@ def _check_target(module: DraftLM, target: CausalLM) -> None:
 
 
 def _borrow(module: DraftLM, target: CausalLM) -> None:
-    if module.embed.hidden != target.embed.hidden:
+    if module.embed._hidden != target.embed._hidden:
         raise ArchzooError(
-            f"it holds no embedding, and needs one of width {module.embed.hidden}, "
-            f"not the target's {target.embed.hidden}"
+            f"it holds no embedding, and needs one of width {module.embed._hidden}, "
+            f"not the target's {target.embed._hidden}"
         )
     module._borrow_embedding()
 

@@ -45,7 +45,7 @@ class Intake:
 
     def __init__(self, engine: Engine, text: Text, max_length: int, ranks: Ranks) -> None:
         self.engine, self.text, self.max_length, self.ranks = engine, text, max_length, ranks
-        self.vocab, self.hidden = self.module.embed.vocab, self.module.embed.hidden
+        self.vocab, self.hidden = self.module.embed._vocab, self.module.embed._hidden
         self.blocks = len(self.module.blocks)
         self._intercepts = _Intercepts()
 

@@ -69,7 +69,7 @@ class Model:
         self.device = module._device
         self.dtype = module._dtype
         self.backend = engine.runner.backend.name
-        self._vocab = module.embed.vocab
+        self._vocab = module.embed._vocab
         self._text = text
         self._ranks = ranks or Ranks()
         intake = Intake(engine, text, max_length, self._ranks)
