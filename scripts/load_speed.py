@@ -26,7 +26,8 @@ from archzoo.checkpoint.bindings import Ways, bind
 from archzoo.checkpoint.loader import load_weights
 from archzoo.checkpoint.matching import match
 from archzoo.checkpoint.source import Source
-from archzoo.model.loading import Blueprint, parse_device
+from archzoo.model.blueprint import Blueprint
+from archzoo.model.settings import parse_device
 
 SHARDS, BLOCK = 8, 2**23 + 7
 

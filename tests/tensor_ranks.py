@@ -1,5 +1,6 @@
 """Tensor-parallel ranks for tests, and the work that they are given."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -9,6 +10,7 @@ from torch.distributed import HashStore
 
 import archzoo
 from archzoo.engine import world
+from archzoo.kernels.group import Nccl
 from tiny_models import logits_of, tokens
 
 
@@ -41,6 +43,22 @@ def _loaded(source, options, work, arguments):
         return work(model, *arguments)
 
 
+class AsMachines:
+    """Ranks that NCCL takes for separate machines, so that it lets them share a card."""
+
+    def __init__(self, ranks):
+        self.ranks = ranks
+
+    def run(self, function, *arguments, count):
+        return self.ranks.run(_as_machine, function, arguments, count=count)
+
+
+def _as_machine(function, arguments):
+    settings = {"NCCL_HOSTID": f"rank{world.current().rank}", "NCCL_IB_DISABLE": "1"}
+    with mock.patch.dict(os.environ, settings):
+        return function(*arguments)
+
+
 def outputs(model, ids, names=()):
     """Logits of a prompt, what four steps of decoding give after it, and some weights."""
     [new] = model.generate([ids], 4, ignore_eos=True, logprobs=True)
@@ -52,6 +70,11 @@ def outputs_under_graphs(model, ids):
     found = outputs(model, ids)
     assert model._engine.runner.graphs.captured
     return found
+
+
+def outputs_over_nccl(model, ids):
+    assert Nccl in (type(model._ranks.tensor), type(model._ranks.pipeline))
+    return outputs_under_graphs(model, ids)
 
 
 def in_any_batch(model, ids):

@@ -13,6 +13,7 @@ import tiny_models
 from archzoo import ArchzooError, Sampling
 from draft_models import TARGET, acceptance, poison, prompts_of, rounds_of
 from engine_watch import assert_idle, steps_of
+from tensor_ranks import Threads, everywhere
 from tiny_models import assert_greedy, logits_of
 
 KINDS = pytest.mark.parametrize("kind", ["model", "eagle"])
@@ -198,6 +199,19 @@ def test_the_model_can_change_or_be_interrupted_under_a_request(pair, kind):
     assert logits_of(other, after)[len(before) - 1 : -1].argmax(-1).tolist() == after[len(before) :]
     gc.collect()
     assert weight() is None
+
+
+@KINDS
+def test_tensor_ranks_propose_and_accept_what_one_process_does(pair, kind):
+    def work(model):
+        options = {"temperature": 0.5, "seed": 1}
+        found = model.generate(prompts_of(3, 20), 15) + model.generate(prompts_of(9), 15, **options)
+        return [(c.token_ids, c.drafted_tokens, c.accepted_tokens) for c in found]
+
+    with pair.load(kind) as model:
+        alone = work(model)
+    assert all(accepted for *_, accepted in alone)
+    assert everywhere(Threads(), 2, pair.folder / "target", work, draft=pair.folder / kind) == alone
 
 
 LONG = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0, 2.0, 4.0, 8.0]}

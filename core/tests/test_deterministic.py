@@ -37,7 +37,7 @@ def results(model, prompts):
     )
 
 
-def assert_invariant(folder, dtype="float32", neighbours=(25,), **options):
+def assert_invariant(folder, dtype="float32", neighbour=25, **options):
     load = partial(archzoo.load, folder, "cpu", dtype, deterministic=True, max_length=64, **options)
 
     prompt, others = tokens(35), [tokens(length, length) for length in (1, 13, 19)]
@@ -47,7 +47,7 @@ def assert_invariant(folder, dtype="float32", neighbours=(25,), **options):
     cramped = load(cache_tokens=5 * PAGE, max_batch_tokens=7)
     scheduler = cramped._engine.scheduler
     with patch.object(scheduler, "_set_aside", wraps=scheduler._set_aside) as set_aside:
-        assert results(cramped, [*(tokens(n, n) for n in neighbours), prompt]) == alone
+        assert results(cramped, [tokens(neighbour, 1), prompt]) == alone
     assert set_aside.called
     return model, alone[0]
 
@@ -58,8 +58,8 @@ def assert_invariant(folder, dtype="float32", neighbours=(25,), **options):
 )
 def test_batch_chunks_prefixes_and_preemption_change_no_bit(tmp_path, model_type, dtype):
     reference = tiny_models.save(tmp_path, model_type=model_type, **ODD, **MODELS[model_type])
-    neighbours = (25, 9) if model_type == "gemma2" else (25,)  # its windows leave more room
-    model, sampled = assert_invariant(tmp_path, dtype, neighbours)
+    neighbour = 41 if model_type == "gemma2" else 25  # its windows leave more room
+    model, sampled = assert_invariant(tmp_path, dtype, neighbour)
     [scores] = model.score([sampled.prompt_token_ids + sampled.token_ids], start=35)
     assert scores.logprobs.tolist() == sampled.logprobs, "decode and prefill differ"
     if dtype == "float32":

@@ -1,4 +1,8 @@
+import re
+from array import array
+from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,10 +11,19 @@ import archzoo
 import tiny_models
 from archzoo import Op, WeightMap
 from archzoo.checkpoint.source import Source
+from archzoo.engine import world
+from archzoo.engine.cache import CachePlan
+from archzoo.engine.request import Request
+from archzoo.engine.scheduler import Scheduler
 from archzoo.kernels.backend import Backend
+from archzoo.kernels.group import Gloo
+from archzoo.layers.module import held_bytes
+from archzoo.model.blueprint import Blueprint
 from archzoo.model.explanation import Placement, explain
 from archzoo_llama.llama import LLAMA, LlamaForCausalLM
+from tensor_ranks import Threads
 
+SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
 ATTENTION = "rotary + cache write + attention"
 LLAMA_BLOCK = [
     "attn_norm + attn.qkv",
@@ -111,3 +124,59 @@ def test_a_forward_that_reads_values_has_no_schedule_but_all_the_rest(checkpoint
     found = explained(checkpoint, plugin=plugin)
     assert (found.schedule, found.launches_per_token) == ([], None)
     assert "real values" in found.schedule_error and found.weight_map
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+def test_what_a_rank_holds_and_sends_is_what_it_does_in_a_real_step(tmp_path, monkeypatch, family):
+    """Between two ranks, an all-reduce and an all-gather each send the tensor's size."""
+    tiny_models.save(tmp_path, model_type=family, num_hidden_layers=3, **FAMILIES[family])
+    sent = defaultdict(list)
+
+    def counted(method):
+        def call(group, tensor, *rest):
+            if tensor.dtype == torch.float32:
+                sent[world.current().rank].append((method.__name__, tensor.nbytes))
+            return method(group, tensor, *rest)
+
+        return call
+
+    def run():
+        split = {"tensor_parallel": 2, "pipeline_parallel": 2}
+        with archzoo.load(tmp_path, "cpu", cache_tokens=64, **split) as model:
+            model.generate([[3]], 1)
+            return held_bytes(model._engine.module), model._engine.cache_bytes // 64
+
+    for method in Gloo.all_reduce, Gloo.all_gather, Gloo.send:
+        monkeypatch.setattr(Gloo, method.__name__, counted(method))
+    held = Threads().run(run, count=4)
+    stages = explain(Source(tmp_path), None, "float32", None, 2, 2).ranks
+    assert [(stage.ranks, stage.blocks) for stage in stages] == [([0, 1], [0, 1]), ([2, 3], [2])]
+    for stage in stages:
+        for rank in stage.ranks:
+            assert held[rank] == (stage.weight_bytes, stage.cache_bytes_per_token)
+            assert sum(size for _, size in sent[rank]) == stage.sent_bytes_per_token
+            assert sum(name != "send" for name, _ in sent[rank]) == stage.collectives_per_token
+
+
+def test_the_command_shows_a_split_or_says_which_would_work(run):
+    status, out, _ = run("explain", SHAPES / "llama-1b", "--tensor-parallel", 2)
+    assert status == 0 and re.search(r"0-1 +0-15 +1\.2 GB +16\.4 kB +0 bytes +34 ", out)
+    for option, count, words in ("tensor", 3, "1, 2, 4"), ("pipeline", 17, "1 to 16"):
+        status, _, err = run("explain", SHAPES / "llama-1b", f"--{option}-parallel", count)
+        assert status == 2 and words in err
+    assert "positive" in run("explain", SHAPES / "llama-1b", "--tensor-parallel", 0)[2]
+
+
+def test_gpt_oss_at_32000_tokens_holds_little_more_than_half_a_full_cache():
+    source = Source(SHAPES / "gpt-oss-20b")
+    memory, full = explain(source, None, "auto", 32000).memory, 32000 * 24 * 2 * 8 * 64 * 2
+    assert memory.cache_bytes_per_token * 32000 == full
+    assert memory.request_bytes <= 0.55 * full
+    # The scheduler brings a request that far with no more pages than that.
+    plan = CachePlan(Blueprint.read(source, None).module, torch.bfloat16, 32000)
+    scheduler = Scheduler(memory.request_bytes // plan.nbytes(64, 0), 64, 8192, [], plan.windows)
+    scheduler.enqueue(
+        [request := Request(array("i", range(32000)), archzoo.Sampling(), limit=32001)]
+    )
+    while request.computed < 32000:
+        assert scheduler.plan().prefills

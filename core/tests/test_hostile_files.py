@@ -16,7 +16,7 @@ from archzoo.checkpoint.json_files import parse_object, read_text
 from archzoo.checkpoint.readers import Readers
 from archzoo.checkpoint.source import Source
 from archzoo.checkpoint.tensors import open_tensors
-from archzoo.model.loading import Blueprint
+from archzoo.model.blueprint import Blueprint
 from archzoo.model.text import Text
 from archzoo_llama.llama import LLAMA
 from tiny_models import edit_json, refused

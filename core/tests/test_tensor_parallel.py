@@ -16,7 +16,7 @@ from archzoo.checkpoint.source import Source
 from archzoo.engine.local_ranks import LocalRanks
 from archzoo.kernels.group import Gloo, Group
 from archzoo.layers.sharding import shard
-from archzoo.model.loading import Blueprint
+from archzoo.model.blueprint import Blueprint
 from tensor_ranks import Threads, assert_outputs, everywhere, in_any_batch, outputs
 from tiny_models import close, logits_of, tokens
 

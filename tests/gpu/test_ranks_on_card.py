@@ -1,13 +1,22 @@
-"""Two processes share one card over gloo, and run the Triton kernels."""
+"""Two processes share one card, and run the Triton kernels."""
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import archzoo
+import rank_calls
 import tiny_models
 from archzoo.engine.local_ranks import LocalRanks
-from tensor_ranks import assert_outputs, everywhere, in_any_batch, outputs, outputs_under_graphs
+from tensor_ranks import (
+    AsMachines,
+    assert_outputs,
+    everywhere,
+    in_any_batch,
+    outputs,
+    outputs_over_nccl,
+    outputs_under_graphs,
+)
 from tiny_models import logits_of, tokens
 
 pytestmark = pytest.mark.gpu
@@ -49,6 +58,23 @@ def test_stages_replay_graphs(tmp_path, ranks, config):
     split = {"tensor_parallel": 1, "pipeline_parallel": 2}
     found = everywhere(ranks, 2, tmp_path, outputs_under_graphs, IDS, **split, **ON_CARD)
     assert_outputs(found, reference, IDS, tolerance=1e-3)
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (1, 2)])
+def test_nccl_over_loopback(tmp_path, ranks, tensor, pipeline):
+    reference = tiny_models.save(tmp_path, **SIZES)
+    options = ON_CARD | {"tensor_parallel": tensor, "pipeline_parallel": pipeline}
+    for _ in range(2):  # a closed model leaves nothing in the next one's way
+        found = everywhere(AsMachines(ranks), 2, tmp_path, outputs_over_nccl, IDS, **options)
+        assert_outputs(found, reference, IDS, tolerance=1e-3)
+
+
+def test_a_rank_that_dies_does_not_leave_the_other_waiting_in_nccl(tmp_path):
+    tiny_models.save(tmp_path, **SIZES)
+    options = ON_CARD | {"source": tmp_path, "tensor_parallel": 2}
+    with LocalRanks(2) as own, pytest.raises(archzoo.ArchzooError, match="rank 1 has died"):
+        AsMachines(own).run(rank_calls.dies, options, count=2)
+    assert torch.ones(3, device="cuda").sum() == 3
 
 
 def test_packed_experts_by_expert(tmp_path, ranks):

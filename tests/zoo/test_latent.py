@@ -11,7 +11,7 @@ import archzoo
 from archzoo.checkpoint.source import Source
 from archzoo.engine.cache import CachePlan
 from archzoo.kernels.specs import Packed
-from archzoo.model.loading import Blueprint
+from archzoo.model.blueprint import Blueprint
 from zoo import kit
 from zoo.routed import DEEPSEEK, GLM
 

@@ -18,7 +18,8 @@ from archzoo.layers import Embedding, Head, Router
 from archzoo.layers.holding import PerRequest
 from archzoo.layers.linear import Linear
 from archzoo.layers.norm import Norm
-from archzoo.model.loading import Blueprint, parse_device, parse_dtype
+from archzoo.model.blueprint import Blueprint
+from archzoo.model.settings import parse_device, parse_dtype
 from archzoo.model.text import Text
 from archzoo.quant import methods
 from archzoo.registry.config import _paths

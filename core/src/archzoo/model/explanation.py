@@ -20,8 +20,10 @@ from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.holding import PerToken
 from archzoo.layers.module import parameter
 from archzoo.layers.stream import Step, Stream
-from archzoo.model.loading import Blueprint, _max_length, parse_dtype
+from archzoo.model.blueprint import Blueprint
+from archzoo.model.loading import _max_length
 from archzoo.model.rank_costs import RankCosts, rank_costs
+from archzoo.model.settings import check_size, parse_dtype
 from archzoo.registry.weight_map import WeightMap
 
 T = TypeVar("T")
@@ -87,6 +89,8 @@ def explain(
 ) -> Explanation:
     """`dtype` "auto" is the one that the config states, as on a GPU."""
     wanted = parse_dtype(dtype)
+    check_size(tensor_parallel, "tensor_parallel")
+    check_size(pipeline_parallel, "pipeline_parallel")
     blueprint = Blueprint.read(source, plugin)
     architecture, module = blueprint.architecture, blueprint.module
     wanted = wanted or blueprint.stated_dtype or torch.float32

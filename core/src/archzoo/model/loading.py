@@ -22,8 +22,6 @@ from archzoo.quant.cache_scales import file_scales, wants_fp8
 from archzoo.quant.quantiser import parse_quantize
 from archzoo.registry.architecture import Architecture
 
-__all__ = ["Blueprint", "load", "parse_device", "parse_dtype"]
-
 
 def load(
     source: str | os.PathLike[str],
