@@ -172,12 +172,19 @@ def test_close_gives_the_memory_back(saved):
     assert second - first < 100 << 20  # the cache alone is 1 GiB
 
 
-def test_flashinfer_under_graphs_is_as_accurate_as_triton(saved):
+WINDOWED = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 70}
+WINDOWED |= {"layer_types": ["sliding_attention", "full_attention"]}
+
+
+@pytest.mark.parametrize("config", [{}, WINDOWED], ids=["plain", "windows and a draft"])
+def test_flashinfer_under_graphs_is_as_accurate_as_triton(tmp_path, config):
     pytest.importorskip("flashinfer", reason="needs the flashinfer extra")
+    saved = tmp_path, tiny_models.save(tmp_path, **CONFIG | config)
+    options = {"dtype": "bfloat16", "max_batch_tokens": 500, "draft": tmp_path if config else None}
     prompts, samplings = requests(21, 300)
     regrets = {}
     for backend in "triton", "flashinfer":
-        with load(saved, dtype="bfloat16", backend=backend, max_batch_tokens=500) as model:
+        with load(saved, backend=backend, **options) as model:
             completions = model.generate(prompts, sampling=samplings)
             assert model._engine.runner.graphs.captured
         regrets[backend] = torch.cat([regret(saved[1], c) for c in completions])
