@@ -7,6 +7,8 @@ import torch
 
 import archzoo
 import tiny_models
+from archzoo.kernels.torch_math import dense
+from archzoo.quant.quantiser import parse_quantize
 from tiny_models import edit_json, editing_weights, logits_of, tokens
 
 pytestmark = pytest.mark.gpu
@@ -88,3 +90,11 @@ def test_adapters_come_and_go(tmp_path, reference):
             model.set_adapter(source)
             assert_generates(model, lambda ids, expected=expected: logits_of(expected, ids))
         assert all(map(torch.equal, model.logits(PROMPTS), before))
+
+
+@pytest.mark.parametrize("name", ["int4-32", "int8", "fp8", "mxfp4"])
+def test_a_card_rounds_weights_as_a_cpu_does(name):
+    weight = torch.randn(512, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()
+    places = torch.device("cpu"), torch.device("cuda")
+    here, there = (parse_quantize(name).pack(weight, place, torch.float32) for place in places)
+    assert torch.equal(dense(here, torch.float32), dense(there, torch.float32).cpu())

@@ -58,11 +58,12 @@ class Quantiser:
     def _round(self, groups: Tensor, out: Packed, peak: float | None) -> None:
         low, high = groups.aminmax(dim=-1)
         low, high = low.clamp_(max=0), high.clamp_(min=0)
+        # By a tensor: a card would multiply by a number's reciprocal, and round ties otherwise.
         if out.zeros is not None:
-            scales = (high - low) / 15
+            scales = (high - low) / high.new_full((), 15)
         else:
             peaks = torch.maximum(high, -low) if peak is None else high.fill_(peak)
-            scales = peaks / (127.5 if self.codes == torch.int8 else FP8_MAX)
+            scales = peaks / high.new_full((), 127.5 if self.codes == torch.int8 else FP8_MAX)
         # Codes are chosen against the scales as they will be stored.
         scales = out.scales.copy_(scales.clamp_(min=_LEAST_SCALE)).float()
         groups /= scales[..., None]

@@ -141,15 +141,23 @@ def _grouped(
     tl.store(out + pair[:, None] * N + n, result, mask=(place[:, None] < count) & (n < N))
 
 
+_PACKED = {
+    4: [
+        Tiling(16, 128, 128, 1, 4, 3),
+        Tiling(32, 128, 128, 1, 4, 3),
+        Tiling(128, 128, 64, 1, 4, 3),
+    ],
+    8: [Tiling(16, 64, 128, 1, 4, 3), Tiling(64, 64, 128, 1, 4, 3), Tiling(128, 64, 128, 1, 4, 3)],
+}
+"""By the codes' bits: for few, some and many rows to an expert."""
+
+
 def tiling(weight: Weight, rows: int, top_k: int, item: int) -> Tiling:
     """For a stack of experts, and inputs with `item` bytes an element."""
-    if isinstance(weight, Packed) and weight.bits == 4 and item == 2:
-        # Unpacking bounds these, so they do best with many weight rows for each warp.
+    if isinstance(weight, Packed) and item == 2:
         size = power_of_two(rows + 1) // 2
         each = size * top_k // weight.shape[0]
-        if each >= 64 or size >= 1024:
-            return Tiling(128, 128, 64, 1, 4, 3)
-        return Tiling(32 if each >= 16 else 16, 128, 128, 1, 4, 3)
+        return _PACKED[weight.bits][2 if each >= 64 or size >= 1024 else each >= 16]
     crowded = (rows * top_k > 24 * weight.shape[0] or rows >= 1024) and item == 2
     return Tiling(128, 128, 64, 1, 8, 3) if crowded else Tiling(16, 64, 256 // item, 1, 4, 3)
 

@@ -70,6 +70,12 @@ def tiling(card: Card, tokens: int, rows: int, width: int, item: int, split: boo
     return Tiling(tile_tokens, tile_rows, chunk, splits, 4, stages)
 
 
+def _finer(card: Card, tile: Tiling, rows: int, width: int) -> Tiling:
+    """Unpacking keeps a program from drawing its share of the bandwidth, so many work at once."""
+    splits = clamp(6 * card.processors // blocks(rows, tile.rows), 1, min(blocks(width, 512), 8))
+    return tile._replace(chunk=min(tile.chunk, 128), splits=splits, stages=3)
+
+
 def chunk_for(weight: Weight, wanted: int) -> int:
     """The longest chunk that `multiply` takes. Only one of 4-bit codes may span several groups."""
     nibbles = isinstance(weight, Packed) and weight.bits == 4
@@ -224,6 +230,8 @@ def gemm(
     count, (rows, width) = len(x), weight.shape
     outputs = rows // 2 if act is not None and act.gated else rows
     tile = tiling(card, count, rows, width, x.itemsize, split)
+    if split and isinstance(weight, Packed) and count <= 32:
+        tile = _finer(card, tile, rows, width)
     chunk = chunk_for(weight, tile.chunk)
     length = blocks(width, chunk * tile.splits) * chunk
     splits = blocks(width, length)
