@@ -3,13 +3,16 @@
 import os
 import signal
 import threading
+import time
 from dataclasses import astuple
+from unittest.mock import patch
 
 import torch
 
 import archzoo
-from archzoo.engine import world
+from archzoo.engine import ranks, world
 from archzoo.layers.module import held_bytes
+from archzoo.model.generation import as_finished
 
 PROMPTS = [list(range(3 + n, 3 + 2 * n)) for n in (70, 1, 9, 33, 17)]
 TALK = [{"role": "user", "content": "hello"}]
@@ -145,6 +148,33 @@ def slips(options):
         with model.intercept(0, from_a_thread):
             model.logits([[5]])
         return told, torch.equal(model.logits(PROMPTS[2:3])[0], before[0])
+
+
+def disagreements(options, other, adapter):
+    """As `slips`, for arguments that leave the steps alike."""
+    odd = rank() == world.current().size - 1
+    told = [outcome(load, options, **{"source": other} if odd else {})]
+    with load(options) as model:
+        before, table = model.logits(PROMPTS[2:3]), torch.full((320, 32), float(odd))
+        told.append(outcome(model.score, [[5, 6]], top_k=1 + odd))
+        told.append(outcome(model.score, [[5, 6 + odd]]))
+        told.append(outcome(model.embed, [[5]], normalize=odd))
+        told.append(outcome(model.hidden_states, [[5]], [0, 1] if odd else [1, 0]))
+        told.append(outcome(model.logits, [table[:2]]))
+        told.append(outcome(model.update_weights, {"model.norm.weight": table[0]}))
+        told.append(outcome(model.set_embed_and_head, table, table))
+        told.append(outcome(model.set_adapter, adapter if odd else None))
+        return told, torch.equal(model.logits(PROMPTS[2:3])[0], before[0])
+
+
+def slow_reader(options):
+    """The first rank is still reading results when the last has none left, and closes."""
+    with load(options) as model, patch.object(ranks, "_GRACE", 0.0):
+        jobs = model._jobs([[5], [6]], None, True, {"max_new_tokens": 4}, False)
+        finished = as_finished(model._parts.intake, jobs)
+        indices = [time.sleep(0 if rank() else 0.7) or index for index, _ in finished]
+        model.close()
+    return sorted(indices)
 
 
 def breaks(options):

@@ -256,6 +256,19 @@ def test_other_families_as_target_and_as_draft(pair, tmp_path, family):
     torch.testing.assert_close(read[0], torch.cat(list(streams), 1))
 
 
+@KINDS
+def test_a_small_draft_leaves_the_target_its_windows(pair, tmp_path, kind):
+    config = {"model_type": "gemma2", "sliding_window": 6, "head_dim": 32}
+    target = tiny_models.save(tmp_path, **TARGET | config)
+    with poison(archzoo.load(tmp_path, "cpu", draft=pair.folder / kind, cache_tokens=96)) as model:
+        with rounds_of(model) as rounds:
+            [completion] = model.generate(prompts_of(100), 30, logprobs=True)
+        assert_idle(model)
+    assert_greedy(completion, target)
+    if kind == "model":
+        pair.assert_proposes(kind, rounds, 5)
+
+
 @pytest.fixture(scope="module")
 def worded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("worded")
@@ -302,7 +315,7 @@ def test_drafts_that_cannot_work_are_refused(pair, worded, tmp_path):
     tiny_models.refused(target, "nowhere", draft=tmp_path / "nowhere")
     tiny_models.refused(target, "pipeline_parallel", "draft=", draft=draft, pipeline_parallel=2)
     for count in 0, 17, True, 2.0:
-        tiny_models.refused(target, "draft_tokens", draft=draft, draft_tokens=count)
+        tiny_models.refused(target, "draft_tokens", draft_tokens=count)
     tiny_models.save(tmp_path / "short", model_type="gpt2", **TARGET, max_position_embeddings=32)
     tiny_models.refused(target, "max_length=32", draft=tmp_path / "short")
     (stateful := tmp_path / "stateful").mkdir()

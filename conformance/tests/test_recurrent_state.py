@@ -65,8 +65,8 @@ def decay_dropped(name):
 
 
 def saved_state_overwritten(patch):
-    def in_place(original, states, request):
-        original(states, request)
+    def in_place(original, states, request, key):
+        original(states, request, key)
         if request.state_in >= 0 and request.state_out == request.state:
             request.state_out = request.state_in
             states._read[:] = [slot for slot in states._read if slot != request.state_in]
@@ -75,8 +75,8 @@ def saved_state_overwritten(patch):
 
 
 def unwritten_state_read(patch):
-    def unreset(original, states, request):
-        original(states, request)
+    def unreset(original, states, request, key):
+        original(states, request, key)
         request.state_in = request.state_in if request.state_in >= 0 else request.state_out
 
     wrapping(patch, States, "advance", unreset)

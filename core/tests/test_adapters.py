@@ -4,33 +4,18 @@ import copy
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 import archzoo
 import quantised_models
 import tiny_models
 from archzoo import ArchzooError, ArchzooWarning
+from peft_adapters import train
 from tiny_models import VOCAB, assert_greedy, assert_logits_match, edit_json, logits_of, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 IDS = tokens(20)
 TABLES = ["embed_tokens", "lm_head"]
-
-
-def train(folder, base, vocab=None, embeddings=False, **options):
-    """Save an adapter whose every weight has moved, and return the adapted model."""
-    torch.manual_seed(len(str(options)))
-    base = copy.deepcopy(base)
-    if vocab is not None:
-        base.resize_token_embeddings(vocab, mean_resizing=False)
-    options = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options
-    adapted = get_peft_model(base, LoraConfig(**options))
-    for weight in adapted.parameters():
-        if weight.requires_grad:
-            weight.data += 0.1 * torch.randn_like(weight)
-    adapted.save_pretrained(folder, save_embedding_layers=embeddings)
-    return adapted.eval().requires_grad_(False)
 
 
 def edit_tensors(folder, change):
@@ -156,6 +141,20 @@ def test_stacked_experts(tmp_path, options):
             edit_json(tmp_path / "adapter_config.json", peft_version="0.17.1")
             with pytest.raises(ArchzooError, match="target_parameters"):
                 model.set_adapter(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:the adapter is merged")
+def test_transposed_and_interleaved_experts(tmp_path):
+    sizes = {"intermediate_size": 32, "num_local_experts": 5, "head_dim": 8}
+    base = tiny_models.save(tmp_path / "base", model_type="gpt_oss", **sizes)
+    targets = [f"1.mlp.experts.{name}_proj" for name in ("gate_up", "down")]
+    adapted = train(tmp_path, base, target_parameters=targets)
+    edit_json(tmp_path / "adapter_config.json", peft_version="0.17.1")
+    with archzoo.load(tmp_path / "base", "cpu", adapter=tmp_path) as model:
+        assert_logits_match(model, adapted)
+        edit_json(tmp_path / "adapter_config.json", peft_version="0.19.0")
+        with pytest.raises(ArchzooError, match="target_parameters"):
+            model.set_adapter(tmp_path)
 
 
 def test_added_rows_that_come_alone(model, reference, tmp_path):

@@ -193,12 +193,12 @@ def test_streams_and_calls_interleave(load, reference):
 
 @contextmanager
 def interrupting(moment):
-    """Ctrl-C, as the `moment`-th function called from inside a step begins."""
+    """Ctrl-C, as the `moment`-th function called from a step or a reaping begins."""
     calls, inside = count(), []
 
     def trace(frame, event, argument):
         name, file = frame.f_code.co_name, frame.f_code.co_filename
-        if name == "_step":
+        if name in ("_step", "reap"):
             inside.append(frame)
         ours = "archzoo/engine" in file or "archzoo/model" in file or name == "attend"
         caller = frame

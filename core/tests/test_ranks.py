@@ -114,6 +114,20 @@ def test_a_slip_on_one_rank_is_an_error_on_all_and_changes_nothing(on, tensor, p
             assert message.startswith(("ArchzooError", "ValueError: mine"))
 
 
+@pytest.mark.parametrize(("tensor", "pipeline"), [(1, 2), (2, 1)])
+def test_arguments_that_differ_are_an_error_on_all(on, saved, tmp_path, tensor, pipeline):
+    tiny_models.save(tmp_path, seed=1, num_hidden_layers=4, tie_word_embeddings=True)
+    words = ["checkpoint", "top_k", "prompts", "normalize", "layers", "vectors", "weights"]
+    for told, unchanged in on(calls.disagreements, tensor, pipeline, tmp_path, saved[2]):
+        assert unchanged
+        for message, word in zip(told, [*words, "embed and head", "adapter"], strict=True):
+            assert message.startswith("ArchzooError") and f"with the same {word}" in message
+
+
+def test_a_rank_that_is_slow_to_read_its_results_is_waited_for(on):
+    assert on(calls.slow_reader, 1, 2) == [[0, 1], [0, 1]]
+
+
 def test_an_error_inside_a_step_ends_the_model_on_every_rank(on):
     *others, (own, later) = on(calls.breaks, 2, 2)
     assert own.startswith("ZeroDivisionError")

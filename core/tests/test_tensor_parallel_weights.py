@@ -116,8 +116,12 @@ PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "do
         ({}, {"target_modules": ["q_proj"], "modules_to_save": ["k_proj", "o_proj", "lm_head"]}),
         ({"model_type": "mixtral", "intermediate_size": 12}, {}),
         ({"model_type": "mixtral", "intermediate_size": 13, "experts_implementation": "eager"}, {}),
+        (
+            {"model_type": "gpt_oss", "num_local_experts": 5, "head_dim": 8},
+            {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]},
+        ),
     ],
-    ids=["all", "more tokens", "saved modules", "experts by width", "experts by expert"],
+    ids=["all", "more tokens", "saved modules", "by width", "by expert", "transposed"],
 )
 def test_an_adapter_gives_pefts_logits_and_comes_off(tmp_path, config, options):
     base = tiny_models.save(tmp_path / "base", num_hidden_layers=1, **config)

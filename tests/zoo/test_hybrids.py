@@ -1,12 +1,18 @@
 """Models with recurrent state, from checkpoints as transformers and PEFT write them."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
 import archzoo
+from archzoo.checkpoint.source import Source
+from archzoo.engine.states import States
+from archzoo.model.explanation import explain
 from archzoo_conformance import checkpoint
+from engine_watch import PAGE, steps_of
 from zoo import kit
 
 DELTA = kit.SIZES | {
@@ -55,9 +61,48 @@ def test_the_language_model_of_a_multimodal_checkpoint(tmp_path, model_type, mor
     assert any(name.startswith("model.visual.") for name in tensors)
     kit.write(tmp_path, whole.config.to_dict(), tensors)
     kit.assert_gives(tmp_path, kit.forward(whole, kit.ids()))
+    name = "model.language_model.norm.weight"
+    assert torch.equal(kit.load(tmp_path).get_weight(name), tensors[name])
     options = checkpoint.Options(model=str(tmp_path), device="cpu", tokens=40)
     subject, _ = checkpoint.check(options, lambda *_: None)
     assert subject.status == "passed", subject
+
+
+def test_explain_reads_the_language_models_section(tmp_path):
+    text = DELTA | {"dtype": "bfloat16", "inner": 1}
+    names = {"model_type": "qwen3_5", "architectures": ["Qwen3_5ForConditionalGeneration"]}
+    kit.write(tmp_path, names | {"text_config": text, "outer": 1})
+    found = explain(Source(tmp_path), None, "auto", None)
+    assert (found.memory.dtype, found.ignored_keys) == ("bfloat16", ["outer", "text_config.inner"])
+
+
+@pytest.fixture
+def lfm2(tmp_path):
+    reference = kit.build("lfm2", **TEXT["lfm2"])
+    reference.save_pretrained(tmp_path)
+    return partial(kit.load, tmp_path, max_length=256), reference
+
+
+def test_requests_that_start_together_wait_for_the_state_of_their_shared_prefix(lfm2):
+    load, reference = lfm2
+    contexts = [kit.ids(4 * PAGE, seed) for seed in range(3)]
+    prompts = [[*context, i, i] for context in contexts for i in range(4)]
+    with load(cache_tokens=4096) as model, steps_of(model) as rows:
+        for ids, scores in zip(prompts, model.score(prompts, 4 * PAGE + 1), strict=True):
+            expected = kit.forward(reference, ids)[-2].log_softmax(-1)[ids[-1:]]
+            kit.assert_close(scores.logprobs, expected)
+    assert rows == [3 * 4 * PAGE, 12]
+
+
+def test_long_answers_do_not_push_out_the_state_of_a_prompt(lfm2):
+    with lfm2[0](cache_tokens=4096) as model:
+        scheduler = model._engine.scheduler
+        scheduler.states = States(8, PAGE)
+        model.generate([kit.ids(2 * PAGE + 1)], 1)
+        [long] = model.generate([[1]], 10 * PAGE, ignore_eos=True)
+        with steps_of(model) as rows:
+            model.generate([kit.ids(2 * PAGE + 1), [1, *long.token_ids]], 1)
+    assert rows == [1 + 1]
 
 
 @pytest.mark.parametrize("model_type", TEXT)

@@ -12,6 +12,7 @@ from archzoo.checkpoint.source import Source
 from archzoo.engine.cache import CachePlan
 from archzoo.kernels.specs import Packed
 from archzoo.model.blueprint import Blueprint
+from archzoo.model.conversion import convert
 from zoo import kit
 from zoo.routed import DEEPSEEK, GLM
 
@@ -40,6 +41,23 @@ def test_the_prediction_layer_is_skipped_and_the_bias_stays_in_fp32(tmp_path, mo
         assert torch.equal(model.get_weight(BIAS), tensors[BIAS] + 1e-3)
     with pytest.raises(archzoo.ArchzooError, match=r"nothing uses: model\.layers\.2\."):
         kit.load(kit.write(tmp_path, config | {"num_nextn_predict_layers": 0}))
+
+
+def test_converting_to_16_bits_leaves_the_bias_in_fp32(tmp_path):
+    _, tensors = saved(tmp_path / "source")
+    convert(Source(tmp_path / "source"), tmp_path / "copy", None, "bfloat16", 10**9)
+    copied = load_file(tmp_path / "copy/model.safetensors")
+    assert torch.equal(copied.pop(BIAS), tensors[BIAS])
+    assert {tensor.dtype for tensor in copied.values()} == {torch.bfloat16}
+
+
+def test_kimi_k2_is_deepseek_v3_under_another_name(tmp_path):
+    keys = DEEPSEEK | {"n_group": 1, "topk_group": 1, "num_nextn_predict_layers": 0}
+    reference, _ = saved(tmp_path, keys=keys)
+    kit.write(
+        tmp_path, keys | {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}
+    )
+    kit.assert_matches(tmp_path, reference)
 
 
 def test_the_published_shape_caches_576_values_for_each_token_and_layer():

@@ -1,6 +1,6 @@
 """The engine checks on a model that is split over real processes, of which this is the first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,7 +29,7 @@ class Split(NamedTuple):
     pipeline_parallel: int = 1
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return self.tensor_parallel * self.pipeline_parallel
 
 
@@ -47,7 +47,7 @@ class Across(Tiny):
             self.__exit__()
             raise Skip(str(error)) from None
 
-    def greedy(self, target: Target, prompt: tuple[int, ...], count: int) -> list[int]:
+    def greedy(self, target: Target, prompt: Sequence[int], count: int) -> list[int]:
         return self._everywhere(target, Drive([]), partial(_greedy, prompt, count))
 
     def compare(self, target: Target, drive: Drive, trace: bool | None = None) -> Result:
@@ -60,7 +60,7 @@ class Across(Tiny):
         options = self.options(target, drive) | self._split._asdict()
         architecture = self.architecture.plugin, self._name
         task = partial(_on_rank, architecture, options | {"plugin": None}, work)
-        results: list[T] = self._ranks.run(task, count=self._split.count)
+        results: list[T] = self._ranks.run(task, count=self._split.size)
         for rank, result in enumerate(results):
             try:
                 torch.testing.assert_close(result, results[0], rtol=0, atol=0, equal_nan=True)
@@ -73,10 +73,11 @@ def _on_rank(
     architecture: tuple[str, str], options: dict[str, Any], work: Callable[[Model], T]
 ) -> T:
     plugin, name = architecture
-    with archzoo.load(**options | {"plugin": internals.installed(plugin)[0][name]}) as model:
+    options = options | {"plugin": internals.installed(plugin)[0][name]}
+    with archzoo.load(**options) as model:
         internals.poison_cache(model)
         return work(model)
 
 
-def _greedy(prompt: tuple[int, ...], count: int, model: Model) -> list[int]:
+def _greedy(prompt: Sequence[int], count: int, model: Model) -> list[int]:
     return model.generate([prompt], count, ignore_eos=True)[0].token_ids

@@ -97,7 +97,8 @@ def routing(model: Model, edit: Callable[[Tensor, int], Tensor]) -> Iterator[Non
         # Only the rows that the edit moves leave the back end's own routing.
         plain, edited = (route_groups(logits, router._spec(), *own) for own in ((), (edit,)))
         moved = (plain.ids != edited.ids).any(1, keepdim=True)
-        return Routing(*map(partial(torch.where, moved), edited, original(logits, x)))
+        ids, weights = original(logits, x)
+        return Routing(edited.ids.where(moved, ids), edited.weights.where(moved, weights))
 
     with ExitStack() as stack:
         stack.enter_context(_afresh(model))

@@ -40,7 +40,7 @@ def check_plugins(
         raise ArchzooError("--replay needs the one --architecture that the case was drawn for")
     targets, absent = suite.Options.available(device, backends, dtypes)
     chosen, parts = plugins.expand(only if replay is None else ["drawn"]), Split(*split)
-    if parts.count > 1:
+    if parts.size > 1:
         if only or replay:
             if others := [check for check in chosen if check not in checks.ENGINE]:
                 raise ArchzooError(f"only the engine checks run across ranks, not {others[0]}")
@@ -60,8 +60,8 @@ def check_plugins(
     with _progress() as progress, TemporaryDirectory() as scratch, ExitStack() as stack:
         # Or Hypothesis would leave a folder wherever the command is run.
         os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", scratch)
-        if parts.count > 1:
-            options, jobs = replace(options, ranks=stack.enter_context(LocalRanks(parts.count))), 1
+        if parts.size > 1:
+            options, jobs = replace(options, ranks=stack.enter_context(LocalRanks(parts.size))), 1
         subjects = plugins.check(plugin, architectures, options, jobs, progress)
     labels = [target.labels() for target in targets]
     settings = {
@@ -69,7 +69,7 @@ def check_plugins(
         **{key: "+".join(dict.fromkeys(item[key] for item in labels)) for key in labels[0]},
         "seed": seed,
         "budget": options.budget,
-        **(parts._asdict() if parts.count > 1 else {}),
+        **(parts._asdict() if parts.size > 1 else {}),
     }
     return Report(kind="plugins", versions=_versions(), settings=settings, subjects=subjects)
 

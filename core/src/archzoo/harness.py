@@ -57,6 +57,9 @@ class ArchzooLM(TemplateLM):  # type: ignore[misc]
                 raise ArchzooError(f"the model is loaded already, so {unused[0]} cannot apply")
             self.model = pretrained
         else:
+            split = any(options.get(f"{kind}_parallel", 1) != 1 for kind in ("tensor", "pipeline"))
+            if split and options.get("device") == "cuda:0":  # the harness's own default
+                options["device"] = "cuda"
             self.model = load(pretrained, **options)
         self.tokenizer = self.model._text.require("the harness")
         self.max_length, self.max_gen_toks = self.model.max_length, max_gen_toks

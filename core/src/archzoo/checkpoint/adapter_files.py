@@ -104,15 +104,27 @@ class AdapterFiles:
                 raise ArchzooError(f"the adapter's {module}.lora_{min(pair)} lacks its partner")
             self._file(module.replace(".base_layer", ""), pair["A"], pair["B"])
 
-    def by_expert(self, stack: Stack, shape: tuple[int, ...]) -> list[Factors]:
-        """For a stack [experts, out, in]. Only their shapes tie factors to their parameter."""
-        (experts, outputs, inputs), name = shape, stack.name
+    def sample(self) -> list[object]:
+        """Enough to tell it from another adapter."""
+        tensors = [factors.b for factors in self.factors.values()][-1:]
+        tensors += [b for stack in self.stacks.values() for _, b in stack.pairs][-1:]
+        tensors = tensors or [*self.whole.values(), *self.extra_rows.values()][-1:]
+        return [self.settings, list(self.factors), *(tensor.read() for tensor in tensors)]
+
+    def by_expert(self, stack: Stack, shape: tuple[int, ...], transposed: bool) -> list[Factors]:
+        """For a stack [experts, out, in], or with `transposed` [experts, in, out].
+
+        Only their shapes tie factors to their parameter.
+        """
+        experts, name = shape[0], stack.name
+        outputs, inputs = shape[:0:-1] if transposed else shape[1:]
         rank, scale = self.settings.rank_and_scale(name)
         wanted = (experts * rank, inputs), (outputs, experts * rank)
         fitting = [(a, b) for a, b in stack.pairs if (a.shape, b.shape) == wanted]
         version = tuple(map(int, re.findall(r"\d{1,6}", self.settings.peft_version or "")))
-        # Earlier releases swap the two factors' roles, which a square matrix would not show.
-        if len(fitting) != 1 or (outputs == inputs and version < (0, 22)):
+        # Some releases swap the two factors' roles, which a square matrix would not show.
+        doubtful = version[:3] == (0, 19, 0) if transposed else version < (0, 22)
+        if len(fitting) != 1 or (outputs == inputs and doubtful):
             raise ArchzooError(
                 f"the adapter's target_parameters do not have PEFT 0.22's shapes for {name}, "
                 f"{list(wanted[0])} and {list(wanted[1])}; merge it into its base with PEFT"

@@ -76,9 +76,12 @@ def adapt(model: CausalLM, weight_map: WeightMap, files: AdapterFiles, changes: 
 
 
 def _by_expert(binding: Binding, stack: Stack, files: AdapterFiles) -> dict[Binding, Factors]:
-    if len(shape := binding.shape()) != 3 or binding.transposed:
-        raise ArchzooError(f"target_parameters: {stack.name} is not [experts, out, in] here")
-    return {replace(binding, expert=e): f for e, f in enumerate(files.by_expert(stack, shape))}
+    if len(shape := binding.shape()) != 3:
+        raise ArchzooError(
+            f"target_parameters: {stack.name} is no stack of experts here; merge it with PEFT"
+        )
+    each = files.by_expert(stack, shape, binding.transposed)
+    return {replace(binding, expert=expert): factors for expert, factors in enumerate(each)}
 
 
 class _Fitter:
@@ -132,8 +135,8 @@ class _Fitter:
 
     def _merge(self, binding: Binding, a: Tensor, b: Tensor, scale: float) -> None:
         self._own(binding)
-        for _, window, own, _ in binding.pieces():
-            base, (rows, columns) = own.upright(own.export()).float(), window or (slice(None),) * 2
+        for _, place, own, _ in binding.pieces():
+            base, (rows, columns) = own.upright(own.export()).float(), place or (slice(None),) * 2
             update = b[rows].to(base) @ a[:, columns].to(base)
             own.spread(base.add_(update, alpha=scale), plain_memory)
 

@@ -9,6 +9,7 @@ from archzoo.checkpoint.bindings import Binding
 from archzoo.checkpoint.matching import Match
 from archzoo.errors import ArchzooError, some, warn
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.cut import places
 from archzoo.layers.embedding import Embedding, Head
 from archzoo.layers.experts import Experts, Router
 from archzoo.layers.linear import Linear
@@ -39,9 +40,11 @@ def quantised_layouts(
             elif module.outputs > 1:
                 layouts[weight] = layout
     if left:
+        whose = "a rank's share of " if any(map(places, model.modules())) else ""
         warn(
-            f"groups of {quantiser.group} do not divide the inputs of {some(left, 3)}, which stay "
-            f"unquantised and take {size_of(sum(left.values()))}; a smaller group may fit"
+            f"groups of {quantiser.group} do not divide {whose}the inputs of {some(left, 3)}, "
+            f"which stay unquantised and take {size_of(sum(left.values()))}; "
+            "a smaller group may fit"
         )
     return layouts
 

@@ -74,9 +74,8 @@ class CachePlan:
             layer: layer.window if layer.window and layer.window < max_length else None
             for layer in layers_of(model, PerToken)
         }
-        if beside is not None:
-            windows |= dict.fromkeys(layers_of(beside, PerToken))
-        self.windows, places = _grouped(windows)
+        draft = [] if beside is None else layers_of(beside, PerToken)
+        self.windows, places = _with_draft(windows, draft, dtype)
         """Each table's window."""
         stage = getattr(model, "_stage", None) or range(len(model.blocks))
         foreign = {m for i, b in enumerate(model.blocks) if i not in stage for m in b.modules()}
@@ -136,6 +135,20 @@ class CachePlan:
                 for shape, own in recurrent._states()
             ]
             yield recurrent, tuple(memory)
+
+
+def _with_draft(
+    windows: dict[PerToken, int | None], draft: list[PerToken], dtype: torch.dtype
+) -> tuple[Sequence[int | None], dict[PerToken, Place]]:
+    """A small draft gets shelves of its own, though the pages of other tables lie idle in them.
+
+    A large one is grouped with the target, at the cost of the windows if their keys differ in form.
+    """
+    tables, places = _grouped(windows)
+    target, own = (sum(token_bytes(layer, dtype) for layer in kind) for kind in (windows, draft))
+    if draft and (tables[0] is not None or 2 * (len(tables) - 1) * own > target):
+        return _grouped(windows | dict.fromkeys(draft))
+    return tables, places | {layer: Place(0, ~index) for index, layer in enumerate(draft)}
 
 
 def _grouped(

@@ -137,7 +137,11 @@ class Engine:
                     self._live.pop(request, None)
                 # The collector may close an abandoned stream in the middle of a step.
                 if not self._stepping and not self._closed:
-                    self.scheduler.reap()
+                    try:
+                        self.scheduler.reap()
+                    except BaseException:
+                        self._recover()
+                        raise
                     if not self._live:
                         self.scheduler.waiting.clear()
 

@@ -45,6 +45,11 @@ class PagePool:
             self._page_of[key] = page
             self._key_of[page] = key
 
+    def demote(self, key: bytes) -> None:
+        """If nobody holds the page under this key, it is the first to be taken."""
+        if (page := self._page_of.get(key)) is not None and page in self._idle:
+            self._idle.move_to_end(page, last=False)
+
     def release(self, pages: Sequence[int]) -> None:
         # Last page first, so that a prefix outlives what follows it.
         for page in reversed(pages):

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from archzoo.engine import connecting
+from archzoo.engine.fingerprint import fingerprint
 from archzoo.engine.lifeline import Lifeline
 from archzoo.engine.world import World
 from archzoo.errors import ArchzooError
@@ -46,6 +47,16 @@ class Ranks:
     def meet(self, purpose: str, value: Any = None) -> list[Any]:
         """Every rank's value, which is of JSON's kinds. They must have come for one purpose."""
         return [value]
+
+    def agree(self, call: str, **values: object) -> None:
+        """Refuse a call unless all ranks have the same of these values."""
+        if self.size == 1:
+            return
+        own = {name: fingerprint(value) for name, value in values.items()}
+        every = self.meet(f"the arguments of {call}", own)
+        if unlike := [name for name in own if any(other.get(name) != own[name] for other in every)]:
+            message = f"every rank must call {call} with the same {' and '.join(unlike)}"
+            raise _known_to_all(ArchzooError(message))
 
     def share(self, purpose: str, value: T) -> T:
         """The first rank's value."""

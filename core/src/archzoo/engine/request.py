@@ -101,6 +101,8 @@ class Request:
         """Its own slot for recurrent state."""
         self.state_in = self.state_out = NO_STATE
         """The slots that its latest chunk reads and writes."""
+        self.answer_state = b""
+        """The key of the last state that was saved past its prompt."""
         self.saves: tuple[int, ...] = ()
         """Positions at which a chunk must end, so that the state there is saved."""
 

@@ -134,14 +134,18 @@ class Scheduler:
             request.pending_row = None
 
     def _admit(self, plan: Plan, budget: int) -> None:
-        while self.waiting and budget and len(self.running) < MAX_SEQUENCES:
+        deferred: list[Request] = []
+        while self.waiting and budget and len(self.running) + len(deferred) < MAX_SEQUENCES:
             request = self.waiting[0]
             if not request.done:
                 if not _is_read(request):
-                    return
+                    break
+                if self._awaits_state(request):
+                    deferred.append(self.waiting.popleft())
+                    continue
                 if not self._open(request):
                     self._release(request)
-                    return
+                    break
                 self.running.append(request)
                 self._turn = max(self._turn, request.turn)
                 # Never a decode: its prefix may be written by a prefill in this same step.
@@ -150,15 +154,27 @@ class Scheduler:
                 plan.prefills.append(chunk)
                 budget -= chunk.end - chunk.start
             self.waiting.popleft()
+        self.waiting.extendleft(reversed(deferred))
+
+    def _awaits_state(self, request: Request) -> bool:
+        """Whether this step saves a state that the request can go on from in the next."""
+        if (states := self.states) is None or not states.saving:
+            return False
+        keys = (self._key(request, index) for index in reversed(range(self._reusable(request))))
+        best = next((key for key in keys if key in states.pool or key in states.saving), None)
+        return best is not None and best not in states.pool
+
+    def _reusable(self, request: Request) -> int:
+        """The pages that may come from the cache. The last token is computed, for its logits."""
+        first = request.length - 1 if request.reader is None else request.reader.first
+        return 0 if request.private else first // self.page_size
 
     def _open(self, request: Request) -> bool:
         """Hold the longest prefix that the cache has; False if there is no room for the rest."""
         if self._must_recompute(request):
             request.rotary_length, request.page_keys = request.length, []
         tables, states, key = self.tables, self.states, partial(self._key, request)
-        # The last token is always computed, for its logits.
-        first = request.length - 1 if request.reader is None else request.reader.first
-        most = 0 if request.private else first // self.page_size
+        most = self._reusable(request)
         count = seen = tables.whole_prefix(key, most)
         while count and not (
             (states is None or key(count - 1) in states.pool) and tables.has_windows(key, count)
@@ -197,7 +213,7 @@ class Scheduler:
         if request.published < full and not request.private:
             self.tables.publish(request, partial(self._key, request), full)
         if self.states is not None:
-            self.states.advance(request)
+            self.states.advance(request, self._key)
         return Chunk(request, start, end, end == length)
 
     def _key(self, request: Request, index: int) -> bytes:

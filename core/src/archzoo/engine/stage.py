@@ -86,7 +86,7 @@ class StageRunner(RankedRunner):
             return self._relay(plan, capture)
         if (event := self._events.popleft()) is not None:  # the buffers allow for two steps
             event.synchronize()
-        self._sending = sending = []
+        self._sending = sending = list[Wait]()
         own = self._relay(plan, capture)
         self._sending, self._passed = None, self._border
         self._events.append(own.event)

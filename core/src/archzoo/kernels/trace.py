@@ -101,7 +101,7 @@ class Recorder(Backend):
         act: Act | None = None,
         fp32: bool = False,
     ) -> Tensor:
-        with self._launch(norm and norm.weight, weight, act and act.function, owner=weight):
+        with self._launch(norm and norm.weight, weight, _activation(act), owner=weight):
             return super().linear(x, weight, bias, norm, act, fp32)
 
     def project(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
@@ -143,7 +143,7 @@ class Recorder(Backend):
             return q.new_empty(len(q), spec.heads * spec.value_size)
 
     def convolve(self, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
-        with self._launch(spec.weight, spec.act and spec.act.function):
+        with self._launch(spec.weight, _activation(spec.act)):
             return x.new_empty(len(x), len(spec.weight))
 
     def delta_rule(
@@ -171,7 +171,7 @@ class Recorder(Backend):
         add: Add | None,
         biases: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> Tensor:
-        first = self._launch(norm and norm.weight, gate_up, act.function, owner=gate_up)
+        first = self._launch(norm and norm.weight, gate_up, _activation(act), owner=gate_up)
         with first, self._launch(down, _describe(add)):
             return x.new_empty((1, *x.shape) if add is None else x.shape)
 
@@ -194,6 +194,12 @@ class Recorder(Backend):
             yield
         finally:
             self._inside_launch = before
+
+
+def _activation(act: Act | None) -> str | None:
+    if act is None:
+        return None
+    return act.function if isinstance(act.function, str) else f"silu({act.function:g})"
 
 
 def _describe(add: Add | None) -> str | None:

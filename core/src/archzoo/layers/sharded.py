@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from archzoo.kernels.group import Group
@@ -25,11 +24,11 @@ class Sliced(Stream):
         if isinstance(other, int | float):
             return sliced(self, self.share * other, self.cut)
         if other.shape == self.shape:
-            stream = other if isinstance(other, Stream) else None
-            factor = self.cut.take(other) if stream is None else own(stream, self.cut)
+            factor = own(other, self.cut) if isinstance(other, Stream) else self.cut.take(other)
             return sliced(self, self.share * factor, self.cut)
         if other.shape == (self.shape[0], 1):
-            return sliced(self, torch.mul(self.share, other), self.cut)
+            column = other.tensor() if isinstance(other, Stream) else other
+            return sliced(self, self.share * column, self.cut)
         return super().__mul__(other)
 
     __rmul__ = __mul__
@@ -134,5 +133,5 @@ def summed(step: Step, group: Group, share: Tensor) -> Tensor:
     """The sum over the ranks. It may overwrite `share`."""
     if step.backend.deterministic and group.size > 2:
         # A ring adds each element up in an order that depends on where it lies.
-        return reduce(torch.add, group.all_gather(share).float()).to(share.dtype)
+        return reduce(Tensor.add, group.all_gather(share).float().unbind()).to(share.dtype)
     return group.all_reduce(share.contiguous())

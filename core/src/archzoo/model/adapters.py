@@ -29,6 +29,8 @@ class Adapters:
         """If the adapter does not fit, the one before it stays."""
         intake, changes = self._intake, Changes()
         text = self._base_text if files is None else self._text_of(files.source)
+        if intake.ranks.size > 1:
+            intake.ranks.agree("set_adapter", adapter=files and files.sample())
         with intake.engine.paused(drop_graphs=True):
             self._changes.flip()
             try:

@@ -1,9 +1,10 @@
 """A model as its config describes it, and giving it weights."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from archzoo.checkpoint.bindings import Ways, bind
 from archzoo.checkpoint.matching import Match, match
 from archzoo.checkpoint.source import Source
 from archzoo.checkpoint.tensors import open_tensors
+from archzoo.engine.ranks import Ranks
 from archzoo.errors import warn
 from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
@@ -58,8 +60,14 @@ class Blueprint:
             yield tensors if found is None else found.gather(tensors)
 
     @property
+    def section(self) -> dict[str, Any]:
+        """The language model's own keys, if the config is a multimodal one."""
+        return self.raw.get(self.config.section or "") or {}
+
+    @property
     def stated_dtype(self) -> torch.dtype | None:
-        return known_dtype(self.raw.get("dtype") or self.raw.get("torch_dtype"))
+        stated = (own.get(k) for own in (self.raw, self.section) for k in ("dtype", "torch_dtype"))
+        return known_dtype(next(filter(None, stated), None))
 
     def fill(
         self,
@@ -71,12 +79,11 @@ class Blueprint:
         *,
         quantiser: Quantiser | None = None,
         read_scales: bool = False,
-        between: Callable[[], None] = lambda: None,
+        ranks: Ranks | None = None,
     ) -> Scales:
         """Give the module its weights; by default in the checkpoint's dtype.
 
-        With `read_scales`, the result is the checkpoint's scales for an FP8 cache. `between` is
-        called before each tensor.
+        With `read_scales`, the result is the checkpoint's scales for an FP8 cache.
         """
         module, weight_map = self.module, self.architecture._weight_map(self.config)
         rules, dtype = bind(module, weight_map), dtype or self.stated_dtype
@@ -93,9 +100,19 @@ class Blueprint:
             rules = drop_absent_head(module, self.raw, rules, tensors)
             matches = match(rules, tensors, weight_map.ignore, module.head.tied)
             dtype = dtype or _stored_dtype(matches)
-            transposed = backend.transposes(device, dtype)
-            loader.load_weights(module, matches, device, dtype, transposed, quantiser, between)
+            transposed, ranks = backend.transposes(device, dtype), ranks or Ranks()
+            if ranks.size > 1:
+                ranks.agree("load", checkpoint=_sample(matches))
+            loader.load_weights(module, matches, device, dtype, transposed, quantiser, ranks.check)
         return scales
+
+
+def _sample(matches: list[Match]) -> list[torch.Tensor]:
+    """The first values of the smallest vector and matrix, which tell most checkpoints apart."""
+    plain = [tensor for _, tensor in matches if not isinstance(tensor, Quantised)]
+    by_size = sorted(plain, key=lambda tensor: -prod(tensor.shape))
+    smallest = {len(tensor.shape): tensor for tensor in by_size if len(tensor.shape) in (1, 2)}
+    return [tensor.read().flatten()[:32] for tensor in smallest.values()]
 
 
 def _stored_dtype(matches: list[Match]) -> torch.dtype:

@@ -13,10 +13,12 @@ from archzoo.checkpoint.backbone import drop_absent_head
 from archzoo.checkpoint.bindings import Ways, bind
 from archzoo.checkpoint.matching import TIED, Match, is_spare, match
 from archzoo.checkpoint.names import unwrap
+from archzoo.checkpoint.slots import Slot
 from archzoo.checkpoint.source import Source
 from archzoo.checkpoint.tensors import open_tensors
 from archzoo.checkpoint.writing import new_folder, write_shards
 from archzoo.errors import ArchzooError
+from archzoo.layers.module import held_dtype
 from archzoo.model.blueprint import Blueprint
 from archzoo.model.other_tokenizers import FILES
 from archzoo.model.settings import parse_dtype
@@ -56,11 +58,17 @@ def convert(source: Source, folder: Path, plugin: str | None, dtype: str, shard_
                 for name, tensor in stored.items()
                 if name in names or not is_spare(name, name, ())
             }
-            write_shards(draft, ((name, _copy(t, cast)) for name, t in kept.items()), shard_size)
+            exact = {t.name for b, t in matches if any(map(_stays_fp32, b.slots))}
+            casts = {name: None if t.name in exact else cast for name, t in kept.items()}
+            write_shards(draft, ((k, _copy(t, casts[k])) for k, t in kept.items()), shard_size)
             _copy_side_files(source, draft)
             (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-            _verify(Source(draft), kept, cast)
+            _verify(Source(draft), kept, casts)
     return len(kept)
+
+
+def _stays_fp32(slot: Slot) -> bool:
+    return held_dtype(slot.module, slot.attribute, torch.bfloat16) == torch.float32
 
 
 def _names(matches: Sequence[Match]) -> dict[str, str]:
@@ -118,7 +126,9 @@ def _copy_side_files(source: Source, folder: Path) -> None:
             shutil.copyfile(source.find_all([name])[0], folder / name)
 
 
-def _verify(written: Source, kept: Mapping[str, StoredTensor], cast: torch.dtype | None) -> None:
+def _verify(
+    written: Source, kept: Mapping[str, StoredTensor], casts: Mapping[str, torch.dtype | None]
+) -> None:
     """Read both sides afresh, and compare every byte."""
 
     def content(tensor: Tensor) -> Tensor:
@@ -126,7 +136,7 @@ def _verify(written: Source, kept: Mapping[str, StoredTensor], cast: torch.dtype
 
     with open_tensors(written) as tensors:
         for name, original in kept.items():
-            copy = tensors.get(name)
+            copy, cast = tensors.get(name), casts[name]
             same = copy is not None and copy.shape == original.shape
             if not (
                 same and torch.equal(content(tensors[name].read()), content(_copy(original, cast)))

@@ -1,6 +1,6 @@
 """A draft for speculative decoding: checked against its target before either's weights are read."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from archzoo.checkpoint.names import settle_names
 from archzoo.checkpoint.source import Source
 from archzoo.engine.cache import refuse_state
 from archzoo.engine.drafters import LoadedDraft
+from archzoo.engine.ranks import Ranks
 from archzoo.errors import ArchzooError
 from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
@@ -26,6 +27,11 @@ from archzoo.registry.plugins import architectures
 from archzoo.registry.reader import StoredTensor
 
 MAX_DRAFT_TOKENS = 16
+
+
+def check_draft_tokens(tokens: object) -> None:
+    if type(tokens) is not int or not 1 <= tokens <= MAX_DRAFT_TOKENS:
+        raise ArchzooError(f"draft_tokens must be 1 to {MAX_DRAFT_TOKENS}, not {tokens!r}")
 
 
 class Drafting:
@@ -42,8 +48,6 @@ class Drafting:
         stages: int = 1,
         random_weights: bool = False,
     ) -> None:
-        if type(tokens) is not int or not 1 <= tokens <= MAX_DRAFT_TOKENS:
-            raise ArchzooError(f"draft_tokens must be 1 to {MAX_DRAFT_TOKENS}, not {tokens!r}")
         if stages > 1:
             raise ArchzooError("draft= does not work with pipeline_parallel; use tensor_parallel")
         refuse_state(target, "draft=")
@@ -73,12 +77,12 @@ class Drafting:
     def raw(self) -> Mapping[str, object]:
         return self._blueprint.raw
 
-    def load(self, backend: Backend, between: Callable[[], None] = lambda: None) -> LoadedDraft:
+    def load(self, backend: Backend, ranks: Ranks) -> LoadedDraft:
         """Once the target has its weights: the draft, whole, on its device and in its dtype."""
         target, module, ids = self._target, self._blueprint.module, self._token_ids
         with self._named():
             self._blueprint.fill(
-                self._files, target._device, target._dtype, backend, self._random, between=between
+                self._files, target._device, target._dtype, backend, self._random, ranks=ranks
             )
         if isinstance(module, DraftLM) and not module._borrows_embedding:
             own, theirs = module.embed.weight, target.embed.weight

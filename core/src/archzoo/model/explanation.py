@@ -124,13 +124,19 @@ def explain(
         plugin=architecture.plugin,
         layers=layers,
         weight_map=placements,
-        ignored_keys=sorted(blueprint.raw.keys() - architecture.config._keys()),
+        ignored_keys=_ignored_keys(blueprint),
         schedule=_stages(launches, len(module.blocks)) if launches else [],
         launches_per_token=len(launches) or None,
         schedule_error=failure,
         memory=memory,
         ranks=ranks,
     )
+
+
+def _ignored_keys(blueprint: Blueprint) -> list[str]:
+    read, section = blueprint.config._keys(), blueprint.config.section
+    inner = [f"{section}.{key}" for key in blueprint.section.keys() - read]
+    return sorted([*blueprint.raw.keys() - read, *inner])
 
 
 def _outline(module: nn.Module) -> Iterator[str]:

@@ -89,6 +89,7 @@ def as_finished(
         while True:
             watched.update(islice(later, 2 * MAX_SEQUENCES - len(watched)))
             if not watched:
+                intake.ranks.meet("the last result")  # or a slow reader's rank is left behind
                 return
             if not (done := [index for index, job in watched.items() if job.request.done]):
                 intake.engine.step()

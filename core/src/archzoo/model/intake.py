@@ -75,6 +75,8 @@ class Intake:
                 )
             else:
                 inputs.append(Input(given.ids_of(item, name, self.vocab, self.max_length)))
+        if given_vectors := [item.vectors for item in inputs if item.vectors is not None]:
+            self.ranks.agree("the model", vectors=given_vectors)
         return inputs
 
     def request(

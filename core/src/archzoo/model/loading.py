@@ -13,7 +13,7 @@ from archzoo.errors import ArchzooError
 from archzoo.kernels.selection import select_backend
 from archzoo.model.adapters import base_of, holds_adapter
 from archzoo.model.blueprint import Blueprint
-from archzoo.model.drafting import Drafting
+from archzoo.model.drafting import Drafting, check_draft_tokens
 from archzoo.model.model import Model
 from archzoo.model.settings import check_size, parse_device, parse_dtype
 from archzoo.model.splitting import Splitting
@@ -83,6 +83,7 @@ def load(
             for name, size in sizes.items():
                 if size is not None:
                     check_size(size, name)
+            check_draft_tokens(draft_tokens)
             quantiser, fp8_cache = parse_quantize(quantize), wants_fp8(kv_cache_dtype)
             if kv_cache_scales is not None and not fp8_cache:
                 raise ArchzooError("kv_cache_scales needs kv_cache_dtype='fp8'")
@@ -137,11 +138,11 @@ def load(
             random_weights,
             quantiser=quantiser,
             read_scales=fp8_cache and not scales,
-            between=split.ranks.check,
+            ranks=split.ranks,
         )
         if fp8_cache:
             use_fp8(module, scales or stored)
-        loaded = None if drafting is None else drafting.load(kernels, split.ranks.check)
+        loaded = None if drafting is None else drafting.load(kernels, split.ranks)
         engine = split.engine(module, kernels, loaded, **sizes)
         model = Model(blueprint.architecture, config, module, engine, text, max_length, split.ranks)
         if lora is not None:

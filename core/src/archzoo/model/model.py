@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial, wraps
-from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -27,19 +27,16 @@ from archzoo.model.weights import NamedTensors, Weights
 from archzoo.registry.architecture import Architecture
 from archzoo.registry.config import Config
 
-P = ParamSpec("P")
-T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _on_every_rank(
-    method: Callable[Concatenate["Model", P], T],
-) -> Callable[Concatenate["Model", P], T]:
+def _on_every_rank(method: Method) -> Method:
     @wraps(method)
-    def call(self: "Model", /, *arguments: P.args, **options: P.kwargs) -> T:
+    def call(self: "Model", /, *arguments: Any, **options: Any) -> Any:
         with self._parts.intake.ranks.call(method.__name__):
             return method(self, *arguments, **options)
 
-    return call
+    return cast(Method, call)
 
 
 class _Parts(NamedTuple):
@@ -74,8 +71,8 @@ class Model:
         self._ranks = ranks or Ranks()
         intake = Intake(engine, text, max_length, self._ranks)
         weight_map = architecture._weight_map(config)
-        parts = _Parts(intake, Weights(engine, weight_map), Adapters(intake, weight_map))
-        self._open: _Parts | None = parts
+        weights = Weights(engine, weight_map, self._ranks)
+        self._open: _Parts | None = _Parts(intake, weights, Adapters(intake, weight_map))
 
     @property
     def tokenizer(self) -> Any:

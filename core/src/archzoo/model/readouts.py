@@ -45,7 +45,9 @@ def score(
     intake.require_head("score")
     scored = [ids[start:] for ids, start in zip(sequences, starts, strict=True)]
     bounds = list(pairwise(accumulate(map(len, scored), initial=0)))
-    ids = np.frombuffer(b"".join(scored), np.int32).astype(np.int64)
+    joined = b"".join(scored)
+    intake.ranks.agree("score", prompts=joined, start=bounds, top_k=top_k)
+    ids = np.frombuffer(joined, np.int32).astype(np.int64)
     targets = torch.from_numpy(ids).to(intake.module._device)
     total = len(targets)
     logprobs, best = _empty(intake, total), _empty(intake, total, dtype=torch.int64)
@@ -84,6 +86,7 @@ def score(
 
 def hidden_states(intake: Intake, inputs: Sequence[Input], layers: Sequence[int]) -> list[Tensor]:
     _check_room(intake, inputs)
+    intake.ranks.agree("hidden_states", layers=list(layers))
     dtype = intake.module._dtype
     results = [_empty(intake, len(layers), len(p.ids), intake.hidden, dtype=dtype) for p in inputs]
     places = {layer: [i for i, other in enumerate(layers) if other == layer] for layer in layers}
@@ -105,6 +108,7 @@ def embed(intake: Intake, inputs: Sequence[Input], pooling: str, normalize: bool
     if pooling not in ("last", "mean"):
         raise ArchzooError(f"pooling={pooling!r:.40} is unknown; use 'last' or 'mean'")
     _check_room(intake, inputs)
+    intake.ranks.agree("embed", pooling=pooling, normalize=bool(normalize))
     result = _empty(intake, len(inputs), intake.hidden)
     chunks: dict[int, list[Tensor]] = {}
 

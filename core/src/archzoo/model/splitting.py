@@ -1,6 +1,5 @@
 """Dividing a model among ranks as it loads."""
 
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
@@ -83,10 +82,7 @@ class Splitting:
     def agree(self, **settings: object) -> None:
         """Refuse ranks that were not asked for the same model."""
         settings |= {"tensor_parallel": self._tensor, "pipeline_parallel": self._pipeline}
-        own = {name: zlib.crc32(repr(value).encode()) for name, value in settings.items()}
-        every = self.ranks.meet("the options of load", own)
-        if unlike := [name for name in own if any(other[name] != own[name] for other in every)]:
-            raise ArchzooError(f"every rank must load with the same {' and '.join(unlike)}")
+        self.ranks.agree("load", **settings)
 
     def divide(
         self, module: CausalLM, device: torch.device, quantiser: Quantiser | None, quantised: bool

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +13,11 @@ from archzoo.checkpoint.bindings import Binding, bind
 from archzoo.checkpoint.matching import TIED, is_spare
 from archzoo.checkpoint.names import settle_names
 from archzoo.engine.engine import Engine
+from archzoo.engine.ranks import Ranks
 from archzoo.errors import ArchzooError, some
 from archzoo.kernels.specs import Packed
 from archzoo.layers.cut import share, whole, whole_shape
-from archzoo.layers.module import set_weight
+from archzoo.layers.module import held_dtype, set_weight
 from archzoo.registry.reader import StoredTensor
 from archzoo.registry.weight_map import WeightMap
 
@@ -25,16 +26,21 @@ _Writes = deque[tuple[Binding, Tensor]]
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
+class _Name(NamedTuple):
+    name: str
+
+
 class Weights:
-    def __init__(self, engine: Engine, weight_map: WeightMap) -> None:
-        self._engine, self._map = engine, weight_map
+    def __init__(self, engine: Engine, weight_map: WeightMap, ranks: Ranks) -> None:
+        self._engine, self._map, self._ranks = engine, weight_map, ranks
 
     def read(self, name: str) -> Tensor | None:
         """None where another pipeline stage holds it."""
         known = self._bindings
-        if not isinstance(name, str) or name not in known:
+        [settled] = settle_names(known.keys(), {str(name): _Name(str(name))})
+        if settled not in known:
             raise ArchzooError(self._unknown([str(name)]))
-        self._check_held(binding := known[name][0])
+        self._check_held(binding := known[settled][0])
         with self._engine.held():
             return binding.export() if binding.slots[0].here else None
 
@@ -57,6 +63,7 @@ class Weights:
             _check_apart(writes)
         if self._engine.module.head.tied:
             _check_tie(writes)
+        self._ranks.agree("update_weights", weights={b.name: tensor for b, tensor in writes})
         with self._engine.paused():
             try:
                 _write(writes)
@@ -84,6 +91,7 @@ class Weights:
             if self._engine.runner.backend.runs_kernels and not new.is_contiguous():
                 raise ArchzooError(f"{name} must be contiguous")
         tied = embed.is_set_to(head)
+        self._ranks.agree("set_embed_and_head", embed=embed, head=(head, tied))
         here = [end not in module._foreign for end in (module.embed, module.head)]
         first = share(module.embed, embed.detach()) if any(here[: 1 + tied]) else old[0].to("meta")
         last = share(module.head, head.detach()) if here[1] and not tied else old[1].to("meta")
@@ -124,7 +132,8 @@ class Weights:
             raise ArchzooError(f"{name} is spread over ranks; pass its full_tensor()")
         if tensor.dtype not in _FLOATS or tensor.is_meta or tensor.layout != torch.strided:
             raise ArchzooError(f"{name} must hold dense floats of 16 bits or more: {_kind(tensor)}")
-        dtype = self._engine.module._dtype
+        slot = binding.slots[0]
+        dtype = held_dtype(slot.module, slot.attribute, self._engine.module._dtype)
         if not torch.stack(tensor.detach().aminmax()).to(dtype).isfinite().all():
             raise ArchzooError(f"{name} has values that are not finite in {dtype}")
         return binding

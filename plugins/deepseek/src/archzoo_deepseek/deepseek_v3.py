@@ -140,5 +140,6 @@ DEEPSEEK_V3 = Architecture(
     config=DeepseekV3Config,
     weights=weights,
     model_type="deepseek_v3",
+    model_types=["kimi_k2"],
     examples=examples.DEEPSEEK_V3,
 )
