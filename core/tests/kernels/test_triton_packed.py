@@ -37,6 +37,8 @@ def packed(rig, leading, kind, width, group, zeros, reordered):
     else:
         codes, size = rig.random(*leading, width, scale=50).to(torch.float8_e4m3fn), 50
     scales = integers(8, 16, width // group) / (8 * size * width**0.5)
+    if kind == "int4" and group == 128:  # these are unpacked two at a time
+        scales = scales.to(rig.dtype)
     order = torch.randperm(width, generator=rig.generator).int().to(rig.device)
     offsets = integers(6, 11, width // group).to(torch.int8)
     return Packed(codes, scales, offsets if zeros else None, order if reordered else None)

@@ -70,8 +70,13 @@ def tiling(card: Card, tokens: int, rows: int, width: int, item: int, split: boo
     return Tiling(tile_tokens, tile_rows, chunk, splits, 4, stages)
 
 
-def _finer(card: Card, tile: Tiling, rows: int, width: int) -> Tiling:
+def _for_packed(card: Card, tile: Tiling, weight: Packed, tokens: int, split: bool) -> Tiling:
     """Unpacking keeps a program from drawing its share of the bandwidth, so many work at once."""
+    rows, width = weight.shape
+    if weight.bits == 4:  # with fewer rows, they cannot be unpacked in place
+        tile = tile._replace(rows=max(tile.rows, 64))
+    if not split or tokens > 32:
+        return tile
     splits = clamp(6 * card.processors // blocks(rows, tile.rows), 1, min(blocks(width, 512), 8))
     return tile._replace(chunk=min(tile.chunk, 128), splits=splits, stages=3)
 
@@ -230,8 +235,8 @@ def gemm(
     count, (rows, width) = len(x), weight.shape
     outputs = rows // 2 if act is not None and act.gated else rows
     tile = tiling(card, count, rows, width, x.itemsize, split)
-    if split and isinstance(weight, Packed) and count <= 32:
-        tile = _finer(card, tile, rows, width)
+    if isinstance(weight, Packed):
+        tile = _for_packed(card, tile, weight, count, split)
     chunk = chunk_for(weight, tile.chunk)
     length = blocks(width, chunk * tile.splits) * chunk
     splits = blocks(width, length)

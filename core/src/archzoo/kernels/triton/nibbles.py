@@ -28,6 +28,26 @@ _PAIRS = tl.constexpr(
 )
 
 
+def _integer_pairs(kind: str, magic: int, one: int) -> Any:
+    """Two codes go into the low bits of two `magic` numbers; then off come those and the zero."""
+    pairs = "".join(
+        f"shr.b32 p, $4, {4 * i}; lop3.b32 p, p, 0x000F000F, {magic * 0x10001}, 0xEA;"
+        f"fma.rn.{kind} p, p, one, $5; fma.rn.{kind} ${i}, p, $6, zero;"
+        for i in range(4)
+    )
+    constants = f"mov.b32 one, {one * 0x10001}; mov.b32 zero, 0x80008000;"
+    return tl.constexpr(f"{{ .reg .b32 p, one, zero; {constants} {pairs} }}")
+
+
+_BF16_PAIRS = _integer_pairs("bf16x2", 0x4300, 0x3F80)  # 128
+_FP16_PAIRS = _integer_pairs("f16x2", 0x6400, 0x3C00)  # 1024
+
+
+@triton.jit
+def _doubled(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
+
+
 @triton.jit
 def load_groups(
     scales: tl.tensor,
@@ -85,12 +105,22 @@ def dealt_weights(
     k = tl.multiple_of(start // 8, WORDS) + tl.arange(0, WORDS)[None, :]
     pointers = codes.to(tl.pointer_type(tl.int32)) + row[:, None] * (K // 8) + k
     words = load_upto(pointers, k, K // 8, 1 if WHOLE else K + 1)
-    values = ()
-    if scale.dtype == tl.uint8 and tl.bfloat16 == DTYPE:
+    values, pairs = (), None
+    if scale.dtype == DTYPE and DTYPE.primitive_bitwidth == 16:
+        BRAIN: tl.constexpr = tl.bfloat16 == DTYPE
+        middle = zero.to(tl.float32) if ZEROS else tl.full(scale.shape, 8.0, tl.float32)
+        bottom = _doubled((-(128.0 if BRAIN else 1024.0) - middle).to(DTYPE))
+        inputs = [words, _each_word(bottom), _each_word(_doubled(scale))]
+        CODE: tl.constexpr = _BF16_PAIRS if BRAIN else _FP16_PAIRS
+        pairs = tl.inline_asm_elementwise(
+            CODE, "=r,=r,=r,=r,r,r,r", inputs, (tl.int32,) * 4, is_pure=True, pack=1
+        )
+    elif scale.dtype == tl.uint8 and tl.bfloat16 == DTYPE:
         twice = _each_word(tl.minimum(scale.to(tl.int32) + (126 - SUNK), 255) * 0x00800080)
         pairs = tl.inline_asm_elementwise(
             _PAIRS, "=r,=r,=r,=r,r,r", [words, twice], (tl.int32,) * 4, is_pure=True, pack=1
         )
+    if pairs is not None:
         for j in tl.static_range(8):
             values += ((pairs[j % 4] >> j // 4 * 16).to(tl.int16).to(DTYPE, bitcast=True),)
     else:
