@@ -202,8 +202,8 @@ class Attention(PagedAttention):
     def _shard(self, split: Split) -> None:
         super()._shard(split)
         assert self._share is not None
-        split.columns(self.qkv, self._share.inputs)
-        split.rows(self.o, self._share.outputs)
+        self.qkv._shard_outputs(split, self._share.inputs)
+        self.o._shard_inputs(split, self._share.outputs)
 
 
 def _slopes(scoring: Scoring, heads: int) -> Tensor | None:

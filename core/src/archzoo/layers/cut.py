@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,6 @@ from torch import Tensor, nn
 from archzoo.errors import ArchzooError
 from archzoo.kernels.group import Group
 from archzoo.layers.module import parameter
-
-if TYPE_CHECKING:
-    from archzoo.layers.linear import Linear
 
 
 class Part(NamedTuple):
@@ -178,19 +175,6 @@ class Split:
         shape[axis] = cut.length
         setattr(module, name, self._shares.setdefault((uncut, place), parameter(*shape)))
         vars(module)["_places"] = places(module) | {name: place}
-
-    def columns(self, linear: "Linear", cut: Cut) -> None:
-        """Share out a projection's outputs."""
-        for name in "weight", "bias":
-            self.parameter(linear, name, cut, int(linear.stack is not None))
-        linear._cut = cut
-        self.settled.add(linear)
-
-    def rows(self, linear: "Linear", cut: Cut) -> None:
-        """Share out a projection's inputs. Every rank holds the bias, and the first adds it."""
-        self.parameter(linear, "weight", cut, -1)
-        linear._cut = cut
-        self.settled.add(linear)
 
     def whole(self, *modules: nn.Module | None) -> None:
         """Every rank holds and runs all of these."""

@@ -85,8 +85,8 @@ class Experts(Module):
         """By width, every rank has the same work to do. By expert, no group of scales is cut."""
         experts, width = self.router.outputs, self.down.inputs
         if experts % split.size or not width % (split.size * split.granule):
-            split.columns(self.gate_up, split.cut(width, width))
-            split.rows(self.down, split.cut(width))
+            self.gate_up._shard_outputs(split, split.cut(width, width))
+            self.down._shard_inputs(split, split.cut(width))
             return
         self._by_expert = split.cut(experts)
         for linear, name in product((self.gate_up, self.down), ("weight", "bias")):

@@ -105,5 +105,5 @@ class LatentAttention(PerToken):
         """By head. Every rank computes the latent vectors and caches them whole."""
         split.whole(self.kv_a if self.q_rank is None else self.qkv_a)
         for linear in self.q if self.q_rank is None else self.q_b, self.kv_b:
-            split.columns(linear, split.cut(linear.outputs))
-        split.rows(self.o, split.cut(self.o.inputs))
+            linear._shard_outputs(split, split.cut(linear.outputs))
+        self.o._shard_inputs(split, split.cut(self.o.inputs))

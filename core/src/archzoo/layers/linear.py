@@ -51,6 +51,18 @@ class Linear(Module):
         outputs = " + ".join(f"{name} {size}" for name, size in self.parts.items()) or self.outputs
         return f"{stack}{self.inputs} -> {outputs}" + ("" if self.bias is None else ", bias")
 
+    def _shard_outputs(self, split: Split, cut: Cut) -> None:
+        for name in "weight", "bias":
+            split.parameter(self, name, cut, int(self.stack is not None))
+        self._cut = cut
+        split.settled.add(self)
+
+    def _shard_inputs(self, split: Split, cut: Cut) -> None:
+        """Every rank holds the bias."""
+        split.parameter(self, "weight", cut, -1)
+        self._cut = cut
+        split.settled.add(self)
+
     def _own_bias(self) -> Tensor | None:
         """Of ranks that share out the inputs, only one may add the bias."""
         return None if self._cut is not None and self._cut.group.rank else self.bias
@@ -102,7 +114,7 @@ class ColumnLinear(Linear):
     def _shard(self, split: Split) -> None:
         sizes = self.parts.values() or [self.outputs]
         if not any(size % split.size for size in sizes):
-            split.columns(self, split.cut(*sizes))
+            self._shard_outputs(split, split.cut(*sizes))
 
 
 class RowLinear(Linear):
@@ -130,4 +142,4 @@ class RowLinear(Linear):
 
     def _shard(self, split: Split) -> None:
         if not self.inputs % split.size:
-            split.rows(self, split.cut(self.inputs))
+            self._shard_inputs(split, split.cut(self.inputs))

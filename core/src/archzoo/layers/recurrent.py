@@ -197,9 +197,9 @@ class GatedDeltaNet(PerRequest):
     def _shard(self, split: Split) -> None:
         q, k, v, z = self.qkvz.parts.values()
         qkvz, ba, values = split.cut(q, k, v, z), split.cut(self.heads, self.heads), split.cut(v)
-        split.columns(self.qkvz, qkvz)
-        split.columns(self.ba, ba)
-        split.rows(self.o, values)
+        self.qkvz._shard_outputs(split, qkvz)
+        self.ba._shard_outputs(split, ba)
+        self.o._shard_inputs(split, values)
         split.parameter(self.conv, "weight", split.cut(q, k, v))
         for name in "A_log", "dt_bias":
             split.parameter(self, name, split.cut(self.heads))
