@@ -39,6 +39,8 @@ def narrow(model, config):
 
 def test_a_whole_plugin_passes_and_says_what_it_skipped(command):
     ran = command("check", "--plugin", "gpt2", "--device", "cpu", "--backend", "torch", "--json")
+    results = [result for subject in ran.json["subjects"] for result in subject["results"]]
+    assert [(r["reason"], r["replay"]) for r in results if r["status"] == "failed"] == []
     assert (ran.status, ran.json["passed"], ran.json["schema_version"]) == (0, True, 1)
     assert [subject["name"] for subject in ran.json["subjects"]] == ["gpt2", "gpt_bigcode"]
     for subject in Report.model_validate(ran.json).subjects:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from archzoo import ArchzooError
 from zoo import kit
 from zoo.test_native import PUBLISHED, build
 
@@ -12,11 +13,16 @@ from zoo.test_native import PUBLISHED, build
 def test_a_state_dict_goes_in_and_the_checkpoints_tensors_come_out(tmp_path, model_type):
     reference = build(model_type)
     reference.save_pretrained(tmp_path)
-    model = kit.load(tmp_path, random_weights=True, deterministic=True)
+    stateful = model_type in ("lfm2", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+    if stateful:
+        with pytest.raises(ArchzooError, match="recurrent state"):
+            kit.load(tmp_path, deterministic=True)
+    model = kit.load(tmp_path, random_weights=True, deterministic=not stateful)
     model.update_weights(reference.state_dict())
     [alone] = model.logits([kit.ids(19)])
     kit.assert_close(alone, kit.forward(reference, kit.ids(19)))
     model._engine.scheduler.max_batch_tokens = 6
-    assert torch.equal(model.logits([kit.ids(5, seed=1), kit.ids(19)])[1], alone)
+    beside = model.logits([kit.ids(5, seed=1), kit.ids(19)])[1]
+    torch.testing.assert_close(beside, alone, rtol=0, atol=1e-4 if stateful else 0)
     for name, stored in load_file(tmp_path / "model.safetensors").items():
         assert torch.equal(model.get_weight(name), stored), name

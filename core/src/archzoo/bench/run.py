@@ -2,6 +2,7 @@
 
 import gc
 import platform
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
@@ -97,13 +98,14 @@ def _time_model(
         completions = model.generate(prompts, sampling=[options[n] for n in counts])
         assert [len(completion.token_ids) for completion in completions] == counts
 
+    draw = random.Random(1)  # all ranks must draw the same prompts
     for load in loads:
         report.results.append(result := Result(load.name, load.unit))
         if load.longest > (room := min(model.max_length, engine.capacity)):
             result.skipped = f"needs sequences of {load.longest} tokens; there is room for {room}"
             continue
         progress(load.name)
-        result.archzoo = workloads.measure(load, generate, model._vocab)
+        result.archzoo = workloads.measure(load, generate, model._vocab, draw)
         if load.figure == "decode":
             seconds = len(load.lengths) / result.archzoo
             result.step_ms = 1000 * seconds

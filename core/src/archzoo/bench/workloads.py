@@ -12,9 +12,6 @@ from archzoo.errors import ArchzooError
 Generate = Callable[[list[list[int]], list[int], float], None]
 """Continue each prompt by exactly its number of new tokens, at a temperature, and wait for it."""
 
-_DRAW = random.Random(1)
-"""Seeded, so that all ranks draw the same prompts."""
-
 
 @dataclass(frozen=True)
 class Workload:
@@ -62,13 +59,15 @@ def workload(name: str) -> Workload:
     raise ArchzooError(f"there is no workload {name!r}; use {names} or decode-N for a batch of N")
 
 
-def measure(load: Workload, generate: Generate, vocab: int) -> float:
+def measure(
+    load: Workload, generate: Generate, vocab: int, draw: random.Random | None = None
+) -> float:
     """The median figure, after a warm-up. Prompts are fresh each time, so no prefix is reused."""
-    ids = range(min(vocab, 10000))
+    ids, choices = range(min(vocab, 10000)), (draw or random.Random()).choices
     new = [count for _, count in load.lengths]
 
     def seconds(counts: list[int]) -> float:
-        prompts = [_DRAW.choices(ids, k=length) for length, _ in load.lengths]
+        prompts = [choices(ids, k=length) for length, _ in load.lengths]
         start = time.perf_counter()
         generate(prompts, counts, load.temperature)
         return time.perf_counter() - start
