@@ -37,13 +37,16 @@ def narrow(model, config):
     model.blocks[1].attn.window = 8
 
 
-def test_a_whole_plugin_passes_and_says_what_it_skipped(command):
-    ran = command("check", "--plugin", "gpt2", "--device", "cpu", "--backend", "torch", "--json")
-    results = [result for subject in ran.json["subjects"] for result in subject["results"]]
+def test_a_whole_plugin_passes_and_says_what_it_skipped():
+    """In a process of its own: it forks, and Hypothesis draws on the modules that are loaded."""
+    words = "check", "--plugin", "gpt2", "--device", "cpu", "--backend", "torch", "--json"
+    ran = subprocess.run([sys.executable, "-m", "archzoo", *words], stdout=subprocess.PIPE)
+    report = json.loads(ran.stdout)
+    results = [result for subject in report["subjects"] for result in subject["results"]]
     assert [(r["reason"], r["replay"]) for r in results if r["status"] == "failed"] == []
-    assert (ran.status, ran.json["passed"], ran.json["schema_version"]) == (0, True, 1)
-    assert [subject["name"] for subject in ran.json["subjects"]] == ["gpt2", "gpt_bigcode"]
-    for subject in Report.model_validate(ran.json).subjects:
+    assert (ran.returncode, report["passed"], report["schema_version"]) == (0, True, 1)
+    assert [subject["name"] for subject in report["subjects"]] == ["gpt2", "gpt_bigcode"]
+    for subject in Report.model_validate(report).subjects:
         passed = [result for result in subject.results if result.status == "passed"]
         assert len({result.check for result in passed}) == 13
         assert {result.dtype for result in passed} == {"float32", "bfloat16", "float16"}
