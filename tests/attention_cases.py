@@ -102,7 +102,7 @@ def check_attention(rig, backend, sequences, layer, first_slot=0, uneven=False):
 
     real, cache = first_rows(prep, rows), LayerCache(*expected)
     reference = TORCH.attention(qkv[:rows].float(), rig.widen(real), heads, cache, exact)
-    for _ in range(1 if exact.shape.prefills else 2):  # the second finds the first's counters
+    for _ in range(2):  # the second run finds the counters as the first left them
         backend.prepare(batch)
         ours = backend.attention(qkv, prep, heads, LayerCache(*memory), batch)
         rig.check(ours[:rows], reference)

@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from archzoo import __version__
-from archzoo.cli.terminal import one_line, report, stdout_kept_clear
+from archzoo.cli.terminal import BAD_INPUT, one_line, report, stdout_kept_clear
 from archzoo.errors import ArchzooError
 
 COMMANDS = "archzoo.commands"
@@ -26,7 +26,7 @@ _BUILT_IN = {
     "bench": "archzoo.cli.bench:bench",
 }
 _CONFORMANCE = ("check", "new")
-_BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 class _Commands(TyperGroup):
@@ -60,7 +60,7 @@ class _Commands(TyperGroup):
             sys.stdout.flush()
         except ArchzooError as error:
             report(error)
-            sys.exit(_BAD_INPUT)
+            sys.exit(BAD_INPUT)
         except KeyboardInterrupt:
             sys.exit(_INTERRUPTED)
         except BrokenPipeError:

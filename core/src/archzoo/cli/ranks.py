@@ -15,13 +15,12 @@ from contextlib import (
 from typing import Any
 
 from archzoo.cli.loading import Loading
+from archzoo.cli.terminal import BAD_INPUT
 from archzoo.engine import world
 from archzoo.engine.local_ranks import LocalRanks
 from archzoo.engine.ranks import Joined, Ranks
 from archzoo.errors import ArchzooError
 from archzoo.model.splitting import NoRanks
-
-_BAD_INPUT = 2
 
 
 def on_ranks(loading: Loading, body: Callable[..., None], *arguments: Any) -> None:
@@ -40,7 +39,7 @@ def on_ranks(loading: Loading, body: Callable[..., None], *arguments: Any) -> No
             f"{loading.pipeline_parallel} make {size} ranks, but torchrun has started {found.size}"
         )
     elif not _as_rank(body, loading, *arguments):
-        sys.exit(_BAD_INPUT)
+        sys.exit(BAD_INPUT)
 
 
 def _as_rank(body: Callable[..., None], *arguments: Any) -> bool:

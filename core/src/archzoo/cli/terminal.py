@@ -6,6 +6,9 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, redirect_stdout
 
+BAD_INPUT = 2
+"""The exit status after an `ArchzooError`."""
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

@@ -18,7 +18,6 @@ from archzoo.errors import ArchzooError, some
 from archzoo.kernels.specs import Packed
 from archzoo.layers.cut import share, whole, whole_shape
 from archzoo.layers.module import held_dtype, set_weight
-from archzoo.registry.reader import StoredTensor
 from archzoo.registry.weight_map import WeightMap
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
@@ -37,7 +36,7 @@ class Weights:
     def read(self, name: str) -> Tensor | None:
         """None where another pipeline stage holds it."""
         known = self._bindings
-        [settled] = settle_names(known.keys(), {str(name): _Name(str(name))})
+        [settled] = [name] if str(name) in known else self._settled([str(name)])
         if settled not in known:
             raise ArchzooError(self._unknown([str(name)]))
         self._check_held(binding := known[settled][0])
@@ -47,8 +46,7 @@ class Weights:
     def update(self, named_tensors: NamedTensors) -> None:
         """Nothing is written until everything has been checked."""
         tensors = _as_dict(named_tensors)
-        headers = {name: StoredTensor(name, t.shape, "", t.detach) for name, t in tensors.items()}
-        names = {k: v.name for k, v in settle_names(self._bindings.keys(), headers).items()}
+        names = self._settled(tensors)
         unknown = [(k, v) for k, v in names.items() if k not in self._bindings]
         if stray := [v for k, v in unknown if not is_spare(k, v, self._map.ignore)]:
             raise ArchzooError(self._unknown(stray))
@@ -118,6 +116,11 @@ class Weights:
                 for binding in way:
                     found.setdefault(binding.name, []).append(binding)
         return found
+
+    def _settled(self, names: Iterable[str]) -> dict[str, str]:
+        """From the weight map's spelling of each name to the caller's."""
+        found = settle_names(self._bindings.keys(), {name: _Name(name) for name in names})
+        return {settled: given.name for settled, given in found.items()}
 
     def _binding_for(self, name: str, tensor: Tensor) -> Binding:
         choices = self._bindings[name]

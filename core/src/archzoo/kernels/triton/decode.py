@@ -17,6 +17,7 @@ from archzoo.kernels.triton.softmax import (
     attend,
     cache_arguments,
     cached,
+    joined,
     load_tile,
     rule_arguments,
     scaled,
@@ -63,18 +64,12 @@ def _merge(
     top = tl.full((WIDTH,), LOWEST, tl.float32)
     total, mix = tl.zeros((WIDTH,), tl.float32), tl.zeros((WIDTH,), tl.float32)
     for first in tl.range(0, used, STEP, num_stages=1):
-        means, logs, new_top = (), (), top
+        means, logs = (), ()
         for j in tl.static_range(STEP):
             line, valid = partial + (first + j) * (2 * WIDTH) + i, first + j < used
             means += (tl.load(line, mask=valid, other=0.0, cache_modifier=".cg"),)
             logs += (tl.load(line + WIDTH, mask=valid, other=LOWEST, cache_modifier=".cg"),)
-        for j in tl.static_range(STEP):
-            new_top = tl.maximum(new_top, logs[j])
-        total, mix = total * tl.exp2(top - new_top), mix * tl.exp2(top - new_top)
-        for j in tl.static_range(STEP):
-            total += tl.exp2(logs[j] - new_top)
-            mix += tl.exp2(logs[j] - new_top) * means[j]
-        top = new_top
+        top, total, mix = joined((top, total, mix), means, logs)
     at = i if SIZE == BLOCK else i // BLOCK * SIZE + i % BLOCK
     tl.store(out + at, mix / total, mask=(i < heads * BLOCK) & (i % BLOCK < SIZE))
 

@@ -133,6 +133,6 @@ def dealt_weights(
             else:  # written into the low bits of 2^23, which is much quicker than a conversion
                 value = (code | 0x4B000000).to(tl.float32, bitcast=True) - bottom
             values += ((value * factor).to(DTYPE),)
-    low = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
-    high = tl.join(tl.join(values[4], values[6]), tl.join(values[5], values[7]))
+    low = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))  # type: ignore[misc]
+    high = tl.join(tl.join(values[4], values[6]), tl.join(values[5], values[7]))  # type: ignore[misc]
     return _dealt(tl.reshape(tl.join(low, high), (row.shape[0], WORDS, 4, 2)))

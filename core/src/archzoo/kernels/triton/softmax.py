@@ -85,6 +85,20 @@ def attend(
 
 
 @triton.jit
+def joined(state: tl.tuple, means: tl.tuple, logs: tl.tuple) -> Any:
+    """Fold in finished splits, in order: each one's mean, and the logarithm of its total weight."""
+    top, total, mix = state
+    new_top = top
+    for j in tl.static_range(len(logs)):
+        new_top = tl.maximum(new_top, logs[j])
+    total, mix = total * tl.exp2(top - new_top), mix * tl.exp2(top - new_top)
+    for j in tl.static_range(len(logs)):
+        total += tl.exp2(logs[j] - new_top)
+        mix += tl.exp2(logs[j] - new_top) * means[j].to(tl.float32)
+    return new_top, total, mix
+
+
+@triton.jit
 def sunk(state: tl.tuple, sinks: tl.tensor, head: tl.tensor, counts: tl.tensor) -> Any:
     """Fold in the sinks of `head` [lines], where it `counts`: scores that bring no value."""
     top, total, mix = state

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from archzoo.kernels.triton.card import Card, clamp, power_of_two
 from archzoo.kernels.triton.common import signal, wait
-from archzoo.kernels.triton.softmax import LOWEST
+from archzoo.kernels.triton.softmax import LOWEST, joined
 
 
 class Parts(NamedTuple):
@@ -81,18 +81,12 @@ def _merge_splits(
     top = tl.full((), LOWEST, tl.float32)
     total, mix = tl.zeros((), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for first in tl.range(0, used, STEP, num_stages=1):
-        values, weights, new_top = (), (), top
+        values, weights = (), ()
         for j in tl.static_range(STEP):
             valid = first + j < used
             values += (tl.load(means + (first + j) * SIZE + d, valid & (d < SIZE), 0.0),)
             weights += (tl.load(logs + first + j, valid, LOWEST),)
-        for j in tl.static_range(STEP):
-            new_top = tl.maximum(new_top, weights[j])
-        total, mix = total * tl.exp2(top - new_top), mix * tl.exp2(top - new_top)
-        for j in tl.static_range(STEP):
-            total += tl.exp2(weights[j] - new_top)
-            mix += tl.exp2(weights[j] - new_top) * values[j].to(tl.float32)
-        top = new_top
+        top, total, mix = joined((top, total, mix), values, weights)
     tl.store(out + owner * STRIDE + d, mix / total, mask=d < SIZE)
 
 
