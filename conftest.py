@@ -28,7 +28,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def local_ranks():
     """This process and three more, for every test that needs ranks."""
-    from archzoo.engine.local_ranks import LocalRanks
+    from archzoo.distributed.launcher import LocalRanks
 
     with LocalRanks(4) as ranks:
         yield ranks

@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 import archzoo
 from archzoo import Architecture
 from archzoo.checkpoint.source import Source
-from archzoo.model.explanation import explain
+from archzoo.explain.report import explain
 from archzoo_conformance.results import Report, Subject
 
 ROOT = Path(__file__).resolve().parents[1]

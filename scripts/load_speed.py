@@ -22,12 +22,12 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from archzoo.checkpoint.bindings import Ways, bind
-from archzoo.checkpoint.loader import load_weights
-from archzoo.checkpoint.matching import match
 from archzoo.checkpoint.source import Source
-from archzoo.model.blueprint import Blueprint
-from archzoo.model.settings import parse_device
+from archzoo.device import parse_device
+from archzoo.loader.bindings import Ways, bind
+from archzoo.loader.blueprint import Blueprint
+from archzoo.loader.fill import load_weights
+from archzoo.loader.match import match
 
 SHARDS, BLOCK = 8, 2**23 + 7
 

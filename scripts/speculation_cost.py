@@ -16,7 +16,7 @@ import torch
 
 import archzoo
 from archzoo.bench.workloads import Workload, measure
-from archzoo.engine.runner import Launched, Runner
+from archzoo.engine.runner.runner import Launched, Runner
 from archzoo.engine.scheduler import Plan
 
 NEW = 65

@@ -25,9 +25,9 @@ import torch
 
 import archzoo
 from archzoo import Model, Sampling
-from archzoo.engine.runner import Launched
+from archzoo.api.generate import as_finished
+from archzoo.engine.runner.runner import Launched
 from archzoo.engine.scheduler import Plan
-from archzoo.model.generation import as_finished
 
 
 def load(folder: str, args: argparse.Namespace, cache: int, deterministic: bool = False) -> Model:

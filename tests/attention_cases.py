@@ -5,9 +5,9 @@ from array import array
 
 import torch
 
-from archzoo.engine.graphs import pad
-from archzoo.engine.inputs import InputBuffers
 from archzoo.engine.request import Request
+from archzoo.engine.runner.cuda_graphs import pad
+from archzoo.engine.runner.inputs import InputBuffers
 from archzoo.engine.sampling import Sampling
 from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.backend import Backend

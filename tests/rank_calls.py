@@ -10,9 +10,9 @@ from unittest.mock import patch
 import torch
 
 import archzoo
-from archzoo.engine import ranks, world
+from archzoo.api.generate import as_finished
+from archzoo.distributed import coordinator, world
 from archzoo.layers.module import held_bytes
-from archzoo.model.generation import as_finished
 
 PROMPTS = [list(range(3 + n, 3 + 2 * n)) for n in (70, 1, 9, 33, 17)]
 TALK = [{"role": "user", "content": "hello"}]
@@ -169,7 +169,7 @@ def disagreements(options, other, adapter):
 
 def slow_reader(options):
     """The first rank is still reading results when the last has none left, and closes."""
-    with load(options) as model, patch.object(ranks, "_GRACE", 0.0):
+    with load(options) as model, patch.object(coordinator, "_GRACE", 0.0):
         jobs = model._jobs([[5], [6]], None, True, {"max_new_tokens": 4}, False)
         finished = as_finished(model._parts.intake, jobs)
         indices = [time.sleep(0 if rank() else 0.7) or index for index, _ in finished]
@@ -187,14 +187,14 @@ def breaks(options):
 
 def dies(options, loading=False):
     """The last rank is killed in its fifth step, or as it reads its first tensor."""
-    from archzoo.checkpoint import loader
+    from archzoo.loader import fill
 
     def kill(*_, **__):
         os.kill(os.getpid(), signal.SIGKILL)
 
     doomed, steps = rank() == world.current().size - 1, iter(range(4))
     if doomed and loading:
-        loader.load_weights = kill
+        fill.load_weights = kill
     with load(options) as model:
         launch = model._engine.runner.launch
         if doomed:

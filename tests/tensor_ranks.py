@@ -9,8 +9,8 @@ import torch
 from torch.distributed import HashStore
 
 import archzoo
-from archzoo.engine import world
-from archzoo.kernels.group import Nccl
+from archzoo.distributed import world
+from archzoo.distributed.group import Nccl
 from tiny_models import logits_of, tokens
 
 

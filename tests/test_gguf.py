@@ -16,10 +16,10 @@ import gguf_files
 import tiny_models
 from archzoo import ArchzooError, ArchzooWarning
 from archzoo.checkpoint.source import Source
-from archzoo.checkpoint.tensors import open_tensors
+from archzoo.convert import convert
 from archzoo.kernels.specs import Packed
-from archzoo.model.conversion import convert
-from archzoo.model.text import Text
+from archzoo.loader.tensors import open_tensors
+from archzoo.tokenizer.tokenizer import Text
 from gguf_files import write
 from tiny_models import BOS, EOS, assert_logits_match, refused
 

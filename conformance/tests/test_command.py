@@ -15,10 +15,10 @@ import torch
 
 from archzoo.kernels.backend import Backend
 from archzoo.registry.plugins import _plugins
-from archzoo_conformance import ties
+from archzoo_conformance import router_ties
 from archzoo_conformance.comparison import PLAIN
-from archzoo_conformance.drives import Drive
 from archzoo_conformance.results import Report
+from archzoo_conformance.scenarios import Drive
 
 QUICK = "--device", "cpu", "--backend", "torch", "--dtype", "fp32", "--check", "prefill"
 HOSTILE = "<script>document.title='run'</script>[bold red]x[/] \x1b[31m"
@@ -139,17 +139,17 @@ def test_a_tie_between_experts_may_fall_either_way(family, results, monkeypatch)
         values, experts = (found[:, -2:] for found in logits.topk(top_k + 1))
         gaps = values[:, :1] - values[:, 1:]
         margins.append(gaps.min().item())
-        values = torch.where(gaps < ties.MARGIN, values.flip(1), values)
+        values = torch.where(gaps < router_ties.MARGIN, values.flip(1), values)
         return right(self, logits.scatter(1, experts, values), top_k, normalize)
 
     olmoe = family("olmoe", {"num_experts": 6, "num_experts_per_tok": 2})
     monkeypatch.setattr(Backend, "route", route)
-    monkeypatch.setattr(ties, "MARGIN", 0)
+    monkeypatch.setattr(router_ties, "MARGIN", 0)
     assert next(results(olmoe, "prefill")).notes == []
-    monkeypatch.setattr(ties, "MARGIN", min(margins) * 1.01)
+    monkeypatch.setattr(router_ties, "MARGIN", min(margins) * 1.01)
     (found,) = results(olmoe, "prefill")
     assert found.status == "passed" and "1 ties" in found.notes[0], found
-    monkeypatch.setattr(ties, "_TRIES", 0)
+    monkeypatch.setattr(router_ties, "_TRIES", 0)
     assert next(results(olmoe, "prefill")).status == "failed"
 
 

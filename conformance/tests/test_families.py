@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import archzoo
-from archzoo.layers.holding import PerRequest, PerToken
 from archzoo.layers.linear import Linear, RowLinear
 from archzoo.layers.norm import Norm
+from archzoo.layers.stateful import PerRequest, PerToken
 from archzoo_conformance.checks.variants import one_prefill
 from archzoo_conformance.comparison import PLAIN
-from archzoo_conformance.tiny import Tiny
+from archzoo_conformance.tiny_checkpoint import Tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 

@@ -7,18 +7,18 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 import archzoo
 from archzoo import WeightMap
-from archzoo.kernels import torch_attention
 from archzoo.kernels.backend import Backend
+from archzoo.kernels.reference import attention
 from archzoo_conformance.oracles import library
 
 
 def without_sinks(architecture, patch):
-    right = torch_attention.attend
+    right = attention.attend
 
     def attend(q, heads, *rest):
         return right(q, replace(heads, sinks=None), *rest)
 
-    patch.setattr(torch_attention, "attend", attend)
+    patch.setattr(attention, "attend", attend)
     return architecture
 
 

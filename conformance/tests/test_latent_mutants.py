@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import archzoo
-from archzoo.kernels import routing
 from archzoo.kernels.backend import Backend
+from archzoo.kernels.reference import routing
 from archzoo.layers import Rotary, Routing
-from archzoo_conformance import ties
+from archzoo_conformance import router_ties
 
 
 def leak(right, backend, logits, spec):
@@ -79,9 +79,9 @@ def test_a_tie_may_fall_either_way(rivals, deepseek, results, monkeypatch):
         return logits, weights.to(x.dtype), ids.long()
 
     monkeypatch.setattr(DeepseekV3TopkRouter, "forward", forward)
-    monkeypatch.setattr(ties, "MARGIN", 0)
+    monkeypatch.setattr(router_ties, "MARGIN", 0)
     assert next(results(deepseek, "prefill")).status == "failed"
-    monkeypatch.setattr(ties, "MARGIN", min(margins) * 1.01)
-    monkeypatch.setattr(ties, "_TRIES", 20)  # so wide a margin takes in many other ties
+    monkeypatch.setattr(router_ties, "MARGIN", min(margins) * 1.01)
+    monkeypatch.setattr(router_ties, "_TRIES", 20)  # so wide a margin takes in many other ties
     (found,) = results(deepseek, "prefill")
     assert found.status == "passed" and "1 ties" in found.notes[0], found

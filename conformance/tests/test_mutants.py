@@ -9,8 +9,9 @@ from pydantic import create_model, model_validator
 
 from archzoo import Stored, WeightMap
 from archzoo.engine.scheduler import Scheduler
-from archzoo.kernels import backend, torch_attention
+from archzoo.kernels import backend
 from archzoo.kernels.backend import Backend
+from archzoo.kernels.reference import attention as torch_attention
 from archzoo.layers import RopeSpec, Rotary
 from archzoo_conformance.comparison import PLAIN
 

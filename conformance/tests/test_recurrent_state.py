@@ -10,15 +10,15 @@ import torch.nn.functional as F
 
 import archzoo
 from archzoo import Architecture, CausalLM, Config, Module, WeightMap
+from archzoo.engine.kv_cache.state_slots import States
 from archzoo.engine.scheduler import Scheduler
-from archzoo.engine.states import States
-from archzoo.kernels import recurrent
+from archzoo.kernels.reference import recurrent
 from archzoo.layers import Embedding, Head
 from archzoo_conformance import Plain
 from archzoo_conformance.checks import engine
 from archzoo_conformance.comparison import PLAIN
 from archzoo_conformance.oracles import opening
-from archzoo_conformance.tiny import Tiny
+from archzoo_conformance.tiny_checkpoint import Tiny
 
 ENGINE = "prefill", "decode", "chunked", "ragged", "prefix"
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import archzoo
 import tiny_models
-from archzoo.checkpoint import writing
+from archzoo.checkpoint import writer
 from tiny_models import edit_json, editing_weights
 
 
@@ -115,9 +115,9 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(
     def faulty(tensors, *rest):
         save_file(tensors | {"model.norm.weight": torch.zeros(32)}, *rest)
 
-    monkeypatch.setattr(writing, "save_file", faulty)
+    monkeypatch.setattr(writer, "save_file", faulty)
     assert "model.norm.weight did not read back" in convert(folder, out, status=2)
-    monkeypatch.setattr(writing, "save_file", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(writer, "save_file", lambda *_: signal.raise_signal(signal.SIGTERM))
     convert(folder, out, status=130)
     assert contents(tmp_path) == before
 

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 import archzoo
 from archzoo.checkpoint.source import Source
-from archzoo.engine.states import States
-from archzoo.model.explanation import explain
+from archzoo.engine.kv_cache.state_slots import States
+from archzoo.explain.report import explain
 from archzoo_conformance import checkpoint
 from engine_watch import PAGE, steps_of
 from zoo import kit

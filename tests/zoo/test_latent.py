@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 import archzoo
 from archzoo.checkpoint.source import Source
-from archzoo.engine.cache import CachePlan
+from archzoo.convert import convert
+from archzoo.engine.kv_cache.layout import CachePlan
 from archzoo.kernels.specs import Packed
-from archzoo.model.blueprint import Blueprint
-from archzoo.model.conversion import convert
+from archzoo.loader.blueprint import Blueprint
 from zoo import kit
 from zoo.routed import DEEPSEEK, GLM
 

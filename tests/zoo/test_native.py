@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import archzoo
 from archzoo.checkpoint.source import Source
-from archzoo.model.blueprint import Blueprint
+from archzoo.loader.blueprint import Blueprint
 from zoo import kit
 from zoo.kit import SIZES
 from zoo.routed import DEEPSEEK, GLM

@@ -13,14 +13,14 @@ import torch
 
 import archzoo
 from archzoo import ArchzooError, Model
-from archzoo_conformance import internals, measure, probe
+from archzoo_conformance import internals, probe, tolerance
 from archzoo_conformance.comparison import compare, settled
-from archzoo_conformance.drives import Drive, Tokens
 from archzoo_conformance.errors import Mismatch, Skip, one_line
 from archzoo_conformance.oracles import opening
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.oracles.library import commonest_dtype
 from archzoo_conformance.results import Curve, Result, Subject, Verdict
+from archzoo_conformance.scenarios import Drive, Tokens
 
 _TOKENS = 128
 _DECODED = 32
@@ -109,8 +109,8 @@ class _Run:
 
     def _distance(self, original: Oracle) -> Result:
         (ours,), expected = self.model.logits([self.ids]), original.logits(Tokens(self.ids))
-        found, bound = measure.measures(ours.cpu(), expected), self.options.max_kl
-        curve = Curve(ours=measure.points(measure.relative_errors(ours.cpu(), expected)))
+        found, bound = tolerance.measures(ours.cpu(), expected), self.options.max_kl
+        curve = Curve(ours=tolerance.points(tolerance.relative_errors(ours.cpu(), expected)))
         result = Result(
             status="skipped", reference=original.name, measures=found, by_position=curve
         )

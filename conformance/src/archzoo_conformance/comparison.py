@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 
 from archzoo import Model
-from archzoo_conformance import internals, measure, ties
-from archzoo_conformance.drives import Drive
+from archzoo_conformance import internals, router_ties, tolerance
 from archzoo_conformance.errors import Skip, one_line
 from archzoo_conformance.localise import localise
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.results import Result
+from archzoo_conformance.scenarios import Drive
 
 
 class Target(NamedTuple):
@@ -41,12 +41,12 @@ def compare(model: Model, oracle: Oracle, drive: Drive, trace: bool | None = Non
         if (found := logits[0].shape[-1]) != wanted:
             result.reason = f"the model has {found} logits a token, and the reference {wanted}"
             return result
-        judged = measure.judge(logits, oracle, drive.sequences, model.dtype)
+        judged = tolerance.judge(logits, oracle, drive.sequences, model.dtype)
         if not judged[1].holds and model.dtype == torch.float32 and internals.routers(model):
             expected = torch.cat([oracle.logits(tokens) for tokens in drive.sequences])
-            logits, swaps = ties.rebroken(model, drive, expected)
+            logits, swaps = router_ties.rebroken(model, drive, expected)
             if swaps:
-                judged = measure.judge(logits, oracle, drive.sequences, model.dtype)
+                judged = tolerance.judge(logits, oracle, drive.sequences, model.dtype)
                 result.notes.append(f"{swaps} ties between experts were broken as in the reference")
         result.measures, result.verdict, result.by_position = judged
         result.status = result.verdict.status

@@ -8,22 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from archzoo import Architecture, ArchzooError, Config, Model
-from archzoo.checkpoint.bindings import Binding, Ways, bind, export
-from archzoo.checkpoint.dequantised import dequantised
 from archzoo.checkpoint.source import Source
-from archzoo.checkpoint.tensors import open_tensors
-from archzoo.kernels.selection import NAMES as BACKENDS
-from archzoo.kernels.selection import obstacle, select_backend
+from archzoo.device import parse_device, parse_dtype
+from archzoo.kernels.select import NAMES as BACKENDS
+from archzoo.kernels.select import obstacle, select_backend
 from archzoo.layers import Embedding, Head, Router
-from archzoo.layers.holding import PerRequest
 from archzoo.layers.linear import Linear
 from archzoo.layers.norm import Norm
-from archzoo.model.blueprint import Blueprint
-from archzoo.model.settings import parse_device, parse_dtype
-from archzoo.model.text import Text
-from archzoo.quant import methods
+from archzoo.layers.stateful import PerRequest
+from archzoo.loader.bindings import Binding, Ways, bind, export
+from archzoo.loader.blueprint import Blueprint
+from archzoo.loader.quantised import dequantised
+from archzoo.loader.tensors import open_tensors
+from archzoo.quant.formats import detect
 from archzoo.registry.config import _paths
 from archzoo.registry.plugins import architectures
+from archzoo.tokenizer.tokenizer import Text
 
 __all__ = [
     "BACKENDS",
@@ -151,7 +151,7 @@ def stored_tensors(source: Source) -> Iterator[dict[str, Tensor]]:
 def dequantised_tensors(source: Source, plan: Blueprint) -> Iterator[dict[str, Tensor] | None]:
     """A quantised checkpoint's weights in fp32, in memory; None for any other checkpoint."""
     with open_tensors(source) as tensors:
-        found = plan.format or methods.side_format(tensors, source.json)
+        found = plan.format or detect.side_format(tensors, source.json)
         if found is None:
             yield None
             return
@@ -163,7 +163,7 @@ def unquantised_config(raw: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: unquantised_config(value) if isinstance(value, dict) else value
         for key, value in raw.items()
-        if key not in methods.KEYS or not value
+        if key not in detect.KEYS or not value
     }
 
 

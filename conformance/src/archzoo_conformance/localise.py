@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from archzoo import Model
-from archzoo_conformance import internals, measure, probe
-from archzoo_conformance.drives import Drive, Tokens
+from archzoo_conformance import internals, probe, tolerance
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.results import Curve, Divergence, Part
+from archzoo_conformance.scenarios import Drive, Tokens
 from archzoo_conformance.traces import Call, Stage, Trace, joined
 
 _FP32_FLOOR = 1e-5
@@ -39,10 +39,10 @@ class _Value(NamedTuple):
     dtype: torch.dtype
 
     def errors(self) -> Tensor:
-        return measure.relative_errors(self.ours, self.expected)
+        return tolerance.relative_errors(self.ours, self.expected)
 
     def own_errors(self) -> Tensor:
-        return measure.relative_errors(self.rounded, self.expected)
+        return tolerance.relative_errors(self.rounded, self.expected)
 
     def size(self, errors: Tensor) -> float:
         worst = self.dtype == torch.float32 or errors.isinf().any()
@@ -51,7 +51,7 @@ class _Value(NamedTuple):
     def bound(self) -> float:
         own = self.size(self.own_errors())
         if self.dtype == torch.float32:
-            return max(_FP32_FLOOR, 2 * measure.FP32_FACTOR * own)
+            return max(_FP32_FLOOR, 2 * tolerance.FP32_FACTOR * own)
         return max(torch.finfo(self.dtype).eps / 2, _HALF_FACTOR * own)
 
     def diverges(self) -> bool:
@@ -66,7 +66,7 @@ def localise(model: Model, oracle: Oracle, drive: Drive) -> tuple[Divergence | N
     exact = rounded = [oracle.trace(tokens, torch.float32) for tokens in sequences]
     with suppress(RuntimeError, TypeError):  # it may not run in the control dtype
         pairs = zip(sequences, exact, strict=True)
-        rounded = [oracle.trace(tokens, measure.control(dtype), fed) for tokens, fed in pairs]
+        rounded = [oracle.trace(tokens, tolerance.control(dtype), fed) for tokens, fed in pairs]
     expected = joined(exact)
     if len(expected) - 2 != (count := internals.blocks(model)):
         why = f"the model has {count} blocks and the reference {len(expected) - 2}"
@@ -78,8 +78,8 @@ def localise(model: Model, oracle: Oracle, drive: Drive) -> tuple[Divergence | N
     outputs = [_Value(a.output, b.output, c.output, dtype) for a, b, c in stages]
     fitting = [value for value in outputs if value.ours.shape == value.expected.shape]
     curve = Curve(
-        ours=measure.points(torch.tensor([v.size(v.errors()) for v in fitting])),
-        reference=measure.points(torch.tensor([v.size(v.own_errors()) for v in fitting])),
+        ours=tolerance.points(torch.tensor([v.size(v.errors()) for v in fitting])),
+        reference=tolerance.points(torch.tensor([v.size(v.own_errors()) for v in fitting])),
         start=-1,
     )
     for index, (stage, output) in enumerate(zip(stages, outputs, strict=True)):
@@ -128,7 +128,7 @@ def _hint(part: Part, value: _Value, positions: Tensor, recurrent: bool) -> str 
         return "it holds NaN or infinity: an overflow, or a read of unwritten cache or state"
 
     def explains(guess: Tensor) -> bool:
-        return value.size(measure.relative_errors(guess, expected)) <= bound
+        return value.size(tolerance.relative_errors(guess, expected)) <= bound
 
     factors = (ours * expected).sum(-1, keepdim=True) / expected.square().sum(-1, keepdim=True)
     wrong = value.errors() > bound

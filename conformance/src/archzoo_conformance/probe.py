@@ -11,19 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from archzoo import Model, Stream
-from archzoo.checkpoint import loader, memory
-from archzoo.checkpoint.bindings import Binding
-from archzoo.checkpoint.matching import match
-from archzoo.checkpoint.tensors import open_tensors
 from archzoo.engine.engine import Engine
 from archzoo.engine.request import Request
 from archzoo.engine.scheduler import Plan
-from archzoo.kernels.routing import route as route_groups
+from archzoo.kernels.reference.routing import route as route_groups
 from archzoo.layers import Router, Routing, SigmoidRouter
-from archzoo.layers.holding import PerRequest, PerToken
+from archzoo.layers.stateful import PerRequest, PerToken
+from archzoo.loader import allocate
+from archzoo.loader import fill as loader
+from archzoo.loader.bindings import Binding
+from archzoo.loader.match import match
+from archzoo.loader.tensors import open_tensors
 from archzoo_conformance import internals
-from archzoo_conformance.drives import Drive
 from archzoo_conformance.results import Part
+from archzoo_conformance.scenarios import Drive
 from archzoo_conformance.traces import Call, Stage, Trace, joined
 
 
@@ -128,7 +129,7 @@ def load_by_block(
     blocks = module.blocks
 
     def fill(bindings: list[tuple[Binding, Any]], block: nn.Module, _: Any) -> None:
-        memory.allocate(block, device, dtype)
+        allocate.allocate(block, device, dtype)
         for binding, tensor in bindings:
             binding.load(tensor.read())
 

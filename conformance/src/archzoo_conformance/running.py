@@ -12,9 +12,9 @@ from typing import Any
 
 from archzoo import ArchzooError
 from archzoo.cli.terminal import one_line, show_json, stdout_kept_clear
-from archzoo.engine.local_ranks import LocalRanks
+from archzoo.distributed.launcher import LocalRanks
 from archzoo_conformance import checkpoint, checks, plugins, suite
-from archzoo_conformance.across import Split
+from archzoo_conformance.multi_rank import Split
 from archzoo_conformance.reports import summary, terminal
 from archzoo_conformance.results import Report, overall
 

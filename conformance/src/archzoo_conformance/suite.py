@@ -11,16 +11,16 @@ from typing import Any
 import torch
 
 from archzoo import Architecture, ArchzooError
-from archzoo.engine.local_ranks import LocalRanks
+from archzoo.distributed.launcher import LocalRanks
 from archzoo_conformance import checks, internals
-from archzoo_conformance.across import Across, Split
 from archzoo_conformance.checks import config, deterministic, engine, quantised, weights
 from archzoo_conformance.checks.case import Case
 from archzoo_conformance.comparison import PLAIN, Target, outcome
-from archzoo_conformance.drives import Tokens
 from archzoo_conformance.errors import one_line
+from archzoo_conformance.multi_rank import Across, Split
 from archzoo_conformance.results import Result
-from archzoo_conformance.tiny import Tiny
+from archzoo_conformance.scenarios import Tokens
+from archzoo_conformance.tiny_checkpoint import Tiny
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 _CONFIG_CHECKS = {

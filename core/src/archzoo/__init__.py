@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 from archzoo.errors import ArchzooError, ArchzooWarning
 
 if TYPE_CHECKING:
+    from archzoo.api.load import load
+    from archzoo.api.model import Model
+    from archzoo.api.results import Completion, Scores, Span
     from archzoo.engine.sampling import Sampling
     from archzoo.layers.causal_lm import CausalLM
     from archzoo.layers.draft_lm import DraftLM
     from archzoo.layers.module import Module, Op
     from archzoo.layers.stream import Stream
-    from archzoo.model.loading import load
-    from archzoo.model.model import Model
-    from archzoo.model.results import Completion, Scores, Span
     from archzoo.registry.architecture import API_VERSION, Architecture, Draft
     from archzoo.registry.config import Config, WindowedConfig, key
     from archzoo.registry.plugins import architectures, hookimpl, register, unregister
@@ -60,9 +60,9 @@ _HOMES = {
     "layers.draft_lm": ("DraftLM",),
     "layers.module": ("Module", "Op"),
     "layers.stream": ("Stream",),
-    "model.loading": ("load",),
-    "model.model": ("Model",),
-    "model.results": ("Completion", "Scores", "Span"),
+    "api.load": ("load",),
+    "api.model": ("Model",),
+    "api.results": ("Completion", "Scores", "Span"),
     "registry.architecture": ("API_VERSION", "Architecture", "Draft"),
     "registry.config": ("Config", "WindowedConfig", "key"),
     "registry.plugins": ("architectures", "hookimpl", "register", "unregister"),

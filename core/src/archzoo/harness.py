@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 from rich.console import Console
 from rich.progress import track
 
+from archzoo.api import generate, prefill_only
+from archzoo.api.load import load
+from archzoo.api.model import Model
+from archzoo.api.prompts import ids_of
 from archzoo.engine.sampling import Sampling
 from archzoo.errors import ArchzooError
-from archzoo.model import generation, readouts
-from archzoo.model.loading import load
-from archzoo.model.model import Model
-from archzoo.model.prompts import ids_of
 
 try:
     import lm_eval.models  # noqa: F401  The harness lists its own only while it knows none.
@@ -126,7 +126,7 @@ class ArchzooLM(TemplateLM):  # type: ignore[misc]
             ids = self.tok_encode(request.args[0]) or [self.prefix_token_id]
             prompts.append(ids[-(self.max_length - sampling.max_new_tokens) :])
         jobs, texts = self.model._jobs(prompts, samplings, False, {}, False), [""] * len(prompts)
-        with closing(generation.as_finished(self.model._parts.intake, jobs)) as finished:
+        with closing(generate.as_finished(self.model._parts.intake, jobs)) as finished:
             for index, completion in _shown(finished, "Generating", len(jobs)):
                 texts[index] = completion.text
                 self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
@@ -148,7 +148,9 @@ class ArchzooLM(TemplateLM):  # type: ignore[misc]
             starts.append(len(ids) - len(rest))
         calls, results = [slice(i, i + _CALL) for i in range(0, len(pairs), _CALL)], []
         for call in _shown(calls, "Scoring", len(calls)):
-            results += readouts.score(self.model._parts.intake, sequences[call], starts[call], 0)
+            results += prefill_only.score(
+                self.model._parts.intake, sequences[call], starts[call], 0
+            )
         by_index = dict(zip(order, results, strict=True))
         in_order = (by_index[index] for index in range(len(pairs)))
         return [(scores.logprobs.sum().item(), scores.is_greedy) for scores in in_order]

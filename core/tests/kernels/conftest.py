@@ -9,7 +9,7 @@ import os
 import pytest
 import torch
 
-from archzoo.kernels.selection import select_backend
+from archzoo.kernels.select import select_backend
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The largest relative L2 error against fp32 torch: rounding the inputs' products and the result.

@@ -15,12 +15,15 @@ import triton.language as tl  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 import recurrent_cases  # noqa: E402
-from archzoo.kernels.latent import Latent  # noqa: E402
-from archzoo.kernels.recurrent import Convolution, DeltaRule  # noqa: E402
-from archzoo.kernels.routing import Groups  # noqa: E402
+from archzoo.kernels.reference.mla import Latent  # noqa: E402
+from archzoo.kernels.reference.recurrent import (  # noqa: E402
+    Convolution,
+    DeltaRule,
+)
+from archzoo.kernels.reference.routing import Groups  # noqa: E402
 from archzoo.kernels.specs import Act, Add, Draw, Heads, LayerCache, Norm, Packed, QKPrep  # noqa: E402
 from archzoo.kernels.triton.backend import TritonBackend  # noqa: E402
-from archzoo.kernels.triton.card import Card  # noqa: E402
+from archzoo.kernels.triton.gpu import Card  # noqa: E402
 from attention_cases import batch_of  # noqa: E402
 
 WEIGHTS = {"weight", "bias", "gain", "shift", "branch_gain", "branch_shift", "q_gain", "k_gain"}

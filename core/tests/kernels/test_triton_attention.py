@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from archzoo import Sampling
-from archzoo.engine.graphs import pad
-from archzoo.engine.inputs import InputBuffers
 from archzoo.engine.request import Request
-from archzoo.engine.runner import shape_of
+from archzoo.engine.runner.cuda_graphs import pad
+from archzoo.engine.runner.inputs import InputBuffers
+from archzoo.engine.runner.runner import shape_of
 from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.specs import LayerCache
 from attention_cases import (

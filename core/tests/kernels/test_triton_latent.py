@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from archzoo.kernels.latent import Latent
-from archzoo.kernels.routing import Groups
+from archzoo.kernels.reference.mla import Latent
+from archzoo.kernels.reference.routing import Groups
 from archzoo.kernels.specs import LayerCache, Norm
 from archzoo.quant.quantiser import parse_quantize
 from attention_cases import PAGE, PAGES, TORCH, batch_of

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from archzoo.kernels.backend import Backend
+from archzoo.kernels.reference.elementwise import dense
 from archzoo.kernels.specs import Act, Add, Norm, Packed, PartialRouting
-from archzoo.kernels.torch_math import dense
 
 TORCH = Backend()
 # (kind of code, columns, group, zeros, reordered columns)

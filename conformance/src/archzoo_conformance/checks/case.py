@@ -7,9 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from archzoo_conformance.checks import variants
 from archzoo_conformance.comparison import Target, outcome
-from archzoo_conformance.drives import Drive, Tokens
 from archzoo_conformance.results import Result
-from archzoo_conformance.tiny import Tiny
+from archzoo_conformance.scenarios import Drive, Tokens
+from archzoo_conformance.tiny_checkpoint import Tiny
 
 _Count = Annotated[int, Field(ge=0, le=256)]
 

@@ -14,7 +14,7 @@ from archzoo_conformance.comparison import PLAIN, compare
 from archzoo_conformance.errors import Skip
 from archzoo_conformance.oracles import library
 from archzoo_conformance.results import Result
-from archzoo_conformance.tiny import MAX_PARAMETERS, Tiny
+from archzoo_conformance.tiny_checkpoint import MAX_PARAMETERS, Tiny
 
 Examples = Sequence[tuple[str, Tiny]]
 

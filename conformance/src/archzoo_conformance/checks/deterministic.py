@@ -8,10 +8,10 @@ import torch
 from archzoo import ArchzooError
 from archzoo_conformance.checks import variants
 from archzoo_conformance.comparison import PLAIN
-from archzoo_conformance.drives import Drive, Tokens
 from archzoo_conformance.errors import Skip
 from archzoo_conformance.results import Result
-from archzoo_conformance.tiny import Tiny
+from archzoo_conformance.scenarios import Drive, Tokens
+from archzoo_conformance.tiny_checkpoint import Tiny
 
 
 def cases(examples: Sequence[tuple[str, Tiny]]) -> variants.Cases:

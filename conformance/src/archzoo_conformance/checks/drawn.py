@@ -12,7 +12,7 @@ from archzoo_conformance.checks import edits
 from archzoo_conformance.checks.case import Case
 from archzoo_conformance.comparison import Target
 from archzoo_conformance.results import Result
-from archzoo_conformance.tiny import Tiny
+from archzoo_conformance.tiny_checkpoint import Tiny
 
 _SHRINKS = 80
 """The most cases to run in search of a smaller failure."""

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from archzoo_conformance import internals
-from archzoo_conformance.tiny import Tiny
+from archzoo_conformance.tiny_checkpoint import Tiny
 
 DELETED = object()
 _NO_MATHS = re.compile(

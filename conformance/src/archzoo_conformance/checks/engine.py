@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from archzoo_conformance import internals, measure
+from archzoo_conformance import internals, tolerance
 from archzoo_conformance.comparison import Target, settled
-from archzoo_conformance.drives import Drive, Tokens
 from archzoo_conformance.results import Result, Verdict
-from archzoo_conformance.tiny import Tiny
+from archzoo_conformance.scenarios import Drive, Tokens
+from archzoo_conformance.tiny_checkpoint import Tiny
 
 _PAGES = 3
 _GREEDY_TOKENS = 16
@@ -108,11 +108,11 @@ def _greedy(tiny: Tiny, target: Target, cuts: Sequence[_Cutter]) -> Result:
     regrets = expected.amax(-1) - expected[range(len(chosen)), chosen]
     if target.dtype == torch.float32:
         verdict = Verdict(
-            measure="max_regret", value=regrets.max().item(), bound=2 * measure.FP32_BOUND
+            measure="max_regret", value=regrets.max().item(), bound=2 * tolerance.FP32_BOUND
         )
     else:
-        own = measure.rounded(tiny.oracle, sequences, target.dtype)
-        gap = measure.largest_errors(own, expected).median().item()
-        bound = 2 * measure.HALF_FACTOR * gap
+        own = tolerance.rounded(tiny.oracle, sequences, target.dtype)
+        gap = tolerance.largest_errors(own, expected).median().item()
+        bound = 2 * tolerance.HALF_FACTOR * gap
         verdict = Verdict(measure="median_regret", value=regrets.median().item(), bound=bound)
     return Result(status=verdict.status, verdict=verdict, reference=tiny.oracle.name)

@@ -13,9 +13,9 @@ from archzoo import ArchzooWarning
 from archzoo_conformance import internals
 from archzoo_conformance.checks import variants
 from archzoo_conformance.comparison import compare
-from archzoo_conformance.drives import Drive, Tokens
 from archzoo_conformance.results import Result
-from archzoo_conformance.tiny import Tiny
+from archzoo_conformance.scenarios import Drive, Tokens
+from archzoo_conformance.tiny_checkpoint import Tiny
 
 _LENGTH, _DECODED = 20, 3
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from archzoo import ArchzooError
 from archzoo_conformance.comparison import PLAIN, Target
-from archzoo_conformance.drives import Drive, Tokens
 from archzoo_conformance.errors import Mismatch, Skip, one_line
 from archzoo_conformance.results import Result
-from archzoo_conformance.tiny import Refused, Tiny
+from archzoo_conformance.scenarios import Drive, Tokens
+from archzoo_conformance.tiny_checkpoint import Refused, Tiny
 
 Cases = Iterator[tuple[str, Callable[[], Result]]]
 """A check's cases: a label, and how to run it."""

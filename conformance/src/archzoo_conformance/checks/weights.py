@@ -14,7 +14,7 @@ from archzoo_conformance.errors import Missing, Skip
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.hosted import HostedOracle
 from archzoo_conformance.results import Result
-from archzoo_conformance.tiny import Tiny
+from archzoo_conformance.tiny_checkpoint import Tiny
 
 
 def cases(examples: Sequence[tuple[str, Tiny]]) -> variants.Cases:

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from archzoo_conformance.drives import Tokens
 from archzoo_conformance.results import Part
+from archzoo_conformance.scenarios import Tokens
 from archzoo_conformance.traces import Call, Stage, Trace
 
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList
 
-from archzoo_conformance.drives import Tokens, forcing
 from archzoo_conformance.errors import Skip
 from archzoo_conformance.known_faults import ATTRIBUTES, UNCACHED
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.base import Oracle, Recorder
 from archzoo_conformance.results import Part
+from archzoo_conformance.scenarios import Tokens, forcing
 
 _CLASSES: dict[Part, re.Pattern[str]] = {
     "norm": re.compile(r"Norm$"),

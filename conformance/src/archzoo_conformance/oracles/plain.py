@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from archzoo_conformance.drives import Tokens
 from archzoo_conformance.oracles.base import Oracle, Recorder
 from archzoo_conformance.references import Plain
 from archzoo_conformance.results import Part
+from archzoo_conformance.scenarios import Tokens
 
 _PARTS: tuple[Part, ...] = ("norm", "attention", "mlp")
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 import torch
 
 from archzoo.bench.workloads import Workload
-from archzoo.engine.cache import layers_of, state_bytes, token_bytes
+from archzoo.engine.kv_cache.layout import layers_of, state_bytes, token_bytes
 from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
-from archzoo.layers.experts import Experts
-from archzoo.layers.holding import PerRequest, PerToken
 from archzoo.layers.module import held_bytes
+from archzoo.layers.moe import Experts
+from archzoo.layers.stateful import PerRequest, PerToken
 
 
 def read_bandwidth(device: torch.device, backend: Backend) -> float:

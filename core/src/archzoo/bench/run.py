@@ -9,12 +9,12 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
+from archzoo.api.model import Model
 from archzoo.bench import baseline, workloads
 from archzoo.bench.bandwidth import read_bandwidth, step_bytes
 from archzoo.bench.workloads import Workload
 from archzoo.engine.sampling import Sampling
 from archzoo.layers.module import held_bytes
-from archzoo.model.model import Model
 
 
 @dataclass

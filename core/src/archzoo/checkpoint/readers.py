@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from archzoo.checkpoint import pytorch_files, safetensors_files
-from archzoo.checkpoint.damage import diagnose
+from archzoo.checkpoint.text_files import diagnose
 from archzoo.errors import ArchzooError
 from archzoo.registry import plugins
 from archzoo.registry.reader import Reader

@@ -10,9 +10,9 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from archzoo.checkpoint.json_files import parse_object, read_text
-from archzoo.checkpoint.layout import INDEX, Layout, candidates, choose
+from archzoo.checkpoint.discovery import INDEX, Layout, candidates, choose
 from archzoo.checkpoint.readers import Readers, reading
+from archzoo.checkpoint.text_files import parse_object, read_text
 from archzoo.errors import ArchzooError, some
 
 if TYPE_CHECKING:

@@ -10,13 +10,13 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from archzoo.api import generate
+from archzoo.api.model import Model
+from archzoo.api.prompts import conversations_of
 from archzoo.cli.prompt_files import Entry, is_conversation
 from archzoo.cli.terminal import report
 from archzoo.engine.sampling import Sampling
 from archzoo.errors import ArchzooError
-from archzoo.model import generation
-from archzoo.model.model import Model
-from archzoo.model.prompts import conversations_of
 
 Record = dict[str, Any]
 _OPENING = b'{"index": '
@@ -72,7 +72,7 @@ def run(
     live = console.is_terminal
     with (
         Progress(*columns, console=console, redirect_stdout=False, disable=not live) as progress,
-        closing(generation.as_finished(model._parts.intake, jobs)) as finished,
+        closing(generate.as_finished(model._parts.intake, jobs)) as finished,
     ):
         task = progress.add_task("Generating", total=len(entries), completed=len(done))
         for place, completion in finished:
@@ -92,7 +92,7 @@ def run(
                 report(f"{len(done)} of {len(entries)} prompts done")
 
 
-def _job(model: Model, entry: Entry, sampling: Sampling, chat: bool) -> generation.Job:
+def _job(model: Model, entry: Entry, sampling: Sampling, chat: bool) -> generate.Job:
     prompt = entry.prompt
     if chat and isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]

@@ -16,7 +16,7 @@ from archzoo.errors import ArchzooError
 
 if TYPE_CHECKING:
     from archzoo.bench.run import Report
-    from archzoo.engine.ranks import Ranks
+    from archzoo.distributed.coordinator import Ranks
 
 _WORKLOADS = "first-token, decode-N, decode-long, prefill, offline or mixed. Can be repeated."
 

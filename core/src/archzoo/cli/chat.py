@@ -14,7 +14,7 @@ from archzoo.cli.loading import Loading, loads_model
 from archzoo.cli.terminal import report, show
 
 if TYPE_CHECKING:
-    from archzoo.engine.ranks import Ranks
+    from archzoo.distributed.coordinator import Ranks
 
 
 @loads_model

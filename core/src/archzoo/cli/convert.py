@@ -31,7 +31,7 @@ def convert(
     from pydantic import ByteSize, TypeAdapter, ValidationError
 
     from archzoo.checkpoint.source import Source
-    from archzoo.model.conversion import convert
+    from archzoo.convert import convert
 
     try:
         size = TypeAdapter(ByteSize).validate_python(max_shard_size)

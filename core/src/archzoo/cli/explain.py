@@ -9,8 +9,8 @@ from archzoo.cli import options
 from archzoo.cli.terminal import one_line, show, show_json, show_table, stdout_kept_clear
 
 if TYPE_CHECKING:
-    from archzoo.model.explanation import Explanation
-    from archzoo.model.rank_costs import RankCosts
+    from archzoo.explain.parallel_costs import RankCosts
+    from archzoo.explain.report import Explanation
 
 
 def explain(
@@ -29,7 +29,7 @@ def explain(
     It needs only config.json, and no GPU. For a split, it adds what each rank holds and sends.
     """
     from archzoo.checkpoint.source import Source
-    from archzoo.model.explanation import explain
+    from archzoo.explain.report import explain
 
     with stdout_kept_clear():
         files = Source(source, revision=revision, subfolder=subfolder)

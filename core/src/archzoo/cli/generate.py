@@ -18,7 +18,7 @@ from archzoo.cli.prompt_files import Entry, read_prompts
 from archzoo.cli.terminal import report, show, show_json, stdout_kept_clear
 
 if TYPE_CHECKING:
-    from archzoo.engine.ranks import Ranks
+    from archzoo.distributed.coordinator import Ranks
 
 
 @loads_model

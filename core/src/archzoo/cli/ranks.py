@@ -14,13 +14,13 @@ from contextlib import (
 )
 from typing import Any
 
+from archzoo.api.parallel import NoRanks
 from archzoo.cli.loading import Loading
 from archzoo.cli.terminal import BAD_INPUT
-from archzoo.engine import world
-from archzoo.engine.local_ranks import LocalRanks
-from archzoo.engine.ranks import Joined, Ranks
+from archzoo.distributed import world
+from archzoo.distributed.coordinator import Joined, Ranks
+from archzoo.distributed.launcher import LocalRanks
 from archzoo.errors import ArchzooError
-from archzoo.model.splitting import NoRanks
 
 
 def on_ranks(loading: Loading, body: Callable[..., None], *arguments: Any) -> None:

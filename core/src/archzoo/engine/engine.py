@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from archzoo.engine import cache, graphs
-from archzoo.engine.inputs import InputBuffers
-from archzoo.engine.rehearsal import rehearse
+from archzoo.engine.kv_cache import layout
 from archzoo.engine.request import Request
-from archzoo.engine.runner import Launched, Runner
+from archzoo.engine.runner import cuda_graphs
+from archzoo.engine.runner.inputs import InputBuffers
+from archzoo.engine.runner.runner import Launched, Runner
+from archzoo.engine.runner.warmup import rehearse
 from archzoo.engine.scheduler import Scheduler
 from archzoo.errors import ArchzooError
 from archzoo.kernels.backend import Backend
@@ -43,25 +44,27 @@ class Engine:
     ) -> None:
         """The layers of a draft `beside` the model get their share of the cache."""
         if backend.deterministic:
-            cache.refuse_state(model, "deterministic=True")
+            layout.refuse_state(model, "deterministic=True")
         self.device = model._device
         on_gpu = self.device.type == "cuda"
-        page_size = cache.GPU_PAGE if on_gpu else cache.CPU_PAGE
-        plan = cache.CachePlan(model, model._dtype, max_length, beside)
+        page_size = layout.GPU_PAGE if on_gpu else layout.CPU_PAGE
+        plan = layout.CachePlan(model, model._dtype, max_length, beside)
         tokens, states = map(self._agree, plan.sizes(self.device, cache_tokens, max_length))
         tokens, tables = -(-tokens // page_size) * page_size, len(plan.windows)
         self.cache_bytes = plan.nbytes(tokens * tables, states)
         self._allocate = partial(plan.allocate, tokens * tables, states, self.device)
         caches, self._released = self._allocate(), False
         rows = min(max_batch_tokens or (8192 if on_gpu else 1024), tokens)
-        rotaries = cache.layers_of(model, Rotary)
+        rotaries = layout.layers_of(model, Rotary)
         self.scheduler = Scheduler(
             tokens // page_size * tables, page_size, rows, rotaries, plan.windows, states
         )
         self.capacity = self.scheduler.tables.longest()
         """The longest sequence that the cache can hold."""
         longest = self.scheduler.tables.pages_for(min(self.capacity, max_length))
-        buffers = InputBuffers(self.device, max(rows, graphs.MAX_ROWS), longest, page_size, tables)
+        buffers = InputBuffers(
+            self.device, max(rows, cuda_graphs.MAX_ROWS), longest, page_size, tables
+        )
         self.runner = self._new_runner(model, backend, caches, buffers)
         self.overlap = on_gpu
         """Queue each step before reading the last. A request that stops early wastes one step."""

@@ -8,10 +8,10 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
-from archzoo.engine.pages import PagePool
+from archzoo.engine.kv_cache.page_pool import PagePool
+from archzoo.engine.kv_cache.page_tables import Tables
+from archzoo.engine.kv_cache.state_slots import States
 from archzoo.engine.request import Request
-from archzoo.engine.states import States
-from archzoo.engine.tables import Tables
 from archzoo.kernels.batch import MAX_SEQUENCES
 from archzoo.layers.rotary import Rotary
 

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from archzoo.kernels import latent, recurrent, routing, torch_attention, torch_sampling
 from archzoo.kernels.batch import Batch, Shape
+from archzoo.kernels.reference import attention as torch_attention
+from archzoo.kernels.reference import mla, recurrent, routing, sampling
+from archzoo.kernels.reference.elementwise import activate, add_to, dense, normalize
 from archzoo.kernels.specs import Act, Add, Draw, Heads, LayerCache, Norm, QKPrep, Routing, Weight
-from archzoo.kernels.torch_math import activate, add_to, dense, normalize
 
 
 class Backend:
@@ -100,10 +101,10 @@ class Backend:
         return torch_attention.attend(q, heads, cache, batch)
 
     def latent_attention(
-        self, q: Tensor, kv: Tensor, spec: latent.Latent, cache: LayerCache, batch: Batch
+        self, q: Tensor, kv: Tensor, spec: mla.Latent, cache: LayerCache, batch: Batch
     ) -> Tensor:
         """As `attention`, over a cache of latent vectors: [rows, heads * value size]."""
-        return latent.attend(q, kv, spec, cache, batch, by_row=self.deterministic)
+        return mla.attend(q, kv, spec, cache, batch, by_row=self.deterministic)
 
     def convolve(
         self, x: Tensor, spec: recurrent.Convolution, state: Tensor, batch: Batch
@@ -164,7 +165,7 @@ class Backend:
 
     def sample(self, logits: Tensor, draw: Draw, truncate: bool, out: Tensor) -> None:
         """Write each row's token to `out`. Top-k, top-p and min-p count only with `truncate`."""
-        out.copy_(torch_sampling.sample(logits, draw, truncate))
+        out.copy_(sampling.sample(logits, draw, truncate))
 
     def _product(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         """A CPU's BLAS shares a few rows badly between threads, so each gets its own outputs."""

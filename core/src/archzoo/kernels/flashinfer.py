@@ -10,8 +10,8 @@ from torch import Tensor
 from archzoo.errors import warn
 from archzoo.kernels.batch import Batch, Shape
 from archzoo.kernels.specs import Heads, LayerCache, QKPrep
+from archzoo.kernels.triton.attention.qk_prep import prepare_and_store
 from archzoo.kernels.triton.backend import TritonBackend
-from archzoo.kernels.triton.qk import prepare_and_store
 
 WORKSPACE_BYTES = 256 << 20
 

@@ -4,15 +4,14 @@ from archzoo.kernels.specs import Routing
 from archzoo.layers.activation import Activation
 from archzoo.layers.attention import Attention, PagedAttention, Scoring
 from archzoo.layers.embedding import Embedding, Head
-from archzoo.layers.experts import Experts, Router
-from archzoo.layers.latent import LatentAttention
 from archzoo.layers.linear import ColumnLinear, RowLinear
+from archzoo.layers.mla import LatentAttention
 from archzoo.layers.mlp import MLP, GatedMLP
+from archzoo.layers.moe import Experts, Router, SigmoidRouter
 from archzoo.layers.norm import LayerNorm, QKNorm, RMSNorm
 from archzoo.layers.recurrent import CausalConv, GatedDeltaNet, Recurrent
 from archzoo.layers.rope_spec import RopeKeys, RopeSpec
 from archzoo.layers.rotary import Rotary
-from archzoo.layers.routers import SigmoidRouter
 
 __all__ = [
     "MLP",

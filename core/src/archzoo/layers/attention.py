@@ -8,14 +8,14 @@ from torch import Tensor
 
 from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Heads, QKPrep
-from archzoo.layers.cut import Split, uneven
-from archzoo.layers.head_share import HeadShare
-from archzoo.layers.holding import PerToken
 from archzoo.layers.linear import ColumnLinear, RowLinear
 from archzoo.layers.module import parameter
 from archzoo.layers.norm import QKNorm
+from archzoo.layers.parallel.heads import HeadShare
+from archzoo.layers.parallel.partition import Split, uneven
+from archzoo.layers.parallel.streams import own, sliced
 from archzoo.layers.rotary import Rotary
-from archzoo.layers.sharded import own, sliced
+from archzoo.layers.stateful import PerToken
 from archzoo.layers.stream import Stream, expect
 
 MAX_HEAD_DIM = 256

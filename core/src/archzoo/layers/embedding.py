@@ -5,9 +5,9 @@ from torch import Tensor
 
 from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Add, Weight
-from archzoo.layers.cut import Cut, Split, places, whole_shape
 from archzoo.layers.linear import Linear, LowRank
 from archzoo.layers.module import Module, parameter
+from archzoo.layers.parallel.partition import Cut, Split, places, whole_shape
 from archzoo.layers.stream import Step, Stream
 
 

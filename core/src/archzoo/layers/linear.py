@@ -9,9 +9,9 @@ from torch import Tensor
 from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Act, Add, Weight
 from archzoo.layers import activation
-from archzoo.layers.cut import Cut, Split
 from archzoo.layers.module import Module, parameter
-from archzoo.layers.sharded import Partial, Sliced, Term, own
+from archzoo.layers.parallel.partition import Cut, Split
+from archzoo.layers.parallel.streams import Partial, Sliced, Term, own
 from archzoo.layers.stream import Product, Stream, expect
 
 

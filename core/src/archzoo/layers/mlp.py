@@ -1,9 +1,9 @@
 """Plain and gated feed-forward layers."""
 
 from archzoo.layers.activation import Activation
-from archzoo.layers.cut import uneven
 from archzoo.layers.linear import ColumnLinear, RowLinear
 from archzoo.layers.module import Module
+from archzoo.layers.parallel.partition import uneven
 from archzoo.layers.stream import Stream
 
 

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
-from archzoo.kernels.recurrent import Convolution, DeltaRule, by_sequence
+from archzoo.kernels.reference.recurrent import Convolution, DeltaRule, by_sequence
 from archzoo.layers import activation
 from archzoo.layers.attention import MAX_HEAD_DIM
-from archzoo.layers.cut import Cut, Split, uneven
-from archzoo.layers.holding import PerRequest, StateKind
 from archzoo.layers.linear import ColumnLinear, RowLinear
 from archzoo.layers.module import parameter
 from archzoo.layers.norm import RMSNorm
-from archzoo.layers.sharded import own, sliced
+from archzoo.layers.parallel.partition import Cut, Split, uneven
+from archzoo.layers.parallel.streams import own, sliced
+from archzoo.layers.stateful import PerRequest, StateKind
 from archzoo.layers.stream import Step, Stream, expect
 
 MAX_TAPS = 16

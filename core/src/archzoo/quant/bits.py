@@ -5,7 +5,7 @@ from math import gcd
 import torch
 from torch import Tensor
 
-from archzoo.kernels.triton.card import blocks
+from archzoo.kernels.triton.gpu import blocks
 
 Window = tuple[slice, ...]
 """A start and a stop for each axis of a weight."""

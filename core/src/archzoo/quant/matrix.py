@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
+from archzoo.kernels.reference.elementwise import e2m1, power_scales
 from archzoo.kernels.specs import Packed
-from archzoo.kernels.torch_math import e2m1, power_scales
-from archzoo.kernels.triton.card import blocks
+from archzoo.kernels.triton.gpu import blocks
 from archzoo.quant.layout import Layout, pair_nibbles
 from archzoo.quant.stored import Held, checked
 

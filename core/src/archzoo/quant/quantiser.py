@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
+from archzoo.kernels.reference.elementwise import power_scales
 from archzoo.kernels.specs import FP8_MAX, Packed
-from archzoo.kernels.torch_math import power_scales
 from archzoo.quant.layout import Layout, pair_nibbles
 
 _CHUNK = 1 << 25

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol, TypeVar
 
+import regex  # type: ignore[import-untyped]
 import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
@@ -76,3 +77,11 @@ def parsed(kind: type[M], raw: Any, what: str) -> M:
         return kind.model_validate(raw)
     except ValidationError as error:
         raise ArchzooError(f"{what} is not supported: {describe(error)}") from None
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether the start of a module's name matches. No pattern may take for ever."""
+    try:
+        return regex.match(pattern, name, timeout=1.0) is not None
+    except (regex.error, RecursionError, OverflowError, TimeoutError) as error:
+        raise ArchzooError(f"the config's pattern {pattern!r:.80} is unusable: {error}") from None

@@ -18,7 +18,7 @@ from pydantic.fields import FieldInfo
 
 from archzoo.errors import ArchzooError, describe
 from archzoo.layers.rope_spec import RopeKeys, RopeSpec
-from archzoo.quant import methods
+from archzoo.quant.formats import detect
 
 _POSITIVE = TypeAdapter(PositiveInt)
 _UNSUPPORTED = {
@@ -27,7 +27,7 @@ _UNSUPPORTED = {
     "is_encoder_decoder": "only decoder-only models are supported",
     "add_cross_attention": "only decoder-only models are supported",
 }
-_READ_BY_CORE = {"is_causal", "dtype", "torch_dtype", "eos_token_id", *methods.KEYS, *_UNSUPPORTED}
+_READ_BY_CORE = {"is_causal", "dtype", "torch_dtype", "eos_token_id", *detect.KEYS, *_UNSUPPORTED}
 _OUTERMOST = ("model_type", "architectures", "tie_word_embeddings")
 """Keys for which a multimodal config has the last word over its section."""
 _REFUSALS = ("literal_error", "none_required")

@@ -11,9 +11,10 @@ from torch import Tensor
 from archzoo.errors import ArchzooError
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch, Shape
-from archzoo.kernels.latent import Latent
-from archzoo.kernels.recurrent import Convolution, DeltaRule
-from archzoo.kernels.routing import Groups
+from archzoo.kernels.reference.elementwise import dense
+from archzoo.kernels.reference.mla import Latent
+from archzoo.kernels.reference.recurrent import Convolution, DeltaRule
+from archzoo.kernels.reference.routing import Groups
 from archzoo.kernels.specs import (
     Act,
     Add,
@@ -26,17 +27,20 @@ from archzoo.kernels.specs import (
     Routing,
     Weight,
 )
-from archzoo.kernels.torch_math import dense
-from archzoo.kernels.triton import conv, delta, experts, gemm, latent, rowwise, sampling
-from archzoo.kernels.triton.card import Card
-from archzoo.kernels.triton.chains import chains
-from archzoo.kernels.triton.decode import decode
-from archzoo.kernels.triton.gemv import gemv
-from archzoo.kernels.triton.packed import unpack
-from archzoo.kernels.triton.packed_gemv import fits, packed_gemv
-from archzoo.kernels.triton.prefill import prefill
-from archzoo.kernels.triton.qk import prepare_and_store
-from archzoo.kernels.triton.routing import route as route_groups
+from archzoo.kernels.triton import elementwise, sampling
+from archzoo.kernels.triton.attention import mla
+from archzoo.kernels.triton.attention.decode import decode
+from archzoo.kernels.triton.attention.prefill import prefill
+from archzoo.kernels.triton.attention.qk_prep import prepare_and_store
+from archzoo.kernels.triton.attention.verify import chains
+from archzoo.kernels.triton.gpu import Card
+from archzoo.kernels.triton.matmul import gemm
+from archzoo.kernels.triton.matmul.dequant import unpack
+from archzoo.kernels.triton.matmul.gemv import gemv
+from archzoo.kernels.triton.matmul.gemv_quant import fits, packed_gemv
+from archzoo.kernels.triton.moe import experts
+from archzoo.kernels.triton.moe.routing import route as route_groups
+from archzoo.kernels.triton.recurrent import conv, delta
 
 
 class TritonBackend(Backend):
@@ -59,13 +63,13 @@ class TritonBackend(Backend):
         return True
 
     def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
-        return rowwise.feed(self.card, tokens, sampled)
+        return elementwise.feed(self.card, tokens, sampled)
 
     def embed(
         self, ids: Tensor, table: Weight, scale: float, dtype: torch.dtype | None = None
     ) -> Tensor:
         if isinstance(table, Tensor):
-            return rowwise.embed(self.card, ids, table, scale)
+            return elementwise.embed(self.card, ids, table, scale)
         if table.order is not None or not self._reads(table):
             return super().embed(ids, table, scale, dtype)
         return unpack(self.card, table, dtype or torch.float32, ids, scale)
@@ -95,7 +99,7 @@ class TritonBackend(Backend):
         return y if act is None else self.activate(y, act)
 
     def activate(self, x: Tensor, act: Act) -> Tensor:
-        return rowwise.activate(self.card, x, act)
+        return elementwise.activate(self.card, x, act)
 
     def project(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
         x, weight, _ = self._aligned(x, weight, None)
@@ -116,10 +120,10 @@ class TritonBackend(Backend):
         add: Add,
         norm: Norm | None,
     ) -> tuple[Tensor, Tensor | None]:
-        return rowwise.combine(self.card, parts, dtype, branch_norm, add, norm)
+        return elementwise.combine(self.card, parts, dtype, branch_norm, add, norm)
 
     def rotation(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
-        return rowwise.rotation(self.card, positions, frequencies, gain)
+        return elementwise.rotation(self.card, positions, frequencies, gain)
 
     def attention(
         self, qkv: Tensor, prep: QKPrep, heads: Heads, cache: LayerCache, batch: Batch
@@ -144,7 +148,7 @@ class TritonBackend(Backend):
         self._check(cache)
         if not self._reads(spec.weight):
             spec = spec._replace(weight=dense(spec.weight, q.dtype))
-        return latent.attend(self.card, q, kv, spec, cache, batch)
+        return mla.attend(self.card, q, kv, spec, cache, batch)
 
     def convolve(self, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
         return conv.convolve(self.card, x, spec, state, batch)

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.kernels import specs
-from archzoo.kernels.triton.card import Card, blocks, power_of_two
 from archzoo.kernels.triton.common import is_last, signal, wait
+from archzoo.kernels.triton.gpu import Card, blocks, power_of_two
 
 NO_TOKEN = tl.constexpr(specs.NO_TOKEN)
 INF = tl.constexpr(float("inf"))

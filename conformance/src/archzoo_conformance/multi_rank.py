@@ -1,0 +1,83 @@
+"""The engine checks on a model that is split over real processes, of which this is the first."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+import archzoo
+from archzoo import ArchzooError, Model
+from archzoo.api.parallel import stages
+from archzoo.distributed.launcher import LocalRanks
+from archzoo.layers.parallel.apply import check_split
+from archzoo_conformance import internals, tolerance
+from archzoo_conformance.comparison import Target
+from archzoo_conformance.errors import Mismatch, Skip
+from archzoo_conformance.results import Result
+from archzoo_conformance.scenarios import Drive
+from archzoo_conformance.tiny_checkpoint import Tiny
+
+T = TypeVar("T", list[Tensor], list[int])
+
+
+class Split(NamedTuple):
+    """Its fields are options of `load`."""
+
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
+
+
+class Across(Tiny):
+    """Every rank must get the same bits. Other processes find the architecture by `name`."""
+
+    def __init__(self, name: str, split: Split, ranks: LocalRanks, *arguments: Any) -> None:
+        """An example whose sizes forbid the split is skipped, as `load` would refuse it."""
+        super().__init__(*arguments)
+        self._name, self._split, self._ranks = name, split, ranks
+        try:
+            check_split(self.plan.module, split.tensor_parallel)
+            stages(len(self.plan.module.blocks), split.pipeline_parallel)
+        except ArchzooError as error:
+            self.__exit__()
+            raise Skip(str(error)) from None
+
+    def greedy(self, target: Target, prompt: Sequence[int], count: int) -> list[int]:
+        return self._everywhere(target, Drive([]), partial(_greedy, prompt, count))
+
+    def compare(self, target: Target, drive: Drive, trace: bool | None = None) -> Result:
+        logits, oracle = self._everywhere(target, drive, drive.run), self.oracle
+        measures, verdict, curve = tolerance.judge(logits, oracle, drive.sequences, target.dtype)
+        found: dict[str, Any] = {"measures": measures, "verdict": verdict, "by_position": curve}
+        return Result(status=verdict.status, reference=oracle.name, **found)
+
+    def _everywhere(self, target: Target, drive: Drive, work: Callable[[Model], T]) -> T:
+        options = self.options(target, drive) | self._split._asdict()
+        architecture = self.architecture.plugin, self._name
+        task = partial(_on_rank, architecture, options | {"plugin": None}, work)
+        results: list[T] = self._ranks.run(task, count=self._split.size)
+        for rank, result in enumerate(results):
+            try:
+                torch.testing.assert_close(result, results[0], rtol=0, atol=0, equal_nan=True)
+            except AssertionError:
+                raise Mismatch(f"rank {rank} got another result than rank 0") from None
+        return results[0]
+
+
+def _on_rank(
+    architecture: tuple[str, str], options: dict[str, Any], work: Callable[[Model], T]
+) -> T:
+    plugin, name = architecture
+    options = options | {"plugin": internals.installed(plugin)[0][name]}
+    with archzoo.load(**options) as model:
+        internals.poison_cache(model)
+        return work(model)
+
+
+def _greedy(prompt: Sequence[int], count: int, model: Model) -> list[int]:
+    return model.generate([prompt], count, ignore_eos=True)[0].token_ids

@@ -1,0 +1,61 @@
+"""Ties between experts, which fp32 rounding may break either way and neither wrongly."""
+
+from collections.abc import Sequence
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from archzoo import Model
+from archzoo_conformance import probe, tolerance
+from archzoo_conformance.scenarios import Drive
+
+MARGIN = 1e-4
+"""Between the ranks of the last expert or group chosen and the first left out."""
+_TRIES = 6
+
+_Place = tuple[int, int]
+"""Which use of a router, and which of its rows."""
+
+
+def rebroken(model: Model, drive: Drive, expected: Tensor) -> tuple[list[Tensor], int]:
+    """The logits with ties broken as the reference broke them, and how many that changed.
+
+    Nothing is forgiven: these logits are held to the same bound, at every position.
+    """
+    swaps: list[_Place] = []
+    logits, ties = _run(model, drive, swaps)
+    for place in sorted(sorted(ties, key=ties.__getitem__)[:_TRIES]):
+        other, _ = _run(model, drive, [*swaps, place])
+        if _distance(other, expected) < 0.99 * _distance(logits, expected):
+            logits = other
+            swaps.append(place)
+    return logits, len(swaps)
+
+
+def _run(
+    model: Model, drive: Drive, swaps: Sequence[_Place]
+) -> tuple[list[Tensor], dict[_Place, float]]:
+    ties: dict[_Place, float] = {}
+    uses = count()
+
+    def edit(logits: Tensor, top_k: int) -> Tensor:
+        use = next(uses)
+        if top_k == logits.shape[1]:
+            return logits
+        values, experts = (found[:, -2:] for found in logits.topk(top_k + 1))
+        margins = (values[:, 0] - values[:, 1]).tolist()
+        ties.update({(use, row): gap for row, gap in enumerate(margins) if gap < MARGIN})
+        for row in (row for at, row in swaps if at == use):
+            last, first_out = experts[row]
+            logits = logits.clone()
+            logits[row, last] = values[row, 1]
+            logits[row, first_out] = values[row, 0].nextafter(values[row, 0] + 1)
+        return logits
+
+    with probe.routing(model, edit):
+        return drive.run(model), ties
+
+
+def _distance(logits: list[Tensor], expected: Tensor) -> float:
+    return tolerance.largest_errors(torch.cat(logits), expected).sum().item()

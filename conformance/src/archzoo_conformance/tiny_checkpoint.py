@@ -1,0 +1,157 @@
+"""A tiny checkpoint on disk, with its reference."""
+
+import json
+import random
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+import archzoo
+from archzoo import Architecture, ArchzooError, Model
+from archzoo_conformance import internals, random_weights
+from archzoo_conformance.comparison import Target, compare
+from archzoo_conformance.errors import Skip
+from archzoo_conformance.oracles import library
+from archzoo_conformance.oracles.base import Oracle
+from archzoo_conformance.oracles.opening import Reference
+from archzoo_conformance.results import Result
+from archzoo_conformance.scenarios import Drive, Tokens
+
+MAX_PARAMETERS = 5_000_000
+_MAX_LENGTH = 256
+_CACHE_TOKENS = 1024
+# A family's default ids lie outside a tiny vocabulary.
+_NO_SPECIAL_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+_layouts: dict[object, dict[str, tuple[int, ...]]] = {}
+
+
+class Refused(ArchzooError):
+    """The plugin declines a config, as it may any but its examples."""
+
+
+class Tiny:
+    """Where the reference is transformers' own class, that class says which tensors are stored."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        config: Mapping[str, Any],
+        seed: int,
+        tensors: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        names = {"model_type": architecture.model_type, "architectures": [architecture.names[0]]}
+        self.architecture, self.seed = architecture, seed
+        self.config: dict[str, Any] = json.loads(json.dumps(dict(config)))
+        self.raw: dict[str, Any] = names | _NO_SPECIAL_TOKENS | self.config
+        try:
+            self.plan = internals.blueprint(architecture, self.raw)
+        except ArchzooError as error:
+            raise Refused(f"the plugin refuses the config: {error}") from error
+        _require_tiny(self.plan.module)
+        self._max_length = min(internals.position_limit(self.plan) or _MAX_LENGTH, _MAX_LENGTH)
+        self.tensors = random_weights.weights(self.plan, seed) if tensors is None else dict(tensors)
+        if tensors is None and self._reference.given is None:
+            shapes = _layout(self._reference.parsed)
+            if shapes != {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}:
+                self.tensors = random_weights.weights(self.plan, seed, shapes)
+        self._models: dict[object, Model] = {}
+        self._folder = TemporaryDirectory(prefix="archzoo-", ignore_cleanup_errors=True)
+        self.folder = Path(self._folder.name)
+        (self.folder / "config.json").write_text(json.dumps(self.raw))
+        save_file(self.tensors, self.folder / "model.safetensors")
+
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(self.architecture, self.raw, self.tensors)
+
+    @cached_property
+    def oracle(self) -> Oracle:
+        return self._reference.open(self.tensors)
+
+    @property
+    def native(self) -> Any:
+        """The config as transformers holds it, if the reference is the family's own class."""
+        given = self._reference.given
+        same = given is None or given.config.get("model_type") == self.raw["model_type"]
+        return self._reference.parsed if same else None
+
+    def tokens(self, label: object, length: int) -> tuple[int, ...]:
+        """The same ids for the same seed and label."""
+        vocabulary = range(self.plan.module.embed.weight.shape[0])
+        return tuple(random.Random(f"{self.seed} {label}").choices(vocabulary, k=length))
+
+    def room(self, wanted: int) -> int:
+        """The longest sequence, up to `wanted`, that both sides can take and continue."""
+        length = min(wanted, self._max_length - 1)
+        stated = self.plan.config.max_position_embeddings
+        if length > stated:  # dynamic rotary begins only here, but a table of positions ends
+            try:
+                self.oracle.logits(Tokens((0,) * length))
+            except (IndexError, RuntimeError):
+                return stated
+        return length
+
+    def options(self, target: Target, drive: Drive) -> dict[str, Any]:
+        """The arguments of `archzoo.load`."""
+        return {
+            "source": self.folder,
+            "device": target.device,
+            "dtype": target.dtype,
+            "plugin": self.architecture,
+            "backend": target.backend,
+            "max_batch_tokens": drive.max_batch_tokens,
+            "cache_tokens": drive.cache_tokens or _CACHE_TOKENS,
+            "max_length": self._max_length,
+            "deterministic": drive.deterministic,
+        }
+
+    def load(self, target: Target, drive: Drive | None = None) -> Model:
+        """One model for each set of options, kept until `unload`."""
+        drive = drive or Drive([])
+        key = target, drive.max_batch_tokens, drive.cache_tokens, drive.deterministic
+        if key not in self._models:
+            self._models[key] = model = archzoo.load(**self.options(target, drive))
+            internals.poison_cache(model)
+        return self._models[key]
+
+    def compare(self, target: Target, drive: Drive, trace: bool | None = None) -> Result:
+        for tokens in drive.sequences:  # first, so that nothing is run that cannot be judged
+            self.oracle.logits(tokens)
+        return compare(self.load(target, drive), self.oracle, drive, trace)
+
+    def greedy(self, target: Target, prompt: Sequence[int], count: int) -> list[int]:
+        return self.load(target).generate([prompt], count, ignore_eos=True)[0].token_ids
+
+    def unload(self) -> None:
+        while self._models:
+            self._models.popitem()[1].close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.unload()
+        self._folder.cleanup()
+
+
+def _require_tiny(model: nn.Module) -> None:
+    if (count := sum(parameter.numel() for parameter in model.parameters())) > MAX_PARAMETERS:
+        raise Skip(f"{count:,} parameters are not tiny; the most is {MAX_PARAMETERS:,}")
+
+
+def _layout(parsed: Any) -> dict[str, tuple[int, ...]]:
+    """The names and shapes that transformers saves."""
+    model = library.skeleton(parsed)
+    _require_tiny(model)
+    shapes = tuple((name, parameter.shape) for name, parameter in model.named_parameters())
+    if (key := (type(parsed), shapes)) not in _layouts:
+        with library.quiet(), torch.no_grad():
+            model.to_empty(device="cpu").tie_weights()
+        _layouts[key] = {name: tuple(t.shape) for name, t in library.saved(model).items()}
+    return _layouts[key]

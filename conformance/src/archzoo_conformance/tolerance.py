@@ -1,0 +1,107 @@
+"""How far logits are from the reference's, and whether rounding explains it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from archzoo_conformance.errors import Skip, one_line
+from archzoo_conformance.oracles.base import Oracle
+from archzoo_conformance.results import Curve, Measures, Verdict
+from archzoo_conformance.scenarios import Tokens
+
+FP32_BOUND = 1e-4
+"""On any logit in fp32, unless the reference's own rounding error is of that order."""
+FP32_FACTOR = 4.0
+"""Times the reference's largest gap between fp32 and fp64."""
+HALF_FACTOR = 1.5
+"""Times the reference's median relative error in the same 16-bit dtype."""
+_BANNED = -1e4
+"""Logits below this mean "never", whatever their value."""
+
+
+def control(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which the reference shows how much error rounding alone makes."""
+    return torch.float64 if dtype == torch.float32 else dtype
+
+
+def relative_errors(values: Tensor, expected: Tensor) -> Tensor:
+    """Each row's relative L2 error; infinite where it is not a number."""
+    values, expected = _comparable(values, expected)
+    errors: Tensor = (values - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+    return errors.nan_to_num(torch.inf, torch.inf)
+
+
+def measures(logits: Tensor, expected: Tensor) -> Measures:
+    kls = []
+    for ours, theirs in zip(logits.split(64), expected.split(64), strict=True):
+        p, q = theirs.double().log_softmax(-1), ours.double().log_softmax(-1)
+        kls.append(torch.where(p.exp() > 0, p.exp() * (p - q), 0).sum(-1))
+    return Measures(
+        max_error=largest_errors(logits, expected).max().item(),
+        median_relative_error=relative_errors(logits, expected).median().item(),
+        kl=torch.cat(kls).mean().clamp(min=0).nan_to_num(torch.inf, torch.inf).item(),
+        top1=(logits.argmax(-1) == expected.argmax(-1)).float().mean().item(),
+    )
+
+
+def largest_errors(logits: Tensor, expected: Tensor) -> Tensor:
+    logits, expected = _comparable(logits, expected)
+    return (logits - expected).abs().amax(-1).nan_to_num(torch.inf, torch.inf)
+
+
+def rounded(oracle: Oracle, sequences: Sequence[Tokens], dtype: torch.dtype) -> Tensor:
+    """The reference's logits in the control dtype."""
+    try:
+        logits = torch.cat([oracle.logits(tokens, control(dtype)) for tokens in sequences])
+    except (RuntimeError, TypeError) as error:
+        raise Skip(f"the reference does not run in {control(dtype)}: {one_line(error)}") from error
+    if not logits.amax(-1).isfinite().all():
+        raise Skip(f"the reference itself overflows in {control(dtype)}")
+    return logits
+
+
+def judge(
+    logits: Sequence[Tensor], oracle: Oracle, sequences: Sequence[Tokens], dtype: torch.dtype
+) -> tuple[Measures, Verdict, Curve]:
+    """The curve is of the sequence with the most rows."""
+    ours, expected = torch.cat(list(logits)), torch.cat([oracle.logits(t) for t in sequences])
+    found, own = measures(ours, expected), None
+    if dtype == torch.float32:
+        verdict = Verdict(measure="max_error", value=found.max_error, bound=FP32_BOUND)
+        if not verdict.holds:
+            try:
+                own = rounded(oracle, sequences, dtype)
+            except Skip:
+                pass  # the fixed bound stands
+            else:
+                verdict.reference_error = gap = largest_errors(own, expected).max().item()
+                verdict.bound = max(FP32_BOUND, FP32_FACTOR * gap)
+    else:
+        own = rounded(oracle, sequences, dtype)
+        gap = relative_errors(own, expected).median().item()
+        # A median would overlook a few rows that are not numbers.
+        value = found.median_relative_error if found.max_error < torch.inf else torch.inf
+        verdict = Verdict(
+            measure="median_relative_error",
+            value=value,
+            bound=HALF_FACTOR * gap,
+            reference_error=gap,
+        )
+    shown, tokens = max(zip(logits, sequences, strict=True), key=lambda pair: len(pair[0]))
+    curve = Curve(ours=points(relative_errors(shown, oracle.logits(tokens))), start=tokens.first)
+    if own is not None:
+        own = oracle.logits(tokens, control(dtype))
+        curve.reference = points(relative_errors(own, oracle.logits(tokens)))
+    return found, verdict, curve
+
+
+def points(errors: Tensor) -> list[float]:
+    return [float(f"{error:.3g}") for error in errors.tolist()]
+
+
+def _comparable(values: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+    banned = (
+        (values < _BANNED) & (expected < _BANNED) & (expected.amax(-1, keepdim=True) < -_BANNED)
+    )
+    return values.float().masked_fill(banned, 0), expected.float().masked_fill(banned, 0)

@@ -1,0 +1,189 @@
+"""A draft for speculative decoding: checked against its target before either's weights are read."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from archzoo.api.lora import holds_adapter
+from archzoo.checkpoint.source import Source
+from archzoo.distributed.coordinator import Ranks
+from archzoo.engine.kv_cache.layout import refuse_state
+from archzoo.engine.speculative.proposers import LoadedDraft
+from archzoo.errors import ArchzooError
+from archzoo.kernels.backend import Backend
+from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.draft_lm import DraftLM
+from archzoo.loader.bindings import bind
+from archzoo.loader.blueprint import Blueprint
+from archzoo.loader.match import match
+from archzoo.loader.names import settle_names
+from archzoo.quant.stored import Held
+from archzoo.registry.architecture import Draft
+from archzoo.registry.plugins import architectures
+from archzoo.registry.reader import StoredTensor
+from archzoo.tokenizer.tokenizer import Text
+
+MAX_DRAFT_TOKENS = 16
+
+
+def check_draft_tokens(tokens: object) -> None:
+    if type(tokens) is not int or not 1 <= tokens <= MAX_DRAFT_TOKENS:
+        raise ArchzooError(f"draft_tokens must be 1 to {MAX_DRAFT_TOKENS}, not {tokens!r}")
+
+
+class Drafting:
+    """A draft that fits its target, and has no memory yet."""
+
+    def __init__(
+        self,
+        files: Source,
+        tokens: int,
+        target: CausalLM,
+        text: Text,
+        max_length: int,
+        *,
+        stages: int = 1,
+        random_weights: bool = False,
+    ) -> None:
+        if stages > 1:
+            raise ArchzooError("draft= does not work with pipeline_parallel; use tensor_parallel")
+        refuse_state(target, "draft=")
+        self._files, self._tokens, self._target = files, tokens, target
+        self._random = random_weights
+        self._token_ids: Tensor | None = None
+        with self._named():
+            if holds_adapter(files):
+                raise ArchzooError("it is an adapter; merge it into its base first")
+            blueprint = Blueprint.read(files, architectures()._draft(files.config()))
+            # Whatever its class is called, a draft must have its head.
+            self._blueprint = replace(blueprint, raw=blueprint.raw | {"architectures": None})
+            module = blueprint.module
+            refuse_state(module, "drafting")
+            _check_length(module, max_length)
+            if isinstance(module, DraftLM):
+                _check_target(module, target)
+            else:
+                own = Text(files, blueprint.raw, text._trust_remote_code)
+                _check_tokenizer(own, text, module.embed._vocab, target.embed._vocab)
+            if not random_weights:
+                self._read_headers()
+            elif isinstance(module, DraftLM):
+                self._imagine_headers(module)
+
+    @property
+    def raw(self) -> Mapping[str, object]:
+        return self._blueprint.raw
+
+    def load(self, backend: Backend, ranks: Ranks) -> LoadedDraft:
+        """Once the target has its weights: the draft, whole, on its device and in its dtype."""
+        target, module, ids = self._target, self._blueprint.module, self._token_ids
+        with self._named():
+            self._blueprint.fill(
+                self._files, target._device, target._dtype, backend, self._random, ranks=ranks
+            )
+        if isinstance(module, DraftLM) and not module._borrows_embedding:
+            own, theirs = module.embed.weight, target.embed.weight
+            if isinstance(own, Tensor) and isinstance(theirs, Tensor) and torch.equal(own, theirs):
+                module._borrow_embedding()
+        return LoadedDraft(module, self._tokens, None if ids is None else ids.to(target._device))
+
+    def _read_headers(self) -> None:
+        blueprint, module = self._blueprint, self._blueprint.module
+        weight_map = blueprint.architecture._weight_map(blueprint.config)
+        rules = bind(module, weight_map)
+        with blueprint.tensors(self._files, rules) as tensors:
+            if isinstance(module, DraftLM):
+                bindings = [binding for ways in rules for way in ways for binding in way]
+                held = settle_names({binding.name for binding in bindings}, tensors)
+                if not any(b.name in held for b in bindings if b.slots[0].module is module.embed):
+                    _borrow(module, self._target)
+                    rules = bind(module, weight_map)
+                self._read_token_ids(held)
+            match(rules, tensors, weight_map.ignore, module.head.tied)
+
+    def _read_token_ids(self, held: Mapping[str, Held]) -> None:
+        family, outputs = self._blueprint.architecture, self._blueprint.module.head.outputs
+        if not isinstance(family, Draft) or family.token_ids is None:
+            return
+        stored = {name: t for name, t in held.items() if isinstance(t, StoredTensor)}
+        if (ids := family.token_ids(self._blueprint.config, stored)) is None:
+            return
+        vocab = self._target.head.outputs
+        if ids.shape != (outputs,):
+            raise ArchzooError(f"it maps {ids.numel()} token ids, but its head has {outputs}")
+        if ids.min() < 0 or ids.max() >= vocab or len(ids.unique()) < outputs:
+            raise ArchzooError(
+                f"its token ids must be distinct and below the target's {vocab}, but it has "
+                f"{len(ids.unique())} for {outputs} outputs, from {ids.min()} to {ids.max()}"
+            )
+        if not torch.equal(ids := ids.long(), torch.arange(vocab)):
+            self._token_ids = ids
+
+    def _imagine_headers(self, module: DraftLM) -> None:
+        """Random weights cost what the usual checkpoint does."""
+        if module.embed._hidden == self._target.embed._hidden:
+            module._borrow_embedding()
+        if module.head.outputs < self._target.head.outputs:
+            self._token_ids = torch.arange(module.head.outputs)
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
+        except ArchzooError as error:
+            raise ArchzooError(f"the draft {self._files.name}: {error}") from error
+
+
+def _check_length(module: CausalLM, max_length: int) -> None:
+    for layer in module.modules():
+        if (limit := getattr(layer, "max_positions", None)) is not None and limit < max_length:
+            raise ArchzooError(
+                f"it has {limit} positions, fewer than the target's {max_length}; "
+                f"pass max_length={limit}"
+            )
+
+
+def _check_target(module: DraftLM, target: CausalLM) -> None:
+    sizes = module.target_hidden, module.embed._vocab, target.embed._hidden, target.embed._vocab
+    if sizes[:2] != sizes[2:]:
+        raise ArchzooError(
+            "it was trained for a model of width {} with {} tokens, "
+            "but the target has width {} and {} tokens".format(*sizes)
+        )
+    blocks = len(target.blocks)
+    layers = list(module.target_layers(blocks))
+    if not layers or not all(0 <= layer <= blocks for layer in layers):
+        raise ArchzooError(f"it reads layers {layers}, but the target has only 0 to {blocks}")
+
+
+def _borrow(module: DraftLM, target: CausalLM) -> None:
+    if module.embed._hidden != target.embed._hidden:
+        raise ArchzooError(
+            f"it holds no embedding, and needs one of width {module.embed._hidden}, "
+            f"not the target's {target.embed._hidden}"
+        )
+    module._borrow_embedding()
+
+
+def _check_tokenizer(own: Text, theirs: Text, own_size: int, their_size: int) -> None:
+    """Added tokens may differ, as between a base and a chat model, and so may spare ids."""
+    if own.tokenizer is None or theirs.tokenizer is None:
+        if own_size != their_size:
+            raise ArchzooError(
+                f"its vocabulary has {own_size} tokens and the target's {their_size}, and they do "
+                "not both have a tokenizer to show that the ids mean the same"
+            )
+        return
+    tokenizers = own.tokenizer, theirs.tokenizer
+    added = {i for tokenizer in tokenizers for i in tokenizer.added_tokens_decoder}
+    ours, other = ({i: token for token, i in t.get_vocab().items()} for t in tokenizers)
+    differing = [i for i in (ours.keys() | other.keys()) - added if ours.get(i) != other.get(i)]
+    if differing:
+        first = min(differing)
+        raise ArchzooError(
+            f"its tokenizer is not the target's: {len(differing)} ids differ, such as {first}, "
+            f"which is {ours.get(first)!r} to the draft and {other.get(first)!r} to the target"
+        )

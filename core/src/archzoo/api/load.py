@@ -1,0 +1,159 @@
+"""From a source to a running model."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from archzoo.api.draft import Drafting, check_draft_tokens
+from archzoo.api.lora import base_of, holds_adapter
+from archzoo.api.model import Model
+from archzoo.api.parallel import Splitting
+from archzoo.checkpoint.source import Source
+from archzoo.device import check_size, parse_device, parse_dtype
+from archzoo.engine.kv_cache.layout import refuse_state, use_fp8
+from archzoo.errors import ArchzooError
+from archzoo.kernels.select import select_backend
+from archzoo.loader.blueprint import Blueprint
+from archzoo.lora.peft import AdapterFiles
+from archzoo.quant.kv_scales import file_scales, wants_fp8
+from archzoo.quant.quantiser import parse_quantize
+from archzoo.registry.architecture import Architecture
+from archzoo.tokenizer.tokenizer import Text
+
+
+def load(
+    source: str | os.PathLike[str],
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    token: str | bool | None = None,
+    trust_remote_code: bool = False,
+    reader_options: Mapping[str, Any] | None = None,
+    plugin: str | Architecture | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    draft_tokens: int = 3,
+    backend: str = "auto",
+    quantize: str | None = None,
+    kv_cache_dtype: str | torch.dtype = "auto",
+    kv_cache_scales: str | os.PathLike[str] | None = None,
+    cache_tokens: int | None = None,
+    max_batch_tokens: int | None = None,
+    max_length: int | None = None,
+    deterministic: bool = False,
+    random_weights: bool = False,
+    tensor_parallel: int = 1,
+    pipeline_parallel: int = 1,
+) -> Model:
+    """Load a checkpoint from a folder, a weights file or a hub id.
+
+    device: "auto" takes a CUDA card if there is one.
+    dtype: "auto" is the checkpoint's on a GPU and float32 on a CPU.
+    trust_remote_code: lets a checkpoint's own tokenizer code run. Its model code never does.
+    reader_options: for the plugin that reads the files, such as a key.
+    plugin: settles a dispute between plugins, by name; or the `Architecture` to use outright.
+    adapter: a PEFT LoRA adapter. An adapter given as `source` finds its own base.
+    draft: a smaller model with the same tokenizer, or a draft checkpoint, for speculative decoding.
+    draft_tokens: how many tokens the draft proposes in each round.
+    backend: "triton" (the default on a GPU), "flashinfer" or "torch".
+    quantize: "fp8", "int8", "int4" or "mxfp4", to quantise a 16-bit checkpoint as it loads.
+    kv_cache_dtype: "fp8" halves the cache; "auto" is the model's dtype.
+    kv_cache_scales: a JSON file of scales for an FP8 cache, in place of the checkpoint's.
+    cache_tokens: the size of the key-value cache; by default half of the card's free memory.
+    max_batch_tokens: the most tokens in one step; longer prompts are cut into chunks.
+    max_length: the longest sequence; by default the checkpoint's.
+    deterministic: a request's logits and seeded samples do not depend on what runs beside it.
+    random_weights: read only the config and the tokenizer, for benchmarks. They are packed if the
+        config states MXFP4 or block-wise FP8.
+    tensor_parallel: under torchrun, the number of ranks that share each layer.
+    pipeline_parallel: under torchrun, the number of stages, each with some of the blocks.
+    """
+    split = Splitting(tensor_parallel, pipeline_parallel)
+    with split.joined(), torch.inference_mode(False):
+        with split.ranks.call("load"):
+            sizes = {
+                "cache_tokens": cache_tokens,
+                "max_batch_tokens": max_batch_tokens,
+                "max_length": max_length,
+            }
+            for name, size in sizes.items():
+                if size is not None:
+                    check_size(size, name)
+            check_draft_tokens(draft_tokens)
+            quantiser, fp8_cache = parse_quantize(quantize), wants_fp8(kv_cache_dtype)
+            if kv_cache_scales is not None and not fp8_cache:
+                raise ArchzooError("kv_cache_scales needs kv_cache_dtype='fp8'")
+            place = parse_device(device, split.local_rank)
+            wanted = parse_dtype(dtype) or (torch.float32 if place.type == "cpu" else None)
+            kernels = select_backend(backend, place, deterministic)
+            files = Source(
+                source, revision=revision, subfolder=subfolder, token=token, options=reader_options
+            )
+            lora = None if adapter is None else AdapterFiles(files.beside(adapter))
+            if holds_adapter(files):
+                lora, files = lora or AdapterFiles(files), base_of(files)
+            blueprint = Blueprint.read(files, plugin)
+            module, config, scales = blueprint.module, blueprint.config, None
+            sizes["max_length"] = max_length = _max_length(blueprint, max_length)
+            if deterministic:
+                refuse_state(module, "deterministic=True")
+            text, drafting = Text(files, blueprint.raw, trust_remote_code), None
+            if draft is not None:
+                drafting = Drafting(
+                    files.beside(draft),
+                    draft_tokens,
+                    module,
+                    text,
+                    max_length,
+                    stages=pipeline_parallel,
+                    random_weights=random_weights,
+                )
+            split.check(module)
+            if kv_cache_scales is not None:
+                scales = file_scales(kv_cache_scales, config.model_type, len(module.blocks))
+            split.agree(
+                config=blueprint.raw,
+                device=place.type,
+                dtype=wanted,
+                backend=kernels.name,
+                quantize=quantize,
+                kv_cache_dtype=fp8_cache,
+                deterministic=deterministic,
+                random_weights=random_weights,
+                adapter=lora is not None,
+                draft=None if drafting is None else (drafting.raw, draft_tokens),
+                max_batch_tokens=max_batch_tokens,
+                max_length=max_length,
+            )
+            split.divide(module, place, quantiser, blueprint.format is not None)
+        stored = blueprint.fill(
+            files,
+            place,
+            wanted,
+            kernels,
+            random_weights,
+            quantiser=quantiser,
+            read_scales=fp8_cache and not scales,
+            ranks=split.ranks,
+        )
+        if fp8_cache:
+            use_fp8(module, scales or stored)
+        loaded = None if drafting is None else drafting.load(kernels, split.ranks)
+        engine = split.engine(module, kernels, loaded, **sizes)
+        model = Model(blueprint.architecture, config, module, engine, text, max_length, split.ranks)
+        if lora is not None:
+            with split.ranks.call("load"):
+                model._adapt(lora)
+    return model
+
+
+def _max_length(blueprint: Blueprint, given: int | None) -> int:
+    limits = [getattr(module, "max_positions", None) for module in blueprint.module.modules()]
+    limit: int = min([limit for limit in limits if limit is not None], default=2**31 - 1)
+    if given is not None and given > limit:
+        raise ArchzooError(f"max_length={given} is more than this model's {limit} positions")
+    return given or min(blueprint.config.max_position_embeddings, limit)

@@ -1,0 +1,143 @@
+"""Calls that only read prompts: logits, scores, hidden states and embeddings.
+
+Results are allocated before the work starts, and filled chunk by chunk on the device.
+"""
+
+from array import array
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from archzoo.api.requests import Input, Intake
+from archzoo.api.results import Scores, Top
+from archzoo.engine.engine import not_finite
+from archzoo.engine.request import Reader
+from archzoo.engine.runner.hooks import log_softmax
+from archzoo.errors import ArchzooError
+from archzoo.layers.stream import Stream
+
+
+def logits(intake: Intake, inputs: Sequence[Input]) -> list[Tensor]:
+    intake.require_head("logits")
+    _check_room(intake, inputs)
+    results = [_empty(intake, len(prompt.ids), intake.module.head.outputs) for prompt in inputs]
+
+    def take(result: Tensor, at: int, rows: Tensor) -> None:
+        result[at : at + len(rows)] = rows
+
+    readers = [Reader("logits", partial(take, result)) for result in results]
+    intake.engine.run([intake.request(p, i, reader=readers[i]) for i, p in enumerate(inputs)])
+    intake.ranks.from_last_stage(*results)
+    if not all(result.amax(-1).isfinite().all() for result in results):
+        raise not_finite(intake.module._dtype)
+    return results
+
+
+def score(
+    intake: Intake, sequences: Sequence["array[int]"], starts: Sequence[int], top_k: int
+) -> list[Scores]:
+    """A sequence's last token is never fed in, so it may lie one past `max_length`."""
+    intake.require_head("score")
+    scored = [ids[start:] for ids, start in zip(sequences, starts, strict=True)]
+    bounds = list(pairwise(accumulate(map(len, scored), initial=0)))
+    joined = b"".join(scored)
+    intake.ranks.agree("score", prompts=joined, start=bounds, top_k=top_k)
+    ids = np.frombuffer(joined, np.int32).astype(np.int64)
+    targets = torch.from_numpy(ids).to(intake.module._device)
+    total = len(targets)
+    logprobs, best = _empty(intake, total), _empty(intake, total, dtype=torch.int64)
+    top = Top(_empty(intake, total, top_k), _empty(intake, total, top_k, dtype=torch.int64))
+
+    def take(offset: int, at: int, logits: Tensor) -> None:
+        rows, every = slice(offset + at, offset + at + len(logits)), log_softmax(logits)
+        logprobs[rows] = every.gather(1, targets[rows, None])[:, 0]
+        best[rows] = logits.argmax(-1)
+        if top_k:
+            top.logprobs[rows], top.token_ids[rows] = every.topk(top_k)
+
+    requests = []
+    for index, (tokens, start, (low, high)) in enumerate(
+        zip(sequences, starts, bounds, strict=True)
+    ):
+        intake.check_room(index, len(tokens) - 1)
+        if high > low:
+            reader = Reader("fp32 logits", partial(take, low - (start - 1)), start - 1)
+            requests.append(intake.request(Input(tokens[:-1]), index, reader=reader))
+            requests[-1].rotary_length = min(len(tokens), intake.max_length)
+    intake.engine.run(requests)
+    intake.ranks.from_last_stage(logprobs, best, *top)
+    if logprobs.isnan().any():
+        raise not_finite(intake.module._dtype)
+    greedy = (best == targets).tolist()
+    return [
+        Scores(
+            logprobs=logprobs[low:high],
+            is_greedy=all(greedy[low:high]),
+            top=Top(top.logprobs[low:high], top.token_ids[low:high]) if top_k else None,
+        )
+        for low, high in bounds
+    ]
+
+
+def hidden_states(intake: Intake, inputs: Sequence[Input], layers: Sequence[int]) -> list[Tensor]:
+    _check_room(intake, inputs)
+    intake.ranks.agree("hidden_states", layers=list(layers))
+    dtype = intake.module._dtype
+    results = [_empty(intake, len(layers), len(p.ids), intake.hidden, dtype=dtype) for p in inputs]
+    places = {layer: [i for i, other in enumerate(layers) if other == layer] for layer in layers}
+
+    def keep(result: Tensor, layer: int, start: int, h: Stream) -> Tensor:
+        for place in places[layer]:
+            result[place, start : start + h.shape[0]] = h.tensor()
+        return h.tensor()
+
+    requests = []
+    for index, (prompt, result) in enumerate(zip(inputs, results, strict=True)):
+        taps = {layer: partial(keep, result, layer) for layer in places}
+        requests.append(intake.request(prompt, index, last_taps=taps, to_block=max(layers)))
+    intake.engine.run(requests)
+    return results
+
+
+def embed(intake: Intake, inputs: Sequence[Input], pooling: str, normalize: bool) -> Tensor:
+    if pooling not in ("last", "mean"):
+        raise ArchzooError(f"pooling={pooling!r:.40} is unknown; use 'last' or 'mean'")
+    _check_room(intake, inputs)
+    intake.ranks.agree("embed", pooling=pooling, normalize=bool(normalize))
+    result = _empty(intake, len(inputs), intake.hidden)
+    chunks: dict[int, list[Tensor]] = {}
+
+    def take(index: int, first: int, at: int, rows: Tensor) -> None:
+        if at == first:
+            chunks[index] = []
+        chunks[index].append(rows)
+        # One sum at the end, so that where the chunks were cut makes no difference.
+        if at + len(rows) == len(inputs[index].ids):
+            pooled = torch.cat(chunks.pop(index)).mean(0, dtype=torch.float32)
+            result[index] = F.normalize(pooled, dim=0) if normalize else pooled
+
+    requests = []
+    for index, prompt in enumerate(inputs):
+        first = len(prompt.ids) - 1 if pooling == "last" else 0
+        reader = Reader("normed", partial(take, index, first), first)
+        requests.append(intake.request(prompt, index, reader=reader))
+    intake.engine.run(requests)
+    intake.ranks.from_last_stage(result)
+    if not result.isfinite().all():
+        raise ArchzooError(f"the embeddings are not finite in {intake.module._dtype}")
+    return result
+
+
+def _check_room(intake: Intake, inputs: Sequence[Input]) -> None:
+    for index, prompt in enumerate(inputs):
+        intake.check_room(index, len(prompt.ids))
+
+
+def _empty(intake: Intake, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=dtype, device=intake.module._device)

@@ -1,0 +1,176 @@
+"""From a call's prompts to the engine's requests, with input vectors and intercepts attached."""
+
+import threading
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from archzoo.api import prompts as given
+from archzoo.api.results import Span
+from archzoo.distributed.coordinator import Ranks
+from archzoo.engine.engine import Engine
+from archzoo.engine.request import Reader, Request, Tap
+from archzoo.engine.sampling import Sampling
+from archzoo.errors import ArchzooError
+from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.embedding import Embedding
+from archzoo.layers.stream import Stream
+from archzoo.tokenizer.tokenizer import Text
+
+Intercept = Callable[[Tensor, Span], Tensor | None]
+_NO_SAMPLING = Sampling()
+
+
+class Input(NamedTuple):
+    """A checked prompt. With `vectors`, its ids only hold their places."""
+
+    ids: "array[int]"
+    vectors: Tensor | None = None
+    from_block: int | None = None
+    """Set if the vectors are the stream that enters this block, and not input embeddings."""
+
+
+class _Intercepts(threading.local):
+    def __init__(self) -> None:
+        self.active: dict[object, tuple[int, Intercept]] = {}
+
+
+class Intake:
+    """Everything is checked here, before any work starts."""
+
+    def __init__(self, engine: Engine, text: Text, max_length: int, ranks: Ranks) -> None:
+        self.engine, self.text, self.max_length, self.ranks = engine, text, max_length, ranks
+        self.vocab, self.hidden = self.module.embed._vocab, self.module.embed._hidden
+        self.blocks = len(self.module.blocks)
+        self._intercepts = _Intercepts()
+
+    @property
+    def module(self) -> CausalLM:
+        return self.engine.module
+
+    def read(
+        self, prompts: given.Prompts, add_special_tokens: bool, from_block: int | None = None
+    ) -> list[Input]:
+        items = given.items_of(prompts, self.text, add_special_tokens)
+        if from_block is not None:
+            self.check_block(from_block, "from_block")
+        inputs = []
+        for index, item in enumerate(items):
+            name = f"prompt {index}"
+            if given.is_vectors(item):
+                vectors = given.vectors_of(item, name, self.hidden, self.max_length)
+                vectors = vectors.detach().to(self.module._device, self.module._dtype, copy=True)
+                if not vectors.isfinite().all():
+                    raise ArchzooError(f"{name} has values that are not finite in {vectors.dtype}")
+                inputs.append(Input(array("i", [0]) * len(vectors), vectors, from_block))
+            elif from_block is not None:
+                raise ArchzooError(
+                    f"with from_block, {name} must be a stream [tokens, {self.hidden}] as "
+                    "hidden_states gives it, not text or token ids"
+                )
+            else:
+                inputs.append(Input(given.ids_of(item, name, self.vocab, self.max_length)))
+        if given_vectors := [item.vectors for item in inputs if item.vectors is not None]:
+            self.ranks.agree("the model", vectors=given_vectors)
+        return inputs
+
+    def request(
+        self,
+        prompt: Input,
+        sequence: int,
+        sampling: Sampling = _NO_SAMPLING,
+        *,
+        new: int = 0,
+        end_tokens: Set[int] = frozenset(),
+        seed: tuple[int, int] = (0, 0),
+        reader: Reader | None = None,
+        last_taps: Mapping[int, Tap] | None = None,
+        to_block: int | None = None,
+    ) -> Request:
+        """`sequence` is the index of its result. It generates up to `new` tokens."""
+        ids, vectors, first = prompt
+        taps: dict[int, list[Tap]] = {}
+        if vectors is not None:
+            embed = self.module.embed if first is None else None
+            taps[first or 0] = [partial(_feed, vectors, embed)]
+        for block, function in self._intercepts.active.values():
+            taps.setdefault(block, []).append(partial(_intercept, function, sequence, len(ids)))
+        for block, tap in (last_taps or {}).items():
+            taps.setdefault(block, []).append(tap)
+        if taps and type(self.module).forward is not CausalLM.forward:
+            name = type(self.module).__name__
+            raise ArchzooError(f"{name} has its own forward(), so its stream cannot be reached")
+        blocks = range(first or 0, self.blocks if to_block is None else to_block)
+        request = Request(
+            ids,
+            sampling,
+            limit=len(ids) + new,
+            end_tokens=end_tokens,
+            seed=seed,
+            reader=reader,
+            taps=taps,
+            blocks=None if len(blocks) == self.blocks else blocks,
+        )
+        request.placeholders = 0 if vectors is None else len(ids)
+        return request
+
+    @contextmanager
+    def intercepting(self, block: int, function: Intercept) -> Iterator[None]:
+        self.check_block(block, "block")
+        if not callable(function):
+            raise ArchzooError(f"intercept takes a function of (h, span), not {function!r:.80}")
+        active, key = self._intercepts.active, object()
+        try:
+            active[key] = block, function
+            yield
+        finally:
+            active.pop(key, None)
+
+    def check_block(self, block: object, name: str, first: int = 0) -> None:
+        given.check_integer(block, name, first, self.blocks)
+
+    def check_room(self, index: int, prompt: int, new: int = 0) -> None:
+        # The last new token is never fed back, so it takes no room.
+        if prompt + max(new - 1, 0) > (capacity := self.engine.capacity):
+            more = f" and up to {new} new ones" if new else ""
+            raise ArchzooError(
+                f"prompt {index} has {prompt} tokens{more}, but the cache holds {capacity}; "
+                "load with a larger cache_tokens"
+            )
+
+    def require_head(self, purpose: str) -> None:
+        if self.module._headless:
+            raise ArchzooError(
+                f"{purpose} needs the model's head, and this checkpoint was saved without one; "
+                "embed and hidden_states do not"
+            )
+
+
+def _feed(vectors: Tensor, embed: Embedding | None, start: int, h: Stream) -> Tensor:
+    """The prompt's own rows. With `embed`, they stand for rows of its table."""
+    rows, own = h.tensor(), vectors[start : start + h.shape[0]]
+    if embed is not None and len(own):
+        own = own * torch.tensor(embed.scale, dtype=own.dtype, device="cpu").item()
+        if embed.positions is not None:
+            at = torch.arange(start, start + len(own), dtype=torch.int32, device=own.device)
+            own = own + embed.positions(Stream(h._step, (len(own),), at)).tensor()
+    rows[: len(own)] = own
+    return rows
+
+
+def _intercept(function: Intercept, sequence: int, length: int, start: int, h: Stream) -> Tensor:
+    rows = h.tensor()
+    edited = function(rows, Span(sequence, start, start + len(rows), length))
+    if edited is None:
+        return rows
+    if not isinstance(edited, Tensor) or edited.shape != rows.shape:
+        found = list(edited.shape) if isinstance(edited, Tensor) else type(edited).__name__
+        raise ArchzooError(
+            f"an intercept function must return None or a tensor {list(rows.shape)}, not {found}"
+        )
+    return edited

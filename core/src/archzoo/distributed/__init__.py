@@ -1,0 +1,1 @@
+"""Processes and collectives. Nothing here knows a model."""

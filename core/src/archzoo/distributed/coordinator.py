@@ -1,0 +1,272 @@
+"""The ranks that share one model, and how they stay in step.
+
+They meet at the start and the end of every call, and wherever one may know what the others do not.
+An error that a rank brings to a meeting is raised by all, and the model stays usable. One in the
+middle of a step would leave transfers unanswered, so it ends the model on every rank.
+"""
+
+import json
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from archzoo.distributed import connect as connecting
+from archzoo.distributed.group import Group
+from archzoo.distributed.watchdog import Lifeline
+from archzoo.distributed.world import World
+from archzoo.errors import ArchzooError
+
+T = TypeVar("T")
+_NOTE = 256
+"""The bytes of a meeting's first round, which is usually its only one."""
+_GRACE = 2.0
+"""Seconds to wait for the others to close too, and for news of why a transfer failed."""
+
+
+class Ranks:
+    """This base is a process on its own, for which all of it comes to nothing."""
+
+    rank, size = 0, 1
+    tensor = pipeline = Group()
+    """The ranks of this stage, and the one rank in each stage that has this one's slices."""
+
+    def call(self, name: str) -> AbstractContextManager[None]:
+        """A call that every rank makes. If it fails on one, it fails on all."""
+        return nullcontext()
+
+    def lockstep(self, *harmless: type[Exception]) -> AbstractContextManager[None]:
+        """Work with transfers in it. Errors that are not `harmless` end the model."""
+        return nullcontext()
+
+    def meet(self, purpose: str, value: Any = None) -> list[Any]:
+        """Every rank's value, which is of JSON's kinds. They must have come for one purpose."""
+        return [value]
+
+    def agree(self, call: str, **values: object) -> None:
+        """Refuse a call unless all ranks have the same of these values."""
+        if self.size == 1:
+            return
+        own = {name: fingerprint(value) for name, value in values.items()}
+        every = self.meet(f"the arguments of {call}", own)
+        if unlike := [name for name in own if any(other.get(name) != own[name] for other in every)]:
+            message = f"every rank must call {call} with the same {' and '.join(unlike)}"
+            raise _known_to_all(ArchzooError(message))
+
+    def share(self, purpose: str, value: T) -> T:
+        """The first rank's value."""
+        first: T = self.meet(purpose, None if self.rank else value)[0]
+        return first
+
+    def from_last_stage(self, *tensors: Tensor) -> None:
+        """Overwrite results with those of the stage that has the head."""
+        with self.lockstep():
+            for tensor in tensors:
+                if tensor.numel():
+                    self.pipeline.broadcast(tensor, self.pipeline.size - 1)
+
+    def from_holder(self, tensor: Tensor | None, device: torch.device) -> Tensor:
+        """A weight, for the stages that lack it too. One that has it keeps its own."""
+        own = None if tensor is None else (tensor.shape, str(tensor.dtype).removeprefix("torch."))
+        forms = self.meet("sharing a weight", own)[:: self.tensor.size]
+        holder, (shape, dtype) = next((i, form) for i, form in enumerate(forms) if form)
+        if tensor is not None and all(forms):
+            return tensor
+        if tensor is not None and self.pipeline.rank == holder:
+            self.pipeline.broadcast(tensor.contiguous(), holder)
+            return tensor
+        copy = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+        self.pipeline.broadcast(copy, holder)
+        return copy if tensor is None else tensor
+
+    def check(self) -> None:
+        """Raise if a rank has been lost."""
+
+    def close(self) -> None:
+        """Closing twice is harmless."""
+
+
+class Joined(Ranks):
+    """Making one waits for the other ranks of its replica."""
+
+    def __init__(self, world: World, size: int) -> None:
+        self.members = world.replica(size)
+        self.rank, self.size = self.members.index(world.rank), size
+        self._world, self._store = world, world.fresh_store(self.members)
+        self._groups: list[Group] = []
+        self._calling = threading.RLock()
+        self._deferred: dict[int, Callable[[], object]] = {}
+        self._due: list[int] = []
+        self._count, self._closed, self.on_this_card = 0, False, 1
+        try:
+            self._lifeline = Lifeline(world, self.members, self._store, self._abort)
+        except (OSError, RuntimeError) as error:
+            raise ArchzooError(f"cannot reach the other ranks: {error}") from None
+        with self.lockstep():
+            self.hosts = self._group("hosts", range(size), None)
+            """All the ranks, for what their hosts tell each other."""
+
+    def connect(self, device: torch.device, stages: int) -> None:
+        """Make `tensor` and `pipeline`. Neighbours form a stage, as they talk the most."""
+        cards = self.meet("connect", connecting.card_of(device))
+        apart = None not in cards and len(set(cards)) == self.size
+        card = device if apart and dist.is_nccl_available() else None
+        self.on_this_card = 1 if cards[self.rank] is None else cards.count(cards[self.rank])
+        width = self.size // stages
+        stage, place = divmod(self.rank, width)
+        with self.lockstep():
+            own = range(stage * width, (stage + 1) * width)
+            self.tensor = self._group(f"stage {stage}", own, card)
+            self.pipeline = self._group(f"slices {place}", range(place, self.size, width), card)
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Threads would take their turns in another order on each rank."""
+        if not self._calling.acquire(blocking=False):
+            raise ArchzooError(
+                "a model on several ranks takes one call at a time, and another thread's is "
+                "under way; put the prompts in one call"
+            )
+        try:
+            yield
+        finally:
+            self._calling.release()
+
+    @contextmanager
+    def call(self, name: str) -> Iterator[None]:
+        with self.exclusive(), self.lockstep(Exception):
+            self.meet(name)
+            try:
+                yield
+            except Exception as error:
+                if not hasattr(error, "_known_to_all"):
+                    self._exchange([name, None, describe(error)])
+                    _known_to_all(error)
+                raise
+            self.meet(f"the end of {name}")
+
+    @contextmanager
+    def lockstep(self, *harmless: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except harmless:
+            raise
+        except BaseException as error:
+            self._lifeline.cut(self._failed(self.rank, describe(error)))
+            _known_to_all(error)
+            raise
+
+    def meet(self, purpose: str, value: Any = None) -> list[Any]:
+        purposes, values, errors = zip(*self._exchange([purpose, value, None]), strict=True)
+        for rank, error in enumerate(errors):
+            if error is not None:
+                raise _known_to_all(ArchzooError(self._failed(rank, error)))
+        for rank, other in enumerate(purposes):
+            if other != purposes[0]:
+                message = (
+                    "every rank must make the same calls with the same arguments, but rank "
+                    f"{self.members[0]} came to {purposes[0]} and rank {self.members[rank]} "
+                    f"to {other}"
+                )
+                raise _known_to_all(ArchzooError(message))
+        return list(values)
+
+    def defer(self, action: Callable[[], object]) -> Callable[[], None]:
+        """A trigger. Once any rank has pulled it, all act at their next meeting."""
+        number = self._count = self._count + 1
+        self._deferred[number] = action
+        return lambda: self._due.append(number)
+
+    def check(self) -> None:
+        if self._lifeline.cause is not None:
+            raise self._lost("")
+
+    def close(self) -> None:
+        """A rank that left at once could cut off what the others have yet to receive from it."""
+        if self._closed:
+            return
+        self._closed, cause = True, f"rank {self._world.rank} has closed the model or exited"
+        self._deferred.clear()
+        self._lifeline.cut_later(_GRACE, cause)
+        with suppress(ArchzooError):
+            self.meet("close")
+        self._lifeline.cut(cause)
+        self._lifeline.join()
+        for group in self._groups:
+            group.close()
+
+    def _exchange(self, note: list[Any]) -> list[list[Any]]:
+        self.check()
+        due = self._due[:]
+        data = json.dumps([*note, due]).encode()
+        with self.lockstep():
+            rows = self._gather(len(data).to_bytes(8, "little") + data, _NOTE)
+            longest = max(int.from_bytes(row[:8], "little") for row in rows)
+            whole = longest <= _NOTE - 8
+            rows = [row[8:] for row in rows] if whole else self._gather(data, longest)
+        notes = [json.loads(row) for row in rows]
+        del self._due[: len(due)]
+        for number in sorted({number for note in notes for number in note.pop()}):
+            self._deferred.pop(number, lambda: None)()
+        return notes
+
+    def _gather(self, data: bytes, size: int) -> list[bytes]:
+        own = torch.frombuffer(bytearray(data[:size].ljust(size)), dtype=torch.uint8)
+        return [row.tobytes() for row in self.hosts.all_gather(own).numpy()]
+
+    def _group(self, name: str, ranks: range, card: torch.device | None) -> Group:
+        if len(ranks) == 1:
+            return Group()
+        place = connecting.Place(self._store, name, ranks.index(self.rank), len(ranks))
+        if card is None:
+            group = connecting.gloo(place, self._world.master is None, self._lost)
+            self._groups.append(group)
+        else:
+            self._groups.append(group := connecting.nccl(place, self._lost))
+            connecting.warm_up(group, card, name.startswith("slices"), self.check)
+        self.check()
+        return group
+
+    def _abort(self) -> None:
+        for group in self._groups:
+            group.abort()
+
+    def _lost(self, detail: str) -> ArchzooError:
+        if not self._lifeline.broken.wait(_GRACE):
+            self._lifeline.cut(f"rank {self._world.rank} lost its connection ({detail})")
+        message = f"{self._lifeline.cause}; the other ranks cannot go on with this model"
+        return _known_to_all(ArchzooError(message))
+
+    def _failed(self, rank: int, error: str) -> str:
+        return f"rank {self.members[rank]} failed: {error}"
+
+
+def describe(error: BaseException) -> str:
+    named = "" if isinstance(error, ArchzooError) else type(error).__name__
+    return ": ".join(filter(None, [named, str(error)[:2000]]))
+
+
+def _known_to_all(error: T) -> T:
+    vars(error)["_known_to_all"] = True
+    return error
+
+
+_SAMPLE = 256
+
+
+def fingerprint(value: object) -> int:
+    """Of a tensor, only its shape and an even sample of its values count."""
+    if isinstance(value, Mapping):
+        value = sorted(value.items(), key=lambda item: item[0])
+    if isinstance(value, list | tuple):
+        value = [fingerprint(item) for item in value]
+    elif isinstance(value, Tensor):
+        count = value.numel()
+        places = torch.arange(0, count, count // _SAMPLE | 1, device=value.device)
+        value = list(value.shape), value.detach().take(places).tolist()
+    return zlib.crc32(value if isinstance(value, bytes) else repr(value).encode())

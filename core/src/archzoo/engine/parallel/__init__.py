@@ -1,0 +1,1 @@
+"""Steps under tensor and pipeline parallelism."""

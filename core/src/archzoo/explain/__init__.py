@@ -1,0 +1,1 @@
+"""What `archzoo explain` reports."""

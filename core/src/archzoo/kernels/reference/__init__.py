@@ -1,0 +1,1 @@
+"""Every operation in plain torch: the definition that other backends must match."""

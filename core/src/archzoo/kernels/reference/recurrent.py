@@ -1,0 +1,142 @@
+"""Recurrent layers in plain torch: each is a function of one sequence's rows and its state."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from archzoo.kernels.batch import Batch
+from archzoo.kernels.reference.elementwise import activate, normalize
+from archzoo.kernels.specs import Act, Norm
+
+L2_EPS = 1e-6
+"""Added to the squared length of a query or a key before it is scaled to one."""
+_CHUNK = 64
+
+
+class Convolution(NamedTuple):
+    """`act(bias + sum of weight[:, 0, j] * x[t - taps + 1 + j])`, each channel alone.
+
+    `weight` is [channels, 1, taps], and the state is the last inputs, [taps - 1, channels]. A
+    gated input is [before | after | x], and the result is `after * convolved(before * x)`.
+    """
+
+    weight: Tensor
+    bias: Tensor | None = None
+    act: Act | None = None
+    gated: bool = False
+
+
+class DeltaRule(NamedTuple):
+    """The gated delta rule. Each value head has a state S, fp32 [key size, value size].
+
+    With q and k scaled to length one, a token does `S *= exp(-exp(a_log) * softplus(a + dt_bias))`,
+    then `S += outer(k, sigmoid(b) * (v - k @ S))`, and gives `norm(q @ S / sqrt(key size))` times
+    `silu(z)`. Consecutive value heads share a head of q and k.
+    """
+
+    key_heads: int
+    a_log: Tensor
+    dt_bias: Tensor
+    norm: Norm
+
+
+def by_sequence(
+    scan: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    memory: Sequence[Tensor],
+    batch: Batch,
+) -> Tensor:
+    """Run `scan(*rows, *states) -> (output, *new states)` on each sequence of a batch."""
+    layout, outputs = batch.host, []
+    starts = layout.row_starts.tolist()
+    slots = zip(layout.states_in.tolist(), layout.states_out.tolist(), strict=True)
+    for start, end, (source, target) in zip(starts[:-1], starts[1:], slots, strict=True):
+        if start == end:
+            continue
+        # A copy, since other requests may yet start from the same slot.
+        old = [
+            held[source].clone() if source >= 0 else torch.zeros_like(held[0]) for held in memory
+        ]
+        output, *new = scan(*(x[start:end] for x in inputs), *old)
+        outputs.append(output)
+        if target >= 0:
+            for held, state in zip(memory, new, strict=True):
+                held[target] = state
+    return F.pad(torch.cat(outputs), (0, 0, 0, len(inputs[0]) - starts[-1]))
+
+
+def convolve(x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
+    """[rows, channels]. `x` may be some columns of a wider tensor."""
+    return by_sequence(partial(_convolve, spec), [x], [state], batch)
+
+
+def delta_rule(
+    qkv: Tensor, z: Tensor, ba: Tensor, spec: DeltaRule, state: Tensor, batch: Batch
+) -> Tensor:
+    """From [q | k | v], z and [b | a] to z's shape. `z` may be some columns of a wider tensor."""
+    return by_sequence(partial(_delta_rule, spec), [qkv, z, ba], [state], batch)
+
+
+def _convolve(spec: Convolution, x: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:
+    after = None
+    if spec.gated:
+        before, after, x = x.chunk(3, -1)
+        x = before * x
+    rows, seen = len(x), torch.cat([past, x])
+    y = torch.zeros_like(x, dtype=torch.float32)
+    for tap, weight in enumerate(spec.weight[:, 0].float().T):
+        y.addcmul_(seen[tap : tap + rows], weight)
+    y = y if spec.bias is None else y + spec.bias
+    y = y if spec.act is None else activate(y, spec.act)
+    return (y if after is None else y * after).to(x.dtype), seen[rows:]
+
+
+def _delta_rule(
+    spec: DeltaRule, qkv: Tensor, z: Tensor, ba: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    heads, key_size, value_size = state.shape
+    qk, v = qkv.float().split([2 * spec.key_heads * key_size, heads * value_size], -1)
+    qk = qk.unflatten(1, (-1, key_size))
+    qk = qk * (qk.square().sum(-1, keepdim=True) + L2_EPS).rsqrt()
+    q, k = qk.repeat_interleave(heads // spec.key_heads, 1).chunk(2, 1)
+    b, a = ba.float()[..., None].chunk(2, 1)
+    decay = -spec.a_log.float().exp()[:, None] * F.softplus(a + spec.dt_bias.float()[:, None])
+    values = q * key_size**-0.5, k, v.unflatten(1, (heads, -1)), b.sigmoid(), decay
+    outputs = []
+    for chunk in zip(*(x.transpose(0, 1).split(_CHUNK, 1) for x in values), strict=True):
+        output, state = (_one_token if chunk[0].shape[1] == 1 else _one_chunk)(state, *chunk)
+        outputs.append(output.transpose(0, 1))
+    y = normalize(torch.cat(outputs).flatten(0, 1), spec.norm).view(z.shape)
+    return (y * F.silu(z.float())).to(z.dtype), state
+
+
+def _one_token(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, decay: Tensor
+) -> tuple[Tensor, Tensor]:
+    state = state * decay.exp()
+    state.addcmul_(k.mT, beta * (v - k @ state))
+    return q @ state, state
+
+
+def _one_chunk(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, decay: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Values are [heads, tokens, size], and `decay` is a logarithm.
+
+    What a token writes depends linearly on what earlier ones wrote: one triangular system.
+    """
+    # Summed span by span, since a difference of running sums would lose the small ones.
+    between = decay.expand(-1, -1, decay.shape[1]).tril(-1).cumsum(1).exp().tril()
+    kept = decay.cumsum(1).exp()
+    written = torch.linalg.solve_triangular(
+        beta * (k @ k.mT) * between,
+        beta * (v - kept * (k @ state)),
+        upper=False,
+        unitriangular=True,
+    )
+    output = kept * (q @ state) + (q @ k.mT * between) @ written
+    return output, kept[:, -1:] * state + (k.mT * between[:, -1:]) @ written

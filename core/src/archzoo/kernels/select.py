@@ -1,0 +1,51 @@
+"""Choosing a back end for a device."""
+
+import os
+from importlib.util import find_spec
+
+import torch
+
+from archzoo.errors import ArchzooError
+from archzoo.kernels.backend import Backend
+from archzoo.kernels.reference.batch_invariant import ExactBackend
+
+NAMES = ("torch", "triton", "flashinfer")
+
+
+def obstacle(name: str, device: torch.device) -> str | None:
+    """Why a back end cannot run on this device, or None if it can."""
+    if name == "torch":
+        return None
+    if find_spec("triton") is None:
+        return "the triton package is not installed"
+    if device.type != "cuda":
+        if name == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
+            return None
+        return "it needs a CUDA device"
+    if torch.version.hip is not None or torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs an NVIDIA card of compute capability 8.0 or later"
+    if name == "flashinfer" and find_spec("flashinfer") is None:
+        return "the flashinfer-python package is not installed (the flashinfer extra)"
+    return None
+
+
+def select_backend(name: str, device: torch.device, deterministic: bool = False) -> Backend:
+    if name == "auto":
+        name = "triton" if device.type == "cuda" and not obstacle("triton", device) else "torch"
+    if name not in NAMES:
+        raise ArchzooError(f"backend={name!r} is unknown; use auto, {', '.join(NAMES)}")
+    if reason := obstacle(name, device):
+        raise ArchzooError(f"backend={name!r} cannot run on {device}: {reason}")
+    if deterministic and name == "torch" and device.type == "cpu":
+        return ExactBackend()
+    if deterministic and name != "triton":
+        raise ArchzooError(f"backend={name!r} cannot be deterministic on {device}; triton can")
+    if name == "triton":
+        from archzoo.kernels.triton.backend import TritonBackend
+
+        return TritonBackend(device, deterministic)
+    if name == "flashinfer":
+        from archzoo.kernels.flashinfer import FlashInferBackend
+
+        return FlashInferBackend(device)
+    return Backend()

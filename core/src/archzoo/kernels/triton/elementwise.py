@@ -1,0 +1,223 @@
+"""The small kernels between the products: embedding, add and norm, activation, rotary angles."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from archzoo.kernels.specs import Act, Add, Norm
+from archzoo.kernels.triton import common
+from archzoo.kernels.triton.common import load_upto, signal, wait
+from archzoo.kernels.triton.gpu import Card, blocks, clamp, power_of_two
+
+
+@triton.jit(do_not_specialize=["count"])
+def _feed(
+    tokens: tl.tensor, sampled: tl.tensor, out: tl.tensor, count: tl.tensor, HOPPER: tl.constexpr
+) -> None:
+    signal(HOPPER)
+    i = tl.program_id(0) * 256 + tl.arange(0, 256)
+    token = tl.load(tokens + i, mask=i < count, other=0)
+    wait(HOPPER)
+    earlier = tl.load(sampled - 1 - token, mask=token < 0, other=0)
+    tl.store(out + i, tl.maximum(tl.maximum(token, earlier), 0), mask=i < count)
+
+
+def feed(card: Card, tokens: Tensor, sampled: Tensor) -> Tensor:
+    out = torch.empty_like(tokens)
+    card.launch(_feed, (blocks(len(tokens), 256),), tokens, sampled, out, len(tokens))
+    return out
+
+
+@triton.jit
+def _embed(
+    ids: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    WIDTH: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    signal(HOPPER)
+    wait(HOPPER)
+    row, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * 1024 + tl.arange(0, 1024)
+    values = load_upto(table + tl.load(ids + row).to(tl.int64) * WIDTH + k, k, WIDTH, 1024)
+    tl.store(out + row * WIDTH + k, values.to(tl.float32) * scale, mask=k < WIDTH)
+
+
+def embed(card: Card, ids: Tensor, table: Tensor, scale: float) -> Tensor:
+    width = table.shape[1]
+    out = table.new_empty(len(ids), width)
+    card.launch(_embed, (len(ids), blocks(width, 1024)), ids, table, out, float(scale), WIDTH=width)
+    return out
+
+
+@triton.jit
+def _affine(gain: tl.tensor, shift: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+    k = tl.arange(0, BLOCK)
+    gains, shifts = 1.0, 0.0
+    if gain is not None:
+        gains = load_upto(gain + k, k, WIDTH, BLOCK).to(tl.float32)
+    if shift is not None:
+        shifts = load_upto(shift + k, k, WIDTH, BLOCK).to(tl.float32)
+    return gains, shifts
+
+
+@triton.jit
+def _standardize(x: tl.tensor, eps: tl.tensor, CENTERED: tl.constexpr, WIDTH: tl.constexpr) -> Any:
+    x = tl.where(tl.arange(0, x.shape[0]) < WIDTH, x, 0.0)
+    if CENTERED:
+        x = tl.where(tl.arange(0, x.shape[0]) < WIDTH, x - tl.sum(x) / WIDTH, 0.0)
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+
+
+@triton.jit
+def _combine(
+    parts: tl.tensor,
+    residual: tl.tensor,
+    summed: tl.tensor,
+    normed: tl.tensor,
+    scale: tl.tensor,
+    branch_gain: tl.tensor,
+    branch_shift: tl.tensor,
+    branch_eps: tl.tensor,
+    branch_offset: tl.tensor,
+    BRANCH_CENTERED: tl.constexpr,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    CENTERED: tl.constexpr,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    signal(HOPPER)
+    branch_gains, branch_shifts = _affine(branch_gain, branch_shift, WIDTH, BLOCK)
+    gains, shifts = _affine(gain, shift, WIDTH, BLOCK)
+    wait(HOPPER)
+    k = tl.arange(0, BLOCK)
+    at, part = tl.program_id(0).to(tl.int64) * WIDTH + k, tl.num_programs(0).to(tl.int64) * WIDTH
+    if residual is not None:
+        added = load_upto(residual + at, k, WIDTH, BLOCK).to(tl.float32)
+    h = load_upto(parts + at, k, WIDTH, BLOCK).to(tl.float32)
+    for i in tl.static_range(1, PARTS):
+        h += load_upto(parts + i * part + at, k, WIDTH, BLOCK).to(tl.float32)
+    if branch_gain is not None:
+        h = _standardize(h, branch_eps, BRANCH_CENTERED, WIDTH)
+        h = h * (branch_gains + branch_offset) + branch_shifts
+    h *= scale
+    if residual is not None:
+        h += added
+    if summed is not None:
+        # The norm must see what was stored, as it would if it ran later.
+        h = h.to(summed.dtype.element_ty).to(tl.float32)
+        tl.store(summed + at, h, mask=k < WIDTH)
+    if gain is not None:
+        h = _standardize(h, eps, CENTERED, WIDTH) * (gains + offset) + shifts
+        tl.store(normed + at, h, mask=k < WIDTH)
+
+
+def combine(
+    card: Card,
+    parts: Tensor,
+    dtype: torch.dtype,
+    branch_norm: Norm | None,
+    add: Add,
+    norm: Norm | None,
+) -> tuple[Tensor, Tensor | None]:
+    count, rows, width = parts.shape
+    plain = branch_norm is None and add.residual is None and add.scale == 1
+    unchanged = plain and count == 1 and parts.dtype == dtype
+    if unchanged and norm is None:
+        return parts[0], None
+    summed = None if unchanged else parts.new_empty(rows, width, dtype=dtype)
+    normed = None if norm is None else parts.new_empty(rows, width, dtype=dtype)
+    block = power_of_two(width)
+    card.launch(
+        _combine,
+        (rows,),
+        *(parts, add.residual, summed, normed, float(add.scale)),
+        *common.norm_arguments(branch_norm),
+        *common.norm_arguments(norm),
+        PARTS=count,
+        WIDTH=width,
+        BLOCK=block,
+        num_warps=clamp(block // 512, 1, 16),
+    )
+    return parts[0] if summed is None else summed, normed
+
+
+@triton.jit
+def _activate(
+    x: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    signal(HOPPER)
+    wait(HOPPER)
+    BLOCKS: tl.constexpr = (WIDTH + 1023) // 1024
+    row = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    k = tl.program_id(0) % BLOCKS * 1024 + tl.arange(0, 1024)
+    source = x + row * (2 * WIDTH if GATED else WIDTH) + k
+    y = load_upto(source, k, WIDTH, 1024).to(tl.float32)
+    if GATED:
+        up = load_upto(source + WIDTH, k, WIDTH, 1024).to(tl.float32)
+        y = common.gate(y, up, FUNCTION, LIMIT, UP_OFFSET)
+    else:
+        y = common.activate(y, FUNCTION)
+    tl.store(out + row * WIDTH + k, y, mask=k < WIDTH)
+
+
+def activate(card: Card, x: Tensor, act: Act) -> Tensor:
+    width = x.shape[1] // 2 if act.gated else x.shape[1]
+    out = x.new_empty(len(x), width)
+    grid = (len(x) * blocks(width, 1024),)
+    card.launch(_activate, grid, x, out, WIDTH=width, **common.act_options(act))
+    return out
+
+
+@triton.jit
+def _rotation(
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    out: tl.tensor,
+    gain: tl.tensor,
+    PER_ROW: tl.constexpr,
+    PAIRS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    signal(HOPPER)
+    row, pair = tl.program_id(0), tl.arange(0, BLOCK)
+    position = tl.load(positions + row).to(tl.float32)
+    wait(HOPPER)
+    angles = position * tl.load(frequencies + row * PAIRS * PER_ROW + pair, mask=pair < PAIRS)
+    target = out + row * 2 * PAIRS + pair
+    tl.store(target, tl.cos(angles) * gain, mask=pair < PAIRS)
+    tl.store(target + PAIRS, tl.sin(angles) * gain, mask=pair < PAIRS)
+
+
+def rotation(card: Card, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+    pairs = frequencies.shape[-1]
+    if frequencies.ndim == 2:
+        frequencies = frequencies.expand(len(positions), pairs).contiguous()
+    out = frequencies.new_empty(len(positions), 2 * pairs)
+    card.launch(
+        _rotation,
+        (len(positions),),
+        *(positions, frequencies, out, float(gain)),
+        PER_ROW=frequencies.ndim - 1,
+        PAIRS=pairs,
+        BLOCK=power_of_two(pairs),
+        num_warps=clamp(power_of_two(pairs) // 32, 1, 4),
+    )
+    return out

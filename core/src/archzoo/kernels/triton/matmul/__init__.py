@@ -1,0 +1,1 @@
+"""Matrix products, of plain and of quantised weights."""

@@ -1,0 +1,1 @@
+"""The short convolution and the gated delta rule."""

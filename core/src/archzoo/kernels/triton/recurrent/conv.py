@@ -1,0 +1,138 @@
+"""A short causal convolution over a ragged batch, with each sequence's last inputs as its state."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from archzoo.kernels.batch import MAX_SEQUENCES, Batch
+from archzoo.kernels.reference.recurrent import Convolution
+from archzoo.kernels.triton.common import activate, signal, wait
+from archzoo.kernels.triton.gpu import Card, blocks, power_of_two
+
+_TILE = 16
+"""Rows in a tile. No state is longer, so only a sequence's first tile reads it."""
+_SEQUENCES = tl.constexpr(MAX_SEQUENCES)
+
+
+def tiles(batch: Batch, tile: int) -> int:
+    """Enough programs for `find_tile`."""
+    return batch.shape.rows // tile + batch.shape.sequences
+
+
+@triton.jit
+def find_tile(row_starts: tl.tensor, sequences: tl.tensor, TILE: tl.constexpr) -> Any:
+    """This program's sequence, and its first row within that, which may lie past the end.
+
+    The tiles of sequence s are numbered from `row_starts[s] // TILE + s`, which leaves room.
+    """
+    each = tl.arange(0, _SEQUENCES)
+    firsts = tl.load(row_starts + each, mask=each < sequences, other=0) // TILE + each
+    begun = (each < sequences) & (firsts <= tl.program_id(0))
+    first = tl.max(tl.where(begun, firsts, 0))
+    return tl.sum(begun.to(tl.int32)) - 1, (tl.program_id(0) - first) * TILE
+
+
+@triton.jit
+def _inputs(
+    x: tl.tensor,
+    past: tl.tensor,
+    t: tl.tensor,
+    valid: tl.tensor,
+    resumes: tl.tensor,
+    STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    GATED: tl.constexpr,
+) -> tl.tensor:
+    """Rows `t` of a sequence. The negative ones are in its state, which ends at `past`."""
+    at, new = x + t.to(tl.int64) * STRIDE, valid & (t >= 0)
+    values = tl.load(at, mask=new, other=0.0)
+    if GATED:
+        more = tl.load(at + 2 * CHANNELS, mask=new, other=0.0)
+        values = (values.to(tl.float32) * more.to(tl.float32)).to(more.dtype)
+    old = tl.load(past + t * CHANNELS, mask=valid & (t < 0) & resumes, other=0.0)
+    return tl.where(t >= 0, values, old).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["sequences"])
+def _convolve(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    state: tl.tensor,
+    out: tl.tensor,
+    row_starts: tl.tensor,
+    states_in: tl.tensor,
+    states_out: tl.tensor,
+    sequences: tl.tensor,
+    STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    TILE: tl.constexpr,
+    HELD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """The program that reads a state also writes the new one, since both may be in one slot."""
+    signal(HOPPER)
+    if TILE == 1:
+        sequence, first = tl.program_id(0), tl.full((), 0, tl.int32)
+    else:
+        sequence, first = find_tile(row_starts, sequences, TILE)
+    start = tl.load(row_starts + sequence)
+    count = tl.load(row_starts + sequence + 1) - start
+    source, target = tl.load(states_in + sequence), tl.load(states_out + sequence)
+    c = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    real = c < CHANNELS
+    weights = ()
+    for j in tl.static_range(TAPS):
+        weights += (tl.load(weight + c * TAPS + j, mask=real, other=0.0).to(tl.float32),)
+    y = tl.zeros((TILE, BLOCK), tl.float32)
+    if bias is not None:
+        y += tl.load(bias + c, mask=real, other=0.0).to(tl.float32)
+    wait(HOPPER)
+    if first >= count:
+        return
+
+    rows = x + start.to(tl.int64) * STRIDE + c
+    past = state + (source + 1).to(tl.int64) * ((TAPS - 1) * CHANNELS) + c
+    t = first + tl.arange(0, TILE)[:, None]
+    valid = real & (t < count)
+    i = tl.arange(0, HELD)[:, None]
+    keeps = real & (i < TAPS - 1) & (first == 0) & (target >= 0)
+    last = _inputs(rows, past, count - (TAPS - 1) + i, keeps, source >= 0, STRIDE, CHANNELS, GATED)
+    for j in tl.static_range(TAPS):
+        back = t - (TAPS - 1 - j)
+        y += weights[j] * _inputs(rows, past, back, valid, source >= 0, STRIDE, CHANNELS, GATED)
+    y = activate(y, FUNCTION)
+    if GATED:
+        y *= tl.load(rows + t.to(tl.int64) * STRIDE + CHANNELS, mask=valid).to(tl.float32)
+    tl.store(out + (start + t).to(tl.int64) * CHANNELS + c, y, mask=valid)
+    tl.debug_barrier()
+    tl.store(state + (target.to(tl.int64) * (TAPS - 1) + i) * CHANNELS + c, last, mask=keeps)
+
+
+def convolve(card: Card, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
+    channels, _, taps = spec.weight.shape
+    out, layout, shape = x.new_empty(len(x), channels), batch.device, batch.shape
+    tile = _TILE if shape.prefills else 1
+    block = 256 if card.compiles else min(power_of_two(channels), 1024)
+    card.launch(
+        _convolve,
+        (tiles(batch, tile) if shape.prefills else shape.sequences, blocks(channels, block)),
+        *(x, spec.weight, spec.bias, state, out),
+        *(layout.row_starts, layout.states_in, layout.states_out, shape.sequences),
+        STRIDE=x.stride(0),
+        CHANNELS=channels,
+        TAPS=taps,
+        FUNCTION=spec.act and spec.act.function,
+        GATED=spec.gated,
+        TILE=tile,
+        HELD=power_of_two(taps - 1),
+        BLOCK=block,
+        num_warps=4,
+    )
+    return out

@@ -1,0 +1,221 @@
+"""The gated delta rule over many tokens, in chunks.
+
+One launch solves every chunk's triangular system, which does not depend on the state. A second
+carries the state from chunk to chunk with products alone.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from archzoo.kernels.batch import Batch
+from archzoo.kernels.reference.recurrent import L2_EPS, DeltaRule
+from archzoo.kernels.triton.common import signal, wait
+from archzoo.kernels.triton.gpu import Card, blocks, power_of_two
+from archzoo.kernels.triton.recurrent.conv import find_tile, tiles
+
+_L2_EPS = tl.constexpr(L2_EPS)
+
+
+class Tiling(NamedTuple):
+    chunk: int
+    values: int
+    """Columns of a state that one program carries."""
+    solve_warps: int
+    warps: int
+    stages: int
+
+
+def tiling(card: Card, key_block: int, item: int) -> Tiling:
+    return Tiling(32, 32, 2, 4, 2 if key_block * item <= 256 else 1)
+
+
+@triton.jit
+def columns(
+    qkv: tl.tensor,
+    row: tl.tensor,
+    head: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+) -> Any:
+    """Where a value head's query, key and value start."""
+    line = qkv + row * (2 * KEY_HEADS * KEY + HEADS * VALUE)
+    q = line + head // (HEADS // KEY_HEADS) * KEY
+    return q, q + KEY_HEADS * KEY, line + 2 * KEY_HEADS * KEY + head * VALUE
+
+
+@triton.jit
+def inverse_length(squares: tl.tensor) -> tl.tensor:
+    return tl.rsqrt(squares + _L2_EPS)
+
+
+@triton.jit
+def log_decay(a: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor) -> tl.tensor:
+    """`-exp(a_log) * softplus(a + dt_bias)`. Long memories need log(1 + e) right for a tiny e."""
+    x = a.to(tl.float32) + dt_bias.to(tl.float32)
+    e = tl.exp(-tl.abs(x))
+    tail = tl.where(e < 0.02, e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4))), tl.log(1 + e))
+    return -tl.exp(a_log.to(tl.float32)) * (tl.where(x < 0, 0.0, x) + tail)
+
+
+@triton.jit(do_not_specialize=["sequences"])
+def _delta_solve(
+    qkv: tl.tensor,
+    ba: tl.tensor,
+    solved: tl.tensor,
+    factors: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
+    decoding: tl.tensor,
+    row_starts: tl.tensor,
+    sequences: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """For each token and head, two rows of `solved`: how what it writes follows from the chunk's
+    values, and how its output follows from what they write. `_delta_carry` names the `factors`.
+    """
+    signal(HOPPER)
+    sequence, first = find_tile(row_starts, sequences, CHUNK)
+    start, end = tl.load(row_starts + sequence) + first, tl.load(row_starts + sequence + 1)
+    idle = (start >= end) | (sequence < tl.load(decoding))
+    wait(HOPPER)
+    if idle:
+        return
+    head, t, d = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, KEY_BLOCK)[None, :]
+    i, j = t[:, None], t[None, :]
+    row, valid = (start + t).to(tl.int64), start + t < end
+    q_at, k_at, _ = columns(qkv, row[:, None], head, KEY_HEADS, HEADS, KEY, VALUE)
+    q = tl.load(q_at + d, mask=valid[:, None] & (d < KEY), other=0.0)
+    k = tl.load(k_at + d, mask=valid[:, None] & (d < KEY), other=0.0)
+    beta = tl.sigmoid(tl.load(ba + row * 2 * HEADS + head, mask=valid, other=0.0).to(tl.float32))
+    a = tl.load(ba + (row * 2 + 1) * HEADS + head, mask=valid, other=0.0)
+    decay = tl.where(valid, log_decay(a, tl.load(a_log + head), tl.load(dt_bias + head)), 0.0)
+
+    # Lengths scale the products afterwards, so that 16-bit inputs enter them exactly.
+    q_scale = inverse_length(tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)) * KEY**-0.5
+    k_scale = inverse_length(tl.sum(k.to(tl.float32) * k.to(tl.float32), 1))
+    spans = tl.where(i > j, decay[:, None], 0.0)
+    between = tl.where(i >= j, tl.exp(tl.cumsum(spans, 0)), 0.0) * k_scale[None, :]
+    reads = tl.dot(q, tl.trans(k), input_precision="tf32x3") * between * q_scale[:, None]
+    system = tl.dot(k, tl.trans(k), input_precision="tf32x3") * between * (beta * k_scale)[:, None]
+
+    # Forward substitution by blocks: each round doubles the diagonal blocks that are inverted.
+    inverse = tl.where(i == j, 1.0, tl.where((i > j) & (i // 2 == j // 2), -system, 0.0))
+    size = 2
+    while size < CHUNK:
+        corner = tl.where((i > j) & ((i ^ j) >= size) & ((i ^ j) < 2 * size), system, 0.0)
+        corner = tl.dot(corner, inverse, input_precision="tf32x3")
+        inverse -= tl.dot(inverse, corner, input_precision="tf32x3")
+        size *= 2
+
+    token = row * HEADS + head
+    lines = solved + token[:, None] * (2 * CHUNK) + j
+    tl.store(lines, inverse * beta[None, :], mask=valid[:, None])
+    tl.store(lines + CHUNK, reads, mask=valid[:, None])
+    kept = tl.exp(tl.cumsum(decay, 0))
+    tl.store(factors + token * 4, kept * q_scale, mask=valid)
+    tl.store(factors + token * 4 + 1, kept * k_scale, mask=valid)
+    tl.store(factors + token * 4 + 2, tl.exp(tl.sum(spans, 0)) * k_scale, mask=valid)
+    tl.store(factors + token * 4 + 3, tl.exp(tl.sum(decay)), mask=valid)
+
+
+@triton.jit
+def _delta_carry(
+    qkv: tl.tensor,
+    solved: tl.tensor,
+    factors: tl.tensor,
+    state: tl.tensor,
+    out: tl.tensor,
+    decoding: tl.tensor,
+    row_starts: tl.tensor,
+    states_in: tl.tensor,
+    states_out: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+    VALUES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """A program takes some columns of one head's state through one sequence."""
+    signal(HOPPER)
+    head, sequence = tl.program_id(1), tl.program_id(2)
+    start, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
+    source, target = tl.load(states_in + sequence), tl.load(states_out + sequence)
+    idle = (start >= end) | (sequence < tl.load(decoding))
+    wait(HOPPER)
+    if idle:
+        return
+    t, d = tl.arange(0, CHUNK), tl.arange(0, KEY_BLOCK)
+    j = tl.program_id(0) * VALUES + tl.arange(0, VALUES)[None, :]
+    cells, inside = state + (head * KEY + d[:, None]) * VALUE + j, (d[:, None] < KEY) & (j < VALUE)
+    SLOT: tl.constexpr = HEADS * KEY * VALUE
+    s = tl.load(cells + source.to(tl.int64) * SLOT, mask=inside & (source >= 0), other=0.0)
+    for first in range(start, end, CHUNK):
+        row, valid = (first + t[:, None]).to(tl.int64), first + t[:, None] < end
+        token = row * HEADS + head
+        q_at, k_at, v_at = columns(qkv, row, head, KEY_HEADS, HEADS, KEY, VALUE)
+        q = tl.load(q_at + d[None, :], mask=valid & (d[None, :] < KEY), other=0.0).to(tl.float32)
+        k = tl.load(k_at + d[None, :], mask=valid & (d[None, :] < KEY), other=0.0).to(tl.float32)
+        v = tl.load(v_at + j, mask=valid & (j < VALUE), other=0.0).to(tl.float32)
+        writes = tl.load(solved + token * (2 * CHUNK) + t[None, :], mask=valid, other=0.0)
+        reads = tl.load(solved + token * (2 * CHUNK) + CHUNK + t[None, :], mask=valid, other=0.0)
+        q_from_start = tl.load(factors + token * 4, mask=valid, other=0.0)
+        k_from_start = tl.load(factors + token * 4 + 1, mask=valid, other=0.0)
+        k_to_end = tl.load(factors + token * 4 + 2, mask=valid, other=0.0)
+        start_to_end = tl.load(factors + (first * HEADS + head) * 4 + 3)
+
+        v -= k_from_start * tl.dot(k, s, input_precision=PRECISION)
+        written = tl.dot(writes, v, input_precision=PRECISION)
+        y = q_from_start * tl.dot(q, s, input_precision=PRECISION)
+        y = tl.dot(reads, written, y, input_precision=PRECISION)
+        tl.store(out + token * VALUE + j, y, mask=valid & (j < VALUE))
+        s = s * start_to_end + tl.dot(tl.trans(k), written * k_to_end, input_precision=PRECISION)
+    tl.debug_barrier()
+    tl.store(cells + target.to(tl.int64) * SLOT, s, mask=inside & (target >= 0))
+
+
+def prefill(
+    card: Card, qkv: Tensor, ba: Tensor, spec: DeltaRule, state: Tensor, batch: Batch, out: Tensor
+) -> None:
+    """Write the heads' outputs, before their norm, for the sequences that do not decode."""
+    heads, key, value = state.shape[1:]
+    key_block, layout, sequences = max(power_of_two(key), 16), batch.device, batch.shape.sequences
+    tile = tiling(card, key_block, qkv.itemsize)
+    solved, factors = (state.new_empty(len(qkv), heads, size) for size in (2 * tile.chunk, 4))
+    sizes = {"KEY_HEADS": spec.key_heads, "HEADS": heads, "KEY": key, "VALUE": value}
+    sizes |= {"KEY_BLOCK": key_block, "CHUNK": tile.chunk}
+    card.launch(
+        _delta_solve,
+        (tiles(batch, tile.chunk), heads),
+        *(qkv, ba, solved, factors, spec.a_log, spec.dt_bias),
+        *(layout.decoding, layout.row_starts, sequences),
+        num_warps=tile.solve_warps,
+        **sizes,
+    )
+    card.launch(
+        _delta_carry,
+        (blocks(value, tile.values), heads, sequences),
+        *(qkv, solved, factors, state, out),
+        *(layout.decoding, layout.row_starts, layout.states_in, layout.states_out),
+        VALUES=tile.values,
+        # One tf32 product is already finer than bfloat16 inputs; three come close to fp32.
+        PRECISION="tf32" if qkv.dtype == torch.bfloat16 else "tf32x3",
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **sizes,
+    )

@@ -1,0 +1,109 @@
+"""Attention whose keys and values all come from one small cached vector."""
+
+from archzoo.errors import ArchzooError
+from archzoo.kernels.reference.mla import Latent
+from archzoo.layers.attention import MAX_HEAD_DIM
+from archzoo.layers.linear import ColumnLinear, Linear, RowLinear
+from archzoo.layers.norm import RMSNorm
+from archzoo.layers.parallel.partition import Split, uneven
+from archzoo.layers.parallel.streams import own, sliced
+from archzoo.layers.rotary import Rotary
+from archzoo.layers.stateful import PerToken
+from archzoo.layers.stream import Stream
+
+MAX_RANK, MAX_ROTARY_DIM = 512, 128
+
+
+class LatentAttention(PerToken):
+    """Multi-head latent attention, which caches `kv_rank + rotary_dim` values for each token.
+
+    `kv_a` gives a latent vector and one rotary key for all heads. From the latent, normed by
+    `kv_norm`, `kv_b` gives each head the `plain_dim` other values of its key, then its value.
+    A head's query is [plain | rotary], from `q`, or with a `q_rank` from `q_a`, `q_norm` and `q_b`.
+    Map those and `o`. `bias` covers `q_a`, `kv_a` and `o`, and `eps` is the two norms'. `scale` is
+    on `q·k`; by default `(plain_dim + rotary_dim) ** -0.5`.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        heads: int,
+        *,
+        kv_rank: int,
+        plain_dim: int,
+        rotary_dim: int,
+        value_dim: int,
+        rotary: Rotary,
+        q_rank: int | None = None,
+        scale: float | None = None,
+        eps: float = 1e-6,
+        bias: bool = False,
+    ) -> None:
+        super().__init__()
+        for name, size, most in (
+            ("kv_rank", kv_rank, MAX_RANK),
+            ("plain_dim", plain_dim, MAX_HEAD_DIM),
+            ("rotary_dim", rotary_dim, MAX_ROTARY_DIM),
+            ("value_dim", value_dim, MAX_HEAD_DIM),
+        ):
+            if not 1 <= size <= most:
+                raise ArchzooError(f"latent attention's {name} is {size}; it can be 1 to {most}")
+        rotary._fit(rotary_dim)
+        if rotary.width != rotary_dim:
+            raise ArchzooError(
+                f"rotary must turn all of rotary_dim={rotary_dim}, not {rotary.width}"
+            )
+        self.heads, self.q_rank, self.kv_rank = heads, q_rank, kv_rank
+        self.plain_dim, self.rotary_dim, self.value_dim = plain_dim, rotary_dim, value_dim
+        self.scale = (plain_dim + rotary_dim) ** -0.5 if scale is None else scale
+        self.rotary = rotary
+        queries, cached = heads * (plain_dim + rotary_dim), kv_rank + rotary_dim
+        if q_rank is None:
+            self.q = ColumnLinear(hidden, queries)
+            self.kv_a = ColumnLinear(hidden, cached, bias=bias)
+        else:
+            self.qkv_a = ColumnLinear(hidden, {"q_a": q_rank, "kv_a": cached}, bias=bias)
+            self.q_norm = RMSNorm(q_rank, eps)
+            self.q_b = ColumnLinear(q_rank, queries)
+        self.kv_norm = RMSNorm(kv_rank, eps)
+        self.kv_b = Linear(kv_rank, heads * (plain_dim + value_dim), False)
+        self.o = RowLinear(heads * value_dim, hidden, bias=bias)
+
+    def forward(self, x: Stream) -> Stream:
+        if self.q_rank is None:
+            q, kv = own(self.q(x), self.q._cut), self.kv_a(x).tensor()
+        else:
+            both = self.qkv_a(x).tensor()
+            q = own(self.q_b(self.q_norm(x.like(both[:, : self.q_rank]))), self.q_b._cut)
+            kv = both[:, self.q_rank :]
+        step = x._step
+        spec = Latent(
+            q.shape[1] // (self.plain_dim + self.rotary_dim),
+            self.plain_dim,
+            self.value_dim,
+            self.scale,
+            self.kv_norm.spec(),
+            self.rotary._rotation(step),
+            self.rotary.spec.interleaved,
+            self.kv_b.weight,
+            self.kv_b._low_rank,
+        )
+        mixed = step.backend.latent_attention(q, kv, spec, *self._paged(step))
+        return self.o(sliced(x, mixed, self.o._cut))
+
+    def extra_repr(self) -> str:
+        key = f"{self.plain_dim} + {self.rotary_dim} rotary"
+        return f"{self.heads} heads of {key}, values of {self.value_dim}, scale {self.scale:g}"
+
+    def _cached(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        return (1, self.kv_rank + self.rotary_dim), (1, 0)
+
+    def _uneven(self, ranks: int) -> str | None:
+        return uneven(self.heads, "attention heads", ranks)
+
+    def _shard(self, split: Split) -> None:
+        """By head. Every rank computes the latent vectors and caches them whole."""
+        split.whole(self.kv_a if self.q_rank is None else self.qkv_a)
+        for linear in self.q if self.q_rank is None else self.q_b, self.kv_b:
+            linear._shard_outputs(split, split.cut(linear.outputs))
+        self.o._shard_inputs(split, split.cut(self.o.inputs))

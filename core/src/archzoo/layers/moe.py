@@ -1,0 +1,148 @@
+"""Routed experts."""
+
+from functools import partial
+from itertools import product
+
+from torch import Tensor
+
+from archzoo.errors import ArchzooError
+from archzoo.kernels.reference.routing import Groups
+from archzoo.kernels.specs import PartialRouting, Routing
+from archzoo.layers import activation
+from archzoo.layers.linear import Linear
+from archzoo.layers.module import Module, parameter
+from archzoo.layers.parallel.partition import Cut, Split
+from archzoo.layers.parallel.streams import Partial, Term
+from archzoo.layers.stream import Product, Stream, expect
+
+
+class Router(Linear):
+    """Softmax over all experts, then the best `top_k`; `normalize` rescales those to sum to one.
+
+    For another rule, subclass it and override `choose`.
+    """
+
+    def __init__(
+        self, hidden: int, experts: int, top_k: int, *, normalize: bool = False, bias: bool = False
+    ) -> None:
+        super().__init__(hidden, experts, bias)
+        if not 1 <= top_k <= experts:
+            raise ArchzooError(f"cannot route each token to {top_k} of {experts} experts")
+        self.top_k = top_k
+        self.normalize = normalize
+
+    def choose(self, logits: Tensor, x: Stream) -> Routing:
+        """Each token's `top_k` distinct experts and their weights, from fp32 logits."""
+        return x._step.backend.route(logits, self.top_k, self.normalize)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, top {self.top_k}" + ", normalized" * self.normalize
+
+    def _route(self, x: Stream) -> Routing:
+        ids, weights = self.choose(self._product(x, fp32=True), x)
+        return Routing(ids.int().contiguous(), weights.float().contiguous())
+
+
+class Experts(Module):
+    """Gated MLPs mixed by a router. Map `router`, and `gate`, `up` and `down` (with `{e}`)."""
+
+    _by_expert: Cut | None = None
+    """Set where ranks hold whole experts, and not a part of each one's width."""
+
+    def __init__(
+        self,
+        hidden: int,
+        width: int,
+        router: Router,
+        *,
+        act: str | activation.Activation = "silu",
+        bias: bool = False,
+    ) -> None:
+        super().__init__()
+        self.router = router
+        self.gate_up = Linear(hidden, {"gate": width, "up": width}, bias, stack=router.outputs)
+        self.down = Linear(width, hidden, bias, stack=router.outputs)
+        self.act = activation.resolve(act, gated=True)
+
+    def forward(self, x: Stream) -> Stream:
+        step = expect(x, self.gate_up.inputs, self)
+        routing = self.router._route(x)
+        if self._by_expert is not None:
+            routing = _among(self._by_expert.spans[0].whole, routing)
+        weights = self.gate_up.weight, self.down.weight
+        biases = self.gate_up.bias, self.down._own_bias()
+        run = partial(
+            step.backend.experts, *x._as_input(), *weights, self.act, routing, biases=biases
+        )
+        if (cut := self._by_expert or self.down._cut) is not None:
+            return Partial(step, x.shape, cut.group, [Term(run)])
+        return Product(step, x.shape, run)
+
+    def _uneven(self, ranks: int) -> str | None:
+        experts, width = self.router.outputs, self.down.inputs
+        return f"{experts} experts of width {width}" if experts % ranks and width % ranks else None
+
+    def _shard(self, split: Split) -> None:
+        """By width, every rank has the same work to do. By expert, no group of scales is cut."""
+        experts, width = self.router.outputs, self.down.inputs
+        if experts % split.size or not width % (split.size * split.granule):
+            self.gate_up._shard_outputs(split, split.cut(width, width))
+            self.down._shard_inputs(split, split.cut(width))
+            return
+        self._by_expert = split.cut(experts)
+        for linear, name in product((self.gate_up, self.down), ("weight", "bias")):
+            split.parameter(linear, name, self._by_expert)
+
+
+def _among(held: range, routing: Routing) -> PartialRouting:
+    ids = routing.ids - held.start
+    others = ids.clamp(0, len(held) - 1) != ids
+    return PartialRouting(ids.masked_fill_(others, -1), routing.weights.masked_fill(others, 0))
+
+
+class SigmoidRouter(Router):
+    """Chooses by `sigmoid(logit) + selection_bias`, and mixes by the sigmoids alone.
+
+    Experts lie in `groups` of neighbours, each ranked by the sum of its best two, and only the best
+    `top_groups` may be chosen from. Weights are rescaled to sum to one if asked, then by `scale`.
+    Map `weight` and `selection_bias`, which stays in fp32.
+    """
+
+    keep_fp32 = ("selection_bias",)
+
+    def __init__(
+        self,
+        hidden: int,
+        experts: int,
+        top_k: int,
+        *,
+        groups: int = 1,
+        top_groups: int = 1,
+        normalize: bool = False,
+        scale: float = 1.0,
+    ) -> None:
+        super().__init__(hidden, experts, top_k, normalize=normalize)
+        if not 1 <= top_groups <= groups:
+            raise ArchzooError(f"cannot keep the best {top_groups} of {groups} groups of experts")
+        if experts % groups or (top_groups < groups and experts < 2 * groups):
+            raise ArchzooError(
+                f"{experts} experts do not form {groups} equal groups of two or more"
+            )
+        if top_k > experts // groups * top_groups:
+            raise ArchzooError(
+                f"cannot route each token to {top_k} experts "
+                f"within {top_groups} groups of {experts // groups}"
+            )
+        self.groups, self.top_groups, self.scale = groups, top_groups, scale
+        self.selection_bias = parameter(experts)
+
+    def choose(self, logits: Tensor, x: Stream) -> Routing:
+        return x._step.backend.route_groups(logits, self._spec())
+
+    def extra_repr(self) -> str:
+        groups = f", best {self.top_groups} of {self.groups} groups" * (self.groups > 1)
+        return f"{super().extra_repr()}, sigmoid{groups}, scale {self.scale:g}"
+
+    def _spec(self) -> Groups:
+        rule = self.top_k, self.groups, self.top_groups, self.normalize, self.scale
+        return Groups(self.selection_bias, *rule)

@@ -1,0 +1,1 @@
+"""Tensor parallelism: how layers and streams are sharded."""

@@ -1,0 +1,1 @@
+"""From stored tensors to a model's parameters."""

@@ -1,0 +1,236 @@
+"""A weight map applied to a model: which stored tensor fills which slices of which parameters."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from archzoo.distributed.group import Group
+from archzoo.errors import ArchzooError, some
+from archzoo.kernels.reference.elementwise import dense
+from archzoo.kernels.specs import Packed
+from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.parallel.partition import Shuffled
+from archzoo.loader.params import Run, Slot, plain_memory, runs, shifted, slots_of
+from archzoo.quant.bits import Window
+from archzoo.registry.weight_map import Entry, Stored, WeightMap
+
+
+class Piece(NamedTuple):
+    """A part of a stored tensor that this rank holds."""
+
+    window: Window
+    """Where it lies in the stored tensor; empty for all of it."""
+    upright: tuple[int | slice, ...]
+    """Where it lies in the upright one."""
+    binding: "Binding"
+    """From a stored tensor that is just this part to the rank's memory."""
+    first: bool
+    """Whether no earlier rank holds it too."""
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """One stored tensor and the slots that it holds: all of each, or one expert's share."""
+
+    name: str
+    slots: tuple[Slot, ...]
+    stored: Stored
+    expert: int | None
+
+    def shape(self) -> tuple[int, ...]:
+        """The shape that the stored tensor must have."""
+        shape = self._fused_shape()
+        if self.transposed:
+            shape = (*shape[:-2], shape[-1], shape[-2])
+        return (shape[0] * shape[1], *shape[2:]) if self._flat else shape
+
+    def load(self, tensor: Tensor) -> None:
+        if any(isinstance(slot.weight, Packed) for slot in self.slots):
+            raise ArchzooError(f"{self.name} is quantised in this model, so it cannot be written")
+        values = self.upright(tensor)
+        if (place := self.slots[0].place) is not None and isinstance(place.cut, Shuffled):
+            values = values[..., place.cut.order.to(values.device)]
+        for piece in self.pieces():
+            piece.binding.spread(values[piece.upright], plain_memory)
+
+    def pieces(self) -> Iterator[Piece]:
+        if (group := self.group) is None:
+            yield Piece((), (), self, True)
+            return
+        for run in runs(self.slots, self.stored.groups, group.rank):
+            if self.expert is None and not self._flat:
+                yield self._piece(run, None)
+            else:
+                experts = run.box[0] if self._flat else {self.expert}
+                yield from (self._piece(run, e) for e in experts if e in run.box[0])
+
+    def changed(self, tensor: Tensor) -> Tensor:
+        """A stored tensor after its `transform`."""
+        if self.stored.transform is None or self.slots[0].attribute != "weight":
+            return tensor
+        return self.stored.transform(tensor.float())
+
+    def upright(self, tensor: Tensor) -> Tensor:
+        """A stored tensor as [experts, if it has them all; outputs; inputs]."""
+        tensor = self.changed(tensor)
+        if self._flat:
+            tensor = tensor.unflatten(0, (self.slots[0].stack, -1))
+        return tensor.mT if self.transposed else tensor
+
+    def spread(self, tensor: Tensor, memory: Callable[[Slot], Tensor | None]) -> None:
+        """Copy an upright tensor's rows to where each slot has them in its `memory`, if any."""
+        axis, pieces = self._axis, [tensor]
+        if fused := len(self.slots) > 1:
+            sizes = [shape[axis] // self.stored.groups for shape in self._shapes()]
+            pieces = list(self._grouped(tensor).split(sizes, axis + 1))
+        for slot, piece in zip(self.slots, pieces, strict=True):
+            if (whole := memory(slot)) is not None:
+                view = self._view(slot, whole)
+                (self._grouped(view) if fused else view).copy_(piece)
+
+    def export(self) -> Tensor:
+        """A copy in the stored layout, with packed weights in fp32. A `transform` is not undone.
+
+        Where ranks share out the weight, all of them must ask, and each gets all of it.
+        """
+        if (group := self.group) is not None:
+            return self._gathered(group)
+        views, axis = [self._values(slot) for slot in self.slots], self._axis
+        tensor = views[0]
+        if len(views) > 1:
+            tensor = torch.cat([self._grouped(view) for view in views], axis + 1)
+            tensor = tensor.flatten(axis, axis + 1)
+        tensor = tensor.mT if self.transposed else tensor
+        return tensor.clone(memory_format=torch.contiguous_format).view(self.shape())
+
+    @property
+    def group(self) -> Group | None:
+        """The ranks that share it out, if any do."""
+        return next((place.cut.group for slot in self.slots if (place := slot.place)), None)
+
+    @property
+    def transposed(self) -> bool:
+        return self.stored.transposed and len(self._shapes()[0]) - self._axis == 2
+
+    @property
+    def _axis(self) -> int:
+        """The axis of outputs, along which parts are fused."""
+        return int(self.slots[0].stack is not None and self.expert is None)
+
+    @property
+    def _flat(self) -> bool:
+        return self.stored.flat and self._axis == 1
+
+    def _piece(self, run: Run, expert: int | None) -> Piece:
+        box = list(run.box[expert is not None :])
+        upright: tuple[int | slice, ...] = _window(box)
+        if self.transposed:
+            box[-2:] = box[-1], box[-2]
+        if self._flat and expert is not None:
+            box[0] = shifted(box[0], expert * self.shape()[0] // (self.slots[0].stack or 1))
+            upright = expert, *upright
+        stored = replace(self.stored, groups=run.groups, flat=False, transform=None)
+        own = None if expert is None else expert - run.box[0].start
+        return Piece(_window(box), upright, Binding(self.name, run.slots, stored, own), run.first)
+
+    def _gathered(self, group: Group) -> Tensor:
+        weights = [slot.weight for slot in self.slots]
+        memory = [w.codes.new_empty(0).float() if isinstance(w, Packed) else w for w in weights]
+        dtype = reduce(torch.promote_types, {tensor.dtype for tensor in memory})
+        whole = memory[0].new_zeros(self.shape(), dtype=dtype)
+        for window, _, binding, first in self.pieces():
+            if first:
+                whole[window] = binding.export()
+        group.all_reduce(whole.view(torch.uint8))  # as bytes, so that every bit survives
+        if (place := self.slots[0].place) is not None and isinstance(place.cut, Shuffled):
+            return whole.index_select(-1 - self.transposed, place.cut.order.argsort())
+        return whole
+
+    def _view(self, slot: Slot, whole: Tensor) -> Tensor:
+        view = slot.within(whole)
+        return view if self.expert is None else view[self.expert]
+
+    def _values(self, slot: Slot) -> Tensor:
+        weight = slot.weight
+        if isinstance(weight, Tensor):
+            return self._view(slot, weight.data)
+        if self.expert is None:
+            return slot.within(dense(weight, torch.float32))
+        return dense(weight[self.expert][slot.rows], torch.float32)
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        return [slot.shape()[self.expert is not None :] for slot in self.slots]
+
+    def _grouped(self, tensor: Tensor) -> Tensor:
+        grouped: Tensor = tensor.unflatten(self._axis, (self.stored.groups, -1))
+        return grouped
+
+    def _fused_shape(self) -> tuple[int, ...]:
+        shapes, axis = self._shapes(), self._axis
+        if len(shapes) == 1:
+            return shapes[0]
+        sizes = [shape[axis] for shape in shapes]
+        if any(size % self.stored.groups for size in sizes):
+            raise ArchzooError(f"{self.name}: {sizes} rows do not form {self.stored.groups} groups")
+        return (*shapes[0][:axis], sum(sizes), *shapes[0][axis + 1 :])
+
+
+def _window(box: list[range]) -> Window:
+    return tuple(slice(run.start, run.stop) for run in box)
+
+
+Ways = list[list[Binding]]
+"""Alternative sets of stored tensors that fill the same slots; the usual one first."""
+
+
+def bind(model: CausalLM, weight_map: WeightMap) -> list[Ways]:
+    """Every slot is covered exactly once, or the map is refused. A tied head may be left out."""
+    slots = list(slots_of(model))
+    by_module: dict[str, dict[str, Slot]] = {}
+    for slot in slots:
+        by_module.setdefault(slot.name.rpartition(".")[0], {})[slot.attribute] = slot
+        by_module[slot.name] = {"": slot}
+    found = []
+    for rule in weight_map._rules(len(model.blocks)):
+        modules = [name for entry in rule[0] for name in entry.ours]
+        for attribute in dict.fromkeys(a for name in modules for a in by_module.get(name, ())):
+            found.append(
+                [[b for entry in way for b in _bind(entry, attribute, by_module)] for way in rule]
+            )
+    uses = Counter(slot.name for ways in found for b in ways[0] if not b.expert for slot in b.slots)
+    optional = {"head.weight"} if model.head.tied else set()
+    if unmapped := [s.name for s in slots if not uses[s.name] and s.name not in optional]:
+        raise ArchzooError(f"the weight map does not say where to find {some(unmapped)}")
+    if twice := [name for name, count in uses.items() if count > 1]:
+        raise ArchzooError(f"the weight map fills {some(twice)} more than once")
+    return found
+
+
+def export(model: CausalLM, weight_map: WeightMap, way: int = 0) -> dict[str, Tensor]:
+    """The model's weights under the checkpoint's names, in the `way`-th layout of each rule."""
+    return {
+        binding.name: binding.export()
+        for ways in bind(model, weight_map)
+        for binding in ways[min(way, len(ways) - 1)]
+        if not (model.head.tied and binding.slots[0].name == "head.weight")
+    }
+
+
+def _bind(entry: Entry, attribute: str, by_module: dict[str, dict[str, Slot]]) -> list[Binding]:
+    """`attribute` is empty where the entry names a parameter rather than a module."""
+    slots = tuple(by_module[n][attribute] for n in entry.ours if attribute in by_module.get(n, ()))
+    if not slots:
+        return []
+    stored, stack = entry.stored, slots[0].stack
+    suffixes = {"weight": stored.weight, "bias": stored.bias, "": ""}
+    name = stored.name + suffixes.get(attribute, f".{attribute}")
+    if "{e}" not in name:
+        return [Binding(name, slots, stored, None)]
+    if stack is None:
+        raise ArchzooError(f"weight map: {name} has {{e}}, but {slots[0].name} is no stack")
+    return [Binding(name.replace("{e}", str(e)), slots, stored, e) for e in range(stack)]

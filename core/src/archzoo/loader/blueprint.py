@@ -1,0 +1,121 @@
+"""A model as its config describes it, and giving it weights."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+
+from archzoo.checkpoint.source import Source
+from archzoo.device import known_dtype
+from archzoo.distributed.coordinator import Ranks
+from archzoo.errors import warn
+from archzoo.kernels.backend import Backend
+from archzoo.layers.causal_lm import CausalLM
+from archzoo.loader import fill as loader
+from archzoo.loader.bindings import Ways, bind
+from archzoo.loader.match import Match, drop_absent_head, match
+from archzoo.loader.tensors import open_tensors
+from archzoo.quant.formats.base import Format
+from archzoo.quant.formats.detect import side_format, stated_format
+from archzoo.quant.kv_scales import Scales, stored_scales
+from archzoo.quant.matrix import Quantised
+from archzoo.quant.quantiser import Quantiser
+from archzoo.quant.stored import Held
+from archzoo.registry.architecture import Architecture
+from archzoo.registry.config import Config
+from archzoo.registry.plugins import architectures
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that follows from config.json: a model with no memory yet."""
+
+    raw: dict[str, Any]
+    architecture: Architecture
+    config: Config
+    module: CausalLM
+    format: Format | None = None
+    """How the config says that the weights are quantised."""
+
+    @classmethod
+    def read(cls, source: Source, plugin: str | Architecture | None) -> "Blueprint":
+        raw = source.config()
+        chosen = (
+            plugin if isinstance(plugin, Architecture) else architectures()._choose(raw, plugin)
+        )
+        config = chosen.config._parse(raw)
+        stated = stated_format(raw, config.section)
+        return cls(raw, chosen, config, chosen._build(config).eval(), stated)
+
+    @contextmanager
+    def tensors(self, source: Source, rules: list[Ways]) -> Iterator[Mapping[str, Held]]:
+        """The stored tensors, with those of each quantised weight as one."""
+        with open_tensors(source, rules) as tensors:
+            found = self.format or side_format(tensors, source.json)
+            yield tensors if found is None else found.gather(tensors)
+
+    @property
+    def section(self) -> dict[str, Any]:
+        """The language model's own keys, if the config is a multimodal one."""
+        return self.raw.get(self.config.section or "") or {}
+
+    @property
+    def stated_dtype(self) -> torch.dtype | None:
+        stated = (own.get(k) for own in (self.raw, self.section) for k in ("dtype", "torch_dtype"))
+        return known_dtype(next(filter(None, stated), None))
+
+    def fill(
+        self,
+        source: Source,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        backend: Backend,
+        random_weights: bool = False,
+        *,
+        quantiser: Quantiser | None = None,
+        read_scales: bool = False,
+        ranks: Ranks | None = None,
+    ) -> Scales:
+        """Give the module its weights; by default in the checkpoint's dtype.
+
+        With `read_scales`, the result is the checkpoint's scales for an FP8 cache.
+        """
+        module, weight_map = self.module, self.architecture._weight_map(self.config)
+        rules, dtype = bind(module, weight_map), dtype or self.stated_dtype
+        if random_weights:
+            if self.format is not None and quantiser is None:
+                quantiser = self.format.imitation()
+                if quantiser is None:
+                    warn("random weights are not quantised as the config says; pass quantize")
+            dtype = dtype or torch.bfloat16
+            loader.randomize(module, device, dtype, backend.transposes(device, dtype), quantiser)
+            return {}
+        with self.tensors(source, rules) as tensors:
+            scales = stored_scales(tensors) if read_scales else {}
+            rules = drop_absent_head(module, self.raw, rules, tensors)
+            matches = match(rules, tensors, weight_map.ignore, module.head.tied)
+            dtype = dtype or _stored_dtype(matches)
+            transposed, ranks = backend.transposes(device, dtype), ranks or Ranks()
+            if ranks.size > 1:
+                ranks.agree("load", checkpoint=_sample(matches))
+            loader.load_weights(module, matches, device, dtype, transposed, quantiser, ranks.check)
+        return scales
+
+
+def _sample(matches: list[Match]) -> list[torch.Tensor]:
+    """The first values of the smallest vector and matrix, which tell most checkpoints apart."""
+    plain = [tensor for _, tensor in matches if not isinstance(tensor, Quantised)]
+    by_size = sorted(plain, key=lambda tensor: -prod(tensor.shape))
+    smallest = {len(tensor.shape): tensor for tensor in by_size if len(tensor.shape) in (1, 2)}
+    return [tensor.read().flatten()[:32] for tensor in smallest.values()]
+
+
+def _stored_dtype(matches: list[Match]) -> torch.dtype:
+    """The dtype of most unquantised matrices, or if there are none, of the other tensors."""
+    plain = [tensor for _, tensor in matches if not isinstance(tensor, Quantised)]
+    counts = Counter(t.dtype for t in [t for t in plain if len(t.shape) > 1] or plain)
+    return known_dtype(max(counts, key=counts.__getitem__, default=None)) or torch.float32

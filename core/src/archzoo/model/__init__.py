@@ -1,1 +1,0 @@
-"""`load` and the object that it returns."""

@@ -1,0 +1,1 @@
+"""How each quantisation tool stores its checkpoints."""

@@ -1,0 +1,68 @@
+"""From a checkpoint's config to its format."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from archzoo.errors import ArchzooError
+from archzoo.quant.formats.base import Format
+from archzoo.quant.formats.bnb import BitsAndBytes
+from archzoo.quant.formats.compressed import CompressedTensors
+from archzoo.quant.formats.fp8 import Fp8, ModelOpt
+from archzoo.quant.formats.gptq import Awq, Gptq
+from archzoo.quant.formats.mxfp4 import Mxfp4
+from archzoo.quant.stored import Held, parsed
+
+KEYS = "quantization_config", "compression_config"
+_METHODS: dict[str, type[Format]] = {
+    "fp8": Fp8,
+    "fbgemm_fp8": Fp8,
+    "modelopt": ModelOpt,
+    "compressed-tensors": CompressedTensors,
+    "mxfp4": Mxfp4,
+    "gptq": Gptq,
+    "awq": Awq,
+    "bitsandbytes": BitsAndBytes,
+}
+_SIDE_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+
+
+def stated_format(config: Mapping[str, Any], section: str | None) -> Format | None:
+    """What config.json says, at its top or in the language model's `section`."""
+    for place in config, config.get(section or ""):
+        for key in KEYS:
+            if isinstance(place, Mapping) and place.get(key):
+                return _format(place[key], f"config.json's {key}", None)
+    return None
+
+
+def side_format(
+    tensors: Mapping[str, Held], read: Callable[[str], dict[str, Any] | None]
+) -> Format | None:
+    """What older tools say in a file of their own. It is sought only if there may be codes."""
+    if any(tensor.dtype is None and len(tensor.shape) in (2, 3) for tensor in tensors.values()):
+        for name, method in _SIDE_FILES.items():
+            if settings := read(name):
+                return _format(settings, name, method)
+    return None
+
+
+def _format(settings: Any, where: str, default: str | None) -> Format:
+    if not isinstance(settings, dict):
+        raise ArchzooError(f"{where} must be an object, not {settings!r:.80}")
+    if isinstance(inner := settings.get("quantization"), dict):  # ModelOpt's nested spelling
+        settings = inner
+    if "quant_algo" in settings:
+        default = "modelopt"
+    elif settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        default = "bitsandbytes"
+    method = settings.get("quant_method") or default
+    if not isinstance(method, str) or method.lower() not in _METHODS:
+        raise ArchzooError(
+            f"{where} has quant_method={method!s:.80}, which is not supported; "
+            f"use a checkpoint in 16 bits or in {', '.join(_METHODS)}"
+        )
+    return parsed(_METHODS[method.lower()], settings, f"{where} ({method})")

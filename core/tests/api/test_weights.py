@@ -1,0 +1,146 @@
+"""Changing and reading a loaded model's weights, and lending out the cache's memory."""
+
+import weakref
+
+import pytest
+import torch
+
+import archzoo
+import tiny_models
+from archzoo import ArchzooError
+from archzoo.loader.bindings import Binding
+from tiny_models import VOCAB, assert_greedy, assert_logits_match, tokens
+
+GREEDY = {"ignore_eos": True, "logprobs": True}
+KEYS, NORM = "model.layers.0.self_attn.k_proj.weight", "model.norm.weight"
+
+
+@pytest.fixture(scope="module")
+def other():
+    return tiny_models.build(seed=1).requires_grad_()
+
+
+def test_an_update_is_in_place_and_no_prefix_survives_it(load, other):
+    model = load()
+    places = [weight.data_ptr() for weight in model._engine.module.parameters()]
+    model.generate([tokens(40)], 3)
+    with torch.inference_mode():
+        model.update_weights((f"module.{name}", w) for name, w in other.named_parameters())
+    assert_greedy(model.generate([tokens(40)], 5, **GREEDY)[0], other)
+    assert [weight.data_ptr() for weight in model._engine.module.parameters()] == places
+
+
+def test_part_of_a_fused_weight(load):
+    model, changed = load(), tiny_models.build()
+    changed.state_dict()[KEYS].neg_()
+    model.update_weights({KEYS: changed.state_dict()[KEYS].bfloat16()})
+    model.get_weight(KEYS).zero_()  # a copy
+    assert_logits_match(model, changed)
+
+
+def test_a_request_under_way_goes_on_under_the_new_weights(load, other):
+    model = load()
+    [job] = model._jobs([tokens(20)], None, True, {"max_new_tokens": 9, **GREEDY}, False)
+    with model._engine.running([job.request]):
+        while len(job.request.tokens) < 23:
+            model._engine.step()
+        model.update_weights(other.state_dict())
+        while not job.request.done:
+            model._engine.step()
+    ids = job.request.tokens.tolist()
+    assert tiny_models.logits_of(other, ids)[22:-1].argmax(-1).tolist() == ids[23:]
+
+
+@pytest.mark.parametrize(
+    "name, tensor, message",
+    [
+        ("model.nrom.weight", torch.ones(32), "nearest name is model.norm.weight"),
+        (NORM, torch.ones(1), r"is \[1\] but should be \[32\]"),
+        (NORM, torch.ones(32, dtype=torch.int8), "floats"),
+        (NORM, torch.ones(32).to(torch.float8_e4m3fn), "floats"),
+        (NORM, torch.ones(32, device="meta"), "meta"),
+        (NORM, torch.ones(32).to_sparse(), "dense"),
+        (NORM, torch.tensor([*[1.0] * 31, torch.nan]), "not finite"),
+        (NORM, torch.full((32,), 1e300, dtype=torch.float64), "not finite in torch.float32"),
+        (NORM, [1.0] * 32, "pairs"),
+        (KEYS, torch.ones(16, 32), "twice"),
+        (f"module.{KEYS}", torch.ones(16, 32), "twice"),
+    ],
+)
+def test_a_bad_update_changes_nothing(model, reference, name, tensor, message):
+    with pytest.raises(ArchzooError, match=message):
+        model.update_weights([(KEYS, torch.zeros(16, 32)), (name, tensor)])
+    assert_logits_match(model, reference)
+
+
+def test_a_sender_that_reuses_its_buffer_is_refused(model, reference):
+    buffer = torch.empty(32)
+    names = NORM, "model.layers.0.input_layernorm.weight"
+    with pytest.raises(ArchzooError, match="same memory"):
+        model.update_weights((name, buffer.fill_(value)) for value, name in enumerate(names))
+    assert_logits_match(model, reference)
+
+
+def test_a_packed_weight_is_refused_by_name(checkpoint, other):
+    with archzoo.load(checkpoint, "cpu", quantize="int8") as model:
+        [before] = model.logits([tokens(9)])
+        with pytest.raises(ArchzooError, match=r"layers\.0.*is quantised"):
+            model.update_weights(other.state_dict())
+        assert torch.equal(model.logits([tokens(9)])[0], before)
+        model.update_weights({NORM: 2 * model.get_weight(NORM)})
+        tiny_models.close(model.logits([tokens(9)])[0], 2 * before)
+
+
+def test_ctrl_c_does_not_leave_half_an_update(load, other, monkeypatch):
+    model, original, calls = load(), Binding.load, []
+
+    def interrupted(binding, tensor):
+        calls.append(binding)
+        if len(calls) == 5:
+            raise KeyboardInterrupt
+        original(binding, tensor)
+
+    monkeypatch.setattr(Binding, "load", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.update_weights(other.state_dict())
+    assert_logits_match(model, other)
+
+
+def test_tied_weights_change_together(load, tmp_path):
+    tiny_models.save(tmp_path, tie_word_embeddings=True)
+    model, trained = load(tmp_path), tiny_models.build(seed=1, tie_word_embeddings=True)
+    with pytest.raises(ArchzooError, match="tied, but they differ"):
+        model.update_weights(trained.state_dict() | {"lm_head.weight": torch.zeros(VOCAB, 32)})
+    for tensors in iter(trained.state_dict().items()), trained.named_parameters():
+        model.update_weights(tensors)
+        assert_logits_match(model, trained)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_draft_shares_the_embedding_and_the_head(load, reference, tmp_path, tied):
+    expected = tiny_models.save(tmp_path, seed=1, tie_word_embeddings=tied)
+    expected.model.embed_tokens, expected.lm_head = reference.model.embed_tokens, reference.lm_head
+    target, draft = load(), load(tmp_path)
+    draft.generate([tokens(40)], 1)
+    embed, head = target.get_embed_and_head()
+    with pytest.raises(ArchzooError, match=r"head must be \[320, 32\] of torch.float32 on cpu"):
+        draft.set_embed_and_head(embed, head.half())
+    draft.set_embed_and_head(embed, head)
+    target.close()
+    assert [x.data_ptr() for x in draft.get_embed_and_head()] == [embed.data_ptr(), head.data_ptr()]
+    assert_greedy(draft.generate([tokens(40)], 5, **GREEDY)[0], expected)
+    draft.update_weights({"lm_head.weight": torch.zeros(VOCAB, 32)})
+    assert embed.any() and not head.any()
+
+
+def test_the_cache_is_released_and_taken_again(load, reference):
+    model = load()
+    [expected] = model.generate([tokens(40)], 9, ignore_eos=True)
+    stream = model.stream(tokens(40), 9, ignore_eos=True)
+    text = next(stream)
+    memory = [weakref.ref(layer.keys) for layer in model._engine.runner.caches.values()]
+    model.release_cache()
+    model.release_cache()
+    model.update_weights(reference.state_dict())
+    assert [keys() for keys in memory] == [None, None] and not model._engine.runner.caches
+    assert text + "".join(stream) == expected.text
