@@ -20,7 +20,7 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA card")
+            pytest.skip("needs a GPU")
     if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE") == "1":
         pytest.skip("needs huggingface.co, and HF_HUB_OFFLINE is set")
 

@@ -85,7 +85,7 @@ def summary(report: Report, subjects: Mapping[str, Subject]) -> str:
     median = statistics.median(lines(sources(item)[0]) for item in shipped().values())
     return (
         f"{len(shipped())} architectures, with a median of {median:g} lines. "
-        f"The run: device {report.settings['device']}, back end {report.settings['backend']},\n"
+        f"The run: device {report.settings['device']}, backend {report.settings['backend']},\n"
         f"torch {report.versions['torch']}, transformers {report.versions['transformers']}; "
         f"{counts['passed']} cases passed, {counts['failed']} failed and {counts['skipped']} were "
         f"skipped.\nThe largest error of any logit in float32 was {max(exact):.1e}.\n"

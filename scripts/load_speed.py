@@ -24,7 +24,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from archzoo.checkpoint.source import Source
 from archzoo.device import parse_device
-from archzoo.loader.bindings import Ways, bind
+from archzoo.loader.bindings import Alternatives, bind
 from archzoo.loader.blueprint import Blueprint
 from archzoo.loader.fill import load_weights
 from archzoo.loader.match import match
@@ -72,7 +72,7 @@ def write(config: Path, folder: Path) -> int:
     return sum(sizes.values())
 
 
-def load_ours(folder: Path, device: torch.device) -> list[Ways]:
+def load_ours(folder: Path, device: torch.device) -> list[Alternatives]:
     source = Source(folder)
     plan = Blueprint.read(source, None)
     weight_map = plan.architecture._weight_map(plan.config)

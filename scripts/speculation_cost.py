@@ -1,4 +1,4 @@
-"""Time a round of speculation on a card, beside one step of plain decoding.
+"""Time a round of speculation on a GPU, beside one step of plain decoding.
 
     python scripts/speculation_cost.py TARGET DRAFT [--contexts 128,2000] [--draft-tokens 3]
 
@@ -35,13 +35,13 @@ def token_ms(model: archzoo.Model, context: int) -> float:
 
 @contextmanager
 def target_passes(rows: int) -> Iterator[list[float]]:
-    """On leaving, the card's milliseconds for each of the target's steps of this many rows."""
+    """On leaving, the GPU's milliseconds for each of the target's steps of this many rows."""
     launch, times = Runner.launch, list[float]()
     events: list[Any] = []
 
     def timed(runner: Runner, plan: Plan, capture: bool = True) -> Launched:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(2_000_000)  # a millisecond, in which the host gets ahead of the card
+        torch.cuda._sleep(2_000_000)  # a millisecond, in which the host gets ahead of the GPU
         start.record()
         launched = launch(runner, plan, capture)
         end.record()

@@ -46,7 +46,7 @@ def tokens(model: Model, draw: random.Random, length: int) -> list[int]:
 
 
 def memory(model: Model, peak: bool = False) -> float:
-    """Megabytes that torch holds on the card, or that this Linux process holds."""
+    """Megabytes that torch holds on the GPU, or that this Linux process holds."""
     if model.device.type == "cuda":
         held = torch.cuda.max_memory_reserved if peak else torch.cuda.memory_reserved
         return held(model.device) / 1e6
@@ -94,7 +94,7 @@ def crowd(folder: str, args: argparse.Namespace) -> tuple[bool, str]:
         ]
         jobs = model._jobs(prompts, samplings, True, {}, streaming=False)
         whole, readings = set(), []
-        for count, (index, done) in enumerate(as_finished(model._parts.intake, jobs), 1):
+        for count, (index, done) in enumerate(as_finished(model._parts.builder, jobs), 1):
             if (done.prompt_token_ids, len(done.token_ids)) == (prompts[index], sizes[index][1]):
                 whole.add(index)
             if 10 * count % len(jobs) < 10:

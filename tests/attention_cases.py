@@ -1,4 +1,4 @@
-"""Ragged batches and attention layers on which a back end is held against torch."""
+"""Ragged batches and attention layers on which a backend is held against torch."""
 
 import dataclasses
 from array import array
@@ -12,7 +12,7 @@ from archzoo.engine.sampling import Sampling
 from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Shape
-from archzoo.kernels.specs import Heads, LayerCache, Norm, QKPrep
+from archzoo.kernels.specs import AttentionSpec, LayerCache, Norm, QKPrep
 
 PAGE, PAGES = 64, 40
 TORCH = Backend()
@@ -71,7 +71,7 @@ def layer_of(rig, rows, sizes, pairs=0, norm=None, interleaved=False, clip=None,
     if rule.get("block_mask"):
         own = torch.eye(7, dtype=torch.bool, device=rig.device)
         rule |= {"block_mask": (rig.random(queries, 7, 7) > 0.5) | own, "block_size": 48}
-    heads = Heads(queries, keys, size, 1.3 * size**-0.5, **rule)
+    heads = AttentionSpec(queries, keys, size, 1.3 * size**-0.5, **rule)
     return QKPrep(*norms, clip, rotation, interleaved, scales), heads
 
 
@@ -87,12 +87,12 @@ def check_attention(rig, backend, sequences, layer, first_slot=0, uneven=False):
     batch.shape = batch.shape._replace(uneven=uneven)
     rows = exact.shape.rows
     prep, heads = layer_of(rig, batch.shape.rows, **layer)
-    qkv = rig.random(batch.shape.rows, (heads.queries + 2 * heads.keys) * heads.size)
+    qkv = rig.random(batch.shape.rows, (heads.heads + 2 * heads.kv_heads) * heads.head_dim)
     qkv[rows:] = torch.nan
-    shape = 2, heads.keys, first_slot + PAGES * PAGE, heads.size
+    shape = 2, heads.kv_heads, first_slot + PAGES * PAGE, heads.head_dim
     memory = torch.full(shape, torch.nan, device=rig.device, dtype=rig.dtype)
     used = memory[:, :, first_slot:]
-    used[:, :, cached] = rig.random(2, heads.keys, len(cached), heads.size)
+    used[:, :, cached] = rig.random(2, heads.kv_heads, len(cached), heads.head_dim)
     expected = used.to(torch.float32, copy=True)
     if first_slot:
         layout = batch.device

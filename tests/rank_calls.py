@@ -171,7 +171,7 @@ def slow_reader(options):
     """The first rank is still reading results when the last has none left, and closes."""
     with load(options) as model, patch.object(coordinator, "_GRACE", 0.0):
         jobs = model._jobs([[5], [6]], None, True, {"max_new_tokens": 4}, False)
-        finished = as_finished(model._parts.intake, jobs)
+        finished = as_finished(model._parts.builder, jobs)
         indices = [time.sleep(0 if rank() else 0.7) or index for index, _ in finished]
         model.close()
     return sorted(indices)

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from archzoo.kernels.batch import Batch, Layout, Shape
+from archzoo.kernels.batch import Batch, BatchIndices, Shape
 
 SLOTS = 9
 # Each sequence is (rows, the slot that it reads, the slot that it writes). The decodes come first.
@@ -20,7 +20,7 @@ def batch_of(device, decodes, prefills, padding=0):
     sizes, sources, targets = zip(*decodes, *prefills, *[(0, -1, -1)] * padding, strict=True)
     given = {"decoding": [len(decodes)], "row_starts": np.cumsum([0, *sizes])}
     given |= {"states_in": sources, "states_out": targets}
-    host = {name: np.array(given.get(name, []), np.int32) for name in Layout.__annotations__}
+    host = {name: np.array(given.get(name, []), np.int32) for name in BatchIndices.__annotations__}
     on_device = {name: torch.from_numpy(values).to(device) for name, values in host.items()}
     shape = Shape(sum(sizes) + padding, len(sizes), bool(decodes), bool(prefills))
-    return Batch(shape, 64, Layout(**on_device), Layout(**host))
+    return Batch(shape, 64, BatchIndices(**on_device), BatchIndices(**host))

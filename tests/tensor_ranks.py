@@ -44,7 +44,7 @@ def _loaded(source, options, work, arguments):
 
 
 class AsMachines:
-    """Ranks that NCCL takes for separate machines, so that it lets them share a card."""
+    """Ranks that NCCL takes for separate machines, so that it lets them share a GPU."""
 
     def __init__(self, ranks):
         self.ranks = ranks

@@ -35,7 +35,7 @@ def family():
 
 @pytest.fixture
 def results():
-    """The suite's results as they come, by default in fp32 on the torch back end."""
+    """The suite's results as they come, by default in fp32 on the torch backend."""
 
     def run(architecture, *only, targets=(PLAIN,), **options):
         options |= {"only": only} if only else {}

@@ -58,7 +58,7 @@ def test_absent_back_ends_and_an_empty_budget_are_skipped(command, monkeypatch):
     words = "--architecture", "gptj", "--device", "cpu", "--dtype", "fp32", "--budget", 0
     ran = command("check", *words, "--check", "prefill,drawn")
     assert ran.status == 0 and "budget 0" in ran.out
-    assert "skipped the triton back end" in ran.out and "the budget is 0" in ran.out
+    assert "skipped the triton backend" in ran.out and "the budget is 0" in ran.out
 
 
 def test_a_failure_names_its_place_and_a_command_that_repeats_it(command, family, registered):

@@ -6,7 +6,7 @@ import torch
 import archzoo
 from archzoo.layers.linear import Linear, RowLinear
 from archzoo.layers.norm import Norm
-from archzoo.layers.stateful import PerRequest, PerToken
+from archzoo.layers.stateful import KVLayer, StateLayer
 from archzoo_conformance.checks.variants import one_prefill
 from archzoo_conformance.comparison import PLAIN
 from archzoo_conformance.tiny_checkpoint import Tiny
@@ -18,7 +18,7 @@ def weight_of(part, block):
     attention = next(
         child
         for child in block.children()
-        if any(isinstance(m, PerToken | PerRequest) for m in child.modules())
+        if any(isinstance(m, KVLayer | StateLayer) for m in child.modules())
     )
     if part == "attention":
         return [m for m in attention.modules() if isinstance(m, RowLinear)][-1].weight

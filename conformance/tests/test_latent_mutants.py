@@ -6,6 +6,7 @@ import torch
 import archzoo
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.reference import routing
+from archzoo.kernels.specs import Groups
 from archzoo.layers import Rotary, Routing
 from archzoo_conformance import router_ties
 
@@ -74,7 +75,7 @@ def test_a_tie_may_fall_either_way(rivals, deepseek, results, monkeypatch):
 
     def forward(router, x):
         logits = x.flatten(0, -2).float() @ router.weight.float().T
-        spec = routing.Groups(router.e_score_correction_bias, 3, 4, 2, True, 2.5)
+        spec = Groups(router.e_score_correction_bias, 3, 4, 2, True, 2.5)
         ids, weights = routing.route(logits, spec, flip_closest)
         return logits, weights.to(x.dtype), ids.long()
 

@@ -176,7 +176,7 @@ def patched(owner, name, wrong):
 
 
 def attending(change):
-    """An attention kernel that sees other `Heads`."""
+    """An attention kernel that sees other `AttentionSpec`."""
     return patched(
         torch_attention,
         "attend",
@@ -218,7 +218,7 @@ class ByChunk(Rotary):
 
 def heads_in_turn(right, q, heads, cache, batch):
     """Query head h reads key head h % keys, not h // group."""
-    order = torch.arange(heads.queries).view(-1, heads.keys).T.flatten()
+    order = torch.arange(heads.heads).view(-1, heads.kv_heads).T.flatten()
     mixed = right(q[:, order], heads, cache, batch).view(q.shape)
     return mixed[:, order.argsort()].flatten(1)
 
@@ -402,10 +402,10 @@ MUTANTS = {
     "rope_parameters unread": Mutant("llama", unread("rope_parameters"), FIRST, "spellings"),
     # Fused kernels and the engine
     "fused norm drops epsilon": Mutant(
-        "llama", patched(Backend, "linear", fused_norm_without_eps), FIRST, "decode"
+        "llama", patched(Backend, "in_proj", fused_norm_without_eps), FIRST, "decode"
     ),
     "fused add drops its factor": Mutant(
-        "granite", patched(Backend, "project", fused_add_without_scale), (0, "residual"), "decode"
+        "granite", patched(Backend, "out_proj", fused_add_without_scale), (0, "residual"), "decode"
     ),
     "sampler takes the second best": Mutant(
         "llama", patched(Backend, "sample", second_best), None, "greedy"

@@ -108,7 +108,7 @@ def test_a_seed_gives_the_tokens_that_it_gives_on_the_cpu(saved, options):
         assert (one.logprobs or []) == pytest.approx(other.logprobs or [], abs=1e-4)
 
 
-def test_two_models_and_several_threads_share_the_card(saved):
+def test_two_models_and_several_threads_share_the_gpu(saved):
     results = []
 
     def work(model, seed):

@@ -1,4 +1,4 @@
-"""Scores, the stream, weight updates and determinism on a card, against transformers on the CPU."""
+"""Scores, the stream, weight updates and determinism on a GPU, against transformers on the CPU."""
 
 import pytest
 import torch
@@ -59,12 +59,12 @@ def test_edits_embeddings_and_block_ranges_beside_a_decoding_request(saved):
     with load(saved, max_batch_tokens=100) as model:
         [expected] = model.generate("hello", 80, ignore_eos=True)
         bystander = model.stream("hello", 80, ignore_eos=True)
-        text, on_card = next(bystander), push.to(DEVICE)
+        text, on_gpu = next(bystander), push.to(DEVICE)
         halfway = [h[0] for h in model.hidden_states(PROMPTS, [1])]
         for ids, logits in zip(PROMPTS, model.logits(halfway, from_block=1), strict=True):
             close(logits, logits_of(reference, ids))
         with (
-            model.intercept(1, lambda h, span: h + on_card),
+            model.intercept(1, lambda h, span: h + on_gpu),
             reference.model.layers[1].register_forward_pre_hook(lambda _, x: (x[0] + push, *x[1:])),
         ):
             assert_generates(model, reference)
@@ -95,7 +95,7 @@ def test_an_update_keeps_the_graphs_and_shared_ends_drop_them(saved):
         assert_generates(model, other)
 
 
-def test_a_released_cache_leaves_the_card_to_a_trainer(saved):
+def test_a_released_cache_leaves_the_gpu_to_a_trainer(saved):
     with load(saved, cache_tokens=1 << 20) as model:  # 1 GiB
         assert_generates(model, saved[1])
         held = torch.cuda.memory_reserved()

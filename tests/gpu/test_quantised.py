@@ -49,7 +49,7 @@ def test_quantize(tmp_path, reference, name):
         assert_generates(model, lambda ids: logits_of(reference, ids))
 
 
-def test_a_stored_checkpoint_is_unpacked_on_the_card_as_on_the_cpu(tmp_path, reference):
+def test_a_stored_checkpoint_is_unpacked_on_the_gpu_as_on_the_cpu(tmp_path, reference):
     """Any words are valid GPTQ codes, so these are drawn."""
     torch.manual_seed(0)
     with editing_weights(tmp_path) as stored:
@@ -93,7 +93,7 @@ def test_adapters_come_and_go(tmp_path, reference):
 
 
 @pytest.mark.parametrize("name", ["int4-32", "int8", "fp8", "mxfp4"])
-def test_a_card_rounds_weights_as_a_cpu_does(name):
+def test_a_gpu_rounds_weights_as_a_cpu_does(name):
     weight = torch.randn(512, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()
     places = torch.device("cpu"), torch.device("cuda")
     here, there = (parse_quantize(name).pack(weight, place, torch.float32) for place in places)

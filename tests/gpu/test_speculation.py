@@ -9,7 +9,7 @@ from engine_watch import assert_idle
 from tiny_models import assert_greedy
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("kind", ["model", "eagle"])]
-ON_CARD = {"device": "cuda", "dtype": "float32", "backend": "triton"}
+ON_GPU = {"device": "cuda", "dtype": "float32", "backend": "triton"}
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def pair(tmp_path_factory):
 def test_greedy_output_is_the_targets_and_every_pass_is_a_graph(pair, kind):
     lengths, counts = (1, 15, 31, 32, 33, 70, 5), [60, 20, 2, 1, 17, 40, 29]
     for options in {}, {"cache_tokens": 256, "max_batch_tokens": 24}:
-        with pair.load(kind, **ON_CARD, **options) as model, rounds_of(model) as rounds:
+        with pair.load(kind, **ON_GPU, **options) as model, rounds_of(model) as rounds:
             completions = model.generate(prompts_of(12, seed=1), 50)
             for logprobs in False, True:
                 samplings = [Sampling(max_new_tokens=n, logprobs=logprobs) for n in counts]
@@ -36,7 +36,7 @@ def test_greedy_output_is_the_targets_and_every_pass_is_a_graph(pair, kind):
 
 
 def test_deterministic_samples_in_16_bits_equal_the_targets_to_the_bit(pair, kind):
-    options = ON_CARD | {"dtype": "bfloat16", "deterministic": True}
+    options = ON_GPU | {"dtype": "bfloat16", "deterministic": True}
     common = {"max_new_tokens": 40, "seed": 3, "top_logprobs": 2}
     samplings = [Sampling(**common), Sampling(**common, temperature=0.6, top_k=5, n=2)]
     with pair.load(**options) as alone, pair.load(kind, **options) as model:

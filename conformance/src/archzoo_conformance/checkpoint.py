@@ -132,7 +132,7 @@ class _Run:
                 vocabulary, k=min(count, limit + 1)
             )
         else:
-            text = internals.Text(self.source, plan.raw, options.trust_remote_code)
+            text = internals.Tokenizer(self.source, plan.raw, options.trust_remote_code)
             ids = text.encode([options.text], True)[0][: options.tokens]
             count = len(ids)
         if not 2 <= count <= limit:

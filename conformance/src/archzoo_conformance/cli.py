@@ -74,7 +74,7 @@ def check(
     """Prove that a checkpoint or a plugin computes what its reference computes.
 
     With MODEL, checks that checkpoint. Without, checks one plugin, or all, on tiny random models,
-    on every back end and dtype there is; names may then be repeated, or listed with commas.
+    on every backend and dtype there is; names may then be repeated, or listed with commas.
     Exit status: 0 passed, 1 failed, 2 bad input or nothing could be checked.
     """
     of_model: dict[str, Any] = {
@@ -106,7 +106,7 @@ def check(
         raise ArchzooError(f"--html {html}: that is no file in a folder that exists")
     dtypes, backends = _split(dtype), _split(backend)
     if model is not None and (len(dtypes) > 1 or len(backends) > 1):
-        raise ArchzooError("a MODEL is checked in one dtype and on one back end at a time")
+        raise ArchzooError("a MODEL is checked in one dtype and on one backend at a time")
 
     from archzoo_conformance import running
 

@@ -15,21 +15,21 @@ from archzoo.kernels.select import obstacle, select_backend
 from archzoo.layers import Embedding, Head, Router
 from archzoo.layers.linear import Linear
 from archzoo.layers.norm import Norm
-from archzoo.layers.stateful import PerRequest
-from archzoo.loader.bindings import Binding, Ways, bind, export
+from archzoo.layers.stateful import StateLayer
+from archzoo.loader.bindings import Alternatives, Binding, bind, export
 from archzoo.loader.blueprint import Blueprint
 from archzoo.loader.quantised import dequantised
 from archzoo.loader.tensors import open_tensors
 from archzoo.quant.formats import detect
 from archzoo.registry.config import _paths
 from archzoo.registry.plugins import architectures
-from archzoo.tokenizer.tokenizer import Text
+from archzoo.tokenizer.tokenizer import Tokenizer
 
 __all__ = [
     "BACKENDS",
     "Blueprint",
     "Source",
-    "Text",
+    "Tokenizer",
     "obstacle",
     "parse_device",
     "parse_dtype",
@@ -87,7 +87,7 @@ def position_limit(plan: Blueprint) -> int | None:
     return min((limit for limit in limits if limit is not None), default=None)
 
 
-def rules(plan: Blueprint) -> list[Ways]:
+def rules(plan: Blueprint) -> list[Alternatives]:
     return bind(plan.module, plan.architecture._weight_map(plan.config))
 
 
@@ -125,7 +125,7 @@ def page_size(model: Model) -> int:
 
 def keeps_state(module: nn.Module) -> bool:
     """Whether it has a layer with recurrent state."""
-    return any(isinstance(inner, PerRequest) for inner in module.modules())
+    return any(isinstance(inner, StateLayer) for inner in module.modules())
 
 
 def block_part(model: Model, block: int, name: str) -> nn.Module:

@@ -16,7 +16,7 @@ from archzoo.engine.request import Request
 from archzoo.engine.scheduler import Plan
 from archzoo.kernels.reference.routing import route as route_groups
 from archzoo.layers import Router, Routing, SigmoidRouter
-from archzoo.layers.stateful import PerRequest, PerToken
+from archzoo.layers.stateful import KVLayer, StateLayer
 from archzoo.loader import allocate
 from archzoo.loader import fill as loader
 from archzoo.loader.bindings import Binding
@@ -95,7 +95,7 @@ def routing(model: Model, edit: Callable[[Tensor, int], Tensor]) -> Iterator[Non
     def choose(original: Any, router: Router, logits: Tensor, x: Stream) -> Any:
         if not isinstance(router, SigmoidRouter):
             return original(edit(logits, router.top_k), x)
-        # Only the rows that the edit moves leave the back end's own routing.
+        # Only the rows that the edit moves leave the backend's own routing.
         plain, edited = (route_groups(logits, router._spec(), *own) for own in ((), (edit,)))
         moved = (plain.ids != edited.ids).any(1, keepdim=True)
         ids, weights = original(logits, x)
@@ -151,7 +151,7 @@ def load_by_block(
             block.register_forward_hook(empty)
         engine = Engine(module, internals.select_backend(backend, device), **sizes)
         engine.runner.graphs = None
-        text = internals.Text(source, plan.raw, False)
+        text = internals.Tokenizer(source, plan.raw, False)
         length = sizes["max_length"]
         with Model(plan.architecture, plan.config, module, engine, text, length) as model:
             yield model
@@ -166,7 +166,7 @@ def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _part(module: nn.Module) -> Part:
-    if any(isinstance(inner, PerToken | PerRequest) for inner in module.modules()):
+    if any(isinstance(inner, KVLayer | StateLayer) for inner in module.modules()):
         return "attention"
     return "norm" if any(c.__name__.endswith("Norm") for c in type(module).__mro__) else "mlp"
 

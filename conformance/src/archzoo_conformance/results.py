@@ -66,7 +66,7 @@ class Curve(_Record):
 
 
 class Result(_Record):
-    """One check of one config, on one back end in one dtype."""
+    """One check of one config, on one backend in one dtype."""
 
     check: str = ""
     case: str = ""

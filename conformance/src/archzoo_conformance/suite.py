@@ -37,13 +37,13 @@ _CONFIG_CHECKS = {
 class Options:
     targets: Sequence[Target]
     absent: dict[str, str] = field(default_factory=dict)
-    """Back ends that cannot run here, and why."""
+    """Backends that cannot run here, and why."""
     only: Sequence[str] = checks.ALL
     budget: int = checks.BUDGET
     seed: int = 0
     replay: Case | None = None
     thorough: bool = False
-    """The torch back end runs the same code in every dtype, so without this its 16-bit dtypes get
+    """The torch backend runs the same code in every dtype, so without this its 16-bit dtypes get
     only prefill and decode."""
     trace: bool = False
     """Go through the blocks of a prefill even if it is right, for the plots."""
@@ -55,7 +55,7 @@ class Options:
     def available(
         device: str, backends: Sequence[str], dtypes: Sequence[str]
     ) -> tuple[list[Target], dict[str, str]]:
-        """With no names, every back end and dtype that can run on the device."""
+        """With no names, every backend and dtype that can run on the device."""
         place = internals.parse_device(device)
         names = [internals.select_backend(name, place).name for name in backends]
         obstacles = {name: internals.obstacle(name, place) for name in internals.BACKENDS}

@@ -6,7 +6,14 @@ Names are imported on first use, so that the command line starts without torch.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from archzoo.errors import ArchzooError, ArchzooWarning
+from archzoo.errors import (
+    ArchzooError,
+    ArchzooWarning,
+    BadCheckpoint,
+    BadRequest,
+    EngineDead,
+    Unsupported,
+)
 
 if TYPE_CHECKING:
     from archzoo.api.load import load
@@ -29,11 +36,14 @@ __all__ = [
     "Architecture",
     "ArchzooError",
     "ArchzooWarning",
+    "BadCheckpoint",
+    "BadRequest",
     "CausalLM",
     "Completion",
     "Config",
     "Draft",
     "DraftLM",
+    "EngineDead",
     "Model",
     "Module",
     "Op",
@@ -44,6 +54,7 @@ __all__ = [
     "Stored",
     "StoredTensor",
     "Stream",
+    "Unsupported",
     "WeightMap",
     "WindowedConfig",
     "architectures",

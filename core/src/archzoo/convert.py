@@ -14,11 +14,11 @@ from archzoo.checkpoint.writer import new_folder, write_shards
 from archzoo.device import parse_dtype
 from archzoo.errors import ArchzooError
 from archzoo.layers.module import held_dtype
-from archzoo.loader.bindings import Ways, bind
+from archzoo.loader.bindings import Alternatives, bind
 from archzoo.loader.blueprint import Blueprint
 from archzoo.loader.match import TIED, Match, drop_absent_head, is_spare, match
 from archzoo.loader.names import unwrap
-from archzoo.loader.params import Slot
+from archzoo.loader.params import ParamSlice
 from archzoo.loader.tensors import open_tensors
 from archzoo.quant.formats.detect import side_format
 from archzoo.quant.matrix import Quantised
@@ -66,7 +66,7 @@ def convert(source: Source, folder: Path, plugin: str | None, dtype: str, shard_
     return len(kept)
 
 
-def _stays_fp32(slot: Slot) -> bool:
+def _stays_fp32(slot: ParamSlice) -> bool:
     return held_dtype(slot.module, slot.attribute, torch.bfloat16) == torch.float32
 
 
@@ -86,7 +86,7 @@ def _renamed(name: str, names: Mapping[str, str]) -> str:
 def _tie(
     stored: dict[str, StoredTensor],
     matches: Sequence[Match],
-    rules: Sequence[Ways],
+    rules: Sequence[Alternatives],
     names: dict[str, str],
     config: dict[str, Any],
 ) -> dict[str, StoredTensor]:

@@ -1,4 +1,8 @@
-"""Reading the options of `load`: devices, dtypes and sizes."""
+"""Devices, dtypes and sizes as `load` takes them, and a device's free memory."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -12,7 +16,7 @@ _DTYPES = {
 
 
 def parse_device(device: str | torch.device, local_rank: int | None = None) -> torch.device:
-    """Ranks that name no card take the machine's cards in turn."""
+    """Ranks that name no GPU take the machine's GPUs in turn."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -50,3 +54,17 @@ def known_dtype(dtype: object) -> torch.dtype | None:
 def check_size(size: object, name: str) -> None:
     if type(size) is not int or size < 1:
         raise ArchzooError(f"{name} must be a positive integer, not {size!r}")
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """What a GPU has free, or all that a host could give, if that can be known."""
+    if device.type == "cuda":
+        held = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + held
+    limits = []
+    if device.type == "cpu":
+        with suppress(AttributeError, ValueError, OSError):
+            limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        with suppress(ValueError, OSError):
+            limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits, default=None)

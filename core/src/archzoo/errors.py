@@ -1,4 +1,4 @@
-"""The one error and the one warning that users meet."""
+"""The errors and the warning that users meet."""
 
 import warnings
 from collections.abc import Iterable
@@ -10,6 +10,22 @@ if TYPE_CHECKING:
 
 class ArchzooError(Exception):
     """Base of every error that a user's input can cause."""
+
+
+class BadRequest(ArchzooError):
+    """A call's prompts or arguments are wrong, or past a limit. The model stays usable."""
+
+
+class BadCheckpoint(ArchzooError):
+    """A checkpoint's or an adapter's files are missing, damaged or at odds with each other."""
+
+
+class Unsupported(ArchzooError):
+    """The input is well formed, but archzoo or this device cannot run it."""
+
+
+class EngineDead(ArchzooError):
+    """The model can take no more calls: it is closed, has lost a rank, or was forked mid-call."""
 
 
 class ArchzooWarning(UserWarning):

@@ -126,7 +126,7 @@ class ArchzooLM(TemplateLM):  # type: ignore[misc]
             ids = self.tok_encode(request.args[0]) or [self.prefix_token_id]
             prompts.append(ids[-(self.max_length - sampling.max_new_tokens) :])
         jobs, texts = self.model._jobs(prompts, samplings, False, {}, False), [""] * len(prompts)
-        with closing(generate.as_finished(self.model._parts.intake, jobs)) as finished:
+        with closing(generate.as_finished(self.model._parts.builder, jobs)) as finished:
             for index, completion in _shown(finished, "Generating", len(jobs)):
                 texts[index] = completion.text
                 self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
@@ -149,7 +149,7 @@ class ArchzooLM(TemplateLM):  # type: ignore[misc]
         calls, results = [slice(i, i + _CALL) for i in range(0, len(pairs), _CALL)], []
         for call in _shown(calls, "Scoring", len(calls)):
             results += prefill_only.score(
-                self.model._parts.intake, sequences[call], starts[call], 0
+                self.model._parts.builder, sequences[call], starts[call], 0
             )
         by_index = dict(zip(order, results, strict=True))
         in_order = (by_index[index] for index in range(len(pairs)))

@@ -17,7 +17,7 @@ from archzoo.checkpoint.text_files import parse_object, read_text
 from archzoo.loader.bindings import bind
 from archzoo.loader.blueprint import Blueprint
 from archzoo.loader.tensors import open_tensors
-from archzoo.tokenizer.tokenizer import Text
+from archzoo.tokenizer.tokenizer import Tokenizer
 from archzoo_llama.llama import LLAMA
 from tiny_models import edit_json, refused
 
@@ -110,7 +110,7 @@ def test_any_config(scratch, data):
     (scratch / "config.json").write_text(json.dumps(raw))
     with suppress(ArchzooError):
         plan = Blueprint.read(source := Source(scratch), None)
-        Text(source, plan.raw, False)
+        Tokenizer(source, plan.raw, False)
         assert bind(plan.module, plan.architecture._weight_map(plan.config))
 
 

@@ -1,4 +1,4 @@
-"""The reader hook, and the way from a file to a card."""
+"""The reader hook, and the way from a file to a GPU."""
 
 import os
 import threading
@@ -68,7 +68,7 @@ def test_a_malformed_reader(change):
         replace(NPZ, **change)
 
 
-class SlowCard(Uploader):
+class SlowGpu(Uploader):
     """A copy runs as late as stream order allows: when it or a later one is waited for."""
 
     def __init__(self, threads, chunk):
@@ -93,13 +93,13 @@ def test_no_buffer_is_refilled_before_its_copy_has_run(tmp_path, monkeypatch, th
     (tmp_path / "file").write_bytes(content)
     preadv = os.preadv
     monkeypatch.setattr(os, "preadv", lambda file, views, at: preadv(file, [views[0][:50]], at))
-    card = SlowCard(threads, chunk)
+    gpu = SlowGpu(threads, chunk)
     spans = [(0, 1), (1, 64), (7, 3001), (4999, 1), (100, 0), (0, 5000)]
-    read = [card.read(tmp_path / "file", *span) for span in spans]
+    read = [gpu.read(tmp_path / "file", *span) for span in spans]
     with pytest.raises(ArchzooError, match="cut short"):
-        card.read(tmp_path / "file", 4000, 2000)
-    read.append(card.read(tmp_path / "file", *spans[2]))
-    card.run()
+        gpu.read(tmp_path / "file", 4000, 2000)
+    read.append(gpu.read(tmp_path / "file", *spans[2]))
+    gpu.run()
     expected = [content[offset : offset + size] for offset, size in (*spans, spans[2])]
     assert [data.numpy().tobytes() for data in read] == expected
 

@@ -46,9 +46,9 @@ def assert_invariant(folder, dtype="float32", neighbour=25, **options):
     assert results(model, [*others, prompt[:20], prompt]) == alone
     cramped = load(cache_tokens=5 * PAGE, max_batch_tokens=7)
     scheduler = cramped._engine.scheduler
-    with patch.object(scheduler, "_set_aside", wraps=scheduler._set_aside) as set_aside:
+    with patch.object(scheduler, "preempt", wraps=scheduler.preempt) as preempt:
         assert results(cramped, [tokens(neighbour, 1), prompt]) == alone
-    assert set_aside.called
+    assert preempt.called
     return model, alone[0]
 
 

@@ -200,7 +200,7 @@ def interrupting(moment):
         name, file = frame.f_code.co_name, frame.f_code.co_filename
         if name in ("_step", "reap"):
             inside.append(frame)
-        ours = "archzoo/engine" in file or "archzoo/model" in file or name == "attend"
+        ours = "archzoo/engine" in file or "archzoo/api" in file or name == "attend"
         caller = frame
         while ours and caller is not None and caller not in inside:
             caller = caller.f_back

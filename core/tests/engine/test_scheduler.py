@@ -53,13 +53,13 @@ class Device:
             raise KeyboardInterrupt
         sampled, written = [], set()
         requests = [chunk.request for chunk in plan.decodes + plan.prefills]
-        # As on a card, decoding rows may run before this step's prefills have been written.
+        # As on a GPU, decoding rows may run before this step's prefills have been written.
         for request, start, end, _ in plan.decodes + plan.prefills:
             tokens = list(request.tokens)
             if request.pending_row is not None:
                 tokens.append(self.sampled[request.pending_row])
             history = history_of(tokens, request.prompt_length, self.rotary)
-            made_by = self.weights, request if request.private else None
+            made_by = self.weights, request if request.skips_prefix_cache else None
             for (table, window), at in product(enumerate(self.windows), range(end)):
                 slot = request.tables[table][at // self.page_size], at % self.page_size
                 if window is not None and at <= start - window:
@@ -113,12 +113,16 @@ class Machine(RuleBasedStateMachine):
         ),
         new=st.integers(1, 6),
         ends=st.sampled_from([set(), {END}]),
-        taps=st.sampled_from([None, None, {0: []}]),
+        hooks=st.sampled_from([None, None, {0: []}]),
     )
-    def add(self, prompts, new, ends, taps):
+    def add(self, prompts, new, ends, hooks):
         for prompt in prompts:
             request = Request(
-                array("i", prompt), Sampling(), limit=len(prompt) + new, end_tokens=ends, taps=taps
+                array("i", prompt),
+                Sampling(),
+                limit=len(prompt) + new,
+                end_tokens=ends,
+                hooks=hooks,
             )
             self.calls[request] = call = ExitStack()
             call.enter_context(self.engine.running([request]))

@@ -64,7 +64,7 @@ def test_a_request_that_the_full_layers_cannot_hold_is_refused(load, tmp_path):
     "full, sliding, tables, shelves",
     [(12, 12, 2, 12), (10, 52, 5, 13), (27, 1, 8, 4), (5, 0, 1, 5)],
 )
-def test_layers_are_grouped_with_little_waste(full, sliding, tables, shelves):
+def test_layers_are_grouped_with_little_waste(full, sliding, tables, buffers):
     qwen = archzoo.architectures()["qwen2"]
     types = [FULL] * full + [SLIDING] * sliding
     sizes = kit.SIZES | {"num_hidden_layers": len(types), "use_sliding_window": True}
@@ -72,5 +72,5 @@ def test_layers_are_grouped_with_little_waste(full, sliding, tables, shelves):
     plan = CachePlan(module, torch.float32, 40_000)
     caches = plan.allocate(PAGE, 0, torch.device("cpu")).values()
     assert len(plan.windows) == tables
-    assert len({cache.keys.data_ptr() for cache in caches}) == shelves
+    assert len({cache.keys.data_ptr() for cache in caches}) == buffers
     assert len({(cache.table, cache.keys.data_ptr()) for cache in caches}) == len(types)

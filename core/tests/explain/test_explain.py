@@ -78,9 +78,9 @@ def test_the_schedule_counts_the_calls_of_a_real_step(tmp_path, monkeypatch, fam
     found, model, calls = explained(tmp_path), archzoo.load(tmp_path, "cpu"), []
     for name in [
         "embed",
-        "linear",
-        "project",
-        "combine",
+        "in_proj",
+        "out_proj",
+        "add_norm",
         "rotation",
         "attention",
         "route",

@@ -1,4 +1,4 @@
-"""Each kernel test runs on a card (marked `gpu`) and in Triton's interpreter.
+"""Each kernel test runs on a GPU (marked `gpu`) and in Triton's interpreter.
 
 Triton decides between the two when it is imported, so `test_interpreter.py` starts the interpreted
 cases in processes of their own.
@@ -17,7 +17,7 @@ BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
 class Rig:
-    """A Triton back end, and tensors for it in one dtype."""
+    """A Triton backend, and tensors for it in one dtype."""
 
     def __init__(self, device, dtype):
         self.device, self.dtype = torch.device(device), dtype
@@ -41,7 +41,7 @@ class Rig:
 
     @classmethod
     def widen(cls, value):
-        """The same arguments in fp32, for the torch back end."""
+        """The same arguments in fp32, for the torch backend."""
         if isinstance(value, torch.Tensor):
             return value.float() if value.is_floating_point() else value
         if hasattr(value, "_fields"):

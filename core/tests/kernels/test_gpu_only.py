@@ -58,7 +58,7 @@ def test_flashinfer_leaves_to_triton_what_it_would_drop(bf16, flashinfer, extra,
 def test_a_deterministic_product_gives_a_row_the_same_bits_in_any_batch(bf16, outputs, width):
     backend, x = bf16.deterministic(), bf16.random(3000, width)
     weight = bf16.random(outputs, width, scale=width**-0.5)
-    whole = backend.linear(x, weight, fp32=True)
+    whole = backend.in_proj(x, weight, fp32=True)
     bf16.check(whole, x.float() @ weight.float().T)
     for rows in 1, 20, 50, 100, 200, 400:
-        assert torch.equal(backend.linear(x[7 : 7 + rows], weight, fp32=True), whole[7 : 7 + rows])
+        assert torch.equal(backend.in_proj(x[7 : 7 + rows], weight, fp32=True), whole[7 : 7 + rows])

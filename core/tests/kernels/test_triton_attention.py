@@ -82,11 +82,11 @@ def test_chained_rows_see_each_other_as_a_prefill_does(rig, chains, layer):
         plan.decodes.extend(Chunk(request, at, at + 1, True) for at in range(old, old + new))
     chained = InputBuffers(rig.device, 32, PAGES, PAGE).send(plan, pad(shape_of(plan))).batch
     prep, heads = layer_of(rig, chained.shape.rows, **LAYERS[layer])
-    qkv = rig.random(chained.shape.rows, (heads.queries + 2 * heads.keys) * heads.size)
+    qkv = rig.random(chained.shape.rows, (heads.heads + 2 * heads.kv_heads) * heads.head_dim)
     qkv[rows:] = torch.nan
-    shape = 2, heads.keys, PAGES * PAGE, heads.size
+    shape = 2, heads.kv_heads, PAGES * PAGE, heads.head_dim
     memory = torch.full(shape, torch.nan, device=rig.device, dtype=rig.dtype)
-    memory[:, :, cached] = rig.random(2, heads.keys, len(cached), heads.size)
+    memory[:, :, cached] = rig.random(2, heads.kv_heads, len(cached), heads.head_dim)
     expected = LayerCache(*memory.to(torch.float32, copy=True))
     real = rig.widen(first_rows(prep, rows))
     reference = TORCH.attention(qkv[:rows].float(), real, heads, expected, whole)

@@ -1,9 +1,7 @@
 import pytest
 import torch
 
-from archzoo.kernels.reference.mla import Latent
-from archzoo.kernels.reference.routing import Groups
-from archzoo.kernels.specs import LayerCache, Norm
+from archzoo.kernels.specs import Groups, Latent, LayerCache, Norm
 from archzoo.quant.quantiser import parse_quantize
 from attention_cases import PAGE, PAGES, TORCH, batch_of
 
@@ -17,13 +15,13 @@ MIXED = [(70, 1)], [(0, 5), (60, 9)]
 def layer_of(rig, rows, sizes, interleaved=False, quantize=None, adapter=0):
     heads, plain, turned, value, rank = sizes
     weight = rig.random(heads * (plain + value), rank, scale=rank**-0.5)
-    low_rank = rig.random(adapter, rank, scale=0.1), rig.random(len(weight), adapter, scale=0.2)
+    lora = rig.random(adapter, rank, scale=0.1), rig.random(len(weight), adapter, scale=0.2)
     if quantize:
         weight = parse_quantize(quantize).pack(weight, rig.device, rig.dtype)
     angles = rig.random(rows, turned // 2, scale=3, dtype=torch.float32)
     norm = Norm(rig.random(rank, scale=0.3) + 1, None, 0.05)
     rotation, scale = torch.cat([angles.cos(), angles.sin()], 1), (plain + turned) ** -0.5
-    adapted = low_rank if adapter else None
+    adapted = lora if adapter else None
     return Latent(heads, plain, value, scale, norm, rotation, interleaved, weight, adapted)
 
 

@@ -33,8 +33,8 @@ def test_linear(rig, rows, width, outputs, norm, bias, act, fp32):
     weight = rig.random(outputs, width, scale=width**-0.5)
     arguments = x, weight, rig.random(outputs) if bias else None, norm_of(rig, norm, width), act
     before = x.clone()
-    ours = rig.backend.linear(*arguments, fp32)
-    rig.check(ours, TORCH.linear(*rig.widen(arguments)))
+    ours = rig.backend.in_proj(*arguments, fp32)
+    rig.check(ours, TORCH.in_proj(*rig.widen(arguments)))
     assert ours.dtype == (torch.float32 if fp32 else rig.dtype)
     assert torch.equal(x, before)
 
@@ -44,7 +44,7 @@ def test_linear(rig, rows, width, outputs, norm, bias, act, fp32):
 def test_activations(rig, function):
     arguments = rig.random(1, 32, scale=3), torch.eye(32, device=rig.device), None, None
     act = Act(function)
-    rig.check(rig.backend.linear(*arguments, act), TORCH.linear(*arguments, act))
+    rig.check(rig.backend.in_proj(*arguments, act), TORCH.in_proj(*arguments, act))
 
 
 @pytest.mark.parametrize("rows", ROWS)
@@ -54,8 +54,8 @@ def test_project(rig, rows, width, outputs, bias):
     arguments = rig.random(rows, width), weight, rig.random(outputs) if bias else None
     add = Add(rig.random(rows, outputs), 0.5)
     wide = rig.widen(arguments)
-    rig.check(rig.backend.project(*arguments, add), TORCH.project(*wide, rig.widen(add)))
-    rig.check(rig.backend.project(*arguments, None).float().sum(0), TORCH.project(*wide, None)[0])
+    rig.check(rig.backend.out_proj(*arguments, add), TORCH.out_proj(*wide, rig.widen(add)))
+    rig.check(rig.backend.out_proj(*arguments, None).float().sum(0), TORCH.out_proj(*wide, None)[0])
 
 
 @pytest.mark.parametrize(
@@ -72,8 +72,8 @@ def test_combine(rig, parts, width, branch, residual, scale, norm):
     x = rig.random(parts, 3, width) + 0.5
     add = Add(rig.random(3, width) if residual else None, scale)
     arguments = norm_of(rig, branch, width), add, norm_of(rig, norm, width)
-    ours = rig.backend.combine(x, rig.dtype, *arguments)
-    reference = TORCH.combine(x.float(), torch.float32, *rig.widen(arguments))
+    ours = rig.backend.add_norm(x, rig.dtype, *arguments)
+    reference = TORCH.add_norm(x.float(), torch.float32, *rig.widen(arguments))
     rig.check(ours[0], reference[0])
     assert (ours[1] is None) == (norm is None)
     if norm is not None:
@@ -89,8 +89,8 @@ def test_embed(rig):
 def test_feed_takes_tokens_from_the_last_step(rig):
     tokens = torch.tensor([5, -1, -3, 0, -2] * 60, device=rig.device).int()
     sampled = torch.tensor([70, -1, 90], device=rig.device).int()
-    assert rig.backend.feed(tokens, sampled).tolist() == [5, 70, 90, 0, 0] * 60
-    assert TORCH.feed(tokens, sampled).tolist() == [5, 70, 90, 0, 0] * 60
+    assert rig.backend.resolve_tokens(tokens, sampled).tolist() == [5, 70, 90, 0, 0] * 60
+    assert TORCH.resolve_tokens(tokens, sampled).tolist() == [5, 70, 90, 0, 0] * 60
 
 
 @pytest.mark.one_dtype

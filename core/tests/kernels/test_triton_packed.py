@@ -68,9 +68,9 @@ def test_products(rig, name, rows):
     shift = rig.random(width, scale=0.3) if centered else None
     norm = Norm(rig.random(width, scale=0.3) + 1, shift, 0.05, centered)
     arguments = x, weight, bias, norm, Act("silu", gated=True)
-    rig.check(rig.backend.linear(*arguments), TORCH.linear(*rig.widen(arguments)))
+    rig.check(rig.backend.in_proj(*arguments), TORCH.in_proj(*rig.widen(arguments)))
     arguments = x, weight, None, Add(rig.random(rows, 44), 0.5)
-    rig.check(rig.backend.project(*arguments), TORCH.project(*rig.widen(arguments)))
+    rig.check(rig.backend.out_proj(*arguments), TORCH.out_proj(*rig.widen(arguments)))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -88,7 +88,7 @@ def test_every_mxfp4_code_in_every_place_of_a_word(rig, rows):
     codes = (codes[..., ::2] + 16 * codes[..., 1::2]).flatten(0, 1).to(rig.device, torch.uint8)
     weight = Packed(codes, torch.full_like(codes[:, :1], 125))
     x = torch.arange(1, 33).expand(rows, 32).contiguous()
-    ours = rig.backend.linear(x.to(rig.device, rig.dtype), weight, fp32=True).cpu()
+    ours = rig.backend.in_proj(x.to(rig.device, rig.dtype), weight, fp32=True).cpu()
     torch.testing.assert_close(ours, (values[:, None] * x[:, None] / 4).flatten(1))
 
 

@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from archzoo.kernels.backend import Backend
-from archzoo.kernels.reference.recurrent import Convolution, DeltaRule
-from archzoo.kernels.specs import Act, Norm
+from archzoo.kernels.specs import Act, Convolution, DeltaRule, Norm
 from recurrent_cases import BATCHES, SLOTS, WRITTEN, batch_of
 
 TORCH = Backend()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from archzoo.kernels.backend import Backend
-from archzoo.kernels.specs import NO_TOKEN, Draw
+from archzoo.kernels.specs import NO_TOKEN, SamplingBatch
 
 pytestmark = [pytest.mark.one_dtype, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -15,7 +15,9 @@ def sample(backend, logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
     fields = [torch.full((rows,), value, device=device) for value in settings]
     fields[1] = fields[1].int()
     out = torch.full((rows,), -7, dtype=torch.int32, device=device)
-    draw = Draw(*fields, *(seed.clone() for seed in seeds), torch.arange(rows, device=device).int())
+    draw = SamplingBatch(
+        *fields, *(seed.clone() for seed in seeds), torch.arange(rows, device=device).int()
+    )
     backend.sample(logits, draw, settings[1:] != (0, 1, 0), out)
     return out.tolist()
 

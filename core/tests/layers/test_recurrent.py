@@ -6,8 +6,7 @@ import torch.nn.functional as F
 
 from archzoo import ArchzooError, Stream
 from archzoo.kernels.backend import Backend
-from archzoo.kernels.reference.recurrent import Convolution, DeltaRule
-from archzoo.kernels.specs import Act, Norm
+from archzoo.kernels.specs import Act, Convolution, DeltaRule, Norm
 from archzoo.layers import CausalConv, GatedDeltaNet, Recurrent
 from archzoo.layers.stream import Step
 from recurrent_cases import BATCHES, SLOTS, batch_of

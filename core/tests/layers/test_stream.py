@@ -27,22 +27,22 @@ class Watchful(Backend):
     def fuses(self, rows):
         return self.fused
 
-    def linear(self, x, weight, *args, **options):
-        self.calls.append("linear")
+    def in_proj(self, x, weight, *args, **options):
+        self.calls.append("in_proj")
         self.products[weight] += 1
-        return super().linear(x, weight, *args, **options)
+        return super().in_proj(x, weight, *args, **options)
 
-    def project(self, x, weight, bias, add):
-        self.calls.append("project")
+    def out_proj(self, x, weight, bias, add):
+        self.calls.append("out_proj")
         self.products[weight] += 1
         if add is not None and (add.residual is not None or add.scale != 1):
             self.added.add(weight)
-        y = super().project(x, weight, bias, add)
+        y = super().out_proj(x, weight, bias, add)
         return y if add is not None else torch.cat([y * 0.25, y * 0.75])
 
-    def combine(self, *args):
-        self.calls.append("combine")
-        return super().combine(*args)
+    def add_norm(self, *args):
+        self.calls.append("add_norm")
+        return super().add_norm(*args)
 
 
 def filled(module):
@@ -117,9 +117,9 @@ def test_norms_and_adds_wait_and_then_ride_in_the_projections():
     backend, h, _ = start()
     for _ in range(2):
         h = h + 0.5 * filled(MLP(WIDTH, 5))(filled(RMSNorm(WIDTH, 0.1))(h))
-    assert backend.calls == ["linear", "project", "linear"]
+    assert backend.calls == ["in_proj", "out_proj", "in_proj"]
     h.tensor()
-    assert backend.calls == ["linear", "project"] * 2
+    assert backend.calls == ["in_proj", "out_proj"] * 2
 
 
 @pytest.mark.parametrize("fused", [False, True])

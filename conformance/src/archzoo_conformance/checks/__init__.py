@@ -1,9 +1,9 @@
 """The checks of an architecture. Their names are here, where pytest can read them without torch."""
 
 ENGINE = ("prefill", "decode", "greedy", "chunked", "ragged", "prefix")
-"""Run for every example, on every back end and in every dtype."""
+"""Run for every example, on every backend and in every dtype."""
 CONFIG = ("weights", "defaults", "keys", "spellings", "quantised", "deterministic")
-"""Run in fp32 on the CPU's torch back end: they are about the plugin alone."""
+"""Run in fp32 on the CPU's torch backend: they are about the plugin alone."""
 ALL = (*ENGINE, *CONFIG, "drawn")
 GROUPS = {"engine": ENGINE, "config": CONFIG}
 BUDGET = 4

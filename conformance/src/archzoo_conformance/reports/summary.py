@@ -96,7 +96,7 @@ def skips(report: Report) -> dict[str, list[str]]:
         for result in (result for result in subject.results if result.status == "skipped"):
             what = " ".join(filter(None, (subject.name, result.case or result.check)))
             if result.check == "backends":
-                what = f"the {result.backend} back end"
+                what = f"the {result.backend} backend"
             found.setdefault(result.reason or "", {})[what] = None
     return {reason: list(items) for reason, items in found.items()}
 

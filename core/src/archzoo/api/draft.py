@@ -9,7 +9,7 @@ from torch import Tensor
 
 from archzoo.api.lora import holds_adapter
 from archzoo.checkpoint.source import Source
-from archzoo.distributed.coordinator import Ranks
+from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.kv_cache.layout import refuse_state
 from archzoo.engine.speculative.proposers import LoadedDraft
 from archzoo.errors import ArchzooError
@@ -20,11 +20,11 @@ from archzoo.loader.bindings import bind
 from archzoo.loader.blueprint import Blueprint
 from archzoo.loader.match import match
 from archzoo.loader.names import settle_names
-from archzoo.quant.stored import Held
+from archzoo.quant.stored import LazyTensor
 from archzoo.registry.architecture import Draft
 from archzoo.registry.plugins import architectures
 from archzoo.registry.reader import StoredTensor
-from archzoo.tokenizer.tokenizer import Text
+from archzoo.tokenizer.tokenizer import Tokenizer
 
 MAX_DRAFT_TOKENS = 16
 
@@ -42,7 +42,7 @@ class Drafting:
         files: Source,
         tokens: int,
         target: CausalLM,
-        text: Text,
+        text: Tokenizer,
         max_length: int,
         *,
         stages: int = 1,
@@ -66,7 +66,7 @@ class Drafting:
             if isinstance(module, DraftLM):
                 _check_target(module, target)
             else:
-                own = Text(files, blueprint.raw, text._trust_remote_code)
+                own = Tokenizer(files, blueprint.raw, text._trust_remote_code)
                 _check_tokenizer(own, text, module.embed._vocab, target.embed._vocab)
             if not random_weights:
                 self._read_headers()
@@ -77,7 +77,7 @@ class Drafting:
     def raw(self) -> Mapping[str, object]:
         return self._blueprint.raw
 
-    def load(self, backend: Backend, ranks: Ranks) -> LoadedDraft:
+    def load(self, backend: Backend, ranks: Coordinator) -> LoadedDraft:
         """Once the target has its weights: the draft, whole, on its device and in its dtype."""
         target, module, ids = self._target, self._blueprint.module, self._token_ids
         with self._named():
@@ -104,7 +104,7 @@ class Drafting:
                 self._read_token_ids(held)
             match(rules, tensors, weight_map.ignore, module.head.tied)
 
-    def _read_token_ids(self, held: Mapping[str, Held]) -> None:
+    def _read_token_ids(self, held: Mapping[str, LazyTensor]) -> None:
         family, outputs = self._blueprint.architecture, self._blueprint.module.head.outputs
         if not isinstance(family, Draft) or family.token_ids is None:
             return
@@ -168,7 +168,7 @@ def _borrow(module: DraftLM, target: CausalLM) -> None:
     module._borrow_embedding()
 
 
-def _check_tokenizer(own: Text, theirs: Text, own_size: int, their_size: int) -> None:
+def _check_tokenizer(own: Tokenizer, theirs: Tokenizer, own_size: int, their_size: int) -> None:
     """Added tokens may differ, as between a base and a chat model, and so may spare ids."""
     if own.tokenizer is None or theirs.tokenizer is None:
         if own_size != their_size:

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import torch
 
-from archzoo.api.requests import Input, Intake
+from archzoo.api.requests import Input, RequestBuilder
 from archzoo.api.results import Completion
-from archzoo.distributed.coordinator import Ranks
+from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.engine import Engine
 from archzoo.engine.request import Request
 from archzoo.engine.sampling import Sampling
 from archzoo.kernels.batch import MAX_SEQUENCES
 from archzoo.tokenizer.detokenizer import Detokenizer, continuation
-from archzoo.tokenizer.tokenizer import Text
+from archzoo.tokenizer.tokenizer import Tokenizer
 
 
 class Job(NamedTuple):
@@ -24,19 +24,22 @@ class Job(NamedTuple):
 
 
 def jobs_for(
-    intake: Intake, inputs: Sequence[Input], samplings: Sequence[Sampling], streaming: bool = False
+    builder: RequestBuilder,
+    inputs: Sequence[Input],
+    samplings: Sequence[Sampling],
+    streaming: bool = False,
 ) -> list[Job]:
-    intake.require_head("generating")
-    text, jobs = intake.text, list[Job]()
+    builder.require_head("generating")
+    text, jobs = builder.text, list[Job]()
     seeds = [_seed(own) for own in samplings]
     if any(own.seed is None and own.temperature for own in samplings):
-        seeds = intake.ranks.share("drawing seeds", seeds)
+        seeds = builder.ranks.share("drawing seeds", seeds)
     for index, (prompt, own, seed) in enumerate(zip(inputs, samplings, seeds, strict=True)):
-        new = min(own.max_new_tokens, intake.max_length - len(prompt.ids))
-        intake.check_room(index, len(prompt.ids), new)
+        new = min(own.max_new_tokens, builder.max_length - len(prompt.ids))
+        builder.check_room(index, len(prompt.ids), new)
         ends = {*own.stop_token_ids, *(() if own.ignore_eos else text.end_tokens)}
         for sample in range(own.n):
-            request = intake.request(
+            request = builder.request(
                 prompt, len(jobs), own, new=new, end_tokens=ends, seed=(seed, sample)
             )
             detokenizer = None
@@ -56,7 +59,7 @@ def _seed(sampling: Sampling) -> int:
     return sampling.seed or 0
 
 
-def completion(text: Text, job: Job) -> Completion:
+def completion(text: Tokenizer, job: Job) -> Completion:
     request, detokenizer = job
     prompt = request.tokens[request.placeholders : request.prompt_length].tolist()
     new = request.tokens[request.prompt_length :].tolist()
@@ -73,7 +76,7 @@ def completion(text: Text, job: Job) -> Completion:
         token_ids=new,
         prompt_token_ids=prompt,
         finish_reason=request.finish_reason,
-        logprobs=request.logprobs if request.reports else None,
+        logprobs=request.logprobs if request.wants_logprobs else None,
         top_logprobs=request.top_logprobs if request.sampling.top_logprobs else None,
         drafted_tokens=request.drafted,
         accepted_tokens=request.accepted,
@@ -81,26 +84,26 @@ def completion(text: Text, job: Job) -> Completion:
 
 
 def as_finished(
-    intake: Intake, jobs: Sequence[Job]
+    builder: RequestBuilder, jobs: Sequence[Job]
 ) -> Generator[tuple[int, Completion], None, None]:
     """Each job's index and result. Jobs start in order, so only the earliest need watching."""
     later, watched = enumerate(jobs), dict[int, Job]()
-    with intake.engine.running([job.request for job in jobs if not job.request.done]):
+    with builder.engine.running([job.request for job in jobs if not job.request.done]):
         while True:
             watched.update(islice(later, 2 * MAX_SEQUENCES - len(watched)))
             if not watched:
-                intake.ranks.meet("the last result")  # or a slow reader's rank is left behind
+                builder.ranks.exchange("the last result")  # or a slow reader's rank is left behind
                 return
             if not (done := [index for index, job in watched.items() if job.request.done]):
-                intake.engine.step()
+                builder.engine.step()
             for index in done:
                 job = watched.pop(index)
                 if job.request.error is not None:
                     raise job.request.error
-                yield index, completion(intake.text, job)
+                yield index, completion(builder.text, job)
 
 
-def pieces(engine: Engine, ranks: Ranks, job: Job) -> Generator[str, None, None]:
+def pieces(engine: Engine, ranks: Coordinator, job: Job) -> Generator[str, None, None]:
     request, detokenizer = job
     assert detokenizer is not None
     sent = 0
@@ -108,7 +111,7 @@ def pieces(engine: Engine, ranks: Ranks, job: Job) -> Generator[str, None, None]
         with ranks.call("stream"):
             stack.enter_context(engine.running([request]))
         while not request.done:
-            with ranks.call(f"the next piece of stream {request.turn}"):
+            with ranks.call(f"the next piece of stream {request.queue_order}"):
                 while not request.done and len(detokenizer.text) <= sent:
                     engine.step()
             if piece := detokenizer.text[sent:]:

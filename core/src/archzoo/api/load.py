@@ -20,7 +20,7 @@ from archzoo.lora.peft import AdapterFiles
 from archzoo.quant.kv_scales import file_scales, wants_fp8
 from archzoo.quant.quantiser import parse_quantize
 from archzoo.registry.architecture import Architecture
-from archzoo.tokenizer.tokenizer import Text
+from archzoo.tokenizer.tokenizer import Tokenizer
 
 
 def load(
@@ -51,7 +51,7 @@ def load(
 ) -> Model:
     """Load a checkpoint from a folder, a weights file or a hub id.
 
-    device: "auto" takes a CUDA card if there is one.
+    device: "auto" takes a GPU if there is one.
     dtype: "auto" is the checkpoint's on a GPU and float32 on a CPU.
     trust_remote_code: lets a checkpoint's own tokenizer code run. Its model code never does.
     reader_options: for the plugin that reads the files, such as a key.
@@ -63,7 +63,7 @@ def load(
     quantize: "fp8", "int8", "int4" or "mxfp4", to quantise a 16-bit checkpoint as it loads.
     kv_cache_dtype: "fp8" halves the cache; "auto" is the model's dtype.
     kv_cache_scales: a JSON file of scales for an FP8 cache, in place of the checkpoint's.
-    cache_tokens: the size of the key-value cache; by default half of the card's free memory.
+    cache_tokens: the size of the key-value cache; by default half of the GPU's free memory.
     max_batch_tokens: the most tokens in one step; longer prompts are cut into chunks.
     max_length: the longest sequence; by default the checkpoint's.
     deterministic: a request's logits and seeded samples do not depend on what runs beside it.
@@ -101,7 +101,7 @@ def load(
             sizes["max_length"] = max_length = _max_length(blueprint, max_length)
             if deterministic:
                 refuse_state(module, "deterministic=True")
-            text, drafting = Text(files, blueprint.raw, trust_remote_code), None
+            text, drafting = Tokenizer(files, blueprint.raw, trust_remote_code), None
             if draft is not None:
                 drafting = Drafting(
                     files.beside(draft),

@@ -4,22 +4,22 @@ import os
 
 import torch
 
-from archzoo.api.requests import Intake
+from archzoo.api.requests import RequestBuilder
 from archzoo.checkpoint.discovery import candidates
 from archzoo.checkpoint.source import Source
 from archzoo.errors import ArchzooError, warn
 from archzoo.lora.apply import Changes, adapt
 from archzoo.lora.peft import CONFIG, AdapterFiles, settings_of
 from archzoo.registry.weight_map import WeightMap
-from archzoo.tokenizer.tokenizer import Text
+from archzoo.tokenizer.tokenizer import Tokenizer
 
 _TOKENIZERS = "tokenizer.json", "tokenizer.model"
 
 
 class Adapters:
-    def __init__(self, intake: Intake, weight_map: WeightMap) -> None:
-        self._intake, self._map = intake, weight_map
-        self._base_text = intake.text
+    def __init__(self, builder: RequestBuilder, weight_map: WeightMap) -> None:
+        self._builder, self._map = builder, weight_map
+        self._base_text = builder.text
         self._changes = Changes()
 
     def open(self, source: str | os.PathLike[str]) -> AdapterFiles:
@@ -27,33 +27,33 @@ class Adapters:
 
     def set(self, files: AdapterFiles | None) -> None:
         """If the adapter does not fit, the one before it stays."""
-        intake, changes = self._intake, Changes()
+        builder, changes = self._builder, Changes()
         text = self._base_text if files is None else self._text_of(files.source)
-        if intake.ranks.size > 1:
-            intake.ranks.agree("set_adapter", adapter=files and files.sample())
-        with intake.engine.paused(drop_graphs=True):
+        if builder.ranks.size > 1:
+            builder.ranks.agree("set_adapter", adapter=files and files.sample())
+        with builder.engine.paused(drop_graphs=True):
             self._changes.flip()
             try:
                 if files is not None:
-                    adapt(intake.module, self._map, files, changes)
-                vocab = intake.module.embed._vocab
-                if vocab < intake.vocab and intake.engine.busy:
+                    adapt(builder.module, self._map, files, changes)
+                vocab = builder.module.embed._vocab
+                if vocab < builder.vocab and builder.engine.busy:
                     raise ArchzooError("the vocabulary cannot shrink while requests are under way")
-                intake.ranks.meet("set_adapter")  # if it failed on any rank, all go back
+                builder.ranks.exchange("set_adapter")  # if it failed on any rank, all go back
             except BaseException as error:
                 changes.flip()
                 self._changes.flip()
                 if isinstance(error, torch.OutOfMemoryError):
                     raise ArchzooError("no room for the adapter; lower cache_tokens") from None
                 raise
-            self._changes, intake.text, intake.vocab = changes, text, vocab
+            self._changes, builder.text, builder.vocab = changes, text, vocab
 
-    def _text_of(self, source: Source) -> Text:
+    def _text_of(self, source: Source) -> Tokenizer:
         """An adapter's own tokenizer knows its added tokens and its chat template."""
         base = self._base_text
         if not source.matching(_TOKENIZERS):
             return base
-        text = Text(source, base._config, base._trust_remote_code)
+        text = Tokenizer(source, base._config, base._trust_remote_code)
         text._generation = text._generation or base._generation
         text._stated_ends |= base._stated_ends
         return text

@@ -15,10 +15,10 @@ from archzoo.api import prefill_only
 from archzoo.api import prompts as given
 from archzoo.api.lora import Adapters
 from archzoo.api.prompts import Conversation, Prompt, Prompts
-from archzoo.api.requests import Intake, Intercept
+from archzoo.api.requests import Intercept, RequestBuilder
 from archzoo.api.results import Completion, Scores
 from archzoo.api.weights import NamedTensors, Weights
-from archzoo.distributed.coordinator import Ranks
+from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.engine import Engine
 from archzoo.engine.sampling import Sampling
 from archzoo.errors import ArchzooError
@@ -26,7 +26,7 @@ from archzoo.layers.causal_lm import CausalLM
 from archzoo.lora.peft import AdapterFiles
 from archzoo.registry.architecture import Architecture
 from archzoo.registry.config import Config
-from archzoo.tokenizer.tokenizer import Text
+from archzoo.tokenizer.tokenizer import Tokenizer
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -34,7 +34,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 def _on_every_rank(method: Method) -> Method:
     @wraps(method)
     def call(self: "Model", /, *arguments: Any, **options: Any) -> Any:
-        with self._parts.intake.ranks.call(method.__name__):
+        with self._parts.builder.ranks.call(method.__name__):
             return method(self, *arguments, **options)
 
     return cast(Method, call)
@@ -43,7 +43,7 @@ def _on_every_rank(method: Method) -> Method:
 class _Parts(NamedTuple):
     """All that holds the weights, and so goes when the model is closed."""
 
-    intake: Intake
+    builder: RequestBuilder
     weights: Weights
     adapters: Adapters
 
@@ -57,9 +57,9 @@ class Model:
         config: Config,
         module: CausalLM,
         engine: Engine,
-        text: Text,
+        text: Tokenizer,
         max_length: int,
-        ranks: Ranks | None = None,
+        ranks: Coordinator | None = None,
     ) -> None:
         self.architecture = architecture
         self.config = config
@@ -69,11 +69,11 @@ class Model:
         self.backend = engine.runner.backend.name
         self._vocab = module.embed._vocab
         self._text = text
-        self._ranks = ranks or Ranks()
-        intake = Intake(engine, text, max_length, self._ranks)
+        self._ranks = ranks or Coordinator()
+        builder = RequestBuilder(engine, text, max_length, self._ranks)
         weight_map = architecture._weight_map(config)
         weights = Weights(engine, weight_map, self._ranks)
-        self._open: _Parts | None = _Parts(intake, weights, Adapters(intake, weight_map))
+        self._open: _Parts | None = _Parts(builder, weights, Adapters(builder, weight_map))
 
     @property
     def tokenizer(self) -> Any:
@@ -161,8 +161,8 @@ class Model:
         With `from_block`, each prompt is the stream [tokens, hidden] that enters that block, and
         earlier blocks do not run.
         """
-        intake = self._parts.intake
-        return prefill_only.logits(intake, intake.read(prompts, add_special_tokens, from_block))
+        builder = self._parts.builder
+        return prefill_only.logits(builder, builder.read(prompts, add_special_tokens, from_block))
 
     @_on_every_rank
     def score(
@@ -177,8 +177,8 @@ class Model:
 
         What lies before `start` can come from the prefix cache. Logits are never held whole.
         """
-        intake = self._parts.intake
-        inputs = intake.read(prompts, add_special_tokens)
+        builder = self._parts.builder
+        inputs = builder.read(prompts, add_special_tokens)
         given.check_integer(top_k, "top_k", 0, self._vocab)
         starts = given.integers_of(start, "start", len(inputs))
         if len(starts) != len(inputs):
@@ -187,7 +187,7 @@ class Model:
             if prompt.vectors is not None:
                 raise ArchzooError(f"prompt {index} has no tokens to score; use logits")
             given.check_integer(first, f"the start of prompt {index}", 1, len(prompt.ids))
-        return prefill_only.score(intake, [prompt.ids for prompt in inputs], starts, top_k)
+        return prefill_only.score(builder, [prompt.ids for prompt in inputs], starts, top_k)
 
     @_on_every_rank
     def hidden_states(
@@ -203,15 +203,15 @@ class Model:
         Layer i enters block i, and the number of blocks means the stream before the final norm.
         No block runs past the last layer asked for. `from_block` resumes, as in `logits`.
         """
-        intake = self._parts.intake
-        inputs, first = intake.read(prompts, add_special_tokens, from_block), from_block or 0
-        every = range(first, intake.blocks + 1)
+        builder = self._parts.builder
+        inputs, first = builder.read(prompts, add_special_tokens, from_block), from_block or 0
+        every = range(first, builder.blocks + 1)
         wanted = given.integers_of(every if layers is None else layers, "layers")
         if not wanted:
             raise ArchzooError("layers is empty; name at least one")
         for layer in wanted:
-            intake.check_block(layer, "a layer", first)
-        return prefill_only.hidden_states(intake, inputs, wanted)
+            builder.check_block(layer, "a layer", first)
+        return prefill_only.hidden_states(builder, inputs, wanted)
 
     @_on_every_rank
     def embed(
@@ -223,9 +223,9 @@ class Model:
         add_special_tokens: bool = True,
     ) -> Tensor:
         """Float32 [prompts, hidden]: the stream after the final norm, pooled over tokens."""
-        intake = self._parts.intake
+        builder = self._parts.builder
         return prefill_only.embed(
-            intake, intake.read(prompts, add_special_tokens), pooling, normalize
+            builder, builder.read(prompts, add_special_tokens), pooling, normalize
         )
 
     def intercept(self, block: int, function: Intercept) -> AbstractContextManager[None]:
@@ -235,7 +235,7 @@ class Model:
         It may keep them, change them in place or return others. Such calls neither read nor fill
         the prefix cache.
         """
-        return self._parts.intake.intercepting(block, function)
+        return self._parts.builder.intercepting(block, function)
 
     @_on_every_rank
     def update_weights(self, named_tensors: NamedTensors) -> None:
@@ -256,7 +256,7 @@ class Model:
     @_on_every_rank
     def get_weight(self, name: str) -> Tensor:
         """A copy of one weight, under the checkpoint's name and in its layout."""
-        self._ranks.meet(f"the weight {name}")
+        self._ranks.exchange(f"the weight {name}")
         with self._ranks.lockstep(ArchzooError):
             return self._ranks.from_holder(self._parts.weights.read(name), self.device)
 
@@ -304,7 +304,7 @@ class Model:
 
     @property
     def _engine(self) -> Engine:
-        return self._parts.intake.engine
+        return self._parts.builder.engine
 
     def _give_back(self) -> None:
         if self.device.type == "cuda":
@@ -313,7 +313,7 @@ class Model:
 
     def _adapt(self, files: AdapterFiles | None) -> None:
         self._parts.adapters.set(files)
-        self._text, self._vocab = self._parts.intake.text, self._parts.intake.vocab
+        self._text, self._vocab = self._parts.builder.text, self._parts.builder.vocab
 
     def _jobs(
         self,
@@ -323,7 +323,7 @@ class Model:
         options: dict[str, Any],
         streaming: bool,
     ) -> list[generation.Job]:
-        intake = self._parts.intake
-        inputs = intake.read(prompts, add_special_tokens)
+        builder = self._parts.builder
+        inputs = builder.read(prompts, add_special_tokens)
         samplings = given.samplings_of(sampling, options, len(inputs), self._vocab)
-        return generation.jobs_for(intake, inputs, samplings, streaming)
+        return generation.jobs_for(builder, inputs, samplings, streaming)

@@ -9,7 +9,7 @@ import torch
 
 from archzoo.device import check_size
 from archzoo.distributed import world
-from archzoo.distributed.coordinator import Joined, Ranks
+from archzoo.distributed.coordinator import Coordinator, GlooCoordinator
 from archzoo.engine.engine import Engine
 from archzoo.engine.parallel.pipeline import PipelineEngine
 from archzoo.engine.parallel.tensor import RankedEngine
@@ -46,13 +46,13 @@ class Splitting:
         self._tensor, self._pipeline, self._size = tensor, pipeline, tensor * pipeline
         self._world = world.current() if self._size > 1 else None
         self.local_rank = None if self._world is None else self._world.local_rank
-        self.ranks = Ranks()
+        self.ranks = Coordinator()
 
     @contextmanager
     def joined(self) -> Iterator[None]:
         """Wait for the other ranks. An error inside ends the load on all of them."""
         if self._world is not None and not self._world.size % self._size:
-            self.ranks = Joined(self._world, self._size)
+            self.ranks = GlooCoordinator(self._world, self._size)
         try:
             with self.ranks.lockstep():
                 yield
@@ -88,7 +88,7 @@ class Splitting:
         self, module: CausalLM, device: torch.device, quantiser: Quantiser | None, quantised: bool
     ) -> None:
         """Leave this rank its slices of its stage's layers."""
-        if isinstance(ranks := self.ranks, Joined):
+        if isinstance(ranks := self.ranks, GlooCoordinator):
             ranks.connect(device, self._pipeline)
             shard(module, ranks.tensor, quantiser=quantiser, quantised=quantised)
             if self._pipeline > 1:
@@ -100,8 +100,10 @@ class Splitting:
         kind: type[Engine] = Engine if draft is None else SpeculativeEngine
         if draft is not None:
             options["draft"] = draft
-        if isinstance(self.ranks, Joined):
-            self.ranks.meet("the end of loading")  # ranks that share a card see what is left of it
+        if isinstance(self.ranks, GlooCoordinator):
+            self.ranks.exchange(
+                "the end of loading"
+            )  # ranks that share a GPU see what is left of it
             options["ranks"] = self.ranks
             kind = RankedEngine if draft is None else RankedSpeculativeEngine
         return (PipelineEngine if self._pipeline > 1 else kind)(module, backend, **options)

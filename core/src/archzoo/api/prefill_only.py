@@ -13,45 +13,45 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from archzoo.api.requests import Input, Intake
+from archzoo.api.requests import Input, RequestBuilder
 from archzoo.api.results import Scores, Top
 from archzoo.engine.engine import not_finite
-from archzoo.engine.request import Reader
+from archzoo.engine.request import RowConsumer
 from archzoo.engine.runner.hooks import log_softmax
 from archzoo.errors import ArchzooError
 from archzoo.layers.stream import Stream
 
 
-def logits(intake: Intake, inputs: Sequence[Input]) -> list[Tensor]:
-    intake.require_head("logits")
-    _check_room(intake, inputs)
-    results = [_empty(intake, len(prompt.ids), intake.module.head.outputs) for prompt in inputs]
+def logits(builder: RequestBuilder, inputs: Sequence[Input]) -> list[Tensor]:
+    builder.require_head("logits")
+    _check_room(builder, inputs)
+    results = [_empty(builder, len(prompt.ids), builder.module.head.outputs) for prompt in inputs]
 
     def take(result: Tensor, at: int, rows: Tensor) -> None:
         result[at : at + len(rows)] = rows
 
-    readers = [Reader("logits", partial(take, result)) for result in results]
-    intake.engine.run([intake.request(p, i, reader=readers[i]) for i, p in enumerate(inputs)])
-    intake.ranks.from_last_stage(*results)
+    consumers = [RowConsumer("logits", partial(take, result)) for result in results]
+    builder.engine.run([builder.request(p, i, consumer=consumers[i]) for i, p in enumerate(inputs)])
+    builder.ranks.from_last_stage(*results)
     if not all(result.amax(-1).isfinite().all() for result in results):
-        raise not_finite(intake.module._dtype)
+        raise not_finite(builder.module._dtype)
     return results
 
 
 def score(
-    intake: Intake, sequences: Sequence["array[int]"], starts: Sequence[int], top_k: int
+    builder: RequestBuilder, sequences: Sequence["array[int]"], starts: Sequence[int], top_k: int
 ) -> list[Scores]:
     """A sequence's last token is never fed in, so it may lie one past `max_length`."""
-    intake.require_head("score")
+    builder.require_head("score")
     scored = [ids[start:] for ids, start in zip(sequences, starts, strict=True)]
     bounds = list(pairwise(accumulate(map(len, scored), initial=0)))
     joined = b"".join(scored)
-    intake.ranks.agree("score", prompts=joined, start=bounds, top_k=top_k)
+    builder.ranks.agree("score", prompts=joined, start=bounds, top_k=top_k)
     ids = np.frombuffer(joined, np.int32).astype(np.int64)
-    targets = torch.from_numpy(ids).to(intake.module._device)
+    targets = torch.from_numpy(ids).to(builder.module._device)
     total = len(targets)
-    logprobs, best = _empty(intake, total), _empty(intake, total, dtype=torch.int64)
-    top = Top(_empty(intake, total, top_k), _empty(intake, total, top_k, dtype=torch.int64))
+    logprobs, best = _empty(builder, total), _empty(builder, total, dtype=torch.int64)
+    top = Top(_empty(builder, total, top_k), _empty(builder, total, top_k, dtype=torch.int64))
 
     def take(offset: int, at: int, logits: Tensor) -> None:
         rows, every = slice(offset + at, offset + at + len(logits)), log_softmax(logits)
@@ -64,15 +64,15 @@ def score(
     for index, (tokens, start, (low, high)) in enumerate(
         zip(sequences, starts, bounds, strict=True)
     ):
-        intake.check_room(index, len(tokens) - 1)
+        builder.check_room(index, len(tokens) - 1)
         if high > low:
-            reader = Reader("fp32 logits", partial(take, low - (start - 1)), start - 1)
-            requests.append(intake.request(Input(tokens[:-1]), index, reader=reader))
-            requests[-1].rotary_length = min(len(tokens), intake.max_length)
-    intake.engine.run(requests)
-    intake.ranks.from_last_stage(logprobs, best, *top)
+            consumer = RowConsumer("fp32 logits", partial(take, low - (start - 1)), start - 1)
+            requests.append(builder.request(Input(tokens[:-1]), index, consumer=consumer))
+            requests[-1].rotary_length = min(len(tokens), builder.max_length)
+    builder.engine.run(requests)
+    builder.ranks.from_last_stage(logprobs, best, *top)
     if logprobs.isnan().any():
-        raise not_finite(intake.module._dtype)
+        raise not_finite(builder.module._dtype)
     greedy = (best == targets).tolist()
     return [
         Scores(
@@ -84,11 +84,15 @@ def score(
     ]
 
 
-def hidden_states(intake: Intake, inputs: Sequence[Input], layers: Sequence[int]) -> list[Tensor]:
-    _check_room(intake, inputs)
-    intake.ranks.agree("hidden_states", layers=list(layers))
-    dtype = intake.module._dtype
-    results = [_empty(intake, len(layers), len(p.ids), intake.hidden, dtype=dtype) for p in inputs]
+def hidden_states(
+    builder: RequestBuilder, inputs: Sequence[Input], layers: Sequence[int]
+) -> list[Tensor]:
+    _check_room(builder, inputs)
+    builder.ranks.agree("hidden_states", layers=list(layers))
+    dtype = builder.module._dtype
+    results = [
+        _empty(builder, len(layers), len(p.ids), builder.hidden, dtype=dtype) for p in inputs
+    ]
     places = {layer: [i for i, other in enumerate(layers) if other == layer] for layer in layers}
 
     def keep(result: Tensor, layer: int, start: int, h: Stream) -> Tensor:
@@ -98,18 +102,20 @@ def hidden_states(intake: Intake, inputs: Sequence[Input], layers: Sequence[int]
 
     requests = []
     for index, (prompt, result) in enumerate(zip(inputs, results, strict=True)):
-        taps = {layer: partial(keep, result, layer) for layer in places}
-        requests.append(intake.request(prompt, index, last_taps=taps, to_block=max(layers)))
-    intake.engine.run(requests)
+        hooks = {layer: partial(keep, result, layer) for layer in places}
+        requests.append(builder.request(prompt, index, last_hooks=hooks, to_block=max(layers)))
+    builder.engine.run(requests)
     return results
 
 
-def embed(intake: Intake, inputs: Sequence[Input], pooling: str, normalize: bool) -> Tensor:
+def embed(
+    builder: RequestBuilder, inputs: Sequence[Input], pooling: str, normalize: bool
+) -> Tensor:
     if pooling not in ("last", "mean"):
         raise ArchzooError(f"pooling={pooling!r:.40} is unknown; use 'last' or 'mean'")
-    _check_room(intake, inputs)
-    intake.ranks.agree("embed", pooling=pooling, normalize=bool(normalize))
-    result = _empty(intake, len(inputs), intake.hidden)
+    _check_room(builder, inputs)
+    builder.ranks.agree("embed", pooling=pooling, normalize=bool(normalize))
+    result = _empty(builder, len(inputs), builder.hidden)
     chunks: dict[int, list[Tensor]] = {}
 
     def take(index: int, first: int, at: int, rows: Tensor) -> None:
@@ -124,20 +130,20 @@ def embed(intake: Intake, inputs: Sequence[Input], pooling: str, normalize: bool
     requests = []
     for index, prompt in enumerate(inputs):
         first = len(prompt.ids) - 1 if pooling == "last" else 0
-        reader = Reader("normed", partial(take, index, first), first)
-        requests.append(intake.request(prompt, index, reader=reader))
-    intake.engine.run(requests)
-    intake.ranks.from_last_stage(result)
+        consumer = RowConsumer("normed", partial(take, index, first), first)
+        requests.append(builder.request(prompt, index, consumer=consumer))
+    builder.engine.run(requests)
+    builder.ranks.from_last_stage(result)
     if not result.isfinite().all():
-        raise ArchzooError(f"the embeddings are not finite in {intake.module._dtype}")
+        raise ArchzooError(f"the embeddings are not finite in {builder.module._dtype}")
     return result
 
 
-def _check_room(intake: Intake, inputs: Sequence[Input]) -> None:
+def _check_room(builder: RequestBuilder, inputs: Sequence[Input]) -> None:
     for index, prompt in enumerate(inputs):
-        intake.check_room(index, len(prompt.ids))
+        builder.check_room(index, len(prompt.ids))
 
 
-def _empty(intake: Intake, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+def _empty(builder: RequestBuilder, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     with torch.inference_mode(False):
-        return torch.empty(shape, dtype=dtype, device=intake.module._device)
+        return torch.empty(shape, dtype=dtype, device=builder.module._device)

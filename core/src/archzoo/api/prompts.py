@@ -9,7 +9,7 @@ from torch import Tensor
 
 from archzoo.engine.sampling import Sampling
 from archzoo.errors import ArchzooError
-from archzoo.tokenizer.tokenizer import Text
+from archzoo.tokenizer.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Tensor
 """A text, token ids, or input embeddings [tokens, hidden]."""
@@ -17,7 +17,7 @@ Prompts = str | Sequence[Prompt] | Tensor
 Conversation = Sequence[Mapping[str, Any]]
 
 
-def items_of(prompts: Prompts, text: Text, add_special_tokens: bool) -> list[Any]:
+def items_of(prompts: Prompts, text: Tokenizer, add_special_tokens: bool) -> list[Any]:
     """One item for each prompt, with texts turned into token ids."""
     if is_vectors(prompts):
         return list(prompts) if prompts.ndim == 3 else [prompts]

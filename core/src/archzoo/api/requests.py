@@ -12,15 +12,15 @@ from torch import Tensor
 
 from archzoo.api import prompts as given
 from archzoo.api.results import Span
-from archzoo.distributed.coordinator import Ranks
+from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.engine import Engine
-from archzoo.engine.request import Reader, Request, Tap
+from archzoo.engine.request import HiddenHook, Request, RowConsumer
 from archzoo.engine.sampling import Sampling
 from archzoo.errors import ArchzooError
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding
 from archzoo.layers.stream import Stream
-from archzoo.tokenizer.tokenizer import Text
+from archzoo.tokenizer.tokenizer import Tokenizer
 
 Intercept = Callable[[Tensor, Span], Tensor | None]
 _NO_SAMPLING = Sampling()
@@ -40,10 +40,12 @@ class _Intercepts(threading.local):
         self.active: dict[object, tuple[int, Intercept]] = {}
 
 
-class Intake:
+class RequestBuilder:
     """Everything is checked here, before any work starts."""
 
-    def __init__(self, engine: Engine, text: Text, max_length: int, ranks: Ranks) -> None:
+    def __init__(
+        self, engine: Engine, text: Tokenizer, max_length: int, ranks: Coordinator
+    ) -> None:
         self.engine, self.text, self.max_length, self.ranks = engine, text, max_length, ranks
         self.vocab, self.hidden = self.module.embed._vocab, self.module.embed._hidden
         self.blocks = len(self.module.blocks)
@@ -88,21 +90,21 @@ class Intake:
         new: int = 0,
         end_tokens: Set[int] = frozenset(),
         seed: tuple[int, int] = (0, 0),
-        reader: Reader | None = None,
-        last_taps: Mapping[int, Tap] | None = None,
+        consumer: RowConsumer | None = None,
+        last_hooks: Mapping[int, HiddenHook] | None = None,
         to_block: int | None = None,
     ) -> Request:
         """`sequence` is the index of its result. It generates up to `new` tokens."""
         ids, vectors, first = prompt
-        taps: dict[int, list[Tap]] = {}
+        hooks: dict[int, list[HiddenHook]] = {}
         if vectors is not None:
             embed = self.module.embed if first is None else None
-            taps[first or 0] = [partial(_feed, vectors, embed)]
+            hooks[first or 0] = [partial(_feed, vectors, embed)]
         for block, function in self._intercepts.active.values():
-            taps.setdefault(block, []).append(partial(_intercept, function, sequence, len(ids)))
-        for block, tap in (last_taps or {}).items():
-            taps.setdefault(block, []).append(tap)
-        if taps and type(self.module).forward is not CausalLM.forward:
+            hooks.setdefault(block, []).append(partial(_intercept, function, sequence, len(ids)))
+        for block, hook in (last_hooks or {}).items():
+            hooks.setdefault(block, []).append(hook)
+        if hooks and type(self.module).forward is not CausalLM.forward:
             name = type(self.module).__name__
             raise ArchzooError(f"{name} has its own forward(), so its stream cannot be reached")
         blocks = range(first or 0, self.blocks if to_block is None else to_block)
@@ -112,8 +114,8 @@ class Intake:
             limit=len(ids) + new,
             end_tokens=end_tokens,
             seed=seed,
-            reader=reader,
-            taps=taps,
+            consumer=consumer,
+            hooks=hooks,
             blocks=None if len(blocks) == self.blocks else blocks,
         )
         request.placeholders = 0 if vectors is None else len(ids)

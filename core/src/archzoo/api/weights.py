@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from archzoo.distributed.coordinator import Ranks
+from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.engine import Engine
 from archzoo.errors import ArchzooError, some
 from archzoo.kernels.specs import Packed
@@ -30,7 +30,7 @@ class _Name(NamedTuple):
 
 
 class Weights:
-    def __init__(self, engine: Engine, weight_map: WeightMap, ranks: Ranks) -> None:
+    def __init__(self, engine: Engine, weight_map: WeightMap, ranks: Coordinator) -> None:
         self._engine, self._map, self._ranks = engine, weight_map, ranks
 
     def read(self, name: str) -> Tensor | None:

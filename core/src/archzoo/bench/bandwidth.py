@@ -11,7 +11,7 @@ from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.module import held_bytes
 from archzoo.layers.moe import Experts
-from archzoo.layers.stateful import PerRequest, PerToken
+from archzoo.layers.stateful import KVLayer, StateLayer
 
 
 def read_bandwidth(device: torch.device, backend: Backend) -> float:
@@ -22,7 +22,7 @@ def read_bandwidth(device: torch.device, backend: Backend) -> float:
     matrix = torch.empty(size // dtype.itemsize >> 16 << 4, 4096, device=device, dtype=dtype)
     matrix.normal_()
     best = float("inf")
-    reads: list[Callable[[], object]] = [matrix.sum, lambda: backend.linear(matrix[:1], matrix)]
+    reads: list[Callable[[], object]] = [matrix.sum, lambda: backend.in_proj(matrix[:1], matrix)]
     for read in reads * 3:
         torch.get_device_module(device).synchronize(device)
         start = time.perf_counter()
@@ -45,9 +45,9 @@ def step_bytes(model: CausalLM, load: Workload) -> float:
         if isinstance(module, Experts):
             idle = (1 - module.router.top_k / module.router.outputs) ** len(load.lengths)
             total -= idle * (held_bytes(module.gate_up) + held_bytes(module.down))
-    for layer in layers_of(model, PerToken):
+    for layer in layers_of(model, KVLayer):
         keys = sum(min(old + new / 2, layer.window or old + new) for old, new in load.lengths)
         total += keys * token_bytes(layer, model._dtype)
-    for recurrent in layers_of(model, PerRequest):
+    for recurrent in layers_of(model, StateLayer):
         total += 2 * len(load.lengths) * state_bytes(recurrent, model._dtype)  # read and written
     return total

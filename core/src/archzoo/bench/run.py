@@ -40,7 +40,7 @@ class Report:
     weight_bytes: int
     cache_bytes: int
     peak_bytes: int | None = None
-    """The most that torch held on the card; None on a CPU."""
+    """The most that torch held on the GPU; None on a CPU."""
     results: list[Result] = field(default_factory=list)
     schema: int = 1
 

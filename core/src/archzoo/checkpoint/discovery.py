@@ -21,25 +21,25 @@ _NOT_WEIGHTS = re.compile(
 )
 
 
-class Layout(NamedTuple):
+class WeightFiles(NamedTuple):
     kind: Literal["files", "index", "ranks"]
     files: list[str]
 
 
-def choose(names: Collection[str], named: str | None, readers: Readers, where: str) -> Layout:
+def choose(names: Collection[str], named: str | None, readers: Readers, where: str) -> WeightFiles:
     """The file that the user named, or else the first in transformers' order, or the only set."""
     if named is not None:
         if named.endswith(INDEX):
-            return Layout("index", [named])
+            return WeightFiles("index", [named])
         if not _SHARD.fullmatch(named) and "-TP-" not in named:  # epoch-001.bin is no rank
-            return Layout("files", [named])
+            return WeightFiles("files", [named])
         return _whole(next(s for s in _sets({*names, named}) if named in s.files), where)
     for suffix in readers.suffixes:
         for stem in _USUAL:
             if stem + suffix in names:
-                return Layout("files", [stem + suffix])
+                return WeightFiles("files", [stem + suffix])
             if stem + suffix + INDEX in names:
-                return Layout("index", [stem + suffix + INDEX])
+                return WeightFiles("index", [stem + suffix + INDEX])
     sets = list(_sets(candidates(names, readers)))
     sets = [found for found in sets if _stem(found.files[0]) in _USUAL] or sets
     if len(sets) == 1:
@@ -81,25 +81,25 @@ def _stem(name: str) -> str:
     return shard[1] if shard else name
 
 
-def _sets(names: Collection[str]) -> Iterator[Layout]:
-    sets: dict[object, Layout] = {}
+def _sets(names: Collection[str]) -> Iterator[WeightFiles]:
+    sets: dict[object, WeightFiles] = {}
     for name in sorted(names):
         if _RANK.search(name):
-            sets.setdefault(("ranks", name.rpartition(".")[2]), Layout("ranks", [])).files.append(
-                name
-            )
+            sets.setdefault(
+                ("ranks", name.rpartition(".")[2]), WeightFiles("ranks", [])
+            ).files.append(name)
         else:
             shard = _SHARD.fullmatch(name)
             key = shard.group(1, 3, 4) if shard else name
-            sets.setdefault(key, Layout("files", [])).files.append(name)
+            sets.setdefault(key, WeightFiles("files", [])).files.append(name)
     yield from sets.values()
 
 
-def _whole(found: Layout, where: str) -> Layout:
+def _whole(found: WeightFiles, where: str) -> WeightFiles:
     if found.kind == "ranks":
         ranks = {rank(name) for name in found.files} - {None}
         if len(found.files) == 1:
-            return Layout("files", found.files)
+            return WeightFiles("files", found.files)
         if absent := set(range(len(ranks))) - ranks:
             raise ArchzooError(f"{where} lacks the files of rank {min(absent)}")
     elif shard := _SHARD.fullmatch(found.files[0]):

@@ -35,7 +35,7 @@ DTYPES = {
 
 @dataclass(frozen=True)
 class _Data:
-    """One tensor's bytes: mapped for the CPU, or streamed to a card."""
+    """One tensor's bytes: mapped for the CPU, or streamed to a GPU."""
 
     file: Any
     path: Path

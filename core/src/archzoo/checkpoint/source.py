@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from archzoo.checkpoint.discovery import INDEX, Layout, candidates, choose
+from archzoo.checkpoint.discovery import INDEX, WeightFiles, candidates, choose
 from archzoo.checkpoint.readers import Readers, reading
 from archzoo.checkpoint.text_files import parse_object, read_text
 from archzoo.errors import ArchzooError, some
@@ -141,7 +141,7 @@ class Source:
             self.layout()  # it says why none of them was taken
         raise ArchzooError(f"{self.name} has no config.json{self._hint('config.json')}")
 
-    def layout(self) -> Layout:
+    def layout(self) -> WeightFiles:
         try:
             return choose(self.names(), self.weights_file, self.readers, self.name)
         except ArchzooError as error:

@@ -1,4 +1,4 @@
-"""From a file to a card: threads fill a ring of pinned buffers, and the card drains it."""
+"""From a file to a GPU: threads fill a ring of pinned buffers, and the GPU drains it."""
 
 import os
 import threading

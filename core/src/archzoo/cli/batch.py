@@ -72,7 +72,7 @@ def run(
     live = console.is_terminal
     with (
         Progress(*columns, console=console, redirect_stdout=False, disable=not live) as progress,
-        closing(generate.as_finished(model._parts.intake, jobs)) as finished,
+        closing(generate.as_finished(model._parts.builder, jobs)) as finished,
     ):
         task = progress.add_task("Generating", total=len(entries), completed=len(done))
         for place, completion in finished:

@@ -16,7 +16,7 @@ from archzoo.errors import ArchzooError
 
 if TYPE_CHECKING:
     from archzoo.bench.run import Report
-    from archzoo.distributed.coordinator import Ranks
+    from archzoo.distributed.coordinator import Coordinator
 
 _WORKLOADS = "first-token, decode-N, decode-long, prefill, offline or mixed. Can be repeated."
 
@@ -48,7 +48,7 @@ def bench(
 
 
 def _bench(
-    ranks: "Ranks",
+    ranks: "Coordinator",
     loading: Loading,
     random_weights: bool,
     loads: list[workloads.Workload],

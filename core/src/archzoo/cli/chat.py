@@ -14,7 +14,7 @@ from archzoo.cli.loading import Loading, loads_model
 from archzoo.cli.terminal import report, show
 
 if TYPE_CHECKING:
-    from archzoo.distributed.coordinator import Ranks
+    from archzoo.distributed.coordinator import Coordinator
 
 
 @loads_model
@@ -48,7 +48,9 @@ def chat(
     on_ranks(loading, _chat, system, asked)
 
 
-def _chat(_: "Ranks", loading: Loading, system: str | None, asked: "archzoo.Sampling") -> None:
+def _chat(
+    _: "Coordinator", loading: Loading, system: str | None, asked: "archzoo.Sampling"
+) -> None:
     with loading.load() as model:
         chosen = model.sampling_defaults | asked.model_dump(exclude_unset=True)
         opening = [] if system is None else [{"role": "system", "content": system}]
@@ -95,7 +97,9 @@ def _next_line(interactive: bool) -> str:
         return "/exit"
 
 
-def _show_answer(pieces: Generator[str, None, None], ranks: "Ranks", interactive: bool) -> str:
+def _show_answer(
+    pieces: Generator[str, None, None], ranks: "Coordinator", interactive: bool
+) -> str:
     from archzoo.cli.ranks import interruptions
 
     answer, never = "", nullcontext(lambda: False)

@@ -18,7 +18,7 @@ from archzoo.cli.prompt_files import Entry, read_prompts
 from archzoo.cli.terminal import report, show, show_json, stdout_kept_clear
 
 if TYPE_CHECKING:
-    from archzoo.distributed.coordinator import Ranks
+    from archzoo.distributed.coordinator import Coordinator
 
 
 @loads_model
@@ -80,7 +80,7 @@ def generate(
 
 
 def _many(
-    ranks: "Ranks",
+    ranks: "Coordinator",
     loading: Loading,
     prompts: Path,
     key: str | None,
@@ -121,7 +121,7 @@ def _settings(loading: Loading, sampling: "archzoo.Sampling", chat: bool) -> str
 
 
 def _one(
-    ranks: "Ranks",
+    ranks: "Coordinator",
     loading: Loading,
     prompt: str,
     sampling: "archzoo.Sampling",

@@ -18,7 +18,7 @@ from archzoo.api.parallel import NoRanks
 from archzoo.cli.loading import Loading
 from archzoo.cli.terminal import BAD_INPUT
 from archzoo.distributed import world
-from archzoo.distributed.coordinator import Joined, Ranks
+from archzoo.distributed.coordinator import Coordinator, GlooCoordinator
 from archzoo.distributed.launcher import LocalRanks
 from archzoo.errors import ArchzooError
 
@@ -27,7 +27,7 @@ def on_ranks(loading: Loading, body: Callable[..., None], *arguments: Any) -> No
     """Call `body(ranks, loading, *arguments)`, here and on the ranks that the options ask for."""
     size = max(loading.tensor_parallel, 0) * max(loading.pipeline_parallel, 0)
     if size <= 1:
-        body(Ranks(), loading, *arguments)
+        body(Coordinator(), loading, *arguments)
     elif (found := world.current()) is None:
         with suppress(NoRanks):  # what the config forbids is refused before a process starts
             loading.load(random_weights=True)
@@ -46,7 +46,7 @@ def _as_rank(body: Callable[..., None], *arguments: Any) -> bool:
     """False after an error that the first rank reports."""
     found = world.current()
     assert found is not None
-    with closing(Joined(found, found.size)) as ranks, ExitStack() as stack:
+    with closing(GlooCoordinator(found, found.size)) as ranks, ExitStack() as stack:
         if ranks.rank:
             nowhere = stack.enter_context(open(os.devnull, "w", errors="replace"))
             stack.enter_context(redirect_stdout(nowhere))
@@ -63,7 +63,7 @@ def _as_rank(body: Callable[..., None], *arguments: Any) -> bool:
 
 
 @contextmanager
-def interruptions(ranks: Ranks) -> Iterator[Callable[[], bool]]:
+def interruptions(ranks: Coordinator) -> Iterator[Callable[[], bool]]:
     """Ctrl-C ends the body. It would leave ranks out of step, so they ask for it between steps."""
     if ranks.size == 1:
         with suppress(KeyboardInterrupt):
@@ -72,6 +72,6 @@ def interruptions(ranks: Ranks) -> Iterator[Callable[[], bool]]:
     pressed: list[int] = []
     before = signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
     try:
-        yield lambda: any(ranks.meet("asking for Ctrl-C", bool(pressed)))
+        yield lambda: any(ranks.exchange("asking for Ctrl-C", bool(pressed)))
     finally:
         signal.signal(signal.SIGINT, before)

@@ -20,7 +20,7 @@ _CONNECTING = timedelta(seconds=25)
 """The ranks have just met, so they connect at once or not at all."""
 
 
-class Place(NamedTuple):
+class GroupAddress(NamedTuple):
     store: dist.Store
     name: str
     rank: int
@@ -30,15 +30,15 @@ class Place(NamedTuple):
         return dist.PrefixStore(self.name, self.store), self.rank, self.size
 
 
-def card_of(device: torch.device) -> str | None:
-    """What NCCL tells cards apart by: it refuses two ranks on one."""
+def gpu_of(device: torch.device) -> str | None:
+    """What NCCL tells GPUs apart by: it refuses two ranks on one."""
     if device.type != "cuda":
         return None
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
     return f"{host} {torch.cuda.get_device_properties(device).uuid}"
 
 
-def gloo(place: Place, one_machine: bool, lost: Lost) -> Group:
+def gloo(place: GroupAddress, one_machine: bool, lost: Lost) -> Group:
     kind: Any = dist.ProcessGroupGloo
     setting = _CONNECTING
     try:
@@ -50,12 +50,12 @@ def gloo(place: Place, one_machine: bool, lost: Lost) -> Group:
         raise lost(str(error).partition("\n")[0]) from None
 
 
-def nccl(place: Place, lost: Lost) -> Group:
+def nccl(place: GroupAddress, lost: Lost) -> Group:
     kind: Any = dist.ProcessGroupNCCL
     return Nccl(kind(*place.arguments(), kind.Options()), lost)
 
 
-def warm_up(group: Group, card: torch.device, chain: bool, check: Callable[[], None]) -> None:
+def warm_up(group: Group, gpu: torch.device, chain: bool, check: Callable[[], None]) -> None:
     """NCCL connects on first use, and would wait for ever there for a rank that has died.
 
     With `chain`, each rank also connects to the next.
@@ -63,8 +63,8 @@ def warm_up(group: Group, card: torch.device, chain: bool, check: Callable[[], N
 
     def connect() -> None:
         try:
-            with torch.cuda.device(card):
-                value = group.all_reduce(torch.zeros(1, device=card))
+            with torch.cuda.device(gpu):
+                value = group.all_reduce(torch.zeros(1, device=gpu))
                 group.all_gather(group.broadcast(value, 0))
                 if chain and group.rank > 0:
                     group.receive(value, group.rank - 1)()

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from archzoo.distributed import connect as connecting
 from archzoo.distributed.group import Group
-from archzoo.distributed.watchdog import Lifeline
+from archzoo.distributed.watchdog import Watchdog
 from archzoo.distributed.world import World
 from archzoo.errors import ArchzooError
 
@@ -29,7 +29,7 @@ _GRACE = 2.0
 """Seconds to wait for the others to close too, and for news of why a transfer failed."""
 
 
-class Ranks:
+class Coordinator:
     """This base is a process on its own, for which all of it comes to nothing."""
 
     rank, size = 0, 1
@@ -44,7 +44,7 @@ class Ranks:
         """Work with transfers in it. Errors that are not `harmless` end the model."""
         return nullcontext()
 
-    def meet(self, purpose: str, value: Any = None) -> list[Any]:
+    def exchange(self, purpose: str, value: Any = None) -> list[Any]:
         """Every rank's value, which is of JSON's kinds. They must have come for one purpose."""
         return [value]
 
@@ -53,14 +53,14 @@ class Ranks:
         if self.size == 1:
             return
         own = {name: fingerprint(value) for name, value in values.items()}
-        every = self.meet(f"the arguments of {call}", own)
+        every = self.exchange(f"the arguments of {call}", own)
         if unlike := [name for name in own if any(other.get(name) != own[name] for other in every)]:
             message = f"every rank must call {call} with the same {' and '.join(unlike)}"
             raise _known_to_all(ArchzooError(message))
 
     def share(self, purpose: str, value: T) -> T:
         """The first rank's value."""
-        first: T = self.meet(purpose, None if self.rank else value)[0]
+        first: T = self.exchange(purpose, None if self.rank else value)[0]
         return first
 
     def from_last_stage(self, *tensors: Tensor) -> None:
@@ -73,7 +73,7 @@ class Ranks:
     def from_holder(self, tensor: Tensor | None, device: torch.device) -> Tensor:
         """A weight, for the stages that lack it too. One that has it keeps its own."""
         own = None if tensor is None else (tensor.shape, str(tensor.dtype).removeprefix("torch."))
-        forms = self.meet("sharing a weight", own)[:: self.tensor.size]
+        forms = self.exchange("sharing a weight", own)[:: self.tensor.size]
         holder, (shape, dtype) = next((i, form) for i, form in enumerate(forms) if form)
         if tensor is not None and all(forms):
             return tensor
@@ -91,7 +91,7 @@ class Ranks:
         """Closing twice is harmless."""
 
 
-class Joined(Ranks):
+class GlooCoordinator(Coordinator):
     """Making one waits for the other ranks of its replica."""
 
     def __init__(self, world: World, size: int) -> None:
@@ -102,9 +102,9 @@ class Joined(Ranks):
         self._calling = threading.RLock()
         self._deferred: dict[int, Callable[[], object]] = {}
         self._due: list[int] = []
-        self._count, self._closed, self.on_this_card = 0, False, 1
+        self._count, self._closed, self.on_this_gpu = 0, False, 1
         try:
-            self._lifeline = Lifeline(world, self.members, self._store, self._abort)
+            self._watchdog = Watchdog(world, self.members, self._store, self._abort)
         except (OSError, RuntimeError) as error:
             raise ArchzooError(f"cannot reach the other ranks: {error}") from None
         with self.lockstep():
@@ -113,16 +113,16 @@ class Joined(Ranks):
 
     def connect(self, device: torch.device, stages: int) -> None:
         """Make `tensor` and `pipeline`. Neighbours form a stage, as they talk the most."""
-        cards = self.meet("connect", connecting.card_of(device))
-        apart = None not in cards and len(set(cards)) == self.size
-        card = device if apart and dist.is_nccl_available() else None
-        self.on_this_card = 1 if cards[self.rank] is None else cards.count(cards[self.rank])
+        gpus = self.exchange("connect", connecting.gpu_of(device))
+        apart = None not in gpus and len(set(gpus)) == self.size
+        gpu = device if apart and dist.is_nccl_available() else None
+        self.on_this_gpu = 1 if gpus[self.rank] is None else gpus.count(gpus[self.rank])
         width = self.size // stages
         stage, place = divmod(self.rank, width)
         with self.lockstep():
             own = range(stage * width, (stage + 1) * width)
-            self.tensor = self._group(f"stage {stage}", own, card)
-            self.pipeline = self._group(f"slices {place}", range(place, self.size, width), card)
+            self.tensor = self._group(f"stage {stage}", own, gpu)
+            self.pipeline = self._group(f"slices {place}", range(place, self.size, width), gpu)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -140,15 +140,15 @@ class Joined(Ranks):
     @contextmanager
     def call(self, name: str) -> Iterator[None]:
         with self.exclusive(), self.lockstep(Exception):
-            self.meet(name)
+            self.exchange(name)
             try:
                 yield
             except Exception as error:
                 if not hasattr(error, "_known_to_all"):
-                    self._exchange([name, None, describe(error)])
+                    self._all_gather_json([name, None, describe(error)])
                     _known_to_all(error)
                 raise
-            self.meet(f"the end of {name}")
+            self.exchange(f"the end of {name}")
 
     @contextmanager
     def lockstep(self, *harmless: type[Exception]) -> Iterator[None]:
@@ -157,12 +157,12 @@ class Joined(Ranks):
         except harmless:
             raise
         except BaseException as error:
-            self._lifeline.cut(self._failed(self.rank, describe(error)))
+            self._watchdog.cut(self._failed(self.rank, describe(error)))
             _known_to_all(error)
             raise
 
-    def meet(self, purpose: str, value: Any = None) -> list[Any]:
-        purposes, values, errors = zip(*self._exchange([purpose, value, None]), strict=True)
+    def exchange(self, purpose: str, value: Any = None) -> list[Any]:
+        purposes, values, errors = zip(*self._all_gather_json([purpose, value, None]), strict=True)
         for rank, error in enumerate(errors):
             if error is not None:
                 raise _known_to_all(ArchzooError(self._failed(rank, error)))
@@ -183,7 +183,7 @@ class Joined(Ranks):
         return lambda: self._due.append(number)
 
     def check(self) -> None:
-        if self._lifeline.cause is not None:
+        if self._watchdog.cause is not None:
             raise self._lost("")
 
     def close(self) -> None:
@@ -192,15 +192,15 @@ class Joined(Ranks):
             return
         self._closed, cause = True, f"rank {self._world.rank} has closed the model or exited"
         self._deferred.clear()
-        self._lifeline.cut_later(_GRACE, cause)
+        self._watchdog.cut_later(_GRACE, cause)
         with suppress(ArchzooError):
-            self.meet("close")
-        self._lifeline.cut(cause)
-        self._lifeline.join()
+            self.exchange("close")
+        self._watchdog.cut(cause)
+        self._watchdog.join()
         for group in self._groups:
             group.close()
 
-    def _exchange(self, note: list[Any]) -> list[list[Any]]:
+    def _all_gather_json(self, note: list[Any]) -> list[list[Any]]:
         self.check()
         due = self._due[:]
         data = json.dumps([*note, due]).encode()
@@ -219,16 +219,16 @@ class Joined(Ranks):
         own = torch.frombuffer(bytearray(data[:size].ljust(size)), dtype=torch.uint8)
         return [row.tobytes() for row in self.hosts.all_gather(own).numpy()]
 
-    def _group(self, name: str, ranks: range, card: torch.device | None) -> Group:
+    def _group(self, name: str, ranks: range, gpu: torch.device | None) -> Group:
         if len(ranks) == 1:
             return Group()
-        place = connecting.Place(self._store, name, ranks.index(self.rank), len(ranks))
-        if card is None:
+        place = connecting.GroupAddress(self._store, name, ranks.index(self.rank), len(ranks))
+        if gpu is None:
             group = connecting.gloo(place, self._world.master is None, self._lost)
             self._groups.append(group)
         else:
             self._groups.append(group := connecting.nccl(place, self._lost))
-            connecting.warm_up(group, card, name.startswith("slices"), self.check)
+            connecting.warm_up(group, gpu, name.startswith("slices"), self.check)
         self.check()
         return group
 
@@ -237,9 +237,9 @@ class Joined(Ranks):
             group.abort()
 
     def _lost(self, detail: str) -> ArchzooError:
-        if not self._lifeline.broken.wait(_GRACE):
-            self._lifeline.cut(f"rank {self._world.rank} lost its connection ({detail})")
-        message = f"{self._lifeline.cause}; the other ranks cannot go on with this model"
+        if not self._watchdog.broken.wait(_GRACE):
+            self._watchdog.cut(f"rank {self._world.rank} lost its connection ({detail})")
+        message = f"{self._watchdog.cause}; the other ranks cannot go on with this model"
         return _known_to_all(ArchzooError(message))
 
     def _failed(self, rank: int, error: str) -> str:

@@ -69,7 +69,7 @@ class Group:
 
 
 class Connected(Group):
-    """A group over one of torch.distributed's back ends, which it owns.
+    """A group over one of torch.distributed's backends, which it owns.
 
     `lost` turns the failure of a transfer into the error to raise.
     """
@@ -143,7 +143,7 @@ class Connected(Group):
 
 
 class Gloo(Connected):
-    """Over TCP. A tensor on a card goes through the host."""
+    """Over TCP. A tensor on a GPU goes through the host."""
 
     captures = False
 
@@ -179,7 +179,7 @@ class Gloo(Connected):
 
 
 class Nccl(Connected):
-    """Between cards. Transfers are ordered with the current CUDA stream; the host never waits."""
+    """Between GPUs. Transfers are ordered with the current CUDA stream; the host never waits."""
 
     _ending: threading.Thread | None = None
 
@@ -197,7 +197,7 @@ class Nccl(Connected):
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    """Back ends know few dtypes."""
+    """Backends know few dtypes."""
     return tensor.view(-1).view(torch.uint8)
 
 

@@ -1,4 +1,4 @@
-"""Noticing that a rank has gone, even while this one waits on a card.
+"""Noticing that a rank has gone, even while this one waits on a GPU.
 
 Each rank keeps an idle TCP connection to the first. The system closes it when a process dies, and
 keep-alive probes fail when a machine does. The first rank passes the news on.
@@ -38,7 +38,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_in_child)
 
 
-class Lifeline:
+class Watchdog:
     """Making one waits for all the ranks. `on_break` is called once, from a thread of its own."""
 
     def __init__(

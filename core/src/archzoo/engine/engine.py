@@ -15,7 +15,7 @@ from archzoo.engine.request import Request
 from archzoo.engine.runner import cuda_graphs
 from archzoo.engine.runner.inputs import InputBuffers
 from archzoo.engine.runner.runner import Launched, Runner
-from archzoo.engine.runner.warmup import rehearse
+from archzoo.engine.runner.warmup import warm_up
 from archzoo.engine.scheduler import Scheduler
 from archzoo.errors import ArchzooError
 from archzoo.kernels.backend import Backend
@@ -78,7 +78,7 @@ class Engine:
         if self._stream is not None and backend.runs_kernels:
             self._stream.wait_stream(torch.cuda.current_stream(self.device))
             with self._on_device():
-                rehearse(self.runner, rows, max_length)
+                warm_up(self.runner, rows, max_length)
 
     @property
     def module(self) -> CausalLM:
@@ -232,7 +232,7 @@ class Engine:
             if last and request.generates:
                 request.pending_row = row
         # Penalties and processors need the whole history before the next step is planned.
-        if not self.overlap or any(chunk.request.in_turn for chunk in launched.chunks):
+        if not self.overlap or any(chunk.request.needs_sync for chunk in launched.chunks):
             self._unread = None
             self._collect(launched)
 
@@ -248,7 +248,7 @@ class Engine:
             elif tokens[row] == NO_TOKEN:
                 request.fail(not_finite(self.runner.dtype))
             else:
-                if request.reports and launched.logprobs is not None:
+                if request.wants_logprobs and launched.logprobs is not None:
                     sampled, top, ids = launched.logprobs
                     request.logprobs.append(sampled[row].item())
                     if k := request.sampling.top_logprobs:

@@ -15,11 +15,11 @@ _FLOAT32 = 1e-20, 1e30
 """Positive settings are held to this range, which survives fp32 arithmetic on logits."""
 NO_STATE = -1
 
-Tap = Callable[[int, Stream], Tensor]
+HiddenHook = Callable[[int, Stream], Tensor]
 """From a first position and a copy of the stream's rows, to the rows that take their place."""
 
 
-class Reader(NamedTuple):
+class RowConsumer(NamedTuple):
     """`take` is handed results for every position from `first` on, as (position, rows).
 
     Rows come in order, but begin again if the request is set aside.
@@ -33,7 +33,7 @@ class Reader(NamedTuple):
 class Request:
     """A prompt, the tokens generated so far, and the scheduler's bookkeeping.
 
-    `taps` see the stream as it enters the blocks that they are listed under. With `blocks`, only
+    `hooks` see the stream as it enters the blocks that they are listed under. With `blocks`, only
     those run, and nothing is generated. `watcher` sees each new token, and ends the request by
     returning True.
     """
@@ -46,8 +46,8 @@ class Request:
         limit: int,
         end_tokens: Set[int] = frozenset(),
         seed: tuple[int, int] = (0, 0),
-        reader: Reader | None = None,
-        taps: Mapping[int, Sequence[Tap]] | None = None,
+        consumer: RowConsumer | None = None,
+        hooks: Mapping[int, Sequence[HiddenHook]] | None = None,
         blocks: range | None = None,
     ) -> None:
         self.tokens = array("i", prompt)
@@ -58,14 +58,14 @@ class Request:
         self.limit = limit
         """The length at which generation ends."""
         self.end_tokens = end_tokens
-        self.reader, self.taps, self.blocks = reader, taps or {}, blocks
-        self.private = bool(taps) or blocks is not None
+        self.consumer, self.hooks, self.blocks = consumer, hooks or {}, blocks
+        self.skips_prefix_cache = bool(hooks) or blocks is not None
         """Whether its keys may be other than its tokens give, which bars the prefix cache."""
-        self.eager = self.private or reader is not None
+        self.eager = self.skips_prefix_cache or consumer is not None
         self.watcher: Callable[[int], bool] | None = None
         self.edits_logits = sampling._edits_logits()
-        self.reports = sampling.logprobs or sampling.top_logprobs > 0
-        self.in_turn = self.edits_logits or (self.private and self.generates)
+        self.wants_logprobs = sampling.logprobs or sampling.top_logprobs > 0
+        self.needs_sync = self.edits_logits or (self.skips_prefix_cache and self.generates)
         """Whether each step must be read before the next is planned."""
         self.truncates = sampling._truncates()
         self.draw = _pack_draw(sampling, seed)
@@ -78,7 +78,7 @@ class Request:
         self.done = False
         """Finished, failed or cancelled. Any thread may set it; the scheduler then lets go."""
 
-        self.turn = 0
+        self.queue_order = 0
         """Its place in the queue."""
         self.pending_row: int | None = None
         """Where the newest token lies among a queued step's samples, until the host reads it."""
@@ -131,7 +131,7 @@ class Request:
 
 
 def _pack_draw(sampling: Sampling, seed: tuple[int, int]) -> bytes:
-    """The first six fields of `Draw`, as 32-bit words. `seed` is (the seed, which sample)."""
+    """Six fields of `SamplingBatch`, as 32-bit words. `seed` is (the seed, which sample)."""
     low, high = _FLOAT32
     temperature = min(max(sampling.temperature, low), high) if sampling.temperature else 0.0
     top_k, top_p = min(sampling.top_k, 2**31 - 1), max(sampling.top_p, low)

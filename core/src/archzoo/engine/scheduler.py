@@ -15,7 +15,7 @@ from archzoo.engine.request import Request
 from archzoo.kernels.batch import MAX_SEQUENCES
 from archzoo.layers.rotary import Rotary
 
-_END, _TURN = attrgetter("end"), attrgetter("turn")
+_END, _QUEUE_ORDER = attrgetter("end"), attrgetter("queue_order")
 
 
 class Chunk(NamedTuple):
@@ -57,7 +57,7 @@ class Scheduler:
         """Later tokens that a slot's contents depend on too, as a draft's may."""
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self._turn = 0
+        self._queue_order = 0
         self._rotaries = list({rotary._key: rotary for rotary in rotaries}.values())
         self._recompute_past = {r._recompute_past for r in rotaries if r._recompute_past}
 
@@ -67,17 +67,17 @@ class Scheduler:
 
     def enqueue(self, requests: Sequence[Request]) -> None:
         """Calls take turns, a request each, so that none waits for the whole of another."""
-        for turn, request in enumerate(requests, self._turn + 1):
-            request.turn = turn
+        for queue_order, request in enumerate(requests, self._queue_order + 1):
+            request.queue_order = queue_order
         waiting, ahead = self.waiting, []
-        if not requests or not waiting or waiting[-1].turn <= requests[0].turn:
+        if not requests or not waiting or waiting[-1].queue_order <= requests[0].queue_order:
             waiting.extend(requests)
             return
         for request in waiting:
-            if request.turn > requests[-1].turn:
+            if request.queue_order > requests[-1].queue_order:
                 break
             ahead.append(request)
-        merged = sorted([*ahead, *requests], key=_TURN)
+        merged = sorted([*ahead, *requests], key=_QUEUE_ORDER)
         # Replaced whole, so that Ctrl-C cannot drop another call's request.
         self.waiting = deque(chain(merged, islice(waiting, len(ahead), None)))
 
@@ -97,7 +97,7 @@ class Scheduler:
                 continue
             if self._recompute_past and self._must_recompute(request):
                 index -= 1
-                self._set_aside(self.running.pop(index))
+                self.preempt(self.running.pop(index))
             elif (chunk := self._grow(request, budget)) is not None:
                 (plan.decodes if decodes else plan.prefills).append(chunk)
                 budget -= chunk.end - chunk.start
@@ -126,7 +126,7 @@ class Scheduler:
         self.tables = Tables(self.pool.count, self.page_size, self.tables.windows)
         if self.states is not None:
             self.states = States(self.states.pool.count, self.page_size)
-        self.running, self.waiting = [], deque(sorted(requests, key=_TURN))
+        self.running, self.waiting = [], deque(sorted(requests, key=_QUEUE_ORDER))
         for request in requests:
             new = len(request.tokens) - request.prompt_length
             del request.logprobs[new:], request.top_logprobs[new:]
@@ -147,7 +147,7 @@ class Scheduler:
                     self._release(request)
                     break
                 self.running.append(request)
-                self._turn = max(self._turn, request.turn)
+                self._queue_order = max(self._queue_order, request.queue_order)
                 # Never a decode: its prefix may be written by a prefill in this same step.
                 chunk = self._advance(request, budget)
                 assert chunk is not None
@@ -166,8 +166,8 @@ class Scheduler:
 
     def _reusable(self, request: Request) -> int:
         """The pages that may come from the cache. The last token is computed, for its logits."""
-        first = request.length - 1 if request.reader is None else request.reader.first
-        return 0 if request.private else first // self.page_size
+        first = request.length - 1 if request.consumer is None else request.consumer.first
+        return 0 if request.skips_prefix_cache else first // self.page_size
 
     def _open(self, request: Request) -> bool:
         """Hold the longest prefix that the cache has; False if there is no room for the rest."""
@@ -195,7 +195,7 @@ class Scheduler:
     def _grow(self, request: Request, budget: int) -> Chunk | None:
         """The request's next chunk, at the cost of newer ones; None if it was set aside itself."""
         while (chunk := self._advance(request, budget)) is None:
-            self._set_aside(newest := self.running.pop())
+            self.preempt(newest := self.running.pop())
             if newest is request:
                 break
         return chunk
@@ -210,7 +210,7 @@ class Scheduler:
         if end == start:
             return None
         full = min(end, len(request.tokens) - self.lookahead) // self.page_size
-        if request.published < full and not request.private:
+        if request.published < full and not request.skips_prefix_cache:
             self.tables.publish(request, partial(self._key, request), full)
         if self.states is not None:
             self.states.advance(request, self._key)
@@ -232,7 +232,7 @@ class Scheduler:
     def _must_recompute(self, request: Request) -> bool:
         return any(request.rotary_length <= at < request.length for at in self._recompute_past)
 
-    def _set_aside(self, request: Request) -> None:
+    def preempt(self, request: Request) -> None:
         self._release(request)
         self.waiting.appendleft(request)
 

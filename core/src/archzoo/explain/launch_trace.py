@@ -1,4 +1,4 @@
-"""A back end that computes nothing, and lists what a GPU would launch to decode one row."""
+"""A backend that computes nothing, and lists what a GPU would launch to decode one row."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,11 +10,21 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from archzoo.kernels.backend import Backend
-from archzoo.kernels.batch import Batch, Layout, Shape
-from archzoo.kernels.reference.mla import Latent
-from archzoo.kernels.reference.recurrent import Convolution, DeltaRule
-from archzoo.kernels.reference.routing import Groups
-from archzoo.kernels.specs import Act, Add, Heads, LayerCache, Norm, QKPrep, Routing, Weight
+from archzoo.kernels.batch import Batch, BatchIndices, Shape
+from archzoo.kernels.specs import (
+    Act,
+    Add,
+    AttentionSpec,
+    Convolution,
+    DeltaRule,
+    Groups,
+    Latent,
+    LayerCache,
+    Norm,
+    QKPrep,
+    Routing,
+    Weight,
+)
 
 T = TypeVar("T")
 _FREE = ("empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "lift_fresh")
@@ -51,9 +61,11 @@ class Recorder(Backend):
 
     def batch(self) -> Batch:
         """One decoding row."""
-        sizes = [2 if name.endswith("_starts") else 1 for name in Layout.__annotations__]
-        device = Layout(*(torch.zeros(size, dtype=torch.int32, device="meta") for size in sizes))
-        host = Layout(*(np.arange(size, dtype=np.int32) for size in sizes))
+        sizes = [2 if name.endswith("_starts") else 1 for name in BatchIndices.__annotations__]
+        device = BatchIndices(
+            *(torch.zeros(size, dtype=torch.int32, device="meta") for size in sizes)
+        )
+        host = BatchIndices(*(np.arange(size, dtype=np.int32) for size in sizes))
         recorder = self
 
         class Shared(Batch):
@@ -92,7 +104,7 @@ class Recorder(Backend):
         with self._launch(table):
             return super().embed(ids, table, scale)
 
-    def linear(
+    def in_proj(
         self,
         x: Tensor,
         weight: Weight,
@@ -102,13 +114,13 @@ class Recorder(Backend):
         fp32: bool = False,
     ) -> Tensor:
         with self._launch(norm and norm.weight, weight, _activation(act), owner=weight):
-            return super().linear(x, weight, bias, norm, act, fp32)
+            return super().in_proj(x, weight, bias, norm, act, fp32)
 
-    def project(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
+    def out_proj(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
         with self._launch(weight, _describe(add)):
-            return super().project(x, weight, bias, add)
+            return super().out_proj(x, weight, bias, add)
 
-    def combine(
+    def add_norm(
         self,
         parts: Tensor,
         dtype: torch.dtype,
@@ -120,19 +132,19 @@ class Recorder(Backend):
         with self._launch(*(steps if any(step is not None for step in steps) else ["sum"])):
             if branch_norm is None and norm is None:  # a bare add ends what came before it
                 self.launches[-1] = self.launches[-1]._replace(block=self.launches[-2].block)
-            return super().combine(parts, dtype, branch_norm, add, norm)
+            return super().add_norm(parts, dtype, branch_norm, add, norm)
 
     def rotation(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
         with self._launch("rotary table"):
             return super().rotation(positions, frequencies, gain)
 
     def attention(
-        self, qkv: Tensor, prep: QKPrep, heads: Heads, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
     ) -> Tensor:
         given = {"QK norm": prep.q_norm, "clip": prep.clip, "rotary": prep.rotation}
         steps = [name for name, value in given.items() if value is not None]
         with self._launch(*steps, "cache write", "attention"):
-            return qkv.new_empty(len(qkv), heads.queries * heads.size)
+            return qkv.new_empty(len(qkv), heads.heads * heads.head_dim)
 
     def latent_attention(
         self, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch

@@ -1,1 +1,1 @@
-"""One back-end interface: plain torch defines it, Triton and FlashInfer make it fast."""
+"""One backend interface: plain torch defines it, Triton and FlashInfer make it fast."""

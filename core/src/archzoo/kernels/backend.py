@@ -1,4 +1,4 @@
-"""The back-end interface, written out in plain torch. Every other back end must agree with it."""
+"""The backend interface, written out in plain torch. Every other backend must agree with it."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,21 @@ from archzoo.kernels.batch import Batch, Shape
 from archzoo.kernels.reference import attention as torch_attention
 from archzoo.kernels.reference import mla, recurrent, routing, sampling
 from archzoo.kernels.reference.elementwise import activate, add_to, dense, normalize
-from archzoo.kernels.specs import Act, Add, Draw, Heads, LayerCache, Norm, QKPrep, Routing, Weight
+from archzoo.kernels.specs import (
+    Act,
+    Add,
+    AttentionSpec,
+    Convolution,
+    DeltaRule,
+    Groups,
+    Latent,
+    LayerCache,
+    Norm,
+    QKPrep,
+    Routing,
+    SamplingBatch,
+    Weight,
+)
 
 
 class Backend:
@@ -38,7 +52,7 @@ class Backend:
         """Whether, at this many rows, norms and adds are best done inside the projections."""
         return rows == 1
 
-    def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
+    def resolve_tokens(self, tokens: Tensor, sampled: Tensor) -> Tensor:
         """Token ids, where `-1 - i` stands for `sampled[i]`, which the host has yet to read."""
         earlier = sampled[(-1 - tokens).clamp(min=0)].clamp(min=0)
         return torch.where(tokens < 0, earlier, tokens)
@@ -50,7 +64,7 @@ class Backend:
         rows = dense(table[ids], dtype or torch.float32).contiguous()
         return rows if scale == 1 else rows * scale
 
-    def linear(
+    def in_proj(
         self,
         x: Tensor,
         weight: Weight,
@@ -67,15 +81,15 @@ class Backend:
     def activate(self, x: Tensor, act: Act) -> Tensor:
         return activate(x, act)
 
-    def project(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
+    def out_proj(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
         """An output projection, finished by `add`.
 
-        With no `add`, the result is [parts, rows, out] and `combine` will sum the parts.
+        With no `add`, the result is [parts, rows, out] and `add_norm` will sum the parts.
         """
         y = self._product(x, weight, bias)
         return y[None] if add is None else add_to(y, add)
 
-    def combine(
+    def add_norm(
         self,
         parts: Tensor,
         dtype: torch.dtype,
@@ -94,21 +108,19 @@ class Backend:
         return torch.cat([angles.cos(), angles.sin()], -1) * gain
 
     def attention(
-        self, qkv: Tensor, prep: QKPrep, heads: Heads, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
     ) -> Tensor:
         """Prepare q, k and v, store k and v in the cache, and attend: [rows, heads * size]."""
         q = torch_attention.prepare_and_store(qkv, prep, heads, cache, batch)
         return torch_attention.attend(q, heads, cache, batch)
 
     def latent_attention(
-        self, q: Tensor, kv: Tensor, spec: mla.Latent, cache: LayerCache, batch: Batch
+        self, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
     ) -> Tensor:
         """As `attention`, over a cache of latent vectors: [rows, heads * value size]."""
         return mla.attend(q, kv, spec, cache, batch, by_row=self.deterministic)
 
-    def convolve(
-        self, x: Tensor, spec: recurrent.Convolution, state: Tensor, batch: Batch
-    ) -> Tensor:
+    def convolve(self, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
         """A short causal convolution, whose `state` is each sequence's latest inputs."""
         return recurrent.convolve(x, spec, state, batch)
 
@@ -117,14 +129,14 @@ class Backend:
         qkv: Tensor,
         z: Tensor,
         ba: Tensor,
-        spec: recurrent.DeltaRule,
+        spec: DeltaRule,
         state: Tensor,
         batch: Batch,
     ) -> Tensor:
         """The gated delta rule, and its norm gated by `z`."""
         return recurrent.delta_rule(qkv, z, ba, spec, state, batch)
 
-    def route_groups(self, logits: Tensor, spec: routing.Groups) -> Routing:
+    def route_groups(self, logits: Tensor, spec: Groups) -> Routing:
         """Sigmoid scores, and the best experts of the best groups."""
         return routing.route(logits, spec)
 
@@ -144,7 +156,7 @@ class Backend:
         add: Add | None,
         biases: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> Tensor:
-        """Each row's weighted sum of gated MLPs on `norm(x)`, finished as in `project`.
+        """Each row's weighted sum of gated MLPs on `norm(x)`, finished as in `out_proj`.
 
         `biases` are those of `gate_up` and of `down`, each [experts, outputs]. A choice of -1 is
         another rank's, and adds nothing here.
@@ -163,7 +175,7 @@ class Backend:
         """Run a plugin's own `Op`."""
         return run()
 
-    def sample(self, logits: Tensor, draw: Draw, truncate: bool, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draw: SamplingBatch, truncate: bool, out: Tensor) -> None:
         """Write each row's token to `out`. Top-k, top-p and min-p count only with `truncate`."""
         out.copy_(sampling.sample(logits, draw, truncate))
 

@@ -30,7 +30,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout(Generic[Array]):
+class BatchIndices(Generic[Array]):
     """Int32 index arrays. Decoding sequences come first, with one row each.
 
     A padding row has slot -1; a padding sequence has no rows and length 0.
@@ -51,16 +51,16 @@ class Layout(Generic[Array]):
 
 @dataclass
 class Batch:
-    """A layout on the device, and its twin on the host for back ends that plan there.
+    """A layout on the device, and its twin on the host for backends that plan there.
 
     No sequence reads a state slot that another writes in the same step.
     """
 
     shape: Shape
     page_size: int
-    device: Layout[Tensor]
-    host: Layout[NDArray[np.int32]]
-    others: Sequence[tuple[Layout[Tensor], Layout[NDArray[np.int32]]]] = ()
+    device: BatchIndices[Tensor]
+    host: BatchIndices[NDArray[np.int32]]
+    others: Sequence[tuple[BatchIndices[Tensor], BatchIndices[NDArray[np.int32]]]] = ()
     """The layouts of further page tables, which differ in `slots` and `page_starts` alone."""
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from archzoo.errors import warn
 from archzoo.kernels.batch import Batch, Shape
-from archzoo.kernels.specs import Heads, LayerCache, QKPrep
+from archzoo.kernels.specs import AttentionSpec, LayerCache, QKPrep
 from archzoo.kernels.triton.attention.qk_prep import prepare_and_store
 from archzoo.kernels.triton.backend import TritonBackend
 
@@ -29,12 +29,12 @@ class _Rule(NamedTuple):
     table: int
 
 
-def declines(heads: Heads, dtype: torch.dtype) -> str | None:
+def declines(heads: AttentionSpec, dtype: torch.dtype) -> str | None:
     """What FlashInfer would drop or get wrong in this layer, if anything."""
     if dtype not in (torch.float16, torch.bfloat16):
         return str(dtype)
-    if heads.size not in (64, 128, 256):
-        return f"heads of size {heads.size}"
+    if heads.head_dim not in (64, 128, 256):
+        return f"heads of size {heads.head_dim}"
     if heads.slopes is not None:
         return "a position bias"
     if heads.sinks is not None:
@@ -106,19 +106,19 @@ class FlashInferBackend(TritonBackend):
             self._planner(rule, batch).plan(batch.through(rule.table))
 
     def attention(
-        self, qkv: Tensor, prep: QKPrep, heads: Heads, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
     ) -> Tensor:
         if reason := declines(heads, cache.keys.dtype):
             if reason not in self._declined:
                 self._declined.add(reason)
                 warn(f"FlashInfer cannot honour {reason}; those layers attend through Triton")
             return super().attention(qkv, prep, heads, cache, batch)
-        sizes = heads.queries, heads.keys, heads.size
+        sizes = heads.heads, heads.kv_heads, heads.head_dim
         rule = _Rule(*sizes, heads.scale, heads.window, heads.soft_cap, qkv.dtype, cache.table)
         if rule not in self._rules:
             self._rules.add(rule)
             self._planner(rule, batch).plan(batch)
-        q = prepare_and_store(self.card, qkv, prep, heads, cache, batch, self._skip_nothing)
+        q = prepare_and_store(self.gpu, qkv, prep, heads, cache, batch, self._skip_nothing)
         paged = tuple(x.unflatten(1, (-1, batch.page_size)).transpose(0, 1) for x in cache[:2])
         out: Tensor = self._planner(rule, batch).wrapper.run(q, paged, enable_pdl=False)
         return out.view(len(qkv), -1)

@@ -1,4 +1,4 @@
-"""Choosing a back end for a device."""
+"""Choosing a backend for a device."""
 
 import os
 from importlib.util import find_spec
@@ -7,13 +7,13 @@ import torch
 
 from archzoo.errors import ArchzooError
 from archzoo.kernels.backend import Backend
-from archzoo.kernels.reference.batch_invariant import ExactBackend
+from archzoo.kernels.reference.batch_invariant import BatchInvariantBackend
 
 NAMES = ("torch", "triton", "flashinfer")
 
 
 def obstacle(name: str, device: torch.device) -> str | None:
-    """Why a back end cannot run on this device, or None if it can."""
+    """Why a backend cannot run on this device, or None if it can."""
     if name == "torch":
         return None
     if find_spec("triton") is None:
@@ -23,7 +23,7 @@ def obstacle(name: str, device: torch.device) -> str | None:
             return None
         return "it needs a CUDA device"
     if torch.version.hip is not None or torch.cuda.get_device_capability(device) < (8, 0):
-        return "it needs an NVIDIA card of compute capability 8.0 or later"
+        return "it needs an NVIDIA GPU of compute capability 8.0 or later"
     if name == "flashinfer" and find_spec("flashinfer") is None:
         return "the flashinfer-python package is not installed (the flashinfer extra)"
     return None
@@ -37,7 +37,7 @@ def select_backend(name: str, device: torch.device, deterministic: bool = False)
     if reason := obstacle(name, device):
         raise ArchzooError(f"backend={name!r} cannot run on {device}: {reason}")
     if deterministic and name == "torch" and device.type == "cpu":
-        return ExactBackend()
+        return BatchInvariantBackend()
     if deterministic and name != "triton":
         raise ArchzooError(f"backend={name!r} cannot be deterministic on {device}; triton can")
     if name == "triton":

@@ -1,4 +1,4 @@
-"""What layers ask of a back end, as plain data."""
+"""What layers ask of a backend, as plain data."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -105,7 +105,7 @@ class PartialRouting(Routing):
 
 
 @dataclass(frozen=True)
-class Heads:
+class AttentionSpec:
     """The shape of attention and its rule for scores.
 
     A score is `q·k * scale`, then soft-capped, then `+ slope * (key - query position)`. A query
@@ -114,9 +114,9 @@ class Heads:
     score in its softmax, with a value of zero.
     """
 
-    queries: int
-    keys: int
-    size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
     scale: float
     window: int | None = None
     soft_cap: float | None = None
@@ -156,7 +156,78 @@ class LayerCache(NamedTuple):
     """Which of a request's page tables leads into it."""
 
 
-class Draw(NamedTuple):
+class Latent(NamedTuple):
+    """A query is [plain | turned] for each head, and `kv` is [latent | turned] for all of them.
+
+    `weight` is [heads * (plain + value_size), rank]: for each head, the rows that make the plain
+    part of its key from `norm(latent)`, then those that make its value. `lora` is an
+    adapter's (down, up), whose product adds to it. `rotation` is as in `QKPrep`.
+
+    The cache's keys are [1, slots, rank + turned], and it has no values.
+    """
+
+    heads: int
+    plain: int
+    value_size: int
+    scale: float
+    norm: Norm
+    rotation: Tensor
+    interleaved: bool
+    weight: Weight
+    lora: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def turned(self) -> int:
+        return self.rotation.shape[1]
+
+
+class Convolution(NamedTuple):
+    """`act(bias + sum of weight[:, 0, j] * x[t - taps + 1 + j])`, each channel alone.
+
+    `weight` is [channels, 1, taps], and the state is the last inputs, [taps - 1, channels]. A
+    gated input is [before | after | x], and the result is `after * convolved(before * x)`.
+    """
+
+    weight: Tensor
+    bias: Tensor | None = None
+    act: Act | None = None
+    gated: bool = False
+
+
+class DeltaRule(NamedTuple):
+    """The gated delta rule. Each value head has a state S, fp32 [key size, value size].
+
+    With q and k scaled to length one, a token does `S *= exp(-exp(a_log) * softplus(a + dt_bias))`,
+    then `S += outer(k, sigmoid(b) * (v - k @ S))`, and gives `norm(q @ S / sqrt(key size))` times
+    `silu(z)`. Consecutive value heads share a head of q and k.
+    """
+
+    key_heads: int
+    a_log: Tensor
+    dt_bias: Tensor
+    norm: Norm
+
+
+class Groups(NamedTuple):
+    """Experts rank by `sigmoid(logit) + bias`, and a group by the sum of its best two.
+
+    The best `top_k` experts of the best `top_groups` groups are chosen. Their weights are the bare
+    sigmoids, rescaled to sum to one if asked, times `scale`. `bias` is fp32 [experts].
+    """
+
+    bias: Tensor
+    top_k: int
+    groups: int
+    top_groups: int
+    normalize: bool
+    scale: float
+
+
+class SamplingBatch(NamedTuple):
     """How to pick each row's token. Every field has one entry per row.
 
     Temperature 0 is greedy; `top_k` 0, `top_p` 1 and `min_p` 0 keep everything. The noise depends
@@ -176,3 +247,7 @@ FP8_MAX = 448.0
 
 NO_TOKEN = -1
 """Sampled from a row that holds NaN or +inf, or nothing but -inf."""
+
+
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
-from archzoo.kernels.specs import Heads, QKPrep
+from archzoo.kernels.specs import AttentionSpec, QKPrep
 from archzoo.layers.linear import ColumnLinear, RowLinear
 from archzoo.layers.module import parameter
 from archzoo.layers.norm import QKNorm
@@ -15,7 +15,7 @@ from archzoo.layers.parallel.heads import HeadShare
 from archzoo.layers.parallel.partition import Split, uneven
 from archzoo.layers.parallel.streams import own, sliced
 from archzoo.layers.rotary import Rotary
-from archzoo.layers.stateful import PerToken
+from archzoo.layers.stateful import KVLayer
 from archzoo.layers.stream import Stream, expect
 
 MAX_HEAD_DIM = 256
@@ -23,7 +23,7 @@ MAX_HEAD_DIM = 256
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Scoring:
-    """How a query scores a key, as data that every back end honours."""
+    """How a query scores a key, as data that every backend honours."""
 
     scale: float | None = None
     """On `q·k`; by default `head_dim ** -0.5`."""
@@ -39,7 +39,7 @@ class Scoring:
     """Positions in a block of `block_mask`."""
 
 
-class PagedAttention(PerToken):
+class PagedAttention(KVLayer):
     """Attention without its projections, from [q | k | v] to the heads' outputs.
 
     Queries and keys are normed (`q_norm`, `k_norm`), clipped to `±clip` along with the values,
@@ -109,7 +109,7 @@ class PagedAttention(PerToken):
             rotary is not None and rotary.spec.interleaved,
             query_scale,
         )
-        heads = Heads(
+        heads = AttentionSpec(
             self.heads if share is None else share.queries,
             self.kv_heads if share is None else share.keys,
             self.head_dim,

@@ -7,7 +7,7 @@ from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Add, Weight
 from archzoo.layers.linear import Linear, LowRank
 from archzoo.layers.module import Module, parameter
-from archzoo.layers.parallel.partition import Cut, Split, places, whole_shape
+from archzoo.layers.parallel.partition import Partition, Split, places, whole_shape
 from archzoo.layers.stream import Step, Stream
 
 
@@ -17,7 +17,7 @@ class Embedding(Module):
     With `learned_positions`, a second table of that many rows is added; map it as `positions`.
     """
 
-    _low_rank: LowRank | None = None
+    lora: LowRank | None = None
     """Its `down` has a row for each token."""
 
     def __init__(
@@ -62,13 +62,13 @@ class Embedding(Module):
 
     def _look_up(self, step: Step, ids: Tensor, scale: float) -> Tensor:
         rows = step.backend.embed(ids, self.weight, scale, step.dtype)
-        if self._low_rank is None:
+        if self.lora is None:
             return rows
-        low = step.backend.embed(ids, self._low_rank.down, scale)
-        return step.backend.project(low, self._low_rank.up, None, Add(rows))
+        low = step.backend.embed(ids, self.lora.down, scale)
+        return step.backend.out_proj(low, self.lora.up, None, Add(rows))
 
     def _shard(self, split: Split) -> None:
-        split.parameter(self, "weight", Cut.padded(split.group, self._vocab))
+        split.parameter(self, "weight", Partition.padded(split.group, self._vocab))
         split.whole(self.positions)
 
 
@@ -107,4 +107,4 @@ class Head(Linear):
 
     def _shard(self, split: Split) -> None:
         for name in "weight", "bias":
-            split.parameter(self, name, Cut.padded(split.group, self.outputs))
+            split.parameter(self, name, Partition.padded(split.group, self.outputs))

@@ -10,7 +10,7 @@ from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Act, Add, Weight
 from archzoo.layers import activation
 from archzoo.layers.module import Module, parameter
-from archzoo.layers.parallel.partition import Cut, Split
+from archzoo.layers.parallel.partition import Partition, Split
 from archzoo.layers.parallel.streams import Partial, Sliced, Term, own
 from archzoo.layers.stream import Product, Stream, expect
 
@@ -30,8 +30,8 @@ class Linear(Module):
     weight, even where a rank holds only a share of it.
     """
 
-    _low_rank: LowRank | None = None
-    _cut: Cut | None = None
+    lora: LowRank | None = None
+    _cut: Partition | None = None
     """How ranks share out its inputs or its outputs, if they do."""
 
     def __init__(
@@ -51,13 +51,13 @@ class Linear(Module):
         outputs = " + ".join(f"{name} {size}" for name, size in self.parts.items()) or self.outputs
         return f"{stack}{self.inputs} -> {outputs}" + ("" if self.bias is None else ", bias")
 
-    def _shard_outputs(self, split: Split, cut: Cut) -> None:
+    def _shard_outputs(self, split: Split, cut: Partition) -> None:
         for name in "weight", "bias":
             split.parameter(self, name, cut, int(self.stack is not None))
         self._cut = cut
         split.settled.add(self)
 
-    def _shard_inputs(self, split: Split, cut: Cut) -> None:
+    def _shard_inputs(self, split: Split, cut: Partition) -> None:
         """Every rank holds the bias."""
         split.parameter(self, "weight", cut, -1)
         self._cut = cut
@@ -70,14 +70,14 @@ class Linear(Module):
     def _product(self, x: Stream, act: Act | None = None, fp32: bool = False) -> Tensor:
         backend = expect(x, self.inputs, self).backend
         tensor, norm = x._as_input()
-        if self._low_rank is None:
-            return backend.linear(tensor, self.weight, self.bias, norm, act, fp32)
-        y = backend.linear(tensor, self.weight, self.bias, norm, fp32=fp32)
-        low, up = backend.linear(tensor, self._low_rank.down, norm=norm), self._low_rank.up
+        if self.lora is None:
+            return backend.in_proj(tensor, self.weight, self.bias, norm, act, fp32)
+        y = backend.in_proj(tensor, self.weight, self.bias, norm, fp32=fp32)
+        low, up = backend.in_proj(tensor, self.lora.down, norm=norm), self.lora.up
         y = (
-            y + backend.linear(low, up, fp32=True)
+            y + backend.in_proj(low, up, fp32=True)
             if fp32
-            else backend.project(low, up, None, Add(y))
+            else backend.out_proj(low, up, None, Add(y))
         )
         return y if act is None else backend.activate(y, act)
 
@@ -127,17 +127,17 @@ class RowLinear(Linear):
         step = expect(x, self.inputs, self)
         if self._cut is not None:
             return self._partial(x, self._cut)
-        if self._low_rank is not None:
+        if self.lora is not None:
             return x.like(self._product(x))
-        run = partial(step.backend.project, x.tensor(), self.weight, self.bias)
+        run = partial(step.backend.out_proj, x.tensor(), self.weight, self.bias)
         return Product(step, (x.shape[0], self.outputs), run)
 
-    def _partial(self, x: Stream, cut: Cut) -> Stream:
+    def _partial(self, x: Stream, cut: Partition) -> Stream:
         backend, share = x._step.backend, own(x, cut)
-        terms = [Term(partial(backend.project, share, self.weight, self._own_bias()))]
-        if self._low_rank is not None:
-            low = backend.linear(share, self._low_rank.down)
-            terms.append(Term(partial(backend.project, low, self._low_rank.up, None)))
+        terms = [Term(partial(backend.out_proj, share, self.weight, self._own_bias()))]
+        if self.lora is not None:
+            low = backend.in_proj(share, self.lora.down)
+            terms.append(Term(partial(backend.out_proj, low, self.lora.up, None)))
         return Partial(x._step, (x.shape[0], self.outputs), cut.group, terms)
 
     def _shard(self, split: Split) -> None:

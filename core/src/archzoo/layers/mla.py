@@ -1,20 +1,20 @@
 """Attention whose keys and values all come from one small cached vector."""
 
 from archzoo.errors import ArchzooError
-from archzoo.kernels.reference.mla import Latent
+from archzoo.kernels.specs import Latent
 from archzoo.layers.attention import MAX_HEAD_DIM
 from archzoo.layers.linear import ColumnLinear, Linear, RowLinear
 from archzoo.layers.norm import RMSNorm
 from archzoo.layers.parallel.partition import Split, uneven
 from archzoo.layers.parallel.streams import own, sliced
 from archzoo.layers.rotary import Rotary
-from archzoo.layers.stateful import PerToken
+from archzoo.layers.stateful import KVLayer
 from archzoo.layers.stream import Stream
 
 MAX_RANK, MAX_ROTARY_DIM = 512, 128
 
 
-class LatentAttention(PerToken):
+class LatentAttention(KVLayer):
     """Multi-head latent attention, which caches `kv_rank + rotary_dim` values for each token.
 
     `kv_a` gives a latent vector and one rotary key for all heads. From the latent, normed by
@@ -86,7 +86,7 @@ class LatentAttention(PerToken):
             self.rotary._rotation(step),
             self.rotary.spec.interleaved,
             self.kv_b.weight,
-            self.kv_b._low_rank,
+            self.kv_b.lora,
         )
         mixed = step.backend.latent_attention(q, kv, spec, *self._paged(step))
         return self.o(sliced(x, mixed, self.o._cut))

@@ -6,12 +6,11 @@ from itertools import product
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
-from archzoo.kernels.reference.routing import Groups
-from archzoo.kernels.specs import PartialRouting, Routing
+from archzoo.kernels.specs import Groups, PartialRouting, Routing
 from archzoo.layers import activation
 from archzoo.layers.linear import Linear
 from archzoo.layers.module import Module, parameter
-from archzoo.layers.parallel.partition import Cut, Split
+from archzoo.layers.parallel.partition import Partition, Split
 from archzoo.layers.parallel.streams import Partial, Term
 from archzoo.layers.stream import Product, Stream, expect
 
@@ -46,7 +45,7 @@ class Router(Linear):
 class Experts(Module):
     """Gated MLPs mixed by a router. Map `router`, and `gate`, `up` and `down` (with `{e}`)."""
 
-    _by_expert: Cut | None = None
+    _by_expert: Partition | None = None
     """Set where ranks hold whole experts, and not a part of each one's width."""
 
     def __init__(

@@ -8,21 +8,22 @@ import torch
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
-from archzoo.kernels.reference.recurrent import Convolution, DeltaRule, by_sequence
+from archzoo.kernels.reference.recurrent import by_sequence
+from archzoo.kernels.specs import Convolution, DeltaRule
 from archzoo.layers import activation
 from archzoo.layers.attention import MAX_HEAD_DIM
 from archzoo.layers.linear import ColumnLinear, RowLinear
 from archzoo.layers.module import parameter
 from archzoo.layers.norm import RMSNorm
-from archzoo.layers.parallel.partition import Cut, Split, uneven
+from archzoo.layers.parallel.partition import Partition, Split, uneven
 from archzoo.layers.parallel.streams import own, sliced
-from archzoo.layers.stateful import PerRequest, StateKind
+from archzoo.layers.stateful import StateKind, StateLayer
 from archzoo.layers.stream import Step, Stream, expect
 
 MAX_TAPS = 16
 
 
-class Recurrent(PerRequest):
+class Recurrent(StateLayer):
     """A layer of your own that remembers. Give the shape of each of its states, and write `scan`.
 
     States are held in `dtype`, and are zeros where a sequence begins. Calling the layer with
@@ -74,13 +75,13 @@ class Recurrent(PerRequest):
         return items
 
 
-class CausalConv(PerRequest):
+class CausalConv(StateLayer):
     """Each channel's weighted sum of its last `taps` values, as a depthwise `Conv1d` stores it.
 
     With `gated`, it takes [before | after | x] and gives `after * convolved(before * x)`.
     """
 
-    _cuts: tuple[Cut | None, Cut | None] = None, None
+    _cuts: tuple[Partition | None, Partition | None] = None, None
     """Of its input and of its output."""
 
     def __init__(
@@ -126,7 +127,7 @@ class CausalConv(PerRequest):
         self._cuts = split.cut(*[self.channels] * 3) if self.gated else cut, cut
 
 
-class GatedDeltaNet(PerRequest):
+class GatedDeltaNet(StateLayer):
     """Linear attention by the gated delta rule: the whole sub-layer, with its state in fp32.
 
     `q`, `k` and `v` pass through `conv`, and q and k are scaled to length one. For each token, a
@@ -136,7 +137,7 @@ class GatedDeltaNet(PerRequest):
     """
 
     keep_fp32 = "A_log", "dt_bias"
-    _cuts: tuple[Cut | None, Cut | None, Cut | None] = None, None, None
+    _cuts: tuple[Partition | None, Partition | None, Partition | None] = None, None, None
     """Of `qkvz`, of `ba` and of the heads' outputs."""
 
     def __init__(
@@ -207,7 +208,7 @@ class GatedDeltaNet(PerRequest):
         self._cuts = qkvz, ba, values
 
 
-def _claim(layer: PerRequest, step: Step) -> tuple[Tensor, ...]:
+def _claim(layer: StateLayer, step: Step) -> tuple[Tensor, ...]:
     """A layer's memory, once a step: a second use would start from what the first one wrote."""
     use = object()
     if step.batch.once((_claim, layer), lambda: use) is not use:

@@ -12,7 +12,7 @@ StateKind = tuple[tuple[int, ...], torch.dtype | None]
 """A shape, and a dtype or None for the model's."""
 
 
-class PerToken(Module):
+class KVLayer(Module):
     """Keeps a key and a value for each token, in the paged cache."""
 
     window: int | None = None
@@ -30,7 +30,7 @@ class PerToken(Module):
         return cache, step.batch.through(cache.table)
 
 
-class PerRequest(Module):
+class StateLayer(Module):
     """Keeps a state of fixed size for each request."""
 
     _captures = True

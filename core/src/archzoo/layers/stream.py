@@ -1,7 +1,7 @@
 """The lazy residual stream.
 
 A norm, a sub-layer's last projection and `+` compute nothing; they return a description. The next
-input projection sees the whole seam and hands it to the back end in as few calls as it likes.
+input projection sees the whole seam and hands it to the backend in as few calls as it likes.
 """
 
 from collections.abc import Callable, Mapping
@@ -114,7 +114,7 @@ class Stream:
 
     def _normalized(self, norm: Norm) -> Tensor:
         step = self._step
-        self._value, normed = step.backend.combine(self._parts(), step.dtype, None, Add(), norm)
+        self._value, normed = step.backend.add_norm(self._parts(), step.dtype, None, Add(), norm)
         assert normed is not None
         return normed
 
@@ -159,7 +159,7 @@ class Normed(Stream):
 
 
 class Product(Stream):
-    """A sub-layer's last projection, not yet run. `run` behaves as `Backend.project`."""
+    """A sub-layer's last projection, not yet run. `run` behaves as `Backend.out_proj`."""
 
     def __init__(
         self, step: Step, shape: tuple[int, ...], run: Callable[[Add | None], Tensor]
@@ -171,7 +171,7 @@ class Product(Stream):
     def _resolve(self) -> Tensor:
         if self._split is None:
             return self.run(Add())
-        return self._step.backend.combine(self._split, self._step.dtype, None, Add(), None)[0]
+        return self._step.backend.add_norm(self._split, self._step.dtype, None, Add(), None)[0]
 
     def _parts(self) -> Tensor:
         if self._value is not None:
@@ -209,6 +209,6 @@ class Sum(Stream):
         else:
             if pending and isinstance(branch, Normed):
                 branch_norm, branch = branch.norm, branch.inner
-            result = step.backend.combine(branch._parts(), step.dtype, branch_norm, add, norm)
+            result = step.backend.add_norm(branch._parts(), step.dtype, branch_norm, add, norm)
         del self.base, self.branch  # or the stream would keep every earlier block alive
         return result

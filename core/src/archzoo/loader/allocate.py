@@ -1,21 +1,19 @@
 """Giving a model memory on its device, or refusing before any is taken."""
 
-import os
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from archzoo.device import free_bytes
 from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Weight
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.linear import Linear
 from archzoo.layers.module import held_dtype, set_weight
-from archzoo.quant.layout import Layout
+from archzoo.quant.layout import PackedLayout
 
-Layouts = Mapping[Tensor, Layout]
+Layouts = Mapping[Tensor, PackedLayout]
 """The parameters that are to be packed, and how."""
 
 
@@ -37,20 +35,6 @@ def _held(model: nn.Module, dtype: torch.dtype) -> dict[Tensor, torch.dtype]:
         if module not in foreign
         for name, parameter in module.named_parameters(recurse=False)
     }
-
-
-def free_bytes(device: torch.device) -> int | None:
-    """What a card has free, or all that a host could give, if that can be known."""
-    if device.type == "cuda":
-        held = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + held
-    limits = []
-    if device.type == "cpu":
-        with suppress(AttributeError, ValueError, OSError):
-            limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-        with suppress(ValueError, OSError):
-            limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits, default=None)
 
 
 def allocate(

@@ -15,7 +15,7 @@ from archzoo.kernels.reference.elementwise import dense
 from archzoo.kernels.specs import Packed
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.parallel.partition import Shuffled
-from archzoo.loader.params import Run, Slot, plain_memory, runs, shifted, slots_of
+from archzoo.loader.params import ParamSlice, Run, plain_memory, runs, shifted, slices_of
 from archzoo.quant.bits import Window
 from archzoo.registry.weight_map import Entry, Stored, WeightMap
 
@@ -25,7 +25,7 @@ class Piece(NamedTuple):
 
     window: Window
     """Where it lies in the stored tensor; empty for all of it."""
-    upright: tuple[int | slice, ...]
+    to_out_in: tuple[int | slice, ...]
     """Where it lies in the upright one."""
     binding: "Binding"
     """From a stored tensor that is just this part to the rank's memory."""
@@ -38,7 +38,7 @@ class Binding:
     """One stored tensor and the slots that it holds: all of each, or one expert's share."""
 
     name: str
-    slots: tuple[Slot, ...]
+    slots: tuple[ParamSlice, ...]
     stored: Stored
     expert: int | None
 
@@ -52,11 +52,11 @@ class Binding:
     def load(self, tensor: Tensor) -> None:
         if any(isinstance(slot.weight, Packed) for slot in self.slots):
             raise ArchzooError(f"{self.name} is quantised in this model, so it cannot be written")
-        values = self.upright(tensor)
+        values = self.to_out_in(tensor)
         if (place := self.slots[0].place) is not None and isinstance(place.cut, Shuffled):
             values = values[..., place.cut.order.to(values.device)]
         for piece in self.pieces():
-            piece.binding.spread(values[piece.upright], plain_memory)
+            piece.binding.spread(values[piece.to_out_in], plain_memory)
 
     def pieces(self) -> Iterator[Piece]:
         if (group := self.group) is None:
@@ -75,14 +75,14 @@ class Binding:
             return tensor
         return self.stored.transform(tensor.float())
 
-    def upright(self, tensor: Tensor) -> Tensor:
+    def to_out_in(self, tensor: Tensor) -> Tensor:
         """A stored tensor as [experts, if it has them all; outputs; inputs]."""
         tensor = self.changed(tensor)
         if self._flat:
             tensor = tensor.unflatten(0, (self.slots[0].stack, -1))
         return tensor.mT if self.transposed else tensor
 
-    def spread(self, tensor: Tensor, memory: Callable[[Slot], Tensor | None]) -> None:
+    def spread(self, tensor: Tensor, memory: Callable[[ParamSlice], Tensor | None]) -> None:
         """Copy an upright tensor's rows to where each slot has them in its `memory`, if any."""
         axis, pieces = self._axis, [tensor]
         if fused := len(self.slots) > 1:
@@ -128,15 +128,15 @@ class Binding:
 
     def _piece(self, run: Run, expert: int | None) -> Piece:
         box = list(run.box[expert is not None :])
-        upright: tuple[int | slice, ...] = _window(box)
+        to_out_in: tuple[int | slice, ...] = _window(box)
         if self.transposed:
             box[-2:] = box[-1], box[-2]
         if self._flat and expert is not None:
             box[0] = shifted(box[0], expert * self.shape()[0] // (self.slots[0].stack or 1))
-            upright = expert, *upright
+            to_out_in = expert, *to_out_in
         stored = replace(self.stored, groups=run.groups, flat=False, transform=None)
         own = None if expert is None else expert - run.box[0].start
-        return Piece(_window(box), upright, Binding(self.name, run.slots, stored, own), run.first)
+        return Piece(_window(box), to_out_in, Binding(self.name, run.slots, stored, own), run.first)
 
     def _gathered(self, group: Group) -> Tensor:
         weights = [slot.weight for slot in self.slots]
@@ -151,11 +151,11 @@ class Binding:
             return whole.index_select(-1 - self.transposed, place.cut.order.argsort())
         return whole
 
-    def _view(self, slot: Slot, whole: Tensor) -> Tensor:
+    def _view(self, slot: ParamSlice, whole: Tensor) -> Tensor:
         view = slot.within(whole)
         return view if self.expert is None else view[self.expert]
 
-    def _values(self, slot: Slot) -> Tensor:
+    def _values(self, slot: ParamSlice) -> Tensor:
         weight = slot.weight
         if isinstance(weight, Tensor):
             return self._view(slot, weight.data)
@@ -184,14 +184,14 @@ def _window(box: list[range]) -> Window:
     return tuple(slice(run.start, run.stop) for run in box)
 
 
-Ways = list[list[Binding]]
+Alternatives = list[list[Binding]]
 """Alternative sets of stored tensors that fill the same slots; the usual one first."""
 
 
-def bind(model: CausalLM, weight_map: WeightMap) -> list[Ways]:
+def bind(model: CausalLM, weight_map: WeightMap) -> list[Alternatives]:
     """Every slot is covered exactly once, or the map is refused. A tied head may be left out."""
-    slots = list(slots_of(model))
-    by_module: dict[str, dict[str, Slot]] = {}
+    slots = list(slices_of(model))
+    by_module: dict[str, dict[str, ParamSlice]] = {}
     for slot in slots:
         by_module.setdefault(slot.name.rpartition(".")[0], {})[slot.attribute] = slot
         by_module[slot.name] = {"": slot}
@@ -221,7 +221,9 @@ def export(model: CausalLM, weight_map: WeightMap, way: int = 0) -> dict[str, Te
     }
 
 
-def _bind(entry: Entry, attribute: str, by_module: dict[str, dict[str, Slot]]) -> list[Binding]:
+def _bind(
+    entry: Entry, attribute: str, by_module: dict[str, dict[str, ParamSlice]]
+) -> list[Binding]:
     """`attribute` is empty where the entry names a parameter rather than a module."""
     slots = tuple(by_module[n][attribute] for n in entry.ours if attribute in by_module.get(n, ()))
     if not slots:

@@ -11,12 +11,12 @@ import torch
 
 from archzoo.checkpoint.source import Source
 from archzoo.device import known_dtype
-from archzoo.distributed.coordinator import Ranks
+from archzoo.distributed.coordinator import Coordinator
 from archzoo.errors import warn
 from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.loader import fill as loader
-from archzoo.loader.bindings import Ways, bind
+from archzoo.loader.bindings import Alternatives, bind
 from archzoo.loader.match import Match, drop_absent_head, match
 from archzoo.loader.tensors import open_tensors
 from archzoo.quant.formats.base import Format
@@ -24,7 +24,7 @@ from archzoo.quant.formats.detect import side_format, stated_format
 from archzoo.quant.kv_scales import Scales, stored_scales
 from archzoo.quant.matrix import Quantised
 from archzoo.quant.quantiser import Quantiser
-from archzoo.quant.stored import Held
+from archzoo.quant.stored import LazyTensor
 from archzoo.registry.architecture import Architecture
 from archzoo.registry.config import Config
 from archzoo.registry.plugins import architectures
@@ -52,7 +52,9 @@ class Blueprint:
         return cls(raw, chosen, config, chosen._build(config).eval(), stated)
 
     @contextmanager
-    def tensors(self, source: Source, rules: list[Ways]) -> Iterator[Mapping[str, Held]]:
+    def tensors(
+        self, source: Source, rules: list[Alternatives]
+    ) -> Iterator[Mapping[str, LazyTensor]]:
         """The stored tensors, with those of each quantised weight as one."""
         with open_tensors(source, rules) as tensors:
             found = self.format or side_format(tensors, source.json)
@@ -78,7 +80,7 @@ class Blueprint:
         *,
         quantiser: Quantiser | None = None,
         read_scales: bool = False,
-        ranks: Ranks | None = None,
+        ranks: Coordinator | None = None,
     ) -> Scales:
         """Give the module its weights; by default in the checkpoint's dtype.
 
@@ -99,7 +101,7 @@ class Blueprint:
             rules = drop_absent_head(module, self.raw, rules, tensors)
             matches = match(rules, tensors, weight_map.ignore, module.head.tied)
             dtype = dtype or _stored_dtype(matches)
-            transposed, ranks = backend.transposes(device, dtype), ranks or Ranks()
+            transposed, ranks = backend.transposes(device, dtype), ranks or Coordinator()
             if ranks.size > 1:
                 ranks.agree("load", checkpoint=_sample(matches))
             loader.load_weights(module, matches, device, dtype, transposed, quantiser, ranks.check)

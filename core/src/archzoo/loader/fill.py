@@ -19,12 +19,12 @@ from archzoo.layers.norm import Norm
 from archzoo.loader.allocate import allocate
 from archzoo.loader.bindings import Binding
 from archzoo.loader.match import TIED, Match
-from archzoo.loader.params import Slot, plain_memory
+from archzoo.loader.params import ParamSlice, plain_memory
 from archzoo.loader.quantised import quantised_layouts, stored_layouts
 from archzoo.loader.tp_slices import own_parts
 from archzoo.quant.matrix import Affine, Quantised
 from archzoo.quant.quantiser import Quantiser
-from archzoo.quant.stored import Held
+from archzoo.quant.stored import LazyTensor
 
 _UPLOADED_WHOLE = 1 << 30
 
@@ -104,7 +104,7 @@ def _scales_span_ranks(binding: Binding, quantiser: Quantiser | None) -> bool:
 
 def _fill(
     binding: Binding,
-    tensor: Held,
+    tensor: LazyTensor,
     device: torch.device,
     dtype: torch.dtype,
     quantiser: Quantiser | None,
@@ -113,14 +113,14 @@ def _fill(
     if quantiser or not all(packs):
         # Only what is small beside the model may lie on the device twice.
         direct = isinstance(tensor, Quantised) or prod(tensor.shape) <= _UPLOADED_WHOLE
-        values = binding.upright(tensor.read(device if direct else None))
+        values = binding.to_out_in(tensor.read(device if direct else None))
         packed = quantiser.pack(values, device, dtype) if quantiser and any(packs) else None
         for _, window, own, _ in binding.pieces():
             own.spread(values[window], plain_memory)
             if packed is not None:
                 _fill_packed(own, _within(packed, window), lambda part: part)
     if isinstance(tensor, Affine) and any(packs):
-        _fill_packed(binding, tensor.packed(device), binding.upright)
+        _fill_packed(binding, tensor.packed(device), binding.to_out_in)
 
 
 def _within(packed: Packed, window: tuple[int | slice, ...]) -> Packed:
@@ -131,13 +131,13 @@ def _within(packed: Packed, window: tuple[int | slice, ...]) -> Packed:
     return Packed(packed.codes[window], packed.scales[rows])
 
 
-def _fill_packed(binding: Binding, packed: Packed, upright: Callable[[Tensor], Tensor]) -> None:
+def _fill_packed(binding: Binding, packed: Packed, to_out_in: Callable[[Tensor], Tensor]) -> None:
     for field in "codes", "scales", "zeros":
         if (tensor := getattr(packed, field)) is not None:
-            binding.spread(upright(tensor), partial(_packed_memory, field))
+            binding.spread(to_out_in(tensor), partial(_packed_memory, field))
 
 
-def _packed_memory(field: str, slot: Slot) -> Tensor | None:
+def _packed_memory(field: str, slot: ParamSlice) -> Tensor | None:
     return getattr(slot.weight, field, None)
 
 

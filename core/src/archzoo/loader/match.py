@@ -8,11 +8,11 @@ from typing import Any
 
 from archzoo.errors import ArchzooError, some, warn
 from archzoo.layers.causal_lm import CausalLM
-from archzoo.loader.bindings import Binding, Ways
+from archzoo.loader.bindings import Alternatives, Binding
 from archzoo.loader.names import settle_names
 from archzoo.quant.kv_scales import is_cache_scale
 from archzoo.quant.matrix import Quantised
-from archzoo.quant.stored import Held
+from archzoo.quant.stored import LazyTensor
 
 _BUFFERS = (
     "rotary_emb.inv_freq",
@@ -26,11 +26,14 @@ _BUFFERS = (
 _VISION = re.compile(r"(model\.)?(vision_tower|vision_model|multi_modal_projector|projector)[._]")
 TIED = ("embed.weight", "head.weight")
 
-Match = tuple[Binding, Held]
+Match = tuple[Binding, LazyTensor]
 
 
 def match(
-    rules: Sequence[Ways], tensors: Mapping[str, Held], ignore: Sequence[str], tied: bool
+    rules: Sequence[Alternatives],
+    tensors: Mapping[str, LazyTensor],
+    ignore: Sequence[str],
+    tied: bool,
 ) -> list[Match]:
     """Pair each binding with its tensor. With `tied`, one of embedding and head may be absent."""
     held = settle_names({b.name for ways in rules for way in ways for b in way}, tensors)
@@ -72,7 +75,7 @@ def match(
     return matches
 
 
-def _paired(binding: Binding, tensor: Held) -> Match:
+def _paired(binding: Binding, tensor: LazyTensor) -> Match:
     """A quantised weight is read [out, in] where it can be, however the module is stored."""
     stored = binding.stored
     if isinstance(tensor, Quantised) and stored.transposed and not stored.flat:
@@ -82,7 +85,7 @@ def _paired(binding: Binding, tensor: Held) -> Match:
     return binding, tensor
 
 
-def is_spare_bias(name: str, held: Mapping[str, Held]) -> bool:
+def is_spare_bias(name: str, held: Mapping[str, LazyTensor]) -> bool:
     """Some quantisers give every layer a bias. One of zeros changes nothing."""
     weight = held.get(name.removesuffix("bias") + "weight")
     return isinstance(weight, Quantised) and not held[name].read().float().any()
@@ -98,9 +101,9 @@ def is_spare(name: str, as_stored: str, ignore: Sequence[str]) -> bool:
 def drop_absent_head(
     model: CausalLM,
     config: Mapping[str, Any],
-    rules: list[Ways],
-    tensors: Mapping[str, Held],
-) -> list[Ways]:
+    rules: list[Alternatives],
+    tensors: Mapping[str, LazyTensor],
+) -> list[Alternatives]:
     """The rules left to match. A head may be absent only if the config names a bare backbone."""
     classes = config.get("architectures")
     name = str(classes[0]) if isinstance(classes, list) and classes else ""

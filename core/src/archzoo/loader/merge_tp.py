@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
-from archzoo.loader.bindings import Binding, Ways
+from archzoo.loader.bindings import Alternatives, Binding
 from archzoo.loader.names import settle_names
 from archzoo.registry.reader import StoredTensor
 
 
 def join(
-    ranks: Sequence[Mapping[str, StoredTensor]], rules: Sequence[Ways]
+    ranks: Sequence[Mapping[str, StoredTensor]], rules: Sequence[Alternatives]
 ) -> dict[str, StoredTensor]:
     """The files do not say along which axis a tensor was cut; the shape that it must have does."""
     if not rules:

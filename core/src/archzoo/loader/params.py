@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from archzoo.kernels.specs import Weight
 from archzoo.layers.linear import Linear
 from archzoo.layers.module import has_memory, own_weights
-from archzoo.layers.parallel.partition import Place, Span, places, whole_shape
+from archzoo.layers.parallel.partition import ParamShard, Span, places, whole_shape
 
 
 @dataclass(frozen=True)
-class Slot:
+class ParamSlice:
     """A parameter, or one named part of a fused one."""
 
     name: str
@@ -32,7 +32,7 @@ class Slot:
         return weight
 
     @property
-    def place(self) -> Place | None:
+    def place(self) -> ParamShard | None:
         return None if self.own else places(self.module).get(self.attribute)
 
     @property
@@ -79,7 +79,7 @@ class Slot:
 class Share(NamedTuple):
     box: tuple[range, ...]
     """Where it lies in the slot, along each axis."""
-    slot: Slot
+    slot: ParamSlice
     """Where it lies in the rank's memory."""
     first: bool
     """Whether no earlier rank holds it too."""
@@ -89,7 +89,7 @@ def shifted(run: range, by: int) -> range:
     return range(run.start + by, run.stop + by)
 
 
-def slots_of(model: nn.Module) -> Iterator[Slot]:
+def slices_of(model: nn.Module) -> Iterator[ParamSlice]:
     for path, module in model.named_modules():
         linear = module if isinstance(module, Linear) else None
         named = {path: slice(None)}
@@ -100,10 +100,10 @@ def slots_of(model: nn.Module) -> Iterator[Slot]:
                 start += size
         for (place, rows), attribute in product(named.items(), own_weights(module)):
             stack = None if linear is None else linear.stack
-            yield Slot(f"{place}.{attribute}".lstrip("."), module, attribute, rows, stack)
+            yield ParamSlice(f"{place}.{attribute}".lstrip("."), module, attribute, rows, stack)
 
 
-def plain_memory(slot: Slot) -> Tensor | None:
+def plain_memory(slot: ParamSlice) -> Tensor | None:
     """The slot's parameter, unless it is packed."""
     weight = slot.weight
     return weight.data if isinstance(weight, Tensor) else None
@@ -113,12 +113,12 @@ class Run(NamedTuple):
     """A box in the packed tensor, which packs `slots` of the rank's memory in `groups` turns."""
 
     box: tuple[range, ...]
-    slots: tuple[Slot, ...]
+    slots: tuple[ParamSlice, ...]
     groups: int
     first: bool
 
 
-def runs(slots: Sequence[Slot], groups: int, rank: int) -> Iterator[Run]:
+def runs(slots: Sequence[ParamSlice], groups: int, rank: int) -> Iterator[Run]:
     """`slots` take turns `groups` times. Boxes have the axis of a stack, if the slots have one."""
     axis, groups = slots[0].row_axis, groups if len(slots) > 1 else 1
     heights = [slot.shape()[axis] // groups for slot in slots]

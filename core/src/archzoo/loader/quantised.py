@@ -12,26 +12,26 @@ from archzoo.layers.embedding import Embedding, Head
 from archzoo.layers.linear import Linear
 from archzoo.layers.moe import Experts, Router
 from archzoo.layers.parallel.partition import places
-from archzoo.loader.bindings import Binding, Ways
+from archzoo.loader.bindings import Alternatives, Binding
 from archzoo.loader.match import Match, is_spare_bias
 from archzoo.loader.names import settle_names
 from archzoo.quant.kv_scales import is_cache_scale
-from archzoo.quant.layout import Layout, common
+from archzoo.quant.layout import PackedLayout, common
 from archzoo.quant.matrix import Affine, Quantised
 from archzoo.quant.quantiser import Quantiser
-from archzoo.quant.stored import Held
+from archzoo.quant.stored import LazyTensor
 from archzoo.registry.reader import StoredTensor
 
 
 def quantised_layouts(
     model: CausalLM, quantiser: Quantiser | None, dtype: torch.dtype
-) -> dict[Tensor, Layout]:
+) -> dict[Tensor, PackedLayout]:
     """For `quantize=`: every projection but the head, the routers and one-output gates."""
     if quantiser is None:
         return {}
     if quantiser.experts_only and not any(isinstance(m, Experts) for m in model.modules()):
         raise ArchzooError("quantize='mxfp4-experts' needs a model with routed experts")
-    layouts: dict[Tensor, Layout] = {}
+    layouts: dict[Tensor, PackedLayout] = {}
     left = {}
     for name, module in model.named_modules():
         if isinstance(module, Linear) and not isinstance(module, Head | Router):
@@ -53,9 +53,9 @@ def quantised_layouts(
     return layouts
 
 
-def stored_layouts(matches: Sequence[Match], dtype: torch.dtype) -> dict[Tensor, Layout]:
+def stored_layouts(matches: Sequence[Match], dtype: torch.dtype) -> dict[Tensor, PackedLayout]:
     """For a quantised checkpoint: each weight whose stored parts fit one layout."""
-    parts: dict[Tensor, list[Layout | None]] = {}
+    parts: dict[Tensor, list[PackedLayout | None]] = {}
     names: dict[Tensor, str] = {}
     for binding, tensor in matches:
         for slot in binding.slots:
@@ -78,7 +78,7 @@ def stored_layouts(matches: Sequence[Match], dtype: torch.dtype) -> dict[Tensor,
     return layouts
 
 
-def _layout(binding: Binding, tensor: Held) -> Layout | None:
+def _layout(binding: Binding, tensor: LazyTensor) -> PackedLayout | None:
     as_stored = binding.stored.transform is None and not binding.transposed
     readers = all(
         slot.attribute == "weight" and isinstance(slot.module, Linear | Embedding)
@@ -91,7 +91,9 @@ def size_of(nbytes: int) -> str:
     return f"{nbytes / 1e9:.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.3g} MB"
 
 
-def dequantised(rules: Sequence[Ways], tensors: Mapping[str, Held]) -> dict[str, StoredTensor]:
+def dequantised(
+    rules: Sequence[Alternatives], tensors: Mapping[str, LazyTensor]
+) -> dict[str, StoredTensor]:
     """Each is dequantised to fp32 when it is read. What only a quantiser adds is left out."""
     known = {binding.name: binding for ways in rules for way in ways for binding in way}
     held, found = settle_names(known.keys(), tensors), {}
@@ -99,13 +101,13 @@ def dequantised(rules: Sequence[Ways], tensors: Mapping[str, Held]) -> dict[str,
         binding, shape = known.get(name), tensor.shape
         if binding is None and (is_cache_scale(name) or is_spare_bias(name, held)):
             continue
-        upright = isinstance(tensor, Quantised) and tensor.turned() is tensor
-        if turn := upright and binding is not None and binding.transposed:
+        to_out_in = isinstance(tensor, Quantised) and tensor.turned() is tensor
+        if turn := to_out_in and binding is not None and binding.transposed:
             shape = (*shape[:-2], shape[-1], shape[-2])
         read = partial(_read, tensor, turn)
         found[tensor.name] = StoredTensor(tensor.name, shape, tensor.dtype_name, read)
     return found
 
 
-def _read(tensor: Held, turn: bool) -> Tensor:
+def _read(tensor: LazyTensor, turn: bool) -> Tensor:
     return (tensor.read().mT if turn else tensor.read()).contiguous()

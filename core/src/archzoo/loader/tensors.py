@@ -9,7 +9,7 @@ from archzoo.checkpoint.readers import reading
 from archzoo.checkpoint.source import Source
 from archzoo.checkpoint.text_files import parse_object, read_text
 from archzoo.errors import ArchzooError, some, warn
-from archzoo.loader.bindings import Ways
+from archzoo.loader.bindings import Alternatives
 from archzoo.loader.merge_tp import join
 from archzoo.registry.reader import StoredTensor
 
@@ -19,7 +19,7 @@ Tensors = dict[str, StoredTensor]
 
 
 @contextmanager
-def open_tensors(source: Source, rules: Sequence[Ways] = ()) -> Iterator[Tensors]:
+def open_tensors(source: Source, rules: Sequence[Alternatives] = ()) -> Iterator[Tensors]:
     """Every stored tensor by name. `rules` say how to join those that are split by rank."""
     kind, files = source.layout()
     places: dict[str, str] = {}

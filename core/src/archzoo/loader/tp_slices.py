@@ -12,11 +12,11 @@ from archzoo.loader.match import Match
 from archzoo.quant.bits import Window
 from archzoo.quant.matrix import Affine, Quantised
 from archzoo.quant.slicing import part_of, shape_of, sorted_by_group
-from archzoo.quant.stored import Held
+from archzoo.quant.stored import LazyTensor
 from archzoo.registry.reader import StoredTensor
 
 
-def own_parts(binding: Binding, tensor: Held, device: torch.device) -> list[Match]:
+def own_parts(binding: Binding, tensor: LazyTensor, device: torch.device) -> list[Match]:
     """A `transform` may look at all of its tensor, so that one is read whole."""
     if binding.group is None:
         return [(binding, tensor)]
@@ -27,7 +27,7 @@ def own_parts(binding: Binding, tensor: Held, device: torch.device) -> list[Matc
     return [(piece.binding, _part(tensor, piece.window)) for piece in binding.pieces()]
 
 
-def _in_stored_order(binding: Binding, tensor: Held, device: torch.device) -> Held:
+def _in_stored_order(binding: Binding, tensor: LazyTensor, device: torch.device) -> LazyTensor:
     """Where a group's inputs lie scattered, share out whole groups, so that they stay packed.
 
     The projection then needs inputs from every rank, which costs an all-gather.
@@ -42,16 +42,16 @@ def _in_stored_order(binding: Binding, tensor: Held, device: torch.device) -> He
     return sorted_by_group(tensor)
 
 
-def _part(tensor: Held, window: Window) -> Held:
+def _part(tensor: LazyTensor, window: Window) -> LazyTensor:
     if isinstance(tensor, Quantised):
         return part_of(tensor, window)
     shape, fetch = shape_of(window), partial(_fetch, tensor, window)
     rows = getattr(getattr(tensor, "fetch", None), "rows", None)
     if rows is not None and shape[1:] == tensor.shape[1:]:
-        fetch = rows(window[0])  # one run of bytes, which can be streamed to a card
+        fetch = rows(window[0])  # one run of bytes, which can be streamed to a GPU
     return StoredTensor(tensor.name, shape, tensor.dtype_name, fetch)
 
 
-def _fetch(tensor: Held, window: Window) -> Tensor:
+def _fetch(tensor: LazyTensor, window: Window) -> Tensor:
     """Files are mapped, so what lies outside the window is never touched."""
     return tensor.read()[window]

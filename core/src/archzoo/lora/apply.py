@@ -14,11 +14,18 @@ from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding
 from archzoo.layers.linear import Linear, LowRank
 from archzoo.layers.module import has_memory, own_weights, set_weight
-from archzoo.layers.parallel.partition import Cut, Place, places, share, whole, whole_shape
+from archzoo.layers.parallel.partition import (
+    ParamShard,
+    Partition,
+    places,
+    share,
+    whole,
+    whole_shape,
+)
 from archzoo.loader.bindings import Binding, bind
 from archzoo.loader.match import is_spare
 from archzoo.loader.names import settle_names
-from archzoo.loader.params import Slot, plain_memory
+from archzoo.loader.params import ParamSlice, plain_memory
 from archzoo.loader.quantised import size_of
 from archzoo.lora.peft import AdapterFiles, Factors, Stack
 from archzoo.registry.reader import StoredTensor
@@ -128,7 +135,7 @@ class _Fitter:
                 self._merge(binding, _finite(a), _finite(b), factors.scale)
                 merged |= {slot.module: slot.weight.nbytes for slot in binding.slots}
         for module, own in by_module.items():
-            self._changes.set(module, "_low_rank", self._low_rank(module, own))
+            self._changes.set(module, "lora", self._matrices(module, own))
         if merged:
             size = size_of(sum(merged.values()))
             warn(f"the adapter is merged into a copy of the experts, which takes {size}")
@@ -136,11 +143,11 @@ class _Fitter:
     def _merge(self, binding: Binding, a: Tensor, b: Tensor, scale: float) -> None:
         self._own(binding)
         for _, place, own, _ in binding.pieces():
-            base, (rows, columns) = own.upright(own.export()).float(), place or (slice(None),) * 2
+            base, (rows, columns) = own.to_out_in(own.export()).float(), place or (slice(None),) * 2
             update = b[rows].to(base) @ a[:, columns].to(base)
             own.spread(base.add_(update, alpha=scale), plain_memory)
 
-    def _low_rank(self, module: nn.Module, updates: Mapping[Binding, Factors]) -> LowRank:
+    def _matrices(self, module: nn.Module, updates: Mapping[Binding, Factors]) -> LowRank:
         """Each part of a fused weight has its own columns of `up`, and zeros in the others."""
         assert isinstance(module, Linear | Embedding)
         table = isinstance(module, Embedding)
@@ -153,7 +160,7 @@ class _Fitter:
             own = slice(start, start := start + a.shape[0])
             down[own] = _finite(a)
 
-            def columns(slot: Slot, own: slice = own) -> Tensor | None:
+            def columns(slot: ParamSlice, own: slice = own) -> Tensor | None:
                 return up[:, own] if slot.module is module else None
 
             binding.spread(_finite(b).float() * scale, columns)
@@ -192,8 +199,8 @@ class _Fitter:
         """Share out another vocabulary, and give the rows that this rank holds."""
         if (place := places(module).get(name)) is None:
             return vocab
-        cut = Cut.padded(place.cut.group, vocab)
-        self._changes.set(module, "_places", places(module) | {name: Place(cut, 0)})
+        cut = Partition.padded(place.cut.group, vocab)
+        self._changes.set(module, "_places", places(module) | {name: ParamShard(cut, 0)})
         return cut.length
 
     def _new(self, module: nn.Module, shape: Sequence[int]) -> Tensor:

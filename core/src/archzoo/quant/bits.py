@@ -5,14 +5,14 @@ from math import gcd
 import torch
 from torch import Tensor
 
-from archzoo.kernels.triton.gpu import blocks
+from archzoo.kernels.specs import cdiv
 
 Window = tuple[slice, ...]
 """A start and a stop for each axis of a weight."""
 
 
 def words(count: int, bits: int) -> int:
-    return blocks(count * bits, 32)
+    return cdiv(count * bits, 32)
 
 
 def unpack(stored: Tensor, bits: int, count: int) -> Tensor:
@@ -32,7 +32,7 @@ def unpack_window(stored: Tensor, bits: int, window: Window, device: torch.devic
     *leading, columns = window
     unit = 8 * stored.itemsize
     start = columns.start - columns.start % (unit // gcd(unit, bits))  # where a word starts too
-    held = stored[(*leading, slice(start * bits // unit, blocks(columns.stop * bits, unit)))]
+    held = stored[(*leading, slice(start * bits // unit, cdiv(columns.stop * bits, unit)))]
     return unpack(held.to(device), bits, columns.stop - start)[..., columns.start - start :]
 
 

@@ -12,7 +12,7 @@ import torch
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from archzoo.errors import ArchzooError
-from archzoo.quant.stored import FLOATS, Held, checked, parsed
+from archzoo.quant.stored import FLOATS, LazyTensor, checked, parsed
 
 Scales = dict[int, tuple[float, float]]
 """For each block that has them, the scales of its keys and of its values."""
@@ -52,7 +52,7 @@ def is_cache_scale(name: str) -> bool:
     return _SCALE.search(name) is not None
 
 
-def stored_scales(tensors: Mapping[str, Held]) -> Scales:
+def stored_scales(tensors: Mapping[str, LazyTensor]) -> Scales:
     """Of scales for each head, the largest stands for all. One of a pair stands for both."""
     found: dict[int, dict[str, float]] = {}
     for name, tensor in tensors.items():

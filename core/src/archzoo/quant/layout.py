@@ -12,7 +12,7 @@ from archzoo.kernels.specs import Packed
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class PackedLayout:
     """The dtypes and group size of a `Packed`; uint8 codes stand for 4-bit ones."""
 
     codes: torch.dtype
@@ -47,7 +47,7 @@ class Layout:
         )
 
 
-def common(layouts: Sequence[Layout]) -> Layout | None:
+def common(layouts: Sequence[PackedLayout]) -> PackedLayout | None:
     """One layout for the parts of a fused weight, if they agree in codes, group and order."""
     first = layouts[0]
     for other in layouts[1:]:

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from archzoo.errors import ArchzooError
 from archzoo.kernels.reference.elementwise import e2m1, power_scales
-from archzoo.kernels.specs import Packed
-from archzoo.kernels.triton.gpu import blocks
-from archzoo.quant.layout import Layout, pair_nibbles
-from archzoo.quant.stored import Held, checked
+from archzoo.kernels.specs import Packed, cdiv
+from archzoo.quant.layout import PackedLayout, pair_nibbles
+from archzoo.quant.stored import LazyTensor, checked
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +66,7 @@ class Affine(Quantised):
     """As `decode`, but only a window of the codes, a range for each axis. The rest stays whole."""
 
     @cached_property
-    def layout(self) -> Layout | None:
+    def layout(self) -> PackedLayout | None:
         """None if the kernels cannot read it."""
         columns, width, order = self.shape[-1], self.block[1], None
         if self.groups is not None:
@@ -76,7 +75,7 @@ class Affine(Quantised):
                 return None
         # A block that the kernels cannot read whole is cut into several with one scale.
         group = columns if width >= columns else gcd(width, columns, 1 << 30)
-        layout = Layout(self.codes, self.scales, group, self.zeros, order)
+        layout = PackedLayout(self.codes, self.scales, group, self.zeros, order)
         return layout if layout.holds(columns) else None
 
     def read(self, device: torch.device | None = None) -> Tensor:
@@ -132,7 +131,7 @@ class Affine(Quantised):
 
 def grid_of(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
     """The shape of a weight's scales."""
-    return (*shape[:-2], blocks(shape[-2], block[0]), blocks(shape[-1], block[1]))
+    return (*shape[:-2], cdiv(shape[-2], block[0]), cdiv(shape[-1], block[1]))
 
 
 def fills(shape: tuple[int, ...], grid: tuple[int, ...]) -> bool:
@@ -142,13 +141,13 @@ def fills(shape: tuple[int, ...], grid: tuple[int, ...]) -> bool:
     return [size for size in shape if size != 1] == [size for size in grid if size != 1]
 
 
-def column_groups(g_idx: Held | None, columns: int, width: int) -> Tensor | None:
+def column_groups(g_idx: LazyTensor | None, columns: int, width: int) -> Tensor | None:
     """A stored group index, unless it only says that neighbours share a group."""
     if g_idx is None:
         return None
     groups = checked(g_idx, "I32", "I64", shape=(columns,)).read().long()
     if torch.equal(groups, torch.arange(columns) // width) or bool((groups == -1).all()):
         return None
-    if groups.min() < 0 or groups.max() >= blocks(columns, width):
+    if groups.min() < 0 or groups.max() >= cdiv(columns, width):
         raise ArchzooError(f"{g_idx.name} names groups that have no scale")
     return groups

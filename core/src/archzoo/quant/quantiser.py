@@ -8,7 +8,7 @@ from torch import Tensor
 from archzoo.errors import ArchzooError
 from archzoo.kernels.reference.elementwise import power_scales
 from archzoo.kernels.specs import FP8_MAX, Packed
-from archzoo.quant.layout import Layout, pair_nibbles
+from archzoo.quant.layout import PackedLayout, pair_nibbles
 
 _CHUNK = 1 << 25
 """Weights that are held in fp32 at one time."""
@@ -26,12 +26,12 @@ class Quantiser:
     mxfp4: bool = False
     experts_only: bool = False
 
-    def layout(self, columns: int, dtype: torch.dtype) -> Layout:
+    def layout(self, columns: int, dtype: torch.dtype) -> PackedLayout:
         if self.mxfp4:
-            return Layout(self.codes, torch.uint8, 32)
+            return PackedLayout(self.codes, torch.uint8, 32)
         if self.group is None or self.codes != torch.uint8:
-            return Layout(self.codes, torch.float32, self.group or columns)
-        return Layout(self.codes, dtype, self.group, zeros=True)
+            return PackedLayout(self.codes, torch.float32, self.group or columns)
+        return PackedLayout(self.codes, dtype, self.group, zeros=True)
 
     def pack(
         self, weight: Tensor, device: torch.device, dtype: torch.dtype, out: Packed | None = None
@@ -58,7 +58,7 @@ class Quantiser:
     def _round(self, groups: Tensor, out: Packed, peak: float | None) -> None:
         low, high = groups.aminmax(dim=-1)
         low, high = low.clamp_(max=0), high.clamp_(min=0)
-        # By a tensor: a card would multiply by a number's reciprocal, and round ties otherwise.
+        # By a tensor: a GPU would multiply by a number's reciprocal, and round ties otherwise.
         if out.zeros is not None:
             scales = (high - low) / high.new_full((), 15)
         else:

@@ -14,7 +14,7 @@ M = TypeVar("M", bound=BaseModel)
 FLOATS = "F16", "BF16", "F32"
 
 
-class Held(Protocol):
+class LazyTensor(Protocol):
     """A tensor's header, and the way to its data."""
 
     @property
@@ -32,17 +32,17 @@ class Held(Protocol):
     def read(self, device: torch.device | None = None) -> Tensor: ...
 
 
-class Pile:
+class Unclaimed:
     """The tensors that no quantised weight has claimed yet."""
 
-    def __init__(self, tensors: Mapping[str, Held]) -> None:
+    def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
         self.left = dict(tensors)
 
-    def take(self, *names: str) -> Held | None:
+    def take(self, *names: str) -> LazyTensor | None:
         """The first of these that is there."""
         return next((self.left.pop(name) for name in names if name in self.left), None)
 
-    def need(self, name: str, *dtypes: str, shape: tuple[int, ...] | None = None) -> Held:
+    def need(self, name: str, *dtypes: str, shape: tuple[int, ...] | None = None) -> LazyTensor:
         tensor = self.take(name)
         if tensor is None:
             raise ArchzooError(f"the checkpoint lacks {name}, which its quantised weight needs")
@@ -53,7 +53,7 @@ class Pile:
             self.left.pop(name, None)
 
 
-def checked(tensor: Held, *dtypes: str, shape: tuple[int, ...] | None = None) -> Held:
+def checked(tensor: LazyTensor, *dtypes: str, shape: tuple[int, ...] | None = None) -> LazyTensor:
     if dtypes and tensor.dtype_name not in dtypes:
         raise ArchzooError(
             f"{tensor.name} is {tensor.dtype_name}, but its format stores {' or '.join(dtypes)}"
@@ -66,7 +66,7 @@ def checked(tensor: Held, *dtypes: str, shape: tuple[int, ...] | None = None) ->
     return tensor
 
 
-def matrix_shape(tensor: Held) -> tuple[int, int]:
+def matrix_shape(tensor: LazyTensor) -> tuple[int, int]:
     if len(tensor.shape) != 2 or 0 in tensor.shape:
         raise ArchzooError(f"{tensor.name} is {list(tensor.shape)}, but should be a matrix")
     return tensor.shape[0], tensor.shape[1]

@@ -13,7 +13,7 @@ from archzoo.tokenizer.slow import FILES, open_other
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-class Text:
+class Tokenizer:
     """The tokenizer is opened when it is first needed, so token ids work even without one."""
 
     def __init__(self, source: Source, config: Mapping[str, Any], trust_remote_code: bool) -> None:

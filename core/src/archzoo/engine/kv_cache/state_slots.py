@@ -35,7 +35,10 @@ class States:
         request.state_in, request.state_out = request.state_out, request.state
         if request.state_in not in (NO_STATE, request.state):
             self._read.append(request.state_in)
-        if not (request.computed % self._page_size or request.private) and self.pool.available:
+        if (
+            not (request.computed % self._page_size or request.skips_prefix_cache)
+            and self.pool.available
+        ):
             request.state_out = self.pool.take()
             self._saved.append(request)
             if request.computed <= request.prompt_length:

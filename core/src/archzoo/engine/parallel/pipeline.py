@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archzoo.distributed.coordinator import Joined
+from archzoo.distributed.coordinator import GlooCoordinator
 from archzoo.distributed.group import Wait
-from archzoo.engine.parallel.tensor import RankedEngine, RankedRunner, has_processors, is_tapped
+from archzoo.engine.parallel.tensor import RankedEngine, RankedRunner, has_processors, is_hooked
 from archzoo.engine.request import Request
 from archzoo.engine.runner import cuda_graphs, hooks
 from archzoo.engine.runner.inputs import InputBuffers, Inputs
@@ -30,7 +30,9 @@ _FEWEST_ROWS = {"cpu": 32, "cuda": 256}
 class PipelineEngine(RankedEngine):
     """Steps in flight hold different requests, or successive chunks of a prompt."""
 
-    def __init__(self, model: CausalLM, backend: Backend, *, ranks: Joined, **sizes: Any) -> None:
+    def __init__(
+        self, model: CausalLM, backend: Backend, *, ranks: GlooCoordinator, **sizes: Any
+    ) -> None:
         self.in_flight: deque[Launched] = deque()
         super().__init__(model, backend, ranks=ranks, **sizes)
         self._most_rows = self.scheduler.max_batch_tokens
@@ -40,9 +42,9 @@ class PipelineEngine(RankedEngine):
             super().run(requests)
         except Exception as error:
             if any(request.error is error for request in requests):
-                self._land()
+                self.drain()
             raise
-        self._land()
+        self.drain()
 
     def close(self) -> None:
         super().close()
@@ -80,7 +82,7 @@ class PipelineEngine(RankedEngine):
         scheduler.max_batch_tokens = min(limit + share, self._most_rows)
         return scheduler.plan(limit, overlap=False)
 
-    def _land(self) -> None:
+    def drain(self) -> None:
         with self.ranks.lockstep(), self._on_device():
             while self.in_flight:
                 self._collect(self.in_flight.popleft())
@@ -88,13 +90,13 @@ class PipelineEngine(RankedEngine):
 
 def involves_all(chunks: Sequence[Chunk]) -> bool:
     """Whether the step calls the user's functions, for which all stages must be present."""
-    return has_processors(chunks) or any(chunk.request.private for chunk in chunks)
+    return has_processors(chunks) or any(chunk.request.skips_prefix_cache for chunk in chunks)
 
 
 class Passing(Launched):
     """A step on its way through the stages. Its results come in one message from the last rank."""
 
-    def __init__(self, own: Launched, ranks: Joined, sending: list[Wait]) -> None:
+    def __init__(self, own: Launched, ranks: GlooCoordinator, sending: list[Wait]) -> None:
         super().__init__(own.chunks, own.tokens, own.logprobs, own.event)
         self._ranks, self._transfers = ranks, sending
         requests = [chunk.request for chunk in own.chunks]
@@ -131,12 +133,12 @@ class Passing(Launched):
 class StageRunner(RankedRunner):
     """Transfers stay outside the step itself, which a graph can therefore replay."""
 
-    def __init__(self, ranks: Joined, *arguments: Any) -> None:
+    def __init__(self, ranks: GlooCoordinator, *arguments: Any) -> None:
         super().__init__(ranks, *arguments)
         model, self._line = self.model, ranks.pipeline
         self._blocks = model._stage or range(len(model.blocks))
         self._first, self._last = self._line.rank == 0, self._line.rank == self._line.size - 1
-        starts = ranks.meet("the stages", self._blocks.start)[:: ranks.tensor.size]
+        starts = ranks.exchange("the stages", self._blocks.start)[:: ranks.tensor.size]
         self._stage_of = [sum(s <= i for s in starts) - 1 for i in range(len(model.blocks))]
         self._border = self._rows(cuda_graphs.MAX_ROWS).zero_()
         """Where a step finds its stream and leaves it. A larger step has a tensor of its own."""
@@ -164,7 +166,7 @@ class StageRunner(RankedRunner):
 
     def _relay(self, plan: Plan, capture: bool) -> Launched:
         chunks, line = plan.decodes + plan.prefills, self._line
-        if any(chunk.request.private for chunk in chunks):
+        if any(chunk.request.skips_prefix_cache for chunk in chunks):
             return super().launch(plan, capture)
         rows = sum(chunk.end - chunk.start for chunk in chunks)
         self._passed = self._border if rows <= len(self._border) else self._rows(rows)
@@ -178,7 +180,7 @@ class StageRunner(RankedRunner):
         return launched
 
     def _forward(self, inputs: Inputs, chunks: list[Chunk]) -> Stream | None:
-        if any(chunk.request.private for chunk in chunks):
+        if any(chunk.request.skips_prefix_cache for chunk in chunks):
             h = self._read(inputs, chunks)
             return h if self._last else None
         model, tokens = self.model, self._tokens(inputs)
@@ -187,8 +189,8 @@ class StageRunner(RankedRunner):
         if not self._last:
             passed.copy_(self._checked(h))
             return None
-        if any(chunk.request.reader for chunk in chunks):
-            hooks.serve_readers(model, h, chunks)
+        if any(chunk.request.consumer for chunk in chunks):
+            hooks.serve_consumers(model, h, chunks)
         return h
 
     def _read(self, inputs: Inputs, chunks: list[Chunk]) -> Stream:
@@ -201,20 +203,20 @@ class StageRunner(RankedRunner):
             runs = self._stage_of[block] if block in blocks else holder
             if block == len(model.blocks):
                 runs = line.size - 1
-            if runs != holder or is_tapped(chunks, block):
+            if runs != holder or is_hooked(chunks, block):
                 rows = self._checked(h) if line.rank == holder else self._rows(tokens.shape[0])
-                h = self._tap(chunks, block, tokens.like(line.broadcast(rows, holder)))
+                h = self._hook(chunks, block, tokens.like(line.broadcast(rows, holder)))
             if line.rank == (holder := runs) and block in blocks:
                 h = model._run(h, [block])
         if self._last:
-            hooks.serve_readers(model, h, chunks)
+            hooks.serve_consumers(model, h, chunks)
         return h
 
     def _sample_by_hand(
         self, chunks: list[Chunk], inputs: Inputs, truncate: bool
     ) -> Logprobs | None:
         if has_processors(chunks):
-            if not self._last and not any(chunk.request.private for chunk in chunks):
+            if not self._last and not any(chunk.request.skips_prefix_cache for chunk in chunks):
                 self._pass_on(sum(chunk.end - chunk.start for chunk in chunks))()
             assert self._logits is not None
             self._line.broadcast(self._logits[: len(chunks)], self._line.size - 1)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from archzoo.distributed.coordinator import Joined, describe
+from archzoo.distributed.coordinator import GlooCoordinator, describe
 from archzoo.engine.engine import Engine
 from archzoo.engine.request import Request
 from archzoo.engine.runner import hooks
@@ -25,7 +25,7 @@ from archzoo.layers.stream import Stream
 class RankedRunner(Runner):
     """The user's functions run on every rank. Where they disagree, a stage's first decides."""
 
-    def __init__(self, ranks: Joined, *arguments: Any) -> None:
+    def __init__(self, ranks: GlooCoordinator, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.ranks = ranks
         if not ranks.tensor.captures:
@@ -34,16 +34,16 @@ class RankedRunner(Runner):
     def _read(self, inputs: Inputs, chunks: list[Chunk]) -> Stream:
         model, blocks = self.model, chunks[0].request.blocks
         blocks = range(len(model.blocks)) if blocks is None else blocks
-        if not any(chunk.request.private for chunk in chunks):
+        if not any(chunk.request.skips_prefix_cache for chunk in chunks):
             return super()._read(inputs, chunks)
-        h = model._walk(self._tokens(inputs), blocks, partial(self._tap, chunks))
-        hooks.serve_readers(model, h, chunks)
+        h = model._walk(self._tokens(inputs), blocks, partial(self._hook, chunks))
+        hooks.serve_consumers(model, h, chunks)
         return h
 
-    def _tap(self, chunks: list[Chunk], block: int, h: Stream) -> Stream:
-        if not is_tapped(chunks, block):
+    def _hook(self, chunks: list[Chunk], block: int, h: Stream) -> Stream:
+        if not is_hooked(chunks, block):
             return h
-        h = hooks.apply_taps(chunks, block, h)
+        h = hooks.apply_hooks(chunks, block, h)
         self._share_failures(chunks)
         return h.like(self.ranks.tensor.broadcast(h.tensor(), 0))
 
@@ -54,13 +54,15 @@ class RankedRunner(Runner):
             self.ranks.tensor.broadcast(logits, 0)
             return
         for request, *_ in chunks:
-            if request.error is not None and not request.private:
+            if request.error is not None and not request.skips_prefix_cache:
                 raise request.error  # not from the user's code, so unknown to the other ranks
 
     def _share_failures(self, chunks: list[Chunk]) -> None:
         requests = [chunk.request for chunk in chunks]
         own = [(i, describe(r.error)) for i, r in enumerate(requests) if r.error is not None]
-        for rank, failures in zip(self.ranks.members, self.ranks.meet("a step", own), strict=True):
+        for rank, failures in zip(
+            self.ranks.members, self.ranks.exchange("a step", own), strict=True
+        ):
             for index, error in failures:
                 if requests[index].error is None:
                     requests[index].fail(ArchzooError(f"rank {rank} failed: {error}"))
@@ -69,16 +71,18 @@ class RankedRunner(Runner):
 class RankedEngine(Engine):
     """Whatever changes the scheduler's state happens at a meeting, and so alike on every rank."""
 
-    def __init__(self, model: CausalLM, backend: Backend, *, ranks: Joined, **sizes: Any) -> None:
+    def __init__(
+        self, model: CausalLM, backend: Backend, *, ranks: GlooCoordinator, **sizes: Any
+    ) -> None:
         self.ranks = ranks
-        self._claimants = 1 if sizes["cache_tokens"] else ranks.on_this_card
+        self._claimants = 1 if sizes["cache_tokens"] else ranks.on_this_gpu
         super().__init__(model, backend, **sizes)
         self._leave = weakref.finalize(self, _leave, self.runner, ranks)
 
     @contextmanager
     def running(self, requests: Sequence[Request]) -> Iterator[None]:
         """Ranks may drop a stream at different times, so requests are cancelled at a meeting."""
-        self.ranks.meet(f"{len(requests)} requests with the digest {_digest(requests)}")
+        self.ranks.exchange(f"{len(requests)} requests with the digest {_digest(requests)}")
         with ExitStack() as stack:
             stack.enter_context(super().running(requests))
             cancel = self.ranks.defer(stack.pop_all().close)
@@ -90,8 +94,8 @@ class RankedEngine(Engine):
     @contextmanager
     def paused(self, drop_graphs: bool = False) -> Iterator[None]:
         with self.held():
-            self.ranks.meet("a change of the model")
-            self._land()
+            self.ranks.exchange("a change of the model")
+            self.drain()
             with super().paused(drop_graphs):
                 yield
 
@@ -102,7 +106,7 @@ class RankedEngine(Engine):
 
     def _agree(self, size: int) -> int:
         share = max(size // self._claimants, min(size, 2))
-        smallest: int = min(self.ranks.meet("the size of the cache", share))
+        smallest: int = min(self.ranks.exchange("the size of the cache", share))
         return smallest
 
     def _new_runner(
@@ -124,7 +128,7 @@ class RankedEngine(Engine):
     def _advance(self) -> None:
         super()._step()
 
-    def _land(self) -> None:
+    def drain(self) -> None:
         """Finish the steps that other ranks have a part in."""
 
     def _collect(self, launched: Launched) -> None:
@@ -133,15 +137,15 @@ class RankedEngine(Engine):
         super()._collect(launched)
 
 
-def is_tapped(chunks: Sequence[Chunk], block: int) -> bool:
-    return any(block in chunk.request.taps for chunk in chunks)
+def is_hooked(chunks: Sequence[Chunk], block: int) -> bool:
+    return any(block in chunk.request.hooks for chunk in chunks)
 
 
 def has_processors(chunks: Sequence[Chunk]) -> bool:
     return any(c.request.edits_logits and c.request.sampling._processors() for c in chunks)
 
 
-def _leave(runner: Runner, ranks: Joined) -> None:
+def _leave(runner: Runner, ranks: GlooCoordinator) -> None:
     """On closing, dropping or exiting. NCCL lets go only of what no graph refers to."""
     runner.graphs = None
     ranks.close()
@@ -155,7 +159,7 @@ def _digest(requests: Sequence[Request]) -> str:
         if id(r.sampling) not in options:
             stated = r.sampling.model_dump(exclude={"logits_processor"})
             options[id(r.sampling)] = repr([stated, len(r.sampling._processors())])
-        reader = r.reader and (r.reader.kind, r.reader.first)
-        rest = options[id(r.sampling)], r.limit, sorted(r.end_tokens), sorted(r.taps), r.blocks
-        digest.update(r.tokens.tobytes() + r.draw + repr([*rest, reader]).encode())
+        consumer = r.consumer and (r.consumer.kind, r.consumer.first)
+        rest = options[id(r.sampling)], r.limit, sorted(r.end_tokens), sorted(r.hooks), r.blocks
+        digest.update(r.tokens.tobytes() + r.draw + repr([*rest, consumer]).encode())
     return digest.hexdigest()

@@ -9,7 +9,7 @@ from archzoo.errors import warn
 from archzoo.kernels.batch import MAX_SEQUENCES, Shape
 
 MAX_ROWS = 1024
-"""Past this many rows the card is busy for longer than the host takes to launch its kernels."""
+"""Past this many rows the GPU is busy for longer than the host takes to launch its kernels."""
 
 
 def pad(shape: Shape) -> Shape:

@@ -18,29 +18,29 @@ SLAB_LOGITS = 1 << 26
 
 
 def log_softmax(logits: Tensor) -> Tensor:
-    """The same bits wherever a row lies: a card's order of summation depends on alignment."""
+    """The same bits wherever a row lies: a GPU's order of summation depends on alignment."""
     vocab = logits.shape[-1]
     if vocab % 16:
         logits = F.pad(logits, (0, -vocab % 16), value=-torch.inf)
     return logits.log_softmax(-1)[:, :vocab]
 
 
-def apply_taps(chunks: Sequence[Chunk], block: int, h: Stream) -> Stream:
+def apply_hooks(chunks: Sequence[Chunk], block: int, h: Stream) -> Stream:
     """The stream that enters a block, once each request's taps have had their own rows."""
     edited, row = None, 0
     for request, start, end, _ in chunks:
         rows = slice(row, row := row + end - start)
-        for tap in request.taps.get(block, ()):
+        for hook in request.hooks.get(block, ()):
             edited = h.tensor().clone() if edited is None else edited
             try:
                 if not request.done:
-                    edited[rows] = tap(start, h.like(edited[rows].clone()))
+                    edited[rows] = hook(start, h.like(edited[rows].clone()))
             except Exception as error:  # the user's code: it fails its own request alone
                 request.fail(error)
     return h if edited is None else h.like(edited)
 
 
-def serve_readers(model: CausalLM, h: Stream, chunks: Sequence[Chunk]) -> None:
+def serve_consumers(model: CausalLM, h: Stream, chunks: Sequence[Chunk]) -> None:
     """`h` is the stream before the final norm. Readers of one kind share each pass of the head."""
     for kind in "normed", "logits", "fp32 logits":
         room = size = max(1, SLAB_LOGITS // model.head.outputs)
@@ -48,9 +48,9 @@ def serve_readers(model: CausalLM, h: Stream, chunks: Sequence[Chunk]) -> None:
         row = 0
         for request, start, end, _ in chunks:
             row += end - start
-            if request.reader is None or request.reader.kind != kind:
+            if request.consumer is None or request.consumer.kind != kind:
                 continue
-            at = max(start, request.reader.first)
+            at = max(start, request.consumer.first)
             while at < end:
                 count = min(room, end - at)
                 slab.append((request, at, h.tensor()[row - (end - at) :][:count]))
@@ -72,5 +72,5 @@ def _serve(model: CausalLM, h: Stream, kind: str, slab: list[tuple[Request, int,
         result = model.logits(x)
     shares = result.split([len(rows) for _, _, rows in slab])
     for (request, at, _), share in zip(slab, shares, strict=True):
-        assert request.reader is not None
-        request.reader.take(at, share)
+        assert request.consumer is not None
+        request.consumer.take(at, share)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from archzoo.engine.request import NO_STATE
 from archzoo.engine.scheduler import Plan
-from archzoo.kernels.batch import MAX_SEQUENCES, Array, Batch, Layout, Shape
-from archzoo.kernels.specs import Draw
+from archzoo.kernels.batch import MAX_SEQUENCES, Array, Batch, BatchIndices, Shape
+from archzoo.kernels.specs import SamplingBatch
 
 _ALIGN = 4
 """Every array starts on 16 bytes, so that a kernel is never compiled anew for an alignment."""
@@ -38,7 +38,7 @@ class _Views(Generic[Array]):
         self.last_rows: Array = cut(sequences)
         self.draw: list[Array] = [cut(sequences) for _ in range(_DRAW_WORDS)]
         others = [(cut(rows), cut(sequences + 1)) for _ in range(tables - 1)]
-        self.layout: Layout[Array] = Layout(
+        self.layout: BatchIndices[Array] = BatchIndices(
             positions=cut(rows),
             prompt_lengths=cut(rows),
             slots=cut(rows),
@@ -51,7 +51,7 @@ class _Views(Generic[Array]):
             states_out=cut(sequences),
             pages=buffer[self.fixed :],
         )
-        self.others: list[Layout[Array]] = [
+        self.others: list[BatchIndices[Array]] = [
             replace(self.layout, slots=slots, page_starts=starts) for slots, starts in others
         ]
 
@@ -61,7 +61,7 @@ class Inputs(NamedTuple):
 
     tokens: Tensor
     last_rows: Tensor
-    draw: Draw
+    draw: SamplingBatch
     batch: Batch
 
 
@@ -88,14 +88,14 @@ class InputBuffers:
     def send(self, plan: Plan, shape: Shape, tokens: Sequence[int] | None = None) -> Inputs:
         """Queue the copy. The step before last must have been read.
 
-        `tokens` stand in for the requests' own, in the form that `Backend.feed` takes.
+        `tokens` stand in for the requests' own, in the form that `Backend.resolve_tokens` takes.
         """
         if shape != self._shape:
             self._on_hosts = [_Views(host.numpy(), shape, self.tables) for host in self._hosts]
             self._on_device = views = _Views(self._device, shape, self.tables)
             temperature, top_k, top_p, min_p, low, high = views.draw
             floats = [field.view(torch.float32) for field in (temperature, top_p, min_p)]
-            self._draw = Draw(
+            self._draw = SamplingBatch(
                 floats[0], top_k, floats[1], floats[2], low, high, views.layout.lengths
             )
             self._shape = shape

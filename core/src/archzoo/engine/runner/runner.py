@@ -15,9 +15,9 @@ from archzoo.engine.runner.sampler import edit_logits
 from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import MAX_SEQUENCES, Shape
-from archzoo.kernels.reference.batch_invariant import ExactBackend, FixedShapes
+from archzoo.kernels.reference.batch_invariant import BatchInvariantBackend, FixedShapes
 from archzoo.layers.causal_lm import CausalLM
-from archzoo.layers.stateful import PerRequest
+from archzoo.layers.stateful import StateLayer
 from archzoo.layers.stream import Step, Stream
 
 
@@ -64,8 +64,8 @@ class Runner:
             for _ in range(2)
         ]
         self._logits: Tensor | None = None
-        self._captures = all(m._captures for m in model.modules() if isinstance(m, PerRequest))
-        self._mode = FixedShapes() if isinstance(backend, ExactBackend) else nullcontext()
+        self._captures = all(m._captures for m in model.modules() if isinstance(m, StateLayer))
+        self._mode = FixedShapes() if isinstance(backend, BatchInvariantBackend) else nullcontext()
 
     def drop_graphs(self) -> None:
         """For when memory that they point at has moved. They are captured again as needed."""
@@ -81,11 +81,11 @@ class Runner:
             return self._launch_apart(plan)
         shape = shape_of(plan)
         truncate = any(request.truncates for request in requests)
-        hands_on = any(r.edits_logits or r.reports for r in requests)
+        needs_logits = any(r.edits_logits or r.wants_logprobs for r in requests)
         graphed = self._graphed(shape) and not reads
         inputs = self._send(plan, cuda_graphs.pad(shape) if graphed else shape)
         self.backend.prepare(inputs.batch)
-        if hands_on and self._logits is None:
+        if needs_logits and self._logits is None:
             size = MAX_SEQUENCES, self.model.head.outputs
             self._logits = torch.empty(size, dtype=torch.float32, device=self.device)
 
@@ -97,17 +97,17 @@ class Runner:
                 if shape.prefills:
                     h = h.like(h.tensor().index_select(0, inputs.last_rows))
                 logits = self.model.logits(h)
-            if hands_on:
+            if needs_logits:
                 assert self._logits is not None
                 self._logits[: len(logits)] = logits
             else:
                 self.backend.sample(logits, inputs.draw, truncate, self._sampled[: len(logits)])
 
         if self.graphs is not None and graphed and capture:
-            self.graphs.run((inputs.batch.shape, truncate, hands_on), step)
+            self.graphs.run((inputs.batch.shape, truncate, needs_logits), step)
         else:
             step()
-        logprobs = self._sample_by_hand(chunks, inputs, truncate) if hands_on else None
+        logprobs = self._sample_by_hand(chunks, inputs, truncate) if needs_logits else None
         self._outboxes.reverse()
         self._outboxes[0].copy_(self._sampled, non_blocking=True)
         event = torch.cuda.current_stream().record_event() if self._on_gpu else None
@@ -154,18 +154,18 @@ class Runner:
     def _read(self, inputs: Inputs, chunks: list[Chunk]) -> Stream:
         """A forward pass for requests with taps or readers."""
         model, tokens, blocks = self.model, self._tokens(inputs), chunks[0].request.blocks
-        if any(chunk.request.private for chunk in chunks):
+        if any(chunk.request.skips_prefix_cache for chunk in chunks):
             blocks = range(len(model.blocks)) if blocks is None else blocks
-            h = model._walk(tokens, blocks, partial(hooks.apply_taps, chunks))
+            h = model._walk(tokens, blocks, partial(hooks.apply_hooks, chunks))
         else:
             h = model(tokens)
-        hooks.serve_readers(model, h, chunks)
+        hooks.serve_consumers(model, h, chunks)
         return h
 
     def _tokens(self, inputs: Inputs) -> Stream:
         # A fresh memo: what a run computed must be computed again when it is captured.
         step = Step(self.backend, replace(inputs.batch, _memo={}), self.caches, self.dtype)
-        ids = self.backend.feed(inputs.tokens, self._sampled)
+        ids = self.backend.resolve_tokens(inputs.tokens, self._sampled)
         return Stream(step, tuple(ids.shape), ids)
 
     def _sample_by_hand(
@@ -174,7 +174,7 @@ class Runner:
         """Sample after the host has had its say; return the tokens' raw log-probabilities."""
         assert self._logits is not None
         logits = self._logits[: inputs.batch.shape.sequences]
-        raw = hooks.log_softmax(logits) if any(c.request.reports for c in chunks) else None
+        raw = hooks.log_softmax(logits) if any(c.request.wants_logprobs for c in chunks) else None
         self._edit(logits, chunks)
         tokens = self._sampled[: len(logits)]
         self.backend.sample(logits, inputs.draw, truncate, tokens)

@@ -19,8 +19,8 @@ def dummy(runner: Runner, length: int) -> Request:
     return request
 
 
-def rehearse(runner: Runner, max_rows: int, max_length: int) -> None:
-    """A back end may change kernels only at powers of two, so those are the sizes to run."""
+def warm_up(runner: Runner, max_rows: int, max_length: int) -> None:
+    """A backend may change kernels only at powers of two, so those are the sizes to run."""
 
     def chunks(count: int, length: int) -> list[Chunk]:
         return [Chunk(dummy(runner, length), 0, length, True) for _ in range(count)]

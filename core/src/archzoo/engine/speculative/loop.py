@@ -46,7 +46,7 @@ class SpeculativeEngine(Engine):
         self.scheduler.lookahead = 1
         if self._stream is not None and backend.runs_kernels:
             with self._on_device():
-                self._rehearse_chains()
+                self._warm_up_verify()
 
     def _new_runner(
         self,
@@ -65,7 +65,7 @@ class SpeculativeEngine(Engine):
 
     def _depths(self, plan: Plan) -> Depths:
         """The rows that a step has to spare are shared evenly. Prompts leave none."""
-        able = [c.request for c in plan.decodes if c.request.generates and not c.request.in_turn]
+        able = [c.request for c in plan.decodes if c.request.generates and not c.request.needs_sync]
         if plan.prefills or not able:
             return {}
         scheduler, depths = self.scheduler, {}
@@ -104,7 +104,7 @@ class SpeculativeEngine(Engine):
             request.drafted += count
             request.accepted += min(right, len(request.tokens) - length)
 
-    def _rehearse_chains(self) -> None:
+    def _warm_up_verify(self) -> None:
         """The kernels that only a round with proposals needs, at every power of two."""
         runner = self.runner
         for count in (1 << power for power in range(MAX_SEQUENCES.bit_length() - 1)):

@@ -54,8 +54,8 @@ class Drafter(Runner):
         self.draft = draft
         self.proposals: WeakKeyDictionary[Request, list[int]] = WeakKeyDictionary()
         """Where each request's proposed tokens lie among the last round's samples."""
-        self._turns = [buffers.another() for _ in range(draft.depth + 1)]
-        size = _place(len(self._turns), 0)
+        self._draft_inputs = [buffers.another() for _ in range(draft.depth + 1)]
+        size = _place(len(self._draft_inputs), 0)
         self._sampled = self._sampled.new_zeros(size)
         self._outboxes = [
             torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
@@ -71,13 +71,13 @@ class Drafter(Runner):
         first = self._begin(plan, capture)
         depths = {request: n for request, n in (depths or {}).items() if request in first}
         self.proposals = WeakKeyDictionary({r: [_place(0, first[r])] for r in depths})
-        for turn in range(1, max(depths.values(), default=0)):
-            going = [chunk for chunk in plan.decodes if depths.get(chunk.request, 0) > turn]
+        for draft_step in range(1, max(depths.values(), default=0)):
+            going = [chunk for chunk in plan.decodes if depths.get(chunk.request, 0) > draft_step]
             tokens = [~self.proposals[chunk.request][-1] for chunk in going]
-            ahead = [_moved(chunk, turn - self._shift) for chunk in going]
-            self._pass(turn, Plan(ahead, []), tokens, capture)
+            ahead = [_moved(chunk, draft_step - self._shift) for chunk in going]
+            self._pass(draft_step, Plan(ahead, []), tokens, capture)
             for row, chunk in enumerate(going):
-                self.proposals[chunk.request].append(_place(turn, row))
+                self.proposals[chunk.request].append(_place(draft_step, row))
         rows = [_moved(c, i) for c in plan.decodes for i in range(1 + depths.get(c.request, 0))]
         return self._verify(Plan(rows, plan.prefills), capture)
 
@@ -89,7 +89,7 @@ class Drafter(Runner):
         """For each request that has a first proposal, its row in the draft's pass number 0."""
         raise NotImplementedError
 
-    def _guess(self, turn: int, inputs: Inputs) -> Stream:
+    def _guess(self, draft_step: int, inputs: Inputs) -> Stream:
         """The draft's stream before its final norm, at each sequence's last row."""
         raise NotImplementedError
 
@@ -105,11 +105,15 @@ class Drafter(Runner):
         ]
         return self.buffers.send(plan, shape, tokens)
 
-    def _pass(self, turn: int, plan: Plan, tokens: Sequence[int] | None, capture: bool) -> None:
+    def _pass(
+        self, draft_step: int, plan: Plan, tokens: Sequence[int] | None, capture: bool
+    ) -> None:
         """The draft samples with the noise that the target will have at the same position."""
         shape = shape_of(plan)
         graphed = self._graphed(shape)
-        inputs = self._turns[turn].send(plan, cuda_graphs.pad(shape) if graphed else shape, tokens)
+        inputs = self._draft_inputs[draft_step].send(
+            plan, cuda_graphs.pad(shape) if graphed else shape, tokens
+        )
         self.backend.prepare(inputs.batch)
         truncate = any(chunk.request.truncates for chunk in plan.decodes + plan.prefills)
 
@@ -118,12 +122,12 @@ class Drafter(Runner):
             if self._shift:
                 draw = draw._replace(position=draw.position + self._shift)
             with self._mode:
-                logits = self.draft.module.logits(self._guess(turn, inputs))
-            out = self._sampled[_place(turn, 0) :][: len(logits)]
+                logits = self.draft.module.logits(self._guess(draft_step, inputs))
+            out = self._sampled[_place(draft_step, 0) :][: len(logits)]
             self.backend.sample(self._by_target_id(logits), draw, truncate, out)
 
         if self.graphs is not None and graphed and capture:
-            self.graphs.run(("draft", turn, inputs.batch.shape, truncate), step)
+            self.graphs.run(("draft", draft_step, inputs.batch.shape, truncate), step)
         else:
             step()
 
@@ -165,7 +169,7 @@ class ModelDrafter(Drafter):
         self._pass(0, Plan(rows, plan.prefills), None, capture)
         return {chunk.request: row for row, chunk in enumerate(rows)}
 
-    def _guess(self, turn: int, inputs: Inputs) -> Stream:
+    def _guess(self, draft_step: int, inputs: Inputs) -> Stream:
         return _last_rows(self.draft.module(self._draft_tokens(inputs)), inputs)
 
 
@@ -228,13 +232,13 @@ class StateDrafter(Drafter):
         torch.cat(streams, 1, out=self._streams[: h.shape[0]])
         return h
 
-    def _guess(self, turn: int, inputs: Inputs) -> Stream:
+    def _guess(self, draft_step: int, inputs: Inputs) -> Stream:
         module = self._module
         if module._borrows_embedding:
             embedded = self.model.embed._rows(self._tokens(inputs))
         else:
             embedded = module.embed(self._draft_tokens(inputs))
-        if turn == 0:
+        if draft_step == 0:
             assert self._streams is not None
             state = module.read(embedded.like(self._streams[: len(inputs.tokens)]))
         else:
@@ -244,13 +248,13 @@ class StateDrafter(Drafter):
         carried = module.carry(h).tensor()
         if self._carried is None:  # in the rehearsal, where graphs are in use
             self._carried = carried.new_zeros(len(self._sampled), carried.shape[1])
-        self._carried[_place(turn, 0) :][: len(carried)] = carried
+        self._carried[_place(draft_step, 0) :][: len(carried)] = carried
         return h
 
 
-def _place(turn: int, row: int) -> int:
+def _place(draft_step: int, row: int) -> int:
     """Where a draft pass leaves a row's token among the samples. The target's come first."""
-    return (1 + turn) * MAX_SEQUENCES + row
+    return (1 + draft_step) * MAX_SEQUENCES + row
 
 
 def _moved(chunk: Chunk, by: int) -> Chunk:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.reference.elementwise import normalize
-from archzoo.kernels.specs import FP8_MAX, Heads, LayerCache, Norm, QKPrep
+from archzoo.kernels.specs import FP8_MAX, AttentionSpec, LayerCache, Norm, QKPrep
 
 QUERY_TILE = 256
 """Prefill rows scored at once, which bounds the memory for scores."""
@@ -28,19 +28,19 @@ class _Group(NamedTuple):
 
 
 def prepare_and_store(
-    qkv: Tensor, prep: QKPrep, heads: Heads, cache: LayerCache, batch: Batch
+    qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
 ) -> Tensor:
     """Write this step's keys and values to the cache; return queries [rows, heads, size]."""
-    x = qkv.view(len(qkv), -1, heads.size)
-    qk, v = x[:, : -heads.keys].float(), x[:, -heads.keys :]
+    x = qkv.view(len(qkv), -1, heads.head_dim)
+    qk, v = x[:, : -heads.kv_heads].float(), x[:, -heads.kv_heads :]
     if prep.q_norm is not None or prep.k_norm is not None:
-        q, k = qk[:, : heads.queries], qk[:, heads.queries :]
+        q, k = qk[:, : heads.heads], qk[:, heads.heads :]
         qk = torch.cat([_normalize_heads(q, prep.q_norm), _normalize_heads(k, prep.k_norm)], 1)
     if prep.clip is not None:
         qk, v = qk.clamp(-prep.clip, prep.clip), v.clamp(-prep.clip, prep.clip)
     if prep.rotation is not None:
         qk = rotate(qk, prep.rotation, prep.interleaved)
-    q, k = qk[:, : heads.queries], qk[:, heads.queries :]
+    q, k = qk[:, : heads.heads], qk[:, heads.heads :]
     if prep.query_scale is not None:
         q = q * prep.query_scale[:, None, None]
     slots = batch.once("slots", batch.device.slots.long)
@@ -79,19 +79,19 @@ def rotate(x: Tensor, rotation: Tensor, interleaved: bool) -> Tensor:
     return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], -1)
 
 
-def attend(q: Tensor, heads: Heads, cache: LayerCache, batch: Batch) -> Tensor:
+def attend(q: Tensor, heads: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
     outputs = []
     for group in batch.once("groups", lambda: list(_groups(batch))):
         count, queries = group.positions.shape
         k = _gather(cache.keys, group.slots, cache.key_scale)
         v = _gather(cache.values, group.slots, cache.value_scale)
-        x = q[group.rows].view(count, queries, heads.queries, heads.size).transpose(1, 2).float()
+        x = q[group.rows].view(count, queries, heads.heads, heads.head_dim).transpose(1, 2).float()
         out = _weigh(x, k, v, _bias(heads, group), heads)
         outputs.append(out.transpose(1, 2).reshape(count * queries, -1))
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(q.dtype)
 
 
-def attend_by_row(q: Tensor, heads: Heads, cache: LayerCache, batch: Batch) -> Tensor:
+def attend_by_row(q: Tensor, heads: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
     """Each query alone with just its own keys, so that shapes depend only on its position."""
     host, outputs = batch.host, []
     for sequence in range(batch.shape.sequences):
@@ -110,10 +110,10 @@ def attend_by_row(q: Tensor, heads: Heads, cache: LayerCache, batch: Batch) -> T
     return torch.cat(outputs).flatten(1).to(q.dtype)
 
 
-def _weigh(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, heads: Heads) -> Tensor:
+def _weigh(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, heads: AttentionSpec) -> Tensor:
     if heads.soft_cap is None and heads.sinks is None:
         return F.scaled_dot_product_attention(q, k, v, bias, scale=heads.scale, enable_gqa=True)
-    k, v = (x.repeat_interleave(heads.queries // heads.keys, 1) for x in (k, v))
+    k, v = (x.repeat_interleave(heads.heads // heads.kv_heads, 1) for x in (k, v))
     scores = q @ k.mT * heads.scale
     if heads.soft_cap is not None:
         scores = torch.tanh(scores / heads.soft_cap) * heads.soft_cap
@@ -124,7 +124,7 @@ def _weigh(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, heads: Heads) -
     return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ v
 
 
-def _bias(heads: Heads, group: _Group) -> Tensor | None:
+def _bias(heads: AttentionSpec, group: _Group) -> Tensor | None:
     """What to add to the scores: the position bias, and -inf where a key is hidden."""
     bias = group.causal
     if heads.window is None and heads.slopes is None and heads.block_mask is None:

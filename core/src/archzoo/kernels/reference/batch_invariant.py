@@ -16,7 +16,7 @@ from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.reference import attention as torch_attention
 from archzoo.kernels.reference.elementwise import activate, dense, normalize
-from archzoo.kernels.specs import Act, Heads, LayerCache, Norm, QKPrep, Weight
+from archzoo.kernels.specs import Act, AttentionSpec, LayerCache, Norm, QKPrep, Weight
 
 _TILE = 16
 """Rows in each matrix product."""
@@ -35,7 +35,7 @@ _REDUCTIONS = {"sum", "mean", "var", "std", "norm", "logsumexp"}
 class WideBackend(Backend):
     """Products that are asked for in fp32 are never rounded to 16 bits on the way."""
 
-    def linear(
+    def in_proj(
         self,
         x: Tensor,
         weight: Weight,
@@ -45,7 +45,7 @@ class WideBackend(Backend):
         fp32: bool = False,
     ) -> Tensor:
         if not fp32 or x.dtype == torch.float32:
-            return super().linear(x, weight, bias, norm, act, fp32)
+            return super().in_proj(x, weight, bias, norm, act, fp32)
         wide = (x if norm is None else normalize(x, norm)).float()
         slabs = (weight[row : row + _SLAB] for row in range(0, weight.shape[0], _SLAB))
         y = torch.cat([F.linear(wide, dense(slab, x.dtype).float()) for slab in slabs], -1)
@@ -53,7 +53,7 @@ class WideBackend(Backend):
         return y if act is None else activate(y, act)
 
 
-class ExactBackend(WideBackend):
+class BatchInvariantBackend(WideBackend):
     """The forward pass must run inside `FixedShapes`, which covers a plugin's torch code too."""
 
     deterministic = True
@@ -62,7 +62,7 @@ class ExactBackend(WideBackend):
         return False
 
     def attention(
-        self, qkv: Tensor, prep: QKPrep, heads: Heads, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
     ) -> Tensor:
         q = torch_attention.prepare_and_store(qkv, prep, heads, cache, batch)
         return torch_attention.attend_by_row(q, heads, cache, batch)

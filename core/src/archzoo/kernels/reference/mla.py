@@ -4,44 +4,13 @@ A head's key and value are products of one cached vector. So the key's matrix go
 (absorbing it), all heads attend to the cached vectors, and the value's matrix expands the result.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.reference import attention
 from archzoo.kernels.reference.elementwise import dense, normalize
-from archzoo.kernels.specs import Heads, LayerCache, Norm, Weight
-
-
-class Latent(NamedTuple):
-    """A query is [plain | turned] for each head, and `kv` is [latent | turned] for all of them.
-
-    `weight` is [heads * (plain + value_size), rank]: for each head, the rows that make the plain
-    part of its key from `norm(latent)`, then those that make its value. `low_rank` is an
-    adapter's (down, up), whose product adds to it. `rotation` is as in `QKPrep`.
-
-    The cache's keys are [1, slots, rank + turned], and it has no values.
-    """
-
-    heads: int
-    plain: int
-    value_size: int
-    scale: float
-    norm: Norm
-    rotation: Tensor
-    interleaved: bool
-    weight: Weight
-    low_rank: tuple[Tensor, Tensor] | None = None
-
-    @property
-    def rank(self) -> int:
-        return self.weight.shape[1]
-
-    @property
-    def turned(self) -> int:
-        return self.rotation.shape[1]
+from archzoo.kernels.specs import AttentionSpec, Latent, LayerCache
 
 
 def cache_scale(cache: LayerCache) -> float:
@@ -62,8 +31,8 @@ def attend(
     attention._store(cache.keys, batch.device.slots.long(), vector, scale)
 
     matrix = dense(spec.weight, q.dtype).float()
-    if spec.low_rank is not None:
-        down, up = spec.low_rank
+    if spec.lora is not None:
+        down, up = spec.lora
         matrix = matrix + up.float() @ down.float()
     matrices = matrix.unflatten(0, (spec.heads, -1))
     x = q.view(len(q), spec.heads, -1).float()
@@ -71,7 +40,7 @@ def attend(
     turned = attention.rotate(x[..., spec.plain :], spec.rotation, spec.interleaved)
     queries = torch.cat([absorbed, turned], -1).to(q.dtype)
 
-    heads = Heads(spec.heads, 1, rank + spec.turned, spec.scale)
+    heads = AttentionSpec(spec.heads, 1, rank + spec.turned, spec.scale)
     mix = attention.attend_by_row if by_row else attention.attend
     mixed = mix(queries, heads, LayerCache(cache.keys, cache.keys, scale, scale), batch)
     latents = mixed.view(queries.shape)[..., :rank].float()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,38 +9,11 @@ from torch import Tensor
 
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.reference.elementwise import activate, normalize
-from archzoo.kernels.specs import Act, Norm
+from archzoo.kernels.specs import Convolution, DeltaRule
 
 L2_EPS = 1e-6
 """Added to the squared length of a query or a key before it is scaled to one."""
 _CHUNK = 64
-
-
-class Convolution(NamedTuple):
-    """`act(bias + sum of weight[:, 0, j] * x[t - taps + 1 + j])`, each channel alone.
-
-    `weight` is [channels, 1, taps], and the state is the last inputs, [taps - 1, channels]. A
-    gated input is [before | after | x], and the result is `after * convolved(before * x)`.
-    """
-
-    weight: Tensor
-    bias: Tensor | None = None
-    act: Act | None = None
-    gated: bool = False
-
-
-class DeltaRule(NamedTuple):
-    """The gated delta rule. Each value head has a state S, fp32 [key size, value size].
-
-    With q and k scaled to length one, a token does `S *= exp(-exp(a_log) * softplus(a + dt_bias))`,
-    then `S += outer(k, sigmoid(b) * (v - k @ S))`, and gives `norm(q @ S / sqrt(key size))` times
-    `silu(z)`. Consecutive value heads share a head of q and k.
-    """
-
-    key_heads: int
-    a_log: Tensor
-    dt_bias: Tensor
-    norm: Norm
 
 
 def by_sequence(

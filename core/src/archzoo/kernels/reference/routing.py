@@ -1,30 +1,14 @@
 """Routing by sigmoid scores within the best groups of experts, in plain torch."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from archzoo.kernels.specs import Routing
+from archzoo.kernels.specs import Groups, Routing
 
 LEAST_TOTAL = 1e-20
 """Added to the sum of a row's weights, which can round to zero."""
-
-
-class Groups(NamedTuple):
-    """Experts rank by `sigmoid(logit) + bias`, and a group by the sum of its best two.
-
-    The best `top_k` experts of the best `top_groups` groups are chosen. Their weights are the bare
-    sigmoids, rescaled to sum to one if asked, times `scale`. `bias` is fp32 [experts].
-    """
-
-    bias: Tensor
-    top_k: int
-    groups: int
-    top_groups: int
-    normalize: bool
-    scale: float
 
 
 def route(

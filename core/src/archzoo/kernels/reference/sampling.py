@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from archzoo.kernels.specs import NO_TOKEN, Draw
+from archzoo.kernels.specs import NO_TOKEN, SamplingBatch
 
 _WORD = 0xFFFFFFFF
 
 
-def sample(logits: Tensor, draw: Draw, truncate: bool) -> Tensor:
+def sample(logits: Tensor, draw: SamplingBatch, truncate: bool) -> Tensor:
     best, tokens = logits.max(-1)
     for row in draw.temperature.nonzero()[:, 0].tolist():
-        own = Draw(*(field[row] for field in draw))
+        own = SamplingBatch(*(field[row] for field in draw))
         scores = (logits[row] - best[row]) / own.temperature
         kept = (scores >= _floor(scores, own)).nonzero()[:, 0] if truncate else None
         if kept is None or not len(kept):
@@ -20,7 +20,7 @@ def sample(logits: Tensor, draw: Draw, truncate: bool) -> Tensor:
     return torch.where(best.isfinite(), tokens, NO_TOKEN)
 
 
-def _floor(scores: Tensor, draw: Draw) -> Tensor:
+def _floor(scores: Tensor, draw: SamplingBatch) -> Tensor:
     """The lowest score that survives top-k, then top-p, then min-p. Ties all survive."""
     floor = draw.min_p.log()
     if draw.top_k == 0 and draw.top_p == 1:
@@ -36,7 +36,7 @@ def _floor(scores: Tensor, draw: Draw) -> Tensor:
     return torch.maximum(floor, ranked[-1])
 
 
-def _noise(tokens: Tensor, draw: Draw) -> Tensor:
+def _noise(tokens: Tensor, draw: SamplingBatch) -> Tensor:
     first = _mix((draw.seed_low.long() & _WORD) ^ _mix(draw.position.long()))
     second = _mix((draw.seed_high.long() + first) & _WORD)
     bits = _mix((_mix(tokens ^ first) + second) & _WORD)

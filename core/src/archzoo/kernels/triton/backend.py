@@ -1,4 +1,4 @@
-"""The Triton back end: which kernel serves which call, by the number of rows."""
+"""The Triton backend: which kernel serves which call, by the number of rows."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,19 +12,20 @@ from archzoo.errors import ArchzooError
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch, Shape
 from archzoo.kernels.reference.elementwise import dense
-from archzoo.kernels.reference.mla import Latent
-from archzoo.kernels.reference.recurrent import Convolution, DeltaRule
-from archzoo.kernels.reference.routing import Groups
 from archzoo.kernels.specs import (
     Act,
     Add,
-    Draw,
-    Heads,
+    AttentionSpec,
+    Convolution,
+    DeltaRule,
+    Groups,
+    Latent,
     LayerCache,
     Norm,
     Packed,
     QKPrep,
     Routing,
+    SamplingBatch,
     Weight,
 )
 from archzoo.kernels.triton import elementwise, sampling
@@ -33,7 +34,7 @@ from archzoo.kernels.triton.attention.decode import decode
 from archzoo.kernels.triton.attention.prefill import prefill
 from archzoo.kernels.triton.attention.qk_prep import prepare_and_store
 from archzoo.kernels.triton.attention.verify import chains
-from archzoo.kernels.triton.gpu import Card
+from archzoo.kernels.triton.gpu import Gpu
 from archzoo.kernels.triton.matmul import gemm
 from archzoo.kernels.triton.matmul.dequant import unpack
 from archzoo.kernels.triton.matmul.gemv import gemv
@@ -48,33 +49,33 @@ class TritonBackend(Backend):
     runs_kernels = True
 
     def __init__(self, device: torch.device, deterministic: bool = False) -> None:
-        """A deterministic back end adds up each row in one order, whatever the other rows.
+        """A deterministic backend adds up each row in one order, whatever the other rows.
 
         So one kernel does all products, with no split, and one all attention, decoding included.
         """
         self.deterministic = deterministic
-        self.card = replace(Card.of(device), exact=deterministic)
+        self.gpu = replace(Gpu.of(device), batch_invariant=deterministic)
         self._skip_nothing = torch.zeros(1, dtype=torch.int32, device=device)
 
     def fuses(self, rows: int) -> bool:
-        return rows == 1 and not self.card.exact
+        return rows == 1 and not self.gpu.batch_invariant
 
     def captures(self, shape: Shape) -> bool:
         return True
 
-    def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
-        return elementwise.feed(self.card, tokens, sampled)
+    def resolve_tokens(self, tokens: Tensor, sampled: Tensor) -> Tensor:
+        return elementwise.resolve_tokens(self.gpu, tokens, sampled)
 
     def embed(
         self, ids: Tensor, table: Weight, scale: float, dtype: torch.dtype | None = None
     ) -> Tensor:
         if isinstance(table, Tensor):
-            return elementwise.embed(self.card, ids, table, scale)
+            return elementwise.embed(self.gpu, ids, table, scale)
         if table.order is not None or not self._reads(table):
             return super().embed(ids, table, scale, dtype)
-        return unpack(self.card, table, dtype or torch.float32, ids, scale)
+        return unpack(self.gpu, table, dtype or torch.float32, ids, scale)
 
-    def linear(
+    def in_proj(
         self,
         x: Tensor,
         weight: Weight,
@@ -89,7 +90,7 @@ class TritonBackend(Backend):
             return one_row(x, bias=bias, norm=norm, act=act, dtype=dtype)
         x = self._normed(x, norm)
         if not self._uses_library(x, weight):
-            return gemm.gemm(self.card, x, weight, bias, act, dtype)[0]
+            return gemm.gemm(self.gpu, x, weight, bias, act, dtype)[0]
         matrix = self._unpacked(weight, x.dtype)
         if dtype == x.dtype or not x.is_cuda:
             y = F.linear(x, matrix, bias).to(dtype)
@@ -99,9 +100,9 @@ class TritonBackend(Backend):
         return y if act is None else self.activate(y, act)
 
     def activate(self, x: Tensor, act: Act) -> Tensor:
-        return elementwise.activate(self.card, x, act)
+        return elementwise.activate(self.gpu, x, act)
 
-    def project(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
+    def out_proj(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
         x, weight, _ = self._aligned(x, weight, None)
         if (one_row := self._one_row(len(x), weight)) is not None:
             y = one_row(x, bias=bias, add=add)
@@ -109,10 +110,10 @@ class TritonBackend(Backend):
         if self._uses_library(x, weight):
             parts = F.linear(x, self._unpacked(weight, x.dtype), bias)[None]
         else:
-            parts = gemm.gemm(self.card, x, weight, bias, split=not self.card.exact)
+            parts = gemm.gemm(self.gpu, x, weight, bias, split=not self.gpu.batch_invariant)
         return self._added(parts, x.dtype, add)
 
-    def combine(
+    def add_norm(
         self,
         parts: Tensor,
         dtype: torch.dtype,
@@ -120,26 +121,29 @@ class TritonBackend(Backend):
         add: Add,
         norm: Norm | None,
     ) -> tuple[Tensor, Tensor | None]:
-        return elementwise.combine(self.card, parts, dtype, branch_norm, add, norm)
+        return elementwise.add_norm(self.gpu, parts, dtype, branch_norm, add, norm)
 
     def rotation(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
-        return elementwise.rotation(self.card, positions, frequencies, gain)
+        return elementwise.rotation(self.gpu, positions, frequencies, gain)
 
     def attention(
-        self, qkv: Tensor, prep: QKPrep, heads: Heads, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
     ) -> Tensor:
         self._check(cache)
-        out, exact = qkv.new_empty(len(qkv), heads.queries * heads.size), self.card.exact
-        store = partial(prepare_and_store, self.card, qkv, prep, heads, cache, batch)
+        out, batch_invariant = (
+            qkv.new_empty(len(qkv), heads.heads * heads.head_dim),
+            self.gpu.batch_invariant,
+        )
+        store = partial(prepare_and_store, self.gpu, qkv, prep, heads, cache, batch)
         # Decodes first: a prefill in this step may share a page that one of them completes.
-        if batch.shape.decodes and not exact:
+        if batch.shape.decodes and not batch_invariant:
             if batch.shape.chained:
-                chains(self.card, store(self._skip_nothing), heads, cache, batch, out)
+                chains(self.gpu, store(self._skip_nothing), heads, cache, batch, out)
             else:
-                decode(self.card, qkv, prep, heads, cache, batch, out)
-        if batch.shape.prefills or exact:
-            skip = self._skip_nothing if exact else batch.device.decoding
-            prefill(self.card, store(skip), heads, cache, batch, skip, out, pack=exact)
+                decode(self.gpu, qkv, prep, heads, cache, batch, out)
+        if batch.shape.prefills or batch_invariant:
+            skip = self._skip_nothing if batch_invariant else batch.device.decoding
+            prefill(self.gpu, store(skip), heads, cache, batch, skip, out, pack=batch_invariant)
         return out
 
     def latent_attention(
@@ -148,21 +152,21 @@ class TritonBackend(Backend):
         self._check(cache)
         if not self._reads(spec.weight):
             spec = spec._replace(weight=dense(spec.weight, q.dtype))
-        return mla.attend(self.card, q, kv, spec, cache, batch)
+        return mla.attend(self.gpu, q, kv, spec, cache, batch)
 
     def convolve(self, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
-        return conv.convolve(self.card, x, spec, state, batch)
+        return conv.convolve(self.gpu, x, spec, state, batch)
 
     def delta_rule(
         self, qkv: Tensor, z: Tensor, ba: Tensor, spec: DeltaRule, state: Tensor, batch: Batch
     ) -> Tensor:
-        return delta.delta_rule(self.card, qkv, z, ba, spec, state, batch)
+        return delta.delta_rule(self.gpu, qkv, z, ba, spec, state, batch)
 
     def route_groups(self, logits: Tensor, spec: Groups) -> Routing:
-        return route_groups(self.card, logits, spec)
+        return route_groups(self.gpu, logits, spec)
 
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
-        return experts.route(self.card, logits, top_k, normalize)
+        return experts.route(self.gpu, logits, top_k, normalize)
 
     def experts(
         self,
@@ -182,19 +186,19 @@ class TritonBackend(Backend):
             y = second(inner, bias=biases[1], add=add, routing=routing)
             return y[None] if add is None else y
         x = self._normed(x, norm)
-        parts = experts.grouped_experts(self.card, x, gate_up, down, act, routing, biases)
+        parts = experts.grouped_experts(self.gpu, x, gate_up, down, act, routing, biases)
         return self._added(parts, x.dtype, add)
 
-    def sample(self, logits: Tensor, draw: Draw, truncate: bool, out: Tensor) -> None:
-        sampling.sample(self.card, logits.contiguous(), draw, truncate, out)
+    def sample(self, logits: Tensor, draw: SamplingBatch, truncate: bool, out: Tensor) -> None:
+        sampling.sample(self.gpu, logits.contiguous(), draw, truncate, out)
 
     def _check(self, cache: LayerCache) -> None:
-        if cache.keys.itemsize == 1 and not self.card.fp8:
-            raise ArchzooError("an FP8 cache needs a card of compute capability 8.9 or later")
+        if cache.keys.itemsize == 1 and not self.gpu.fp8:
+            raise ArchzooError("an FP8 cache needs a GPU of compute capability 8.9 or later")
 
     def _reads(self, weight: Weight) -> bool:
-        """Whether this card's kernels can read the weight. Otherwise torch unpacks it each time."""
-        return self.card.fp8 or isinstance(weight, Tensor) or not weight.codes.is_floating_point()
+        """Whether this GPU's kernels can read the weight. Otherwise torch unpacks it each time."""
+        return self.gpu.fp8 or isinstance(weight, Tensor) or not weight.codes.is_floating_point()
 
     def _aligned(
         self, x: Tensor, weight: Weight, norm: Norm | None
@@ -210,18 +214,18 @@ class TritonBackend(Backend):
         if not self.fuses(rows):
             return None
         if isinstance(weight, Tensor):
-            return partial(gemv, self.card, weight=weight)
-        return partial(packed_gemv, self.card, weight=weight) if fits(weight) else None
+            return partial(gemv, self.gpu, weight=weight)
+        return partial(packed_gemv, self.gpu, weight=weight) if fits(weight) else None
 
     def _uses_library(self, x: Tensor, weight: Weight) -> bool:
-        return not self.card.exact and not gemm.beats_library(len(x), weight)
+        return not self.gpu.batch_invariant and not gemm.beats_library(len(x), weight)
 
     def _unpacked(self, weight: Weight, dtype: torch.dtype) -> Tensor:
-        return weight if isinstance(weight, Tensor) else unpack(self.card, weight, dtype)
+        return weight if isinstance(weight, Tensor) else unpack(self.gpu, weight, dtype)
 
     def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
-        normed = None if norm is None else self.combine(x[None], x.dtype, None, Add(), norm)[1]
+        normed = None if norm is None else self.add_norm(x[None], x.dtype, None, Add(), norm)[1]
         return x if normed is None else normed
 
     def _added(self, parts: Tensor, dtype: torch.dtype, add: Add | None) -> Tensor:
-        return parts if add is None else self.combine(parts, dtype, None, add, None)[0]
+        return parts if add is None else self.add_norm(parts, dtype, None, add, None)[0]

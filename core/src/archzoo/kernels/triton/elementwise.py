@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.kernels.specs import Act, Add, Norm
+from archzoo.kernels.specs import Act, Add, Norm, cdiv
 from archzoo.kernels.triton import common
 from archzoo.kernels.triton.common import load_upto, signal, wait
-from archzoo.kernels.triton.gpu import Card, blocks, clamp, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
 
 
 @triton.jit(do_not_specialize=["count"])
-def _feed(
+def _resolve_tokens(
     tokens: tl.tensor, sampled: tl.tensor, out: tl.tensor, count: tl.tensor, HOPPER: tl.constexpr
 ) -> None:
     signal(HOPPER)
@@ -25,9 +25,9 @@ def _feed(
     tl.store(out + i, tl.maximum(tl.maximum(token, earlier), 0), mask=i < count)
 
 
-def feed(card: Card, tokens: Tensor, sampled: Tensor) -> Tensor:
+def resolve_tokens(gpu: Gpu, tokens: Tensor, sampled: Tensor) -> Tensor:
     out = torch.empty_like(tokens)
-    card.launch(_feed, (blocks(len(tokens), 256),), tokens, sampled, out, len(tokens))
+    gpu.launch(_resolve_tokens, (cdiv(len(tokens), 256),), tokens, sampled, out, len(tokens))
     return out
 
 
@@ -47,10 +47,10 @@ def _embed(
     tl.store(out + row * WIDTH + k, values.to(tl.float32) * scale, mask=k < WIDTH)
 
 
-def embed(card: Card, ids: Tensor, table: Tensor, scale: float) -> Tensor:
+def embed(gpu: Gpu, ids: Tensor, table: Tensor, scale: float) -> Tensor:
     width = table.shape[1]
     out = table.new_empty(len(ids), width)
-    card.launch(_embed, (len(ids), blocks(width, 1024)), ids, table, out, float(scale), WIDTH=width)
+    gpu.launch(_embed, (len(ids), cdiv(width, 1024)), ids, table, out, float(scale), WIDTH=width)
     return out
 
 
@@ -74,7 +74,7 @@ def _standardize(x: tl.tensor, eps: tl.tensor, CENTERED: tl.constexpr, WIDTH: tl
 
 
 @triton.jit
-def _combine(
+def _add_norm(
     parts: tl.tensor,
     residual: tl.tensor,
     summed: tl.tensor,
@@ -121,8 +121,8 @@ def _combine(
         tl.store(normed + at, h, mask=k < WIDTH)
 
 
-def combine(
-    card: Card,
+def add_norm(
+    gpu: Gpu,
     parts: Tensor,
     dtype: torch.dtype,
     branch_norm: Norm | None,
@@ -137,8 +137,8 @@ def combine(
     summed = None if unchanged else parts.new_empty(rows, width, dtype=dtype)
     normed = None if norm is None else parts.new_empty(rows, width, dtype=dtype)
     block = power_of_two(width)
-    card.launch(
-        _combine,
+    gpu.launch(
+        _add_norm,
         (rows,),
         *(parts, add.residual, summed, normed, float(add.scale)),
         *common.norm_arguments(branch_norm),
@@ -177,11 +177,11 @@ def _activate(
     tl.store(out + row * WIDTH + k, y, mask=k < WIDTH)
 
 
-def activate(card: Card, x: Tensor, act: Act) -> Tensor:
+def activate(gpu: Gpu, x: Tensor, act: Act) -> Tensor:
     width = x.shape[1] // 2 if act.gated else x.shape[1]
     out = x.new_empty(len(x), width)
-    grid = (len(x) * blocks(width, 1024),)
-    card.launch(_activate, grid, x, out, WIDTH=width, **common.act_options(act))
+    grid = (len(x) * cdiv(width, 1024),)
+    gpu.launch(_activate, grid, x, out, WIDTH=width, **common.act_options(act))
     return out
 
 
@@ -206,12 +206,12 @@ def _rotation(
     tl.store(target + PAIRS, tl.sin(angles) * gain, mask=pair < PAIRS)
 
 
-def rotation(card: Card, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+def rotation(gpu: Gpu, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
     pairs = frequencies.shape[-1]
     if frequencies.ndim == 2:
         frequencies = frequencies.expand(len(positions), pairs).contiguous()
     out = frequencies.new_empty(len(positions), 2 * pairs)
-    card.launch(
+    gpu.launch(
         _rotation,
         (len(positions),),
         *(positions, frequencies, out, float(gain)),

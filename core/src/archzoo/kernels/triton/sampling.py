@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.kernels import specs
+from archzoo.kernels.specs import cdiv
 from archzoo.kernels.triton.common import is_last, signal, wait
-from archzoo.kernels.triton.gpu import Card, blocks, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, power_of_two
 
 NO_TOKEN = tl.constexpr(specs.NO_TOKEN)
 INF = tl.constexpr(float("inf"))
@@ -146,13 +147,15 @@ def _sample(
         tl.store(out + row, tl.where(tl.abs(best) < INF, winner, NO_TOKEN))
 
 
-def sample(card: Card, logits: Tensor, draw: specs.Draw, truncate: bool, out: Tensor) -> None:
+def sample(
+    gpu: Gpu, logits: Tensor, draw: specs.SamplingBatch, truncate: bool, out: Tensor
+) -> None:
     rows, vocab = logits.shape
     floors = None
     if truncate:
         floors = logits.new_empty(rows)
         block = min(power_of_two(vocab), 8192)
-        card.launch(
+        gpu.launch(
             _floor,
             (rows,),
             *(logits, floors, draw.temperature, draw.top_k, draw.top_p, draw.min_p),
@@ -161,12 +164,12 @@ def sample(card: Card, logits: Tensor, draw: specs.Draw, truncate: bool, out: Te
             num_warps=max(block // 256, 1),
         )
     block = min(power_of_two(vocab), 2048)
-    parts = power_of_two(blocks(vocab, block))
+    parts = power_of_two(cdiv(vocab, block))
     bests = logits.new_empty(rows, parts), logits.new_empty(rows, parts, dtype=torch.int32)
-    card.launch(
+    gpu.launch(
         _sample,
-        (blocks(vocab, block), rows),
-        *(logits, out, floors, *bests, card.counters),
+        (cdiv(vocab, block), rows),
+        *(logits, out, floors, *bests, gpu.counters),
         *(draw.temperature, draw.seed_low, draw.seed_high, draw.position),
         VOCAB=vocab,
         BLOCK=block,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from archzoo.kernels.specs import Add, Norm
-from archzoo.layers.parallel.partition import Cut, Split
+from archzoo.layers.parallel.partition import Partition, Split
 from archzoo.layers.parallel.streams import own
 from archzoo.layers.stream import Stream
 
@@ -16,9 +16,9 @@ class HeadShare(NamedTuple):
 
     queries: int
     keys: int
-    inputs: Cut
+    inputs: Partition
     """Of [q | k | v]."""
-    outputs: Cut
+    outputs: Partition
 
     @classmethod
     def of(cls, split: Split, heads: int, kv_heads: int, size: int) -> "HeadShare":
@@ -45,11 +45,13 @@ class HeadShare(NamedTuple):
         return torch.cat([*results, v], -1)
 
     def _normed_whole(self, x: Stream, norms: tuple[Norm, Norm]) -> Tensor:
-        """On a card, torch sums in an order that depends on the rows. The back end does not."""
+        """On a GPU, torch sums in an order that depends on the rows. The backend does not."""
         step, results = x._step, []
         *qk, v = x.tensor().split([part.size for part in self.inputs.parts], -1)
         for part, norm in zip(qk, norms, strict=True):
-            _, normed = step.backend.combine(part.contiguous()[None], step.dtype, None, Add(), norm)
+            _, normed = step.backend.add_norm(
+                part.contiguous()[None], step.dtype, None, Add(), norm
+            )
             assert normed is not None
             results.append(normed)
         return torch.cat([*results, v], -1)

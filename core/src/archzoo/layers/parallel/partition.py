@@ -32,14 +32,14 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cut:
+class Partition:
     """A rank holds one piece of each part, side by side."""
 
     group: Group
     parts: tuple[Part, ...]
 
     @classmethod
-    def padded(cls, group: Group, size: int) -> "Cut":
+    def padded(cls, group: Group, size: int) -> "Partition":
         """For any size. Pieces are multiples of 8, which keeps a product's rows aligned."""
         return cls(group, (Part(size, group.size, -(-size // (8 * group.size)) * 8),))
 
@@ -64,9 +64,9 @@ class Cut:
         return spans
 
     @cached_property
-    def half(self) -> "Cut":
+    def half(self) -> "Partition":
         """What is left after a gate, which takes the first half of the parts to the second."""
-        return Cut(self.group, self.parts[: len(self.parts) // 2])
+        return Partition(self.group, self.parts[: len(self.parts) // 2])
 
     def take(self, tensor: Tensor, axis: int = -1) -> Tensor:
         """A contiguous copy of this rank's share, padded with zeros."""
@@ -87,12 +87,12 @@ class Cut:
         return torch.cat(runs, axis)
 
 
-class Shuffled(Cut):
+class Shuffled(Partition):
     """The axis is put in `order` before it is cut. It is equal to no other cut."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def __init__(self, cut: Cut, order: Tensor) -> None:
+    def __init__(self, cut: Partition, order: Tensor) -> None:
         super().__init__(cut.group, cut.parts)
         [(held, _, _)] = self.spans
         self.order, self._own = order, order[held.start : held.stop]
@@ -104,16 +104,16 @@ class Shuffled(Cut):
         return super().join(own, axis).index_select(axis, self.order.argsort())
 
 
-class Place(NamedTuple):
+class ParamShard(NamedTuple):
     """Where a parameter is cut."""
 
-    cut: Cut
+    cut: Partition
     axis: int
 
 
-def places(module: nn.Module) -> dict[str, Place]:
+def places(module: nn.Module) -> dict[str, ParamShard]:
     """Those of a module's own parameters that are cut. Do not change it in place."""
-    found: dict[str, Place] = vars(module).get("_places", {})
+    found: dict[str, ParamShard] = vars(module).get("_places", {})
     return found
 
 
@@ -153,24 +153,26 @@ class Split:
         self.granule = granule
         """A quantised matrix stays packed if each rank has a multiple of this many inputs."""
         self.settled: set[nn.Module] = set()
-        self._shares: dict[tuple[Tensor, Place], nn.Parameter] = {}
+        self._shares: dict[tuple[Tensor, ParamShard], nn.Parameter] = {}
 
-    def cut(self, *parts: int | tuple[int, int]) -> Cut:
+    def cut(self, *parts: int | tuple[int, int]) -> Partition:
         """Each part is a size, or a size and a number of pieces that divides the ranks."""
         pairs = [(part, self.size) if isinstance(part, int) else part for part in parts]
         for size, pieces in pairs:
             if size % pieces or self.size % pieces:
                 raise ArchzooError(f"{self.size} ranks cannot share {size} in {pieces} pieces")
-        return Cut(self.group, tuple(Part(size, count, size // count) for size, count in pairs))
+        return Partition(
+            self.group, tuple(Part(size, count, size // count) for size, count in pairs)
+        )
 
-    def parameter(self, module: nn.Module, name: str, cut: Cut, axis: int = 0) -> None:
+    def parameter(self, module: nn.Module, name: str, cut: Partition, axis: int = 0) -> None:
         """Leave the rank its share of a parameter, if there is one. What was tied stays tied.
 
         Only along the first axis, or the outputs of a stack, may `cut` have several parts.
         """
         if (uncut := getattr(module, name)) is None:
             return
-        place, shape = Place(cut, axis % uncut.ndim), list(uncut.shape)
+        place, shape = ParamShard(cut, axis % uncut.ndim), list(uncut.shape)
         assert shape[axis] == cut.size, f"{name} is {shape}, but its cut is for {cut.size}"
         shape[axis] = cut.length
         setattr(module, name, self._shares.setdefault((uncut, place), parameter(*shape)))

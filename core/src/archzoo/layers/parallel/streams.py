@@ -8,14 +8,14 @@ from torch import Tensor
 
 from archzoo.distributed.group import Group
 from archzoo.kernels.specs import Add, Norm
-from archzoo.layers.parallel.partition import Cut
+from archzoo.layers.parallel.partition import Partition
 from archzoo.layers.stream import Step, Stream, Sum
 
 
 class Sliced(Stream):
     """Each rank has some of the columns."""
 
-    def __init__(self, step: Step, share: Tensor, cut: Cut) -> None:
+    def __init__(self, step: Step, share: Tensor, cut: Partition) -> None:
         super().__init__(step, (len(share), cut.size))
         self.share = share
         self.cut = cut
@@ -37,14 +37,14 @@ class Sliced(Stream):
         return self.cut.join(self.share)
 
 
-def own(x: Stream, cut: Cut | None) -> Tensor:
+def own(x: Stream, cut: Partition | None) -> Tensor:
     """This rank's columns of a stream. One that is cut in the same way costs nothing."""
     if cut is None:
         return x.tensor()
     return x.share if isinstance(x, Sliced) and x.cut == cut else cut.take(x.tensor())
 
 
-def sliced(x: Stream, share: Tensor, cut: Cut | None) -> Stream:
+def sliced(x: Stream, share: Tensor, cut: Partition | None) -> Stream:
     """As `x.like`, for this rank's columns."""
     if cut is None:
         return x.like(share)
@@ -52,7 +52,7 @@ def sliced(x: Stream, share: Tensor, cut: Cut | None) -> Stream:
 
 
 class Term(NamedTuple):
-    """This rank's part of a last projection. `run` behaves as `Backend.project`."""
+    """This rank's part of a last projection. `run` behaves as `Backend.out_proj`."""
 
     run: Callable[[Add | None], Tensor]
     scale: float = 1.0
@@ -122,7 +122,7 @@ class Partial(Stream):
             if total is None and scale == 1 and len(parts) == 1:
                 total = parts[0].to(step.dtype)
             else:
-                total = step.backend.combine(parts, step.dtype, None, Add(total, scale), None)[0]
+                total = step.backend.add_norm(parts, step.dtype, None, Add(total, scale), None)[0]
         assert total is not None
         branch, base = Stream(step, self.shape, summed(step, self.group, total)), self.base
         del self.terms, self.base  # or the stream would keep every earlier block alive

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from archzoo.errors import ArchzooError, some
 from archzoo.quant.matrix import Quantised
 from archzoo.quant.quantiser import Quantiser
-from archzoo.quant.stored import Held, Pile
+from archzoo.quant.stored import LazyTensor, Unclaimed
 
 
 class Format(BaseModel):
@@ -18,7 +18,7 @@ class Format(BaseModel):
 
     model_config = ConfigDict(extra="ignore", frozen=True)
 
-    def claim(self, tensor: Held, pile: Pile) -> Quantised | None:
+    def claim(self, tensor: LazyTensor, unclaimed: Unclaimed) -> Quantised | None:
         """If this tensor holds a weight's codes, take its companions and return the weight."""
         raise NotImplementedError
 
@@ -26,13 +26,13 @@ class Format(BaseModel):
         """What gives random weights the form of such a checkpoint, if the config says enough."""
         return None
 
-    def gather(self, tensors: Mapping[str, Held]) -> dict[str, Held]:
+    def gather(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         """The tensors, with each quantised weight's as one, named as it would be unquantised."""
-        pile, found = Pile(tensors), dict[str, Held]()
+        unclaimed, found = Unclaimed(tensors), dict[str, LazyTensor]()
         for name, tensor in tensors.items():
-            if name in pile.left and (weight := self.claim(tensor, pile)) is not None:
-                del pile.left[name]
+            if name in unclaimed.left and (weight := self.claim(tensor, unclaimed)) is not None:
+                del unclaimed.left[name]
                 found[weight.name] = weight
-        if twice := sorted(found.keys() & pile.left.keys()):
+        if twice := sorted(found.keys() & unclaimed.left.keys()):
             raise ArchzooError(f"the checkpoint holds {some(twice)} both quantised and not")
-        return pile.left | found
+        return unclaimed.left | found

@@ -9,11 +9,11 @@ from pydantic import BaseModel, FiniteFloat, PositiveInt
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
-from archzoo.kernels.triton.gpu import blocks
+from archzoo.kernels.specs import cdiv
 from archzoo.quant.bits import Window
 from archzoo.quant.formats.base import Format
 from archzoo.quant.matrix import Affine, Codes, Quantised
-from archzoo.quant.stored import FLOATS, Held, Pile, checked, matrix_shape, parsed
+from archzoo.quant.stored import FLOATS, LazyTensor, Unclaimed, checked, matrix_shape, parsed
 
 _WIDTHS = {"U8": 1, "I8": 1, "F16": 2, "BF16": 2, "F32": 4}
 """The bytes of each dtype that 4-bit codes may be stored as."""
@@ -31,10 +31,10 @@ class Table(Quantised):
     """NF4 or FP4. With double quantisation, the scales are themselves codes into a table."""
 
     state: State
-    codes: Held
-    table: Held
-    scales: Held
-    nested: tuple[Held, Held] | None
+    codes: LazyTensor
+    table: LazyTensor
+    scales: LazyTensor
+    nested: tuple[LazyTensor, LazyTensor] | None
     window: Window = ()
     """If set, it stands for just this part of the stored weight."""
 
@@ -53,7 +53,7 @@ class Table(Quantised):
     def _part(self, table: Tensor, scales: Tensor) -> Tensor:
         (rows, columns), (height, width) = self.window, self.state.shape
         data = self.codes.read().flatten().view(torch.uint8)[: height * width // 2]
-        held = data.view(height, -1)[rows, columns.start // 2 : blocks(columns.stop, 2)]
+        held = data.view(height, -1)[rows, columns.start // 2 : cdiv(columns.stop, 2)]
         codes = _nibbles(held.to(table.device))[:, columns.start % 2 :][:, : self.shape[1]]
         row, column = (torch.arange(s.start, s.stop, device=table.device) for s in self.window)
         block = (row[:, None] * width + column).floor_divide_(self.state.blocksize)
@@ -61,11 +61,11 @@ class Table(Quantised):
 
 
 class BitsAndBytes(Format):
-    def claim(self, tensor: Held, pile: Pile) -> Quantised | None:
+    def claim(self, tensor: LazyTensor, unclaimed: Unclaimed) -> Quantised | None:
         name, module = tensor.name, tensor.name.removesuffix(".weight")
-        if tensor.dtype_name == "I8" and f"{module}.SCB" in pile.left:
-            return _int8(tensor, module, pile)
-        stored = pile.take(*(f"{name}.quant_state.bitsandbytes__{k}" for k in ("nf4", "fp4")))
+        if tensor.dtype_name == "I8" and f"{module}.SCB" in unclaimed.left:
+            return _int8(tensor, module, unclaimed)
+        stored = unclaimed.take(*(f"{name}.quant_state.bitsandbytes__{k}" for k in ("nf4", "fp4")))
         if stored is None:
             return None
         try:
@@ -74,23 +74,23 @@ class BitsAndBytes(Format):
             raise ArchzooError(f"{stored.name} is not readable JSON: {error}") from None
         state = parsed(State, raw, stored.name)
         count, width = prod(state.shape), _WIDTHS[checked(tensor, *_WIDTHS).dtype_name]
-        checked(tensor, shape=(blocks(count, 2 * width), 1))
-        table = pile.need(f"{name}.quant_map", *FLOATS, shape=(16,))
-        size, nested = blocks(count, state.blocksize), None
+        checked(tensor, shape=(cdiv(count, 2 * width), 1))
+        table = unclaimed.need(f"{name}.quant_map", *FLOATS, shape=(16,))
+        size, nested = cdiv(count, state.blocksize), None
         if state.nested_blocksize is not None:
-            outer = blocks(size, state.nested_blocksize)
+            outer = cdiv(size, state.nested_blocksize)
             nested = (
-                pile.need(f"{name}.nested_quant_map", *FLOATS, shape=(256,)),
-                pile.need(f"{name}.nested_absmax", *FLOATS, shape=(outer,)),
+                unclaimed.need(f"{name}.nested_quant_map", *FLOATS, shape=(256,)),
+                unclaimed.need(f"{name}.nested_absmax", *FLOATS, shape=(outer,)),
             )
-        scales = pile.need(f"{name}.absmax", *(["U8"] if nested else FLOATS), shape=(size,))
+        scales = unclaimed.need(f"{name}.absmax", *(["U8"] if nested else FLOATS), shape=(size,))
         return Table(name, state.shape, state, tensor, table, scales, nested)
 
 
-def _int8(tensor: Held, module: str, pile: Pile) -> Affine:
+def _int8(tensor: LazyTensor, module: str, unclaimed: Unclaimed) -> Affine:
     rows, columns = matrix_shape(tensor)
-    peaks = pile.need(f"{module}.SCB", *FLOATS, shape=(rows,))
-    order = pile.take(f"{module}.weight_format")
+    peaks = unclaimed.need(f"{module}.SCB", *FLOATS, shape=(rows,))
+    order = unclaimed.take(f"{module}.weight_format")
     if order is not None and order.read().float().any():
         raise ArchzooError(f"{order.name} asks for a tiled layout, which is not supported")
 

@@ -10,7 +10,7 @@ from archzoo.errors import ArchzooError
 from archzoo.quant.bits import Window, code_dtype, recentred, unpack, unpack_window, words
 from archzoo.quant.formats.base import Format
 from archzoo.quant.matrix import Affine, Codes, column_groups, fills, grid_of
-from archzoo.quant.stored import FLOATS, Held, Pile, checked, matches, matrix_shape
+from archzoo.quant.stored import FLOATS, LazyTensor, Unclaimed, checked, matches, matrix_shape
 
 Storage = Literal[
     "float-quantized",
@@ -73,18 +73,18 @@ class CompressedTensors(Format):
     sparsity_config: Sparsity | None = None
     transform_config: dict[str, Any] | None = Field(None, max_length=0)
 
-    def claim(self, tensor: Held, pile: Pile) -> Affine | None:
+    def claim(self, tensor: LazyTensor, unclaimed: Unclaimed) -> Affine | None:
         in_words = tensor.name.endswith(".weight_packed")
         name = tensor.name.removesuffix("_packed")
-        coded = tensor.dtype_name in _BYTES and f"{name}_scale" in pile.left
+        coded = tensor.dtype_name in _BYTES and f"{name}_scale" in unclaimed.left
         if not in_words and not (coded and len(tensor.shape) > 1 and 0 not in tensor.shape):
             return None
         module = name.removesuffix(".weight")
-        pile.drop(*(f"{module}.{kind}" for kind in _ACTIVATIONS))
-        stated = pile.take(f"{name}_shape")
+        unclaimed.drop(*(f"{module}.{kind}" for kind in _ACTIVATIONS))
+        stated = unclaimed.take(f"{name}_shape")
         shape = _unpacked_shape(tensor, stated) if in_words else tensor.shape
-        scale = pile.need(f"{name}_scale", *FLOATS)
-        beside = pile.take(f"{name}_zero_point"), pile.take(f"{name}_g_idx")
+        scale = unclaimed.need(f"{name}_scale", *FLOATS)
+        beside = unclaimed.take(f"{name}_zero_point"), unclaimed.take(f"{name}_g_idx")
         errors = []
         for scheme in self._schemes(module):
             try:
@@ -108,7 +108,7 @@ class CompressedTensors(Format):
         )
 
 
-def _unpacked_shape(codes: Held, stated: Held | None) -> tuple[int, ...]:
+def _unpacked_shape(codes: LazyTensor, stated: LazyTensor | None) -> tuple[int, ...]:
     if stated is None:
         raise ArchzooError(f"the checkpoint lacks the weight_shape of {codes.name}")
     shape = tuple(checked(stated, "I64", "I32", shape=(2,)).read().tolist())
@@ -121,10 +121,10 @@ def _weight(
     name: str,
     shape: tuple[int, ...],
     scheme: Scheme,
-    codes: Held,
-    scale: Held,
-    zero: Held | None,
-    g_idx: Held | None,
+    codes: LazyTensor,
+    scale: LazyTensor,
+    zero: LazyTensor | None,
+    g_idx: LazyTensor | None,
 ) -> Affine:
     bits, (rows, columns), in_words = scheme.num_bits, shape[-2:], codes.name != name
     if scheme.type == "float" or not in_words:
@@ -170,7 +170,7 @@ def _weight(
     return Affine(name, shape, dtype, scales, block, decode, zero is not None, groups, True, part)
 
 
-def _signed_zeros(zero: Held, bits: int, grid: tuple[int, ...]) -> Tensor:
+def _signed_zeros(zero: LazyTensor, bits: int, grid: tuple[int, ...]) -> Tensor:
     stored = zero.read()
     if stored.dtype == torch.int32 and stored.shape == (words(grid[0], bits), grid[1]):
         stored = unpack(stored.T, bits, grid[0]).T.short() - (1 << bits - 1)

@@ -10,7 +10,7 @@ from archzoo.quant.formats.compressed import CompressedTensors
 from archzoo.quant.formats.fp8 import Fp8, ModelOpt
 from archzoo.quant.formats.gptq import Awq, Gptq
 from archzoo.quant.formats.mxfp4 import Mxfp4
-from archzoo.quant.stored import Held, parsed
+from archzoo.quant.stored import LazyTensor, parsed
 
 KEYS = "quantization_config", "compression_config"
 _METHODS: dict[str, type[Format]] = {
@@ -40,7 +40,7 @@ def stated_format(config: Mapping[str, Any], section: str | None) -> Format | No
 
 
 def side_format(
-    tensors: Mapping[str, Held], read: Callable[[str], dict[str, Any] | None]
+    tensors: Mapping[str, LazyTensor], read: Callable[[str], dict[str, Any] | None]
 ) -> Format | None:
     """What older tools say in a file of their own. It is sought only if there may be codes."""
     if any(tensor.dtype is None and len(tensor.shape) in (2, 3) for tensor in tensors.values()):

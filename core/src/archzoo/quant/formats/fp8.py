@@ -10,7 +10,7 @@ from archzoo.errors import ArchzooError
 from archzoo.quant.formats.base import Format
 from archzoo.quant.matrix import Affine, Codes, fills, grid_of
 from archzoo.quant.quantiser import Quantiser
-from archzoo.quant.stored import FLOATS, Held, Pile, checked
+from archzoo.quant.stored import FLOATS, LazyTensor, Unclaimed, checked
 
 
 class Fp8(Format):
@@ -18,15 +18,15 @@ class Fp8(Format):
     activation_scheme: Literal["static", "dynamic"] | None = None
     fmt: Literal["e4m3"] = "e4m3"
 
-    def claim(self, tensor: Held, pile: Pile) -> Affine | None:
+    def claim(self, tensor: LazyTensor, unclaimed: Unclaimed) -> Affine | None:
         if tensor.dtype_name != "F8_E4M3" or len(tensor.shape) < 2 or 0 in tensor.shape:
             return None
         name, module = tensor.name, tensor.name.removesuffix(".weight")
-        scale = pile.take(f"{name}_scale_inv", f"{name}_scale", f"{module}.scale")
+        scale = unclaimed.take(f"{name}_scale_inv", f"{name}_scale", f"{module}.scale")
         if scale is None:
             return None
         checked(scale, *FLOATS, "F8_E8M0")
-        pile.drop(*(module + joint + kind for joint in "._" for kind in _INPUT_SCALES))
+        unclaimed.drop(*(module + joint + kind for joint in "._" for kind in _INPUT_SCALES))
         block, dtype = self._block(tensor.shape, scale), scale.dtype or torch.float32
         grid = grid_of(tensor.shape, block)
 
@@ -42,7 +42,7 @@ class Fp8(Format):
         block = self.weight_block_size
         return None if block is None else Quantiser(torch.float8_e4m3fn, block[1])
 
-    def _block(self, shape: tuple[int, ...], scale: Held) -> tuple[int, int]:
+    def _block(self, shape: tuple[int, ...], scale: LazyTensor) -> tuple[int, int]:
         """What one scale covers."""
         rows, columns = shape[-2:]
         stated = self.weight_block_size
@@ -61,7 +61,7 @@ class ModelOpt(Fp8):
     quant_algo: Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"] | None
     """None where only the cache is quantised."""
 
-    def _block(self, shape: tuple[int, ...], scale: Held) -> tuple[int, int]:
+    def _block(self, shape: tuple[int, ...], scale: LazyTensor) -> tuple[int, int]:
         blocked = self.quant_algo == "FP8_PB_WO"
         return Fp8(weight_block_size=(128, 128) if blocked else None)._block(shape, scale)
 

@@ -7,11 +7,19 @@ from pydantic import AliasChoices, Field, PositiveInt, field_validator
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
-from archzoo.kernels.triton.gpu import blocks
+from archzoo.kernels.specs import cdiv
 from archzoo.quant.bits import Window, code_dtype, recentred, unpack, unpack_window, words
 from archzoo.quant.formats.base import Format
 from archzoo.quant.matrix import Affine, Codes, column_groups
-from archzoo.quant.stored import FLOATS, Held, Pile, checked, matches, matrix_shape, parsed
+from archzoo.quant.stored import (
+    FLOATS,
+    LazyTensor,
+    Unclaimed,
+    checked,
+    matches,
+    matrix_shape,
+    parsed,
+)
 
 GroupSize = PositiveInt | Literal[-1]
 """-1 is a whole row."""
@@ -29,19 +37,19 @@ class Gptq(Format):
     dynamic: dict[str, dict[str, Any] | bool] | None = None
     """Overrides by pattern; the first that matches wins."""
 
-    def claim(self, tensor: Held, pile: Pile) -> Affine | None:
+    def claim(self, tensor: LazyTensor, unclaimed: Unclaimed) -> Affine | None:
         if not tensor.name.endswith(".qweight"):
             return None
         module = tensor.name.removesuffix(".qweight")
         own = self._overridden(module)
         bits, (height, rows) = own.bits, matrix_shape(checked(tensor, "I32"))
-        g_idx = pile.take(f"{module}.g_idx")
+        g_idx = unclaimed.take(f"{module}.g_idx")
         columns = g_idx.shape[0] if g_idx and g_idx.shape else height * 32 // bits
         width = columns if own.group_size == -1 else own.group_size
         checked(tensor, shape=(words(columns, bits), rows))
-        count = blocks(columns, width)
-        scales = pile.need(f"{module}.scales", *FLOATS, shape=(count, rows))
-        qzeros = pile.need(f"{module}.qzeros", "I32", shape=(count, words(rows, bits)))
+        count = cdiv(columns, width)
+        scales = unclaimed.need(f"{module}.scales", *FLOATS, shape=(count, rows))
+        qzeros = unclaimed.need(f"{module}.qzeros", "I32", shape=(count, words(rows, bits)))
         if own.desc_act and g_idx is None and count > 1:
             raise ArchzooError(f"the checkpoint lacks {module}.g_idx, which desc_act needs")
         less = int(self.checkpoint_format == "gptq")  # the first version stores each zero less one
@@ -103,15 +111,15 @@ class Awq(Format):
             raise ValueError("its layout is not AWQ's gemm layout")
         return backend
 
-    def claim(self, tensor: Held, pile: Pile) -> Affine | None:
+    def claim(self, tensor: LazyTensor, unclaimed: Unclaimed) -> Affine | None:
         if not tensor.name.endswith(".qweight"):
             return None
         module = tensor.name.removesuffix(".qweight")
         columns, eighth = matrix_shape(checked(tensor, "I32"))
         width = columns if self.group_size == -1 else self.group_size
-        count, rows = blocks(columns, width), 8 * eighth
-        scales = pile.need(f"{module}.scales", *FLOATS, shape=(count, rows))
-        qzeros = pile.need(f"{module}.qzeros", "I32", shape=(count, eighth))
+        count, rows = cdiv(columns, width), 8 * eighth
+        scales = unclaimed.need(f"{module}.scales", *FLOATS, shape=(count, rows))
+        qzeros = unclaimed.need(f"{module}.qzeros", "I32", shape=(count, eighth))
 
         def decode(device: torch.device) -> Codes:
             codes, zeros = (_outputs_in_order(held.read(device)) for held in (tensor, qzeros))
@@ -119,7 +127,7 @@ class Awq(Format):
 
         def decode_part(device: torch.device, window: Window) -> Codes:
             outputs, inputs = window
-            held = tensor.read()[inputs, outputs.start // 8 : blocks(outputs.stop, 8)]
+            held = tensor.read()[inputs, outputs.start // 8 : cdiv(outputs.stop, 8)]
             codes = _outputs_in_order(held.to(device)).T[outputs.start % 8 :]
             zeros = _outputs_in_order(qzeros.read()).view(torch.int8).T
             return Codes(codes[: outputs.stop - outputs.start], scales.read().T, zeros)

@@ -7,13 +7,13 @@ from archzoo.quant.bits import Window, unpack, unpack_window
 from archzoo.quant.formats.base import Format
 from archzoo.quant.matrix import Affine, Codes
 from archzoo.quant.quantiser import Quantiser, parse_quantize
-from archzoo.quant.stored import Held, Pile, checked
+from archzoo.quant.stored import LazyTensor, Unclaimed, checked
 
 _NOT_A_NUMBER = 255
 
 
 class Mxfp4(Format):
-    def claim(self, tensor: Held, pile: Pile) -> Affine | None:
+    def claim(self, tensor: LazyTensor, unclaimed: Unclaimed) -> Affine | None:
         name = tensor.name.removesuffix("_blocks")
         if name == tensor.name:
             return None
@@ -23,7 +23,7 @@ class Mxfp4(Format):
                 f"{tensor.name} is {list(tensor.shape)}, but MXFP4 is stored as "
                 "[experts, outputs, inputs / 32, 16]"
             )
-        scale, columns = pile.need(f"{name}_scales", "U8", shape=grid), 32 * grid[-1]
+        scale, columns = unclaimed.need(f"{name}_scales", "U8", shape=grid), 32 * grid[-1]
 
         def scales(device: torch.device | None, window: Window = ()) -> torch.Tensor:
             found = scale.read(device)

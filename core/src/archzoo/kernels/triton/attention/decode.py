@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.kernels.batch import Batch
-from archzoo.kernels.specs import Heads, LayerCache, QKPrep
+from archzoo.kernels.specs import AttentionSpec, LayerCache, QKPrep, cdiv
 from archzoo.kernels.triton.attention.online_softmax import (
     LOWEST,
     attend,
@@ -23,7 +23,7 @@ from archzoo.kernels.triton.attention.online_softmax import (
 )
 from archzoo.kernels.triton.attention.qk_prep import prep_arguments, prepared
 from archzoo.kernels.triton.common import clip, is_last, load_upto, prefetch, signal, wait
-from archzoo.kernels.triton.gpu import Card, blocks, clamp, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
 
 
 class Tiling(NamedTuple):
@@ -34,17 +34,17 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def tiling(card: Card, programs: int, block: int, item: int) -> Tiling:
+def tiling(gpu: Gpu, programs: int, block: int, item: int) -> Tiling:
     """For this many (sequence, KV head) pairs, and heads of `block` elements of `item` bytes.
 
     A few programs need many warps each to draw the full bandwidth; many do better with few.
     """
     keys = clamp(16384 // (block * item), 16, 128)
-    splits = clamp((2 if programs <= 16 else 3) * card.processors // programs, 1, 64)
-    if 2 * card.processors < programs <= 4 * card.processors:
+    splits = clamp((2 if programs <= 16 else 3) * gpu.sm_count // programs, 1, 64)
+    if 2 * gpu.sm_count < programs <= 4 * gpu.sm_count:
         splits = 3  # these would all run at once, and the longest would end alone
-    paired = programs > card.processors and block >= 128
-    return Tiling(keys, splits, 2 if programs > 2 * card.processors else 8 if paired else 4, 3)
+    paired = programs > gpu.sm_count and block >= 128
+    return Tiling(keys, splits, 2 if programs > 2 * gpu.sm_count else 8 if paired else 4, 3)
 
 
 @triton.jit
@@ -216,35 +216,35 @@ def _decode(
 
 
 def decode(
-    card: Card,
+    gpu: Gpu,
     qkv: Tensor,
     prep: QKPrep,
-    heads: Heads,
+    heads: AttentionSpec,
     cache: LayerCache,
     batch: Batch,
     out: Tensor,
 ) -> None:
     """Fill the rows of `out` that belong to decoding sequences, and store their keys."""
     layout, sequences = batch.device, batch.shape.sequences
-    block, group = max(power_of_two(heads.size), 16), heads.queries // heads.keys
+    block, group = max(power_of_two(heads.head_dim), 16), heads.heads // heads.kv_heads
     group_block = min(power_of_two(group), 16)
-    shares = heads.keys * blocks(group, group_block)
-    tile = tiling(card, sequences * shares, block, qkv.itemsize)
-    splits, least = tile.splits, 320 // tile.keys if sequences * shares > card.processors else 1
+    shares = heads.kv_heads * cdiv(group, group_block)
+    tile = tiling(gpu, sequences * shares, block, qkv.itemsize)
+    splits, least = tile.splits, 320 // tile.keys if sequences * shares > gpu.sm_count else 1
     if batch.shape.uneven:  # a long sequence gets many programs, and the short ones no more
         splits, least = clamp(8192 // (sequences * shares), splits, 32), 1024 // tile.keys
     lines = sequences * shares * splits * group_block if splits > 1 else 1
     partial = qkv.new_empty(lines, 2 * block, dtype=torch.float32)
-    card.launch(
+    gpu.launch(
         _decode,
         (shares, splits, sequences),
-        *(qkv, *cache_arguments(cache), out, partial, card.counters, layout.decoding),
+        *(qkv, *cache_arguments(cache), out, partial, gpu.counters, layout.decoding),
         *(layout.lengths, layout.slots, layout.page_starts, layout.pages, splits, least),
         *prep_arguments(prep, heads),
         *rule_arguments(heads),
-        HEADS=heads.queries,
-        KV_HEADS=heads.keys,
-        SIZE=heads.size,
+        HEADS=heads.heads,
+        KV_HEADS=heads.kv_heads,
+        SIZE=heads.head_dim,
         BLOCK=block,
         GROUP_BLOCK=group_block,
         PAGE=batch.page_size,

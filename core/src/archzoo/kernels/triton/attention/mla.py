@@ -11,13 +11,13 @@ from torch import Tensor
 
 from archzoo.kernels.batch import MAX_SEQUENCES, Batch, Shape
 from archzoo.kernels.reference.elementwise import dense
-from archzoo.kernels.reference.mla import Latent, cache_scale
-from archzoo.kernels.specs import LayerCache, Packed
+from archzoo.kernels.reference.mla import cache_scale
+from archzoo.kernels.specs import Latent, LayerCache, Packed, cdiv
 from archzoo.kernels.triton.attention.mla_absorb import absorb_and_store, expand
 from archzoo.kernels.triton.attention.online_softmax import LOG2_E, LOWEST, widened
 from archzoo.kernels.triton.attention.split_kv import Parts, leave, merge
 from archzoo.kernels.triton.common import dot, signal, wait
-from archzoo.kernels.triton.gpu import Card, blocks, clamp, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
 
 MAX_SPLITS = 64
 
@@ -30,20 +30,20 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def tiling(card: Card, heads: int, item: int, prefills: bool) -> Tiling:
+def tiling(gpu: Gpu, heads: int, item: int, prefills: bool) -> Tiling:
     """For this many heads, and elements of `item` bytes."""
     if item > 2:
         return Tiling(16, 16, 4, 1)
-    if card.hopper and (heads > 32 or prefills or card.exact):
+    if gpu.hopper and (heads > 32 or prefills or gpu.batch_invariant):
         return Tiling(64, 32, 8, 3)
     return Tiling(16, 32, 4, 2)
 
 
-def _splits(card: Card, shape: Shape, programs: int) -> int:
+def _splits(gpu: Gpu, shape: Shape, programs: int) -> int:
     """The most programs that share a tile's keys. It changes only at powers of two."""
-    if card.exact:
+    if gpu.batch_invariant:
         return 1
-    wanted = card.processors * (8 if shape.uneven and not shape.prefills else 1)
+    wanted = gpu.sm_count * (8 if shape.uneven and not shape.prefills else 1)
     return clamp(wanted // power_of_two(programs), 1, MAX_SPLITS)
 
 
@@ -137,21 +137,21 @@ def _attend(
 
 
 def attend(
-    card: Card, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
+    gpu: Gpu, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
 ) -> Tensor:
     """Every row's vector is stored a launch before any row attends."""
     weight = spec.weight
     if isinstance(weight, Packed) and weight.order is not None:
         spec = spec._replace(weight=dense(weight, q.dtype))
-    queries = absorb_and_store(card, q, kv, spec, cache, batch)
+    queries = absorb_and_store(gpu, q, kv, spec, cache, batch)
     layout, shape, (rows, heads, width) = batch.device, batch.shape, queries.shape
-    tile = tiling(card, heads, q.itemsize, shape.prefills)
+    tile = tiling(gpu, heads, q.itemsize, shape.prefills)
     pack = min(power_of_two(heads), tile.lines)
     tiles = min(rows, (rows - 1) // (tile.lines // pack) + shape.sequences)
-    programs = tiles * blocks(heads, pack)
-    splits, block = _splits(card, shape, programs), max(power_of_two(spec.rank), 16)
+    programs = tiles * cdiv(heads, pack)
+    splits, block = _splits(gpu, shape, programs), max(power_of_two(spec.rank), 16)
     parts = Parts.empty(q, rows * heads, splits, spec.rank)
-    card.launch(
+    gpu.launch(
         _attend,
         (programs, splits),
         *(queries, cache.keys, cache_scale(cache), *parts, layout.row_starts, layout.lengths),
@@ -169,5 +169,5 @@ def attend(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    merge(card, parts, queries, width)
-    return expand(card, queries, spec)
+    merge(gpu, parts, queries, width)
+    return expand(gpu, queries, spec)

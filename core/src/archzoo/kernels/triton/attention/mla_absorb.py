@@ -10,12 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.kernels.batch import Batch
-from archzoo.kernels.reference.mla import Latent, cache_scale
-from archzoo.kernels.specs import LayerCache, Packed
+from archzoo.kernels.reference.mla import cache_scale
+from archzoo.kernels.specs import Latent, LayerCache, Packed, cdiv
 from archzoo.kernels.triton.attention.online_softmax import cached
 from archzoo.kernels.triton.attention.qk_prep import prepared
 from archzoo.kernels.triton.common import dot, prefetch, signal, wait
-from archzoo.kernels.triton.gpu import Card, blocks, clamp, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
 from archzoo.kernels.triton.matmul.dequant import dequantised, load_codes, weight_arguments
 from archzoo.kernels.triton.matmul.gemm import multiply
 
@@ -174,14 +174,14 @@ def _expand(
 
 
 def absorb_and_store(
-    card: Card, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
+    gpu: Gpu, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
 ) -> Tensor:
     """Queries [rows, heads, rank + turned]. `q` and `kv` may be some columns of a wider tensor."""
     queries = q.new_empty(len(q), spec.heads, spec.rank + spec.turned)
-    tokens, chunk = _tiling(card, q, spec)
-    card.launch(
+    tokens, chunk = _tiling(gpu, q, spec)
+    gpu.launch(
         _absorb,
-        (spec.heads * blocks(spec.rank, chunk) + tokens, blocks(len(q), tokens)),
+        (spec.heads * cdiv(spec.rank, chunk) + tokens, cdiv(len(q), tokens)),
         *(q, kv, queries, cache.keys, cache_scale(cache), batch.device.slots, spec.rotation),
         *(spec.norm.weight, float(spec.norm.eps), len(q), *_weights(spec)),
         Q_STRIDE=q.stride(0),
@@ -198,14 +198,14 @@ def absorb_and_store(
     return queries
 
 
-def expand(card: Card, mixed: Tensor, spec: Latent) -> Tensor:
+def expand(gpu: Gpu, mixed: Tensor, spec: Latent) -> Tensor:
     """[rows, heads * value_size], from the first `rank` columns of [rows, heads, any width]."""
     out = mixed.new_empty(len(mixed), spec.heads * spec.value_size)
-    tokens, chunk = _tiling(card, mixed, spec)
+    tokens, chunk = _tiling(gpu, mixed, spec)
     rows = clamp(power_of_two(spec.value_size), 16, 64)
-    card.launch(
+    gpu.launch(
         _expand,
-        (spec.heads * blocks(spec.value_size, rows), blocks(len(mixed), tokens)),
+        (spec.heads * cdiv(spec.value_size, rows), cdiv(len(mixed), tokens)),
         *(mixed, out, len(mixed), *_weights(spec)),
         **_sizes(spec),
         WIDTH=mixed.shape[2],
@@ -217,17 +217,17 @@ def expand(card: Card, mixed: Tensor, spec: Latent) -> Tensor:
     return out
 
 
-def _tiling(card: Card, x: Tensor, spec: Latent) -> tuple[int, int]:
+def _tiling(gpu: Gpu, x: Tensor, spec: Latent) -> tuple[int, int]:
     """Tokens in a tile, and columns of the weight in a chunk, which lies within a group."""
     chunk = clamp(power_of_two(spec.rank), 32, 256 // x.itemsize)
     if isinstance(spec.weight, Packed) and spec.weight.group < spec.rank:
         chunk = min(chunk, spec.weight.group)
-    return 64 if x.itemsize == 2 and (len(x) > 16 or card.exact) else 16, chunk
+    return 64 if x.itemsize == 2 and (len(x) > 16 or gpu.batch_invariant) else 16, chunk
 
 
 def _weights(spec: Latent) -> tuple[Any, ...]:
     """A kernel's arguments from `down` to `GROUP`. An adapter's rank is a multiple of 16."""
-    down, up = spec.low_rank or (None, None)
+    down, up = spec.lora or (None, None)
     return down, up, 0 if down is None else len(down), *weight_arguments(spec.weight)
 
 

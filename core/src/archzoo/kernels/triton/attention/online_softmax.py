@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from archzoo.kernels import specs
-from archzoo.kernels.specs import Heads, LayerCache
+from archzoo.kernels.specs import AttentionSpec, LayerCache
 from archzoo.kernels.triton.common import clip, dot, tanh
 
 FP8_MAX = tl.constexpr(specs.FP8_MAX)
@@ -146,7 +146,7 @@ def cache_arguments(cache: LayerCache) -> tuple[Any, ...]:
     return cache.keys, cache.values, cache.keys.stride(0), *map(float, scales)
 
 
-def rule_arguments(heads: Heads) -> tuple[Any, ...]:
+def rule_arguments(heads: AttentionSpec) -> tuple[Any, ...]:
     """A kernel's `scale`, `slopes`, `block_mask`, `sinks` and `RULE`."""
     mask = heads.block_mask
     side, per_head = (0, 0) if mask is None else (mask.shape[1], int(len(mask) > 1))

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.kernels.batch import MAX_SEQUENCES, Batch
-from archzoo.kernels.specs import Heads, LayerCache
+from archzoo.kernels.specs import AttentionSpec, LayerCache, cdiv
 from archzoo.kernels.triton.attention.online_softmax import (
     LOWEST,
     attend,
@@ -17,7 +17,7 @@ from archzoo.kernels.triton.attention.online_softmax import (
     sunk,
 )
 from archzoo.kernels.triton.common import signal, wait
-from archzoo.kernels.triton.gpu import Card, blocks, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, power_of_two
 
 
 class Tiling(NamedTuple):
@@ -27,13 +27,13 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def tiling(card: Card, block: int, item: int) -> Tiling:
+def tiling(gpu: Gpu, block: int, item: int) -> Tiling:
     """For heads padded to `block` elements of `item` bytes."""
     if item > 2:
         return Tiling(32, 16 if block > 128 else 32, 4, 1)
     if block > 128:
         return Tiling(64, 32, 4, 2)
-    return Tiling(64, 64, 4, 3 if card.hopper else 2)
+    return Tiling(64, 64, 4, 3 if gpu.hopper else 2)
 
 
 @triton.jit(do_not_specialize=["sequences"])
@@ -127,9 +127,9 @@ def _prefill(
 
 
 def prefill(
-    card: Card,
+    gpu: Gpu,
     queries: Tensor,
-    heads: Heads,
+    heads: AttentionSpec,
     cache: LayerCache,
     batch: Batch,
     skip: Tensor,
@@ -141,21 +141,21 @@ def prefill(
     With `pack`, the heads of a group share a program, which suits sequences with few new tokens.
     """
     layout, shape = batch.device, batch.shape
-    block, group = max(power_of_two(heads.size), 16), heads.queries // heads.keys
+    block, group = max(power_of_two(heads.head_dim), 16), heads.heads // heads.kv_heads
     tile, packed = (
-        tiling(card, block, queries.itemsize),
+        tiling(gpu, block, queries.itemsize),
         min(power_of_two(group), 16) if pack else 1,
     )
     tiles = (shape.rows - 1) // (tile.queries // packed) + shape.sequences
-    card.launch(
+    gpu.launch(
         _prefill,
-        (tiles * heads.keys * blocks(group, packed),),
+        (tiles * heads.kv_heads * cdiv(group, packed),),
         *(queries, *cache_arguments(cache), out, skip, layout.row_starts, layout.lengths),
         *(layout.page_starts, layout.pages, shape.sequences),
         *rule_arguments(heads),
-        HEADS=heads.queries,
+        HEADS=heads.heads,
         GROUP=group,
-        SIZE=heads.size,
+        SIZE=heads.head_dim,
         BLOCK=block,
         PAGE=batch.page_size,
         LINES=tile.queries,

@@ -7,10 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.kernels.batch import Batch
-from archzoo.kernels.specs import Heads, LayerCache, QKPrep
+from archzoo.kernels.specs import AttentionSpec, LayerCache, QKPrep, cdiv
 from archzoo.kernels.triton.attention.online_softmax import cache_arguments, cached
 from archzoo.kernels.triton.common import clip, load_upto, signal, wait
-from archzoo.kernels.triton.gpu import Card, blocks, clamp, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
 
 
 @triton.jit
@@ -160,13 +160,13 @@ def _store(
     tl.store(values + at, cached(v, values, value_scale, qkv.dtype.element_ty), mask=stored)
 
 
-def prep_arguments(prep: QKPrep, heads: Heads) -> tuple[Any, ...]:
+def prep_arguments(prep: QKPrep, heads: AttentionSpec) -> tuple[Any, ...]:
     """A kernel's arguments from `rotation` to `PREP`. Both norms are of one kind."""
     q_norm, k_norm = prep.q_norm, prep.k_norm
     pairs = 0 if prep.rotation is None else prep.rotation.shape[1] // 2
     scope, centered, norms = "", False, (None, None, None, None, 0.0, 0.0)
     if q_norm is not None and k_norm is not None:
-        whole = q_norm.weight.shape[-1] > heads.size
+        whole = q_norm.weight.shape[-1] > heads.head_dim
         scope = "all" if whole else "shared" if q_norm.weight.ndim == 1 else "own"
         centered = q_norm.centered
         norms = (*q_norm[:2], *k_norm[:2], float(q_norm.eps), float(q_norm.offset))
@@ -180,30 +180,30 @@ def prep_arguments(prep: QKPrep, heads: Heads) -> tuple[Any, ...]:
 
 
 def prepare_and_store(
-    card: Card,
+    gpu: Gpu,
     qkv: Tensor,
     prep: QKPrep,
-    heads: Heads,
+    heads: AttentionSpec,
     cache: LayerCache,
     batch: Batch,
     skip: Tensor,
 ) -> Tensor:
     """Queries [rows, heads, size]. Keys and values are stored from row `skip[0]` on."""
-    queries = qkv.new_empty(len(qkv), heads.queries, heads.size)
-    block = power_of_two(heads.size)
-    q_tile = min(power_of_two(heads.queries), 2048 // block)
-    columns = blocks(heads.queries, q_tile)
-    card.launch(
+    queries = qkv.new_empty(len(qkv), heads.heads, heads.head_dim)
+    block = power_of_two(heads.head_dim)
+    q_tile = min(power_of_two(heads.heads), 2048 // block)
+    columns = cdiv(heads.heads, q_tile)
+    gpu.launch(
         _store,
         (len(qkv), columns),
         *(qkv, queries, *cache_arguments(cache), batch.device.slots, skip),
         *prep_arguments(prep, heads),
-        HEADS=heads.queries,
-        KV_HEADS=heads.keys,
-        SIZE=heads.size,
+        HEADS=heads.heads,
+        KV_HEADS=heads.kv_heads,
+        SIZE=heads.head_dim,
         BLOCK=block,
         Q_TILE=q_tile,
-        KV_TILE=power_of_two(blocks(heads.keys, columns)),
+        KV_TILE=power_of_two(cdiv(heads.kv_heads, columns)),
         num_warps=clamp(q_tile * block // 512, 1, 4),
     )
     return queries

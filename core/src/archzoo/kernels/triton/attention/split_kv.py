@@ -9,7 +9,7 @@ from torch import Tensor
 
 from archzoo.kernels.triton.attention.online_softmax import LOWEST, joined
 from archzoo.kernels.triton.common import signal, wait
-from archzoo.kernels.triton.gpu import Card, clamp, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
 
 
 class Parts(NamedTuple):
@@ -90,11 +90,11 @@ def _merge_splits(
     tl.store(out + owner * STRIDE + d, mix / total, mask=d < SIZE)
 
 
-def merge(card: Card, parts: Parts, out: Tensor, stride: int) -> None:
+def merge(gpu: Gpu, parts: Parts, out: Tensor, stride: int) -> None:
     """Each owner's result begins `stride` elements after the last one's."""
     owners, splits, size = parts.means.shape
     if splits > 1:
         block = power_of_two(size)
         sizes = {"SIZE": size, "STRIDE": stride, "BLOCK": block}
         warps = clamp(block // 128, 1, 4)
-        card.launch(_merge_splits, (owners,), out, *parts, splits, **sizes, num_warps=warps)
+        gpu.launch(_merge_splits, (owners,), out, *parts, splits, **sizes, num_warps=warps)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.kernels.batch import Batch
-from archzoo.kernels.specs import Heads, LayerCache
+from archzoo.kernels.specs import AttentionSpec, LayerCache, cdiv
 from archzoo.kernels.triton.attention.decode import tiling
 from archzoo.kernels.triton.attention.online_softmax import (
     LOWEST,
@@ -20,7 +20,7 @@ from archzoo.kernels.triton.attention.online_softmax import (
 )
 from archzoo.kernels.triton.attention.split_kv import Parts, leave, merge
 from archzoo.kernels.triton.common import signal, wait
-from archzoo.kernels.triton.gpu import Card, blocks, clamp, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
 
 _USUAL_CHAIN = 4
 
@@ -105,26 +105,26 @@ def _chains(
 
 
 def chains(
-    card: Card, queries: Tensor, heads: Heads, cache: LayerCache, batch: Batch, out: Tensor
+    gpu: Gpu, queries: Tensor, heads: AttentionSpec, cache: LayerCache, batch: Batch, out: Tensor
 ) -> None:
     """Fill the rows of `out` that belong to decoding sequences, whose keys are stored already."""
     layout, sequences = batch.device, batch.shape.sequences
-    block, group = max(power_of_two(heads.size), 16), heads.queries // heads.keys
+    block, group = max(power_of_two(heads.head_dim), 16), heads.heads // heads.kv_heads
     most = 64 if block * queries.itemsize <= 256 and queries.itemsize == 2 else 32
     pack = min(power_of_two(group), most // _USUAL_CHAIN)
-    shares = heads.keys * blocks(group, pack)
-    tile = tiling(card, blocks(power_of_two(sequences), _USUAL_CHAIN) * shares, block, out.itemsize)
+    shares = heads.kv_heads * cdiv(group, pack)
+    tile = tiling(gpu, cdiv(power_of_two(sequences), _USUAL_CHAIN) * shares, block, out.itemsize)
     splits = clamp(tile.splits, 8 if batch.shape.uneven else 1, 32)
-    parts = Parts.empty(queries, sequences * heads.queries, splits, heads.size)
-    card.launch(
+    parts = Parts.empty(queries, sequences * heads.heads, splits, heads.head_dim)
+    gpu.launch(
         _chains,
         (shares, splits, sequences),
         *(queries, *cache_arguments(cache), out, *parts, layout.decoding, layout.links),
         *(layout.lengths, layout.page_starts, layout.pages, splits),
         *rule_arguments(heads),
-        HEADS=heads.queries,
+        HEADS=heads.heads,
         GROUP=group,
-        SIZE=heads.size,
+        SIZE=heads.head_dim,
         BLOCK=block,
         PAGE=batch.page_size,
         LINES=max(pack * _USUAL_CHAIN, 16),
@@ -133,4 +133,4 @@ def chains(
         num_warps=4,
         num_stages=tile.stages,
     )
-    merge(card, parts, out, heads.size)
+    merge(gpu, parts, out, heads.head_dim)

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.kernels.specs import Packed, Weight
+from archzoo.kernels.specs import Packed, Weight, cdiv
 from archzoo.kernels.triton.common import load_upto, signal, wait
-from archzoo.kernels.triton.gpu import Card, blocks
+from archzoo.kernels.triton.gpu import Gpu
 
 
 @triton.jit
@@ -95,13 +95,13 @@ def _unpack(
 
 
 def unpack(
-    card: Card, weight: Packed, dtype: torch.dtype, ids: Tensor | None = None, factor: float = 1.0
+    gpu: Gpu, weight: Packed, dtype: torch.dtype, ids: Tensor | None = None, factor: float = 1.0
 ) -> Tensor:
     """The matrix with its columns as stored, or its rows `ids`, times `factor`."""
     rows, width = weight.shape
     out = weight.codes.new_empty(rows if ids is None else len(ids), width, dtype=dtype)
-    grid = len(out), blocks(width, 2048)
-    card.launch(_unpack, grid, ids, out, float(factor), *weight_arguments(weight), K=width)
+    grid = len(out), cdiv(width, 2048)
+    gpu.launch(_unpack, grid, ids, out, float(factor), *weight_arguments(weight), K=width)
     return out
 
 

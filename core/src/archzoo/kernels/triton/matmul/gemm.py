@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.kernels.specs import Act, Packed, Weight
+from archzoo.kernels.specs import Act, Packed, Weight, cdiv
 from archzoo.kernels.triton.common import (
     act_options,
     activate,
@@ -18,7 +18,7 @@ from archzoo.kernels.triton.common import (
     wait,
     weight_rows,
 )
-from archzoo.kernels.triton.gpu import Card, blocks, clamp, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
 from archzoo.kernels.triton.matmul.dequant import (
     centered,
     load_codes,
@@ -50,39 +50,39 @@ def beats_library(tokens: int, weight: Weight) -> bool:
     return tokens <= (256 if size <= 1 << 23 else 128)
 
 
-def tiling(card: Card, tokens: int, rows: int, width: int, item: int, split: bool) -> Tiling:
+def tiling(gpu: Gpu, tokens: int, rows: int, width: int, item: int, split: bool) -> Tiling:
     """For `tokens` times a weight [rows, width] with `item` bytes an element.
 
     The aim is one program for each processor with a deep pipeline, or else two that fit together.
     """
-    tokens, tiles = min(power_of_two(tokens), 1024), blocks(rows, 64)
-    if tokens >= 128 and item == 2 and card.hopper:
+    tokens, tiles = min(power_of_two(tokens), 1024), cdiv(rows, 64)
+    if tokens >= 128 and item == 2 and gpu.hopper:
         for tile_rows, stages in (256, 4), (128, 3):
-            if blocks(tokens, 128) * blocks(rows, tile_rows) >= 1.5 * card.processors:
+            if cdiv(tokens, 128) * cdiv(rows, tile_rows) >= 1.5 * gpu.sm_count:
                 return Tiling(128, tile_rows, 64, 1, 8, stages)
-    roomy = 3 * tiles > 2 * card.processors or (split and rows * width >= 1 << 24)
+    roomy = 3 * tiles > 2 * gpu.sm_count or (split and rows * width >= 1 << 24)
     tile_tokens = clamp(tokens, 16, 128 if roomy else 64)
-    tiles *= blocks(tokens, tile_tokens)
-    splits = clamp(card.processors // tiles, 1, blocks(width, 512)) if split else 1
-    narrow = not split and 2.1 * tiles < card.processors and card.compiles
+    tiles *= cdiv(tokens, tile_tokens)
+    splits = clamp(gpu.sm_count // tiles, 1, cdiv(width, 512)) if split else 1
+    narrow = not split and 2.1 * tiles < gpu.sm_count and gpu.compiles
     tile_rows = (16 if tile_tokens == 32 else 32) if narrow else 64
-    alone = tiles <= card.processors and card.hopper
+    alone = tiles <= gpu.sm_count and gpu.hopper
     chunk_bytes = 128 * (2 if alone else 1) * (2 if tile_tokens <= 32 or narrow else 1)
-    room = min(card.shared_bytes, (200 if alone else 100) << 10)
+    room = min(gpu.shared_bytes, (200 if alone else 100) << 10)
     chunk_bytes, deepest = (128, 6) if tile_tokens == 128 else (chunk_bytes, 4)
     stages = clamp(room // ((tile_rows + tile_tokens) * chunk_bytes), 2, deepest)
     chunk = clamp(power_of_two(width), 32, chunk_bytes // item)
     return Tiling(tile_tokens, tile_rows, chunk, splits, 4, stages)
 
 
-def _for_packed(card: Card, tile: Tiling, weight: Packed, tokens: int, split: bool) -> Tiling:
+def _for_packed(gpu: Gpu, tile: Tiling, weight: Packed, tokens: int, split: bool) -> Tiling:
     """Unpacking keeps a program from drawing its share of the bandwidth, so many work at once."""
     rows, width = weight.shape
     if weight.bits == 4:  # with fewer rows, they cannot be unpacked in place
         tile = tile._replace(rows=max(tile.rows, 64))
     if not split or tokens > 32:
         return tile
-    splits = clamp(6 * card.processors // blocks(rows, tile.rows), 1, min(blocks(width, 512), 8))
+    splits = clamp(6 * gpu.sm_count // cdiv(rows, tile.rows), 1, min(cdiv(width, 512), 8))
     return tile._replace(chunk=min(tile.chunk, 128), splits=splits, stages=3)
 
 
@@ -228,7 +228,7 @@ def _gemm(
 
 
 def gemm(
-    card: Card,
+    gpu: Gpu,
     x: Tensor,
     weight: Weight,
     bias: Tensor | None,
@@ -239,16 +239,16 @@ def gemm(
     """[parts, tokens, out]. With `split` there may be several parts, in fp32, left to be summed."""
     count, (rows, width) = len(x), weight.shape
     outputs = rows // 2 if act is not None and act.gated else rows
-    tile = tiling(card, count, rows, width, x.itemsize, split)
+    tile = tiling(gpu, count, rows, width, x.itemsize, split)
     if isinstance(weight, Packed):
-        tile = _for_packed(card, tile, weight, count, split)
+        tile = _for_packed(gpu, tile, weight, count, split)
     chunk = chunk_for(weight, tile.chunk)
-    length = blocks(width, chunk * tile.splits) * chunk
-    splits = blocks(width, length)
+    length = cdiv(width, chunk * tile.splits) * chunk
+    splits = cdiv(width, length)
     out = x.new_empty(splits, count, outputs, dtype=torch.float32 if splits > 1 else dtype)
-    card.launch(
+    gpu.launch(
         _gemm,
-        (blocks(count, tile.tokens) * blocks(rows, tile.rows), splits),
+        (cdiv(count, tile.tokens) * cdiv(rows, tile.rows), splits),
         *(x, out, bias, count),
         *weight_arguments(weight),
         N=outputs,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.kernels.specs import Act, Add, Norm, Routing
+from archzoo.kernels.specs import Act, Add, Norm, Routing, cdiv
 from archzoo.kernels.triton.common import (
     act_options,
     load_upto,
@@ -16,7 +16,7 @@ from archzoo.kernels.triton.common import (
     wait,
     weight_rows,
 )
-from archzoo.kernels.triton.gpu import Card, blocks, clamp, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
 from archzoo.kernels.triton.matmul.gemm import finish
 from archzoo.kernels.triton.matmul.gemv_moe import first_rows, mixed_biases, spread
 
@@ -30,12 +30,12 @@ class Tiling(NamedTuple):
     """Chunks loaded into registers before the wait."""
 
 
-def tiling(card: Card, width: int, routed: bool, gated: bool) -> Tiling:
+def tiling(gpu: Gpu, width: int, routed: bool, gated: bool) -> Tiling:
     """For rows of this width. A thread does best with about 16 loads in flight at once."""
     whole = power_of_two(width)
     # An expert's first product cannot fetch ahead, so it asks for whole rows in one go.
     chunk = clamp(whole if routed and gated else whole // 4, min(whole, 512), 2048)
-    return Tiling(4 if card.compiles else 32, chunk, max(chunk // 256, 1), 8 if routed else 4)
+    return Tiling(4 if gpu.compiles else 32, chunk, max(chunk // 256, 1), 8 if routed else 4)
 
 
 @triton.jit
@@ -165,7 +165,7 @@ def _gemv(
 
 
 def gemv(
-    card: Card,
+    gpu: Gpu,
     x: Tensor,
     weight: Tensor,
     *,
@@ -180,13 +180,13 @@ def gemv(
     assert norm is None or norm.centered or norm.bias is None, "RMSNorm has no bias"
     rows, width = weight.shape[-2:]
     outputs, columns, summed = spread(rows, act, routing)
-    tile = tiling(card, width, routing is not None, outputs < rows)
-    held = min(tile.held, blocks(width, tile.chunk) * summed)
+    tile = tiling(gpu, width, routing is not None, outputs < rows)
+    held = min(tile.held, cdiv(width, tile.chunk) * summed)
     out = x.new_empty(columns, outputs, dtype=dtype)
     residual, scale = add or Add()
-    card.launch(
+    gpu.launch(
         _gemv,
-        (blocks(rows, tile.rows), columns),
+        (cdiv(rows, tile.rows), columns),
         *(x, weight, out, bias, residual, float(scale)),
         *(routing or (None, None)),
         *norm_arguments(norm),

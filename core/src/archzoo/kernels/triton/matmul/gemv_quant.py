@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.kernels.specs import Act, Add, Norm, Packed, Routing
+from archzoo.kernels.specs import Act, Add, Norm, Packed, Routing, cdiv
 from archzoo.kernels.triton.common import act_options, norm_arguments, signal, wait, weight_rows
-from archzoo.kernels.triton.gpu import Card, blocks, clamp, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
 from archzoo.kernels.triton.matmul.dequant import weight_arguments
 from archzoo.kernels.triton.matmul.dequant_gemv import load_eight, load_spans, span_products
 from archzoo.kernels.triton.matmul.gemm import finish
@@ -115,18 +115,18 @@ def fits(weight: Packed) -> bool:
     return weight.codes.shape[-1] % 16 == 0 and weight.codes.data_ptr() % 16 == 0
 
 
-def tiling(card: Card, spans: int, routed: bool) -> tuple[int, int, int]:
+def tiling(gpu: Gpu, spans: int, routed: bool) -> tuple[int, int, int]:
     """Rows for a program, its threads, and the chunks that it loads before the wait."""
     threads = clamp(power_of_two(spans), 32, 128 if spans <= 256 else 256)
     # Unpacking is what takes the time, so few threads may idle in the last chunk.
-    while threads > 32 and routed and blocks(spans, threads) * threads > 1.15 * spans:
+    while threads > 32 and routed and cdiv(spans, threads) * threads > 1.15 * spans:
         threads //= 2
-    rows = (4 if routed else 8) if card.compiles else 32
-    return rows, threads, min(blocks(spans, threads), 3 if routed else 2)
+    rows = (4 if routed else 8) if gpu.compiles else 32
+    return rows, threads, min(cdiv(spans, threads), 3 if routed else 2)
 
 
 def packed_gemv(
-    card: Card,
+    gpu: Gpu,
     x: Tensor,
     weight: Packed,
     *,
@@ -141,12 +141,12 @@ def packed_gemv(
     rows, width = weight.shape[-2:]
     outputs, columns, summed = spread(rows, act, routing)
     spans = summed * weight.codes.shape[-1] // 16
-    tile_rows, threads, held = tiling(card, spans, routing is not None)
+    tile_rows, threads, held = tiling(gpu, spans, routing is not None)
     out = x.new_empty(columns, outputs, dtype=dtype)
     residual, factor = add or Add()
-    card.launch(
+    gpu.launch(
         _packed_gemv,
-        (blocks(rows, tile_rows), columns),
+        (cdiv(rows, tile_rows), columns),
         *(x, out, bias, residual, float(factor)),
         *(routing or (None, None)),
         *weight_arguments(weight),

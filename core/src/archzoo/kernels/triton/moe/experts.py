@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.kernels.specs import Act, Packed, PartialRouting, Routing, Weight
+from archzoo.kernels.specs import Act, Packed, PartialRouting, Routing, Weight, cdiv
 from archzoo.kernels.triton.common import act_options, signal, wait, weight_rows
-from archzoo.kernels.triton.gpu import Card, blocks, clamp, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
 from archzoo.kernels.triton.matmul.dequant import weight_arguments
 from archzoo.kernels.triton.matmul.gemm import Tiling, chunk_for, finish, multiply
 
@@ -45,12 +45,12 @@ def _route(
     tl.store(weights + row * TOP_K + j, kept / total, mask=j < TOP_K)
 
 
-def route(card: Card, logits: Tensor, top_k: int, normalize: bool) -> Routing:
+def route(gpu: Gpu, logits: Tensor, top_k: int, normalize: bool) -> Routing:
     rows, experts = logits.shape
     routing = Routing(
         logits.new_empty(rows, top_k, dtype=torch.int32), logits.new_empty(rows, top_k)
     )
-    card.launch(
+    gpu.launch(
         _route,
         (rows,),
         *(logits.contiguous(), *routing),
@@ -163,7 +163,7 @@ def tiling(weight: Weight, rows: int, top_k: int, item: int) -> Tiling:
 
 
 def grouped_experts(
-    card: Card,
+    gpu: Gpu,
     x: Tensor,
     gate_up: Weight,
     down: Weight,
@@ -174,7 +174,7 @@ def grouped_experts(
     """[choices, rows, hidden]: each choice's weighted output, left to be summed."""
     (rows, top_k), (experts, hidden, width) = routing.ids.shape, down.shape
     members, counts = routing.ids.new_empty(experts, rows), routing.ids.new_empty(experts)
-    card.launch(_gather, (experts,), routing.ids, members, counts, rows, TOP_K=top_k)
+    gpu.launch(_gather, (experts,), routing.ids, members, counts, rows, TOP_K=top_k)
     inner, parts = x.new_empty(rows * top_k, width), x.new_empty(top_k, rows, hidden)
     if isinstance(routing, PartialRouting):
         parts.zero_()
@@ -182,9 +182,9 @@ def grouped_experts(
     for (source, weight, out, own_act), bias in zip(products, biases, strict=True):
         tile = tiling(weight, rows, top_k, x.itemsize)
         tiles = min(rows * top_k, rows * top_k // tile.tokens + experts)
-        card.launch(
+        gpu.launch(
             _grouped,
-            (tiles * blocks(weight.shape[1], tile.rows),),
+            (tiles * cdiv(weight.shape[1], tile.rows),),
             *(source, out, members, counts, routing.weights, bias, rows),
             *weight_arguments(weight),
             EXPERTS=experts,

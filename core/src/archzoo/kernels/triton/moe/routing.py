@@ -6,10 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.kernels.reference import routing
-from archzoo.kernels.reference.routing import Groups
-from archzoo.kernels.specs import Routing
+from archzoo.kernels.specs import Groups, Routing
 from archzoo.kernels.triton.common import signal, wait
-from archzoo.kernels.triton.gpu import Card, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, power_of_two
 
 LEAST_TOTAL = tl.constexpr(routing.LEAST_TOTAL)
 OUT = tl.constexpr(-(2**31))
@@ -73,12 +72,12 @@ def _route_groups(
     tl.store(weights + row * TOP_K + j, kept * scale, mask=j < TOP_K)
 
 
-def route(card: Card, logits: Tensor, spec: Groups) -> Routing:
+def route(gpu: Gpu, logits: Tensor, spec: Groups) -> Routing:
     (rows, experts), top_k = logits.shape, spec.top_k
     result = Routing(
         logits.new_empty(rows, top_k, dtype=torch.int32), logits.new_empty(rows, top_k)
     )
-    card.launch(
+    gpu.launch(
         _route_groups,
         (rows,),
         *(logits.contiguous(), spec.bias, *result, float(spec.scale)),

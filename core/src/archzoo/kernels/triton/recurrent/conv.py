@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.kernels.batch import MAX_SEQUENCES, Batch
-from archzoo.kernels.reference.recurrent import Convolution
+from archzoo.kernels.specs import Convolution, cdiv
 from archzoo.kernels.triton.common import activate, signal, wait
-from archzoo.kernels.triton.gpu import Card, blocks, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, power_of_two
 
 _TILE = 16
 """Rows in a tile. No state is longer, so only a sequence's first tile reads it."""
@@ -115,14 +115,14 @@ def _convolve(
     tl.store(state + (target.to(tl.int64) * (TAPS - 1) + i) * CHANNELS + c, last, mask=keeps)
 
 
-def convolve(card: Card, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
+def convolve(gpu: Gpu, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
     channels, _, taps = spec.weight.shape
     out, layout, shape = x.new_empty(len(x), channels), batch.device, batch.shape
     tile = _TILE if shape.prefills else 1
-    block = 256 if card.compiles else min(power_of_two(channels), 1024)
-    card.launch(
+    block = 256 if gpu.compiles else min(power_of_two(channels), 1024)
+    gpu.launch(
         _convolve,
-        (tiles(batch, tile) if shape.prefills else shape.sequences, blocks(channels, block)),
+        (tiles(batch, tile) if shape.prefills else shape.sequences, cdiv(channels, block)),
         *(x, spec.weight, spec.bias, state, out),
         *(layout.row_starts, layout.states_in, layout.states_out, shape.sequences),
         STRIDE=x.stride(0),

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.kernels.batch import Batch
-from archzoo.kernels.reference.recurrent import DeltaRule
+from archzoo.kernels.specs import DeltaRule, cdiv
 from archzoo.kernels.triton.common import load_upto, signal, wait
-from archzoo.kernels.triton.gpu import Card, blocks, clamp, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
 from archzoo.kernels.triton.recurrent import delta_chunks
 from archzoo.kernels.triton.recurrent.delta_chunks import columns, inverse_length, log_decay
 
@@ -103,7 +103,7 @@ def _delta_norm(
 
 
 def delta_rule(
-    card: Card, qkv: Tensor, z: Tensor, ba: Tensor, spec: DeltaRule, state: Tensor, batch: Batch
+    gpu: Gpu, qkv: Tensor, z: Tensor, ba: Tensor, spec: DeltaRule, state: Tensor, batch: Batch
 ) -> Tensor:
     heads, key, value = state.shape[1:]
     out, layout, norm = z.new_empty(z.shape), batch.device, spec.norm
@@ -111,7 +111,7 @@ def delta_rule(
     key_block, value_block = power_of_two(key), power_of_two(value)
     sizes = {"Z_STRIDE": z.stride(0), "HEADS": heads, "VALUE": value, "VALUE_BLOCK": value_block}
     if batch.shape.decodes:
-        card.launch(
+        gpu.launch(
             _delta_decode,
             (heads, batch.shape.sequences),
             *(qkv, z, ba, state, out, spec.a_log, spec.dt_bias, norm.weight, float(norm.eps)),
@@ -124,11 +124,11 @@ def delta_rule(
         )
     if batch.shape.prefills:
         raw = z.new_empty(z.shape, dtype=torch.float32)
-        delta_chunks.prefill(card, qkv, ba, spec, state, batch, raw)
+        delta_chunks.prefill(gpu, qkv, ba, spec, state, batch, raw)
         head_block = min(power_of_two(heads), 2048 // value_block)
-        card.launch(
+        gpu.launch(
             _delta_norm,
-            (len(z), blocks(heads, head_block)),
+            (len(z), cdiv(heads, head_block)),
             *(raw, z, out, norm.weight, float(norm.eps), layout.decoding),
             HEAD_BLOCK=head_block,
             **sizes,

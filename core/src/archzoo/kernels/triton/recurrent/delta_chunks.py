@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.kernels.batch import Batch
-from archzoo.kernels.reference.recurrent import L2_EPS, DeltaRule
+from archzoo.kernels.reference.recurrent import L2_EPS
+from archzoo.kernels.specs import DeltaRule, cdiv
 from archzoo.kernels.triton.common import signal, wait
-from archzoo.kernels.triton.gpu import Card, blocks, power_of_two
+from archzoo.kernels.triton.gpu import Gpu, power_of_two
 from archzoo.kernels.triton.recurrent.conv import find_tile, tiles
 
 _L2_EPS = tl.constexpr(L2_EPS)
@@ -29,7 +30,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def tiling(card: Card, key_block: int, item: int) -> Tiling:
+def tiling(gpu: Gpu, key_block: int, item: int) -> Tiling:
     return Tiling(32, 32, 2, 4, 2 if key_block * item <= 256 else 1)
 
 
@@ -190,16 +191,16 @@ def _delta_carry(
 
 
 def prefill(
-    card: Card, qkv: Tensor, ba: Tensor, spec: DeltaRule, state: Tensor, batch: Batch, out: Tensor
+    gpu: Gpu, qkv: Tensor, ba: Tensor, spec: DeltaRule, state: Tensor, batch: Batch, out: Tensor
 ) -> None:
     """Write the heads' outputs, before their norm, for the sequences that do not decode."""
     heads, key, value = state.shape[1:]
     key_block, layout, sequences = max(power_of_two(key), 16), batch.device, batch.shape.sequences
-    tile = tiling(card, key_block, qkv.itemsize)
+    tile = tiling(gpu, key_block, qkv.itemsize)
     solved, factors = (state.new_empty(len(qkv), heads, size) for size in (2 * tile.chunk, 4))
     sizes = {"KEY_HEADS": spec.key_heads, "HEADS": heads, "KEY": key, "VALUE": value}
     sizes |= {"KEY_BLOCK": key_block, "CHUNK": tile.chunk}
-    card.launch(
+    gpu.launch(
         _delta_solve,
         (tiles(batch, tile.chunk), heads),
         *(qkv, ba, solved, factors, spec.a_log, spec.dt_bias),
@@ -207,9 +208,9 @@ def prefill(
         num_warps=tile.solve_warps,
         **sizes,
     )
-    card.launch(
+    gpu.launch(
         _delta_carry,
-        (blocks(value, tile.values), heads, sequences),
+        (cdiv(value, tile.values), heads, sequences),
         *(qkv, solved, factors, state, out),
         *(layout.decoding, layout.row_starts, layout.states_in, layout.states_out),
         VALUES=tile.values,
