@@ -123,7 +123,7 @@ class _Run:
 
     def _ids(self, sample: int = 0) -> tuple[int, ...]:
         options, plan = self.options, self.plan
-        limits = plan.config.max_position_embeddings, internals.position_limit(plan)
+        limits = plan.config.max_position_embeddings, plan.max_positions
         limit = min(limit for limit in limits if limit is not None) - 1
         if options.text is None:
             vocabulary = range(plan.module.embed.weight.shape[0])

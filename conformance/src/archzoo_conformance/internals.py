@@ -82,11 +82,6 @@ def spellings(architecture: Architecture) -> dict[str, list[str]]:
     }
 
 
-def position_limit(plan: Blueprint) -> int | None:
-    limits = (getattr(module, "max_positions", None) for module in plan.module.modules())
-    return min((limit for limit in limits if limit is not None), default=None)
-
-
 def rules(plan: Blueprint) -> list[Alternatives]:
     return bind(plan.module, plan.architecture._weight_map(plan.config))
 

@@ -54,7 +54,7 @@ class Tiny:
         except ArchzooError as error:
             raise Refused(f"the plugin refuses the config: {error}") from error
         _require_tiny(self.plan.module)
-        self._max_length = min(internals.position_limit(self.plan) or _MAX_LENGTH, _MAX_LENGTH)
+        self._max_length = min(self.plan.max_positions or _MAX_LENGTH, _MAX_LENGTH)
         self.tensors = random_weights.weights(self.plan, seed) if tensors is None else dict(tensors)
         if tensors is None and self._reference.given is None:
             shapes = _layout(self._reference.parsed)

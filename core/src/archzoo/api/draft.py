@@ -62,7 +62,7 @@ class Drafting:
             self._blueprint = replace(blueprint, raw=blueprint.raw | {"architectures": None})
             module = blueprint.module
             refuse_state(module, "drafting")
-            _check_length(module, max_length)
+            _check_length(blueprint.max_positions, max_length)
             if isinstance(module, DraftLM):
                 _check_target(module, target)
             else:
@@ -137,13 +137,12 @@ class Drafting:
             raise ArchzooError(f"the draft {self._files.name}: {error}") from error
 
 
-def _check_length(module: CausalLM, max_length: int) -> None:
-    for layer in module.modules():
-        if (limit := getattr(layer, "max_positions", None)) is not None and limit < max_length:
-            raise ArchzooError(
-                f"it has {limit} positions, fewer than the target's {max_length}; "
-                f"pass max_length={limit}"
-            )
+def _check_length(limit: int | None, max_length: int) -> None:
+    if limit is not None and limit < max_length:
+        raise ArchzooError(
+            f"it has {limit} positions, fewer than the target's {max_length}; "
+            f"pass max_length={limit}"
+        )
 
 
 def _check_target(module: DraftLM, target: CausalLM) -> None:

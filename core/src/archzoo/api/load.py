@@ -152,8 +152,7 @@ def load(
 
 
 def _max_length(blueprint: Blueprint, given: int | None) -> int:
-    limits = [getattr(module, "max_positions", None) for module in blueprint.module.modules()]
-    limit: int = min([limit for limit in limits if limit is not None], default=2**31 - 1)
+    limit = blueprint.max_positions or 2**31 - 1
     if given is not None and given > limit:
         raise ArchzooError(f"max_length={given} is more than this model's {limit} positions")
     return given or min(blueprint.config.max_position_embeddings, limit)

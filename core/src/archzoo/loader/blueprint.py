@@ -15,8 +15,8 @@ from archzoo.distributed.coordinator import Coordinator
 from archzoo.errors import warn
 from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
-from archzoo.loader import fill as loader
 from archzoo.loader.bindings import Alternatives, bind
+from archzoo.loader.fill import load_weights, randomize
 from archzoo.loader.match import Match, drop_absent_head, match
 from archzoo.loader.tensors import open_tensors
 from archzoo.quant.formats.base import Format
@@ -66,6 +66,12 @@ class Blueprint:
         return self.raw.get(self.config.section or "") or {}
 
     @property
+    def max_positions(self) -> int | None:
+        """The hard limit on a sequence's length, if a layer has one, as learned positions do."""
+        limits = (getattr(layer, "max_positions", None) for layer in self.module.modules())
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    @property
     def stated_dtype(self) -> torch.dtype | None:
         stated = (own.get(k) for own in (self.raw, self.section) for k in ("dtype", "torch_dtype"))
         return known_dtype(next(filter(None, stated), None))
@@ -94,7 +100,7 @@ class Blueprint:
                 if quantiser is None:
                     warn("random weights are not quantised as the config says; pass quantize")
             dtype = dtype or torch.bfloat16
-            loader.randomize(module, device, dtype, backend.transposes(device, dtype), quantiser)
+            randomize(module, device, dtype, backend.transposes(device, dtype), quantiser)
             return {}
         with self.tensors(source, rules) as tensors:
             scales = stored_scales(tensors) if read_scales else {}
@@ -104,7 +110,7 @@ class Blueprint:
             transposed, ranks = backend.transposes(device, dtype), ranks or Coordinator()
             if ranks.size > 1:
                 ranks.agree("load", checkpoint=_sample(matches))
-            loader.load_weights(module, matches, device, dtype, transposed, quantiser, ranks.check)
+            load_weights(module, matches, device, dtype, transposed, quantiser, ranks.check)
         return scales
 
 
