@@ -10,12 +10,12 @@ from archzoo.engine.runner.cuda_graphs import pad
 from archzoo.engine.runner.inputs import InputBuffers
 from archzoo.engine.sampling import Sampling
 from archzoo.engine.scheduler import Chunk, Plan
-from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Shape
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.specs import AttentionSpec, LayerCache, Norm, QKPrep
 
 PAGE, PAGES = 64, 40
-TORCH = Backend()
+TORCH = TorchBackend()
 
 # Each sequence is (cached tokens, new tokens).
 BATCHES = {

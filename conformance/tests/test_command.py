@@ -13,7 +13,7 @@ from html.parser import HTMLParser
 import pytest
 import torch
 
-from archzoo.kernels.backend import Backend
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.registry.plugins import _plugins
 from archzoo_conformance import router_ties
 from archzoo_conformance.comparison import PLAIN
@@ -132,7 +132,7 @@ def test_one_unlucky_sample_does_not_decide_sixteen_bits(
 
 
 def test_a_tie_between_experts_may_fall_either_way(family, results, monkeypatch):
-    right, margins = Backend.route, []
+    right, margins = TorchBackend.route, []
 
     def route(self, logits, top_k, normalize):
         """Gives the closest call of all to the runner-up."""
@@ -143,7 +143,7 @@ def test_a_tie_between_experts_may_fall_either_way(family, results, monkeypatch)
         return right(self, logits.scatter(1, experts, values), top_k, normalize)
 
     olmoe = family("olmoe", {"num_experts": 6, "num_experts_per_tok": 2})
-    monkeypatch.setattr(Backend, "route", route)
+    monkeypatch.setattr(TorchBackend, "route", route)
     monkeypatch.setattr(router_ties, "MARGIN", 0)
     assert next(results(olmoe, "prefill")).notes == []
     monkeypatch.setattr(router_ties, "MARGIN", min(margins) * 1.01)

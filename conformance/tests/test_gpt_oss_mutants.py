@@ -7,8 +7,8 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 import archzoo
 from archzoo import WeightMap
-from archzoo.kernels.backend import Backend
 from archzoo.kernels.reference import attention
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo_conformance.oracles import library
 
 
@@ -26,14 +26,14 @@ def experts(kept=(True, True), **changes):
     """Experts with only the biases that are `kept`, and with changes to their gate."""
 
     def mutate(architecture, patch):
-        right = Backend.experts
+        right = TorchBackend.experts
 
         def wrong(backend, x, norm, gate_up, down, act, routing, add, biases):
             biases = tuple(bias if keep else None for bias, keep in zip(biases, kept, strict=True))
             act = act._replace(**changes)
             return right(backend, x, norm, gate_up, down, act, routing, add, biases)
 
-        patch.setattr(Backend, "experts", wrong)
+        patch.setattr(TorchBackend, "experts", wrong)
         return architecture
 
     return mutate

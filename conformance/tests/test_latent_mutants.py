@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import archzoo
-from archzoo.kernels.backend import Backend
 from archzoo.kernels.reference import routing
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.specs import Groups
 from archzoo.layers import Rotary, Routing
 from archzoo_conformance import router_ties
@@ -21,19 +21,19 @@ def routed(**changes):
     def wrong(right, backend, logits, spec):
         return right(backend, logits, spec._replace(**changes))
 
-    return Backend, "route_groups", wrong
+    return TorchBackend, "route_groups", wrong
 
 
 def attending(**changes):
     def wrong(right, backend, q, kv, spec, *rest):
         return right(backend, q, kv, spec._replace(**changes), *rest)
 
-    return Backend, "latent_attention", wrong
+    return TorchBackend, "latent_attention", wrong
 
 
 MLP, ATTENTION = (1, "mlp"), (0, "attention")
 MUTANTS = {
-    "bias leaks into the mixing weights": ((Backend, "route_groups", leak), MLP),
+    "bias leaks into the mixing weights": ((TorchBackend, "route_groups", leak), MLP),
     "bias unused": (routed(bias=0), MLP),
     "groups ignored": (routed(groups=1, top_groups=1), MLP),
     "routed scale dropped": (routed(scale=1), MLP),

@@ -10,8 +10,8 @@ from pydantic import create_model, model_validator
 from archzoo import Stored, WeightMap
 from archzoo.engine.scheduler import Scheduler
 from archzoo.kernels import backend
-from archzoo.kernels.backend import Backend
 from archzoo.kernels.reference import attention as torch_attention
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.layers import RopeSpec, Rotary
 from archzoo_conformance.comparison import PLAIN
 
@@ -291,7 +291,7 @@ MUTANTS = {
     "length taken from the chunk": Mutant("dynamic", turning(ByChunk), ATTENTION, "chunked"),
     "frequencies in 16 bits": Mutant(
         "llama",
-        patched(Backend, "rotation", lambda f, s, p, w, g: f(s, p, w.bfloat16().float(), g)),
+        patched(TorchBackend, "rotation", lambda f, s, p, w, g: f(s, p, w.bfloat16().float(), g)),
         FIRST,
     ),
     # Attention
@@ -402,13 +402,16 @@ MUTANTS = {
     "rope_parameters unread": Mutant("llama", unread("rope_parameters"), FIRST, "spellings"),
     # Fused kernels and the engine
     "fused norm drops epsilon": Mutant(
-        "llama", patched(Backend, "in_proj", fused_norm_without_eps), FIRST, "decode"
+        "llama", patched(TorchBackend, "in_proj", fused_norm_without_eps), FIRST, "decode"
     ),
     "fused add drops its factor": Mutant(
-        "granite", patched(Backend, "out_proj", fused_add_without_scale), (0, "residual"), "decode"
+        "granite",
+        patched(TorchBackend, "out_proj", fused_add_without_scale),
+        (0, "residual"),
+        "decode",
     ),
     "sampler takes the second best": Mutant(
-        "llama", patched(Backend, "sample", second_best), None, "greedy"
+        "llama", patched(TorchBackend, "sample", second_best), None, "greedy"
     ),
     "a chunk forgets the earlier ones": Mutant(
         "llama", patched(torch_attention, "_group", chunk_forgets), FIRST, "chunked", "chunk"

@@ -17,7 +17,7 @@ from archzoo.engine.kv_cache.page_tables import Tables
 from archzoo.engine.request import Request
 from archzoo.engine.runner.runner import Launched
 from archzoo.engine.scheduler import Scheduler
-from archzoo.kernels.backend import Backend
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.layers import PagedAttention, RopeSpec, Rotary
 from archzoo_llama.llama import LLAMA
 from engine_watch import assert_all_free
@@ -100,7 +100,9 @@ class Machine(RuleBasedStateMachine):
         attention = PagedAttention(1, 2, rotary=Rotary(spec, recompute=rotary == "recomputed"))
         module = LLAMA._build(LLAMA.config._parse(LLAMA.examples[0])).to_empty(device="cpu")
         module._device, module._dtype = torch.device("cpu"), torch.float32
-        self.engine = Engine(module, Backend(), max_length=16, cache_tokens=1, max_batch_tokens=1)
+        self.engine = Engine(
+            module, TorchBackend(), max_length=16, cache_tokens=1, max_batch_tokens=1
+        )
         rotaries = [attention.rotary] if rotary else []
         pages = Tables(0, page_size, windows).footprint(capacity)
         self.engine.scheduler = Scheduler(pages, page_size, budget, rotaries, windows, states)

@@ -17,7 +17,7 @@ from archzoo.engine.kv_cache.layout import CachePlan
 from archzoo.engine.request import Request
 from archzoo.engine.scheduler import Scheduler
 from archzoo.explain.report import Placement, explain
-from archzoo.kernels.backend import Backend
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.layers.module import held_bytes
 from archzoo.loader.blueprint import Blueprint
 from archzoo_llama.llama import LLAMA, LlamaForCausalLM
@@ -86,7 +86,7 @@ def test_the_schedule_counts_the_calls_of_a_real_step(tmp_path, monkeypatch, fam
         "route",
         "experts",
     ]:
-        monkeypatch.setattr(Backend, name, noting(calls, name, getattr(Backend, name)))
+        monkeypatch.setattr(TorchBackend, name, noting(calls, name, getattr(TorchBackend, name)))
     model.generate([[3]], 1)
     assert found.launches_per_token == len(calls) + calls.count("experts")
     assert [stage.blocks for stage in found.schedule] == [[0, 1], []]

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from archzoo.kernels.backend import Backend
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.specs import Act, Add, Norm
 
-TORCH = Backend()
+TORCH = TorchBackend()
 
 
 @pytest.mark.one_dtype

@@ -3,11 +3,11 @@ from itertools import product
 import pytest
 import torch
 
-from archzoo.kernels.backend import Backend
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.reference.elementwise import dense
 from archzoo.kernels.specs import Act, Add, Norm, Packed, PartialRouting
 
-TORCH = Backend()
+TORCH = TorchBackend()
 # (kind of code, columns, group, zeros, reordered columns)
 FORMATS = {
     "int4 in groups": ("int4", 256, 128, False, False),

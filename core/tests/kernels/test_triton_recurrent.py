@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from archzoo.kernels.backend import Backend
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.specs import Act, Convolution, DeltaRule, Norm
 from recurrent_cases import BATCHES, SLOTS, WRITTEN, batch_of
 
-TORCH = Backend()
+TORCH = TorchBackend()
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 

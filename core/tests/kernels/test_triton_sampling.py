@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from archzoo.kernels.backend import Backend
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.specs import NO_TOKEN, SamplingBatch
 
 pytestmark = [pytest.mark.one_dtype, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -41,7 +41,7 @@ def test_the_same_seeds_give_the_same_tokens_as_torch(rig, vocab, options):
     logits = rig.random(12, vocab, scale=2)
     logits[:, ::5] = -torch.inf
     logits[:, 1] = torch.finfo(torch.float32).min
-    assert sample(rig.backend, logits, **options) == sample(Backend(), logits, **options)
+    assert sample(rig.backend, logits, **options) == sample(TorchBackend(), logits, **options)
 
 
 def test_a_greedy_tie_goes_to_the_first_token(rig):

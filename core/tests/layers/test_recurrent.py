@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from archzoo import ArchzooError, Stream
-from archzoo.kernels.backend import Backend
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.specs import Act, Convolution, DeltaRule, Norm
 from archzoo.layers import CausalConv, GatedDeltaNet, Recurrent
 from archzoo.layers.stream import Step
@@ -22,7 +22,7 @@ def in_chunks(method, inputs, spec, shape, sizes):
     state, outputs = torch.full((2, *shape), torch.nan), []
     for n, rows in enumerate(zip(*(x.split(sizes) for x in inputs), strict=True)):
         batch = batch_of("cpu", [], [(len(rows[0]), (n - 1) % 2 if n else -1, n % 2)])
-        outputs.append(getattr(Backend(), method)(*rows, spec, state, batch))
+        outputs.append(getattr(TorchBackend(), method)(*rows, spec, state, batch))
     return torch.cat(outputs)
 
 
@@ -70,7 +70,7 @@ class Total(Recurrent):
 def ones_for(layer, state):
     batch = batch_of("cpu", *BATCHES["decodes"], padding=1)
     return Stream(
-        Step(Backend(), batch, {layer: (state,)}, torch.float32), (5, 2), torch.ones(5, 2)
+        Step(TorchBackend(), batch, {layer: (state,)}, torch.float32), (5, 2), torch.ones(5, 2)
     )
 
 

@@ -2,8 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from archzoo.kernels.backend import Backend
 from archzoo.kernels.reference.attention import rotate
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.layers import PagedAttention, RopeSpec, Rotary
 
 SCALINGS = [
@@ -35,7 +35,7 @@ def test_fixed_frequencies_see_relative_position_only(
     def score(query, key):
         positions = torch.tensor([query, key], dtype=torch.int32)
         frequencies = rotary.frequencies(positions, positions + 1)
-        q, k = rotate(vectors, Backend().rotation(positions, frequencies, 1.0), interleaved)
+        q, k = rotate(vectors, TorchBackend().rotation(positions, frequencies, 1.0), interleaved)
         return (q * k).sum().item()
 
     query, key = pair

@@ -11,14 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from archzoo import ArchzooError, Op, Stream
-from archzoo.kernels.backend import Backend
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.layers import MLP, LayerNorm, RMSNorm
 from archzoo.layers.stream import Step
 
 WIDTH = 8
 
 
-class Watchful(Backend):
+class Watchful(TorchBackend):
     """Counts each weight's products, and may split an output projection into parts."""
 
     def __init__(self, fused):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch, BatchIndices, Shape
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.specs import (
     Act,
     Add,
@@ -43,7 +43,7 @@ class Owner(NamedTuple):
     name: str
 
 
-class Recorder(Backend):
+class Recorder(TorchBackend):
     """Run a model on the meta device with this, inside `watching()`, and then read `launches`.
 
     A launch counts towards the block whose weights it uses, even when the lazy stream has put it

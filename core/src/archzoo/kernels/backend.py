@@ -1,16 +1,12 @@
-"""The backend interface, written out in plain torch. Every other backend must agree with it."""
+"""The backend interface: every operation that layers and the runner ask of a device."""
 
-import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from archzoo.kernels.batch import Batch, Shape
-from archzoo.kernels.reference import attention as torch_attention
-from archzoo.kernels.reference import mla, recurrent, routing, sampling
-from archzoo.kernels.reference.elementwise import activate, add_to, dense, normalize
 from archzoo.kernels.specs import (
     Act,
     Add,
@@ -28,42 +24,48 @@ from archzoo.kernels.specs import (
 )
 
 
-class Backend:
-    """Activations are contiguous [rows, width]; weights are [out, in]. No input is overwritten."""
+class Backend(ABC):
+    """Activations are contiguous [rows, width]; weights are [out, in]. No input is overwritten.
 
-    name = "torch"
+    `reference.backend.TorchBackend` defines what each operation computes.
+    """
+
+    name: str
     deterministic = False
-    """Whether a row's result is the same to the bit whatever the other rows."""
+    """Whether it is batch-invariant: a row's result is bitwise the same whatever the other rows."""
     runs_kernels = False
     """Whether a plugin's `Op` may run its own kernel."""
 
     def transposes(self, device: torch.device, dtype: torch.dtype) -> bool:
-        """Whether weights [out, in] are best laid out by columns, as a CPU's BLAS likes them."""
-        return device.type == "cpu" and dtype == torch.float32 and not self.runs_kernels
-
-    def captures(self, shape: Shape) -> bool:
-        """Whether such a step reads the batch on the device alone, so a graph can replay it."""
+        """Whether weights [out, in] are best stored column-major, as a CPU's BLAS prefers."""
         return False
 
-    def prepare(self, batch: Batch) -> None:
-        """Host-side work before a step runs or is replayed."""
+    def captures(self, shape: Shape) -> bool:
+        """Whether such a step reads only device tensors, so that a CUDA graph can replay it."""
+        return False
+
+    def prepare(self, batch: Batch) -> None:  # noqa: B027
+        """Host-side planning before a step runs or is replayed."""
 
     def fuses(self, rows: int) -> bool:
-        """Whether, at this many rows, norms and adds are best done inside the projections."""
+        """Whether, at this many rows, norms and residual adds are fused into the projections."""
         return rows == 1
 
+    def custom(self, name: str, run: Callable[[], Tensor]) -> Tensor:
+        """Run a plugin's own `Op`."""
+        return run()
+
+    @abstractmethod
     def resolve_tokens(self, tokens: Tensor, sampled: Tensor) -> Tensor:
         """Token ids, where `-1 - i` stands for `sampled[i]`, which the host has yet to read."""
-        earlier = sampled[(-1 - tokens).clamp(min=0)].clamp(min=0)
-        return torch.where(tokens < 0, earlier, tokens)
 
+    @abstractmethod
     def embed(
         self, ids: Tensor, table: Weight, scale: float, dtype: torch.dtype | None = None
     ) -> Tensor:
-        """`dtype` is that of a packed table's rows."""
-        rows = dense(table[ids], dtype or torch.float32).contiguous()
-        return rows if scale == 1 else rows * scale
+        """`table[ids] * scale`. A quantised table is dequantised to `dtype`."""
 
+    @abstractmethod
     def in_proj(
         self,
         x: Tensor,
@@ -74,21 +76,19 @@ class Backend:
         fp32: bool = False,
     ) -> Tensor:
         """An input projection: `act(norm(x) @ weight.T + bias)`, in fp32 if asked."""
-        y = self._product(x if norm is None else normalize(x, norm), weight, bias)
-        y = y if act is None else activate(y, act)
-        return y.float() if fp32 else y
 
+    @abstractmethod
     def activate(self, x: Tensor, act: Act) -> Tensor:
-        return activate(x, act)
+        """An activation on its own."""
 
+    @abstractmethod
     def out_proj(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
-        """An output projection, finished by `add`.
+        """An output projection, followed by the residual `add`.
 
-        With no `add`, the result is [parts, rows, out] and `add_norm` will sum the parts.
+        With no `add`, the result is split-K partial sums [parts, rows, out], for `add_norm`.
         """
-        y = self._product(x, weight, bias)
-        return y[None] if add is None else add_to(y, add)
 
+    @abstractmethod
     def add_norm(
         self,
         parts: Tensor,
@@ -97,54 +97,43 @@ class Backend:
         add: Add,
         norm: Norm | None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The seam between sub-layers: `h = add(branch_norm(sum of parts))`, and `norm(h)`."""
-        y = (parts[0] if len(parts) == 1 else parts.sum(0)).to(dtype)
-        h = add_to(y if branch_norm is None else normalize(y, branch_norm), add)
-        return h, None if norm is None else normalize(h, norm)
+        """Fused residual add and norm: `h = add(branch_norm(sum of parts))`, and `norm(h)`."""
 
+    @abstractmethod
     def rotation(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
-        """Cosines then sines, in fp32, from frequencies [pairs] or [rows, pairs]."""
-        angles = positions[:, None].float() * frequencies
-        return torch.cat([angles.cos(), angles.sin()], -1) * gain
+        """RoPE's cosines then sines, in fp32, from frequencies [pairs] or [rows, pairs]."""
 
+    @abstractmethod
     def attention(
         self, qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
     ) -> Tensor:
-        """Prepare q, k and v, store k and v in the cache, and attend: [rows, heads * size]."""
-        q = torch_attention.prepare_and_store(qkv, prep, heads, cache, batch)
-        return torch_attention.attend(q, heads, cache, batch)
+        """Apply `prep`, write k and v to the KV cache, and attend: [rows, heads * head_dim]."""
 
+    @abstractmethod
     def latent_attention(
         self, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
     ) -> Tensor:
-        """As `attention`, over a cache of latent vectors: [rows, heads * value size]."""
-        return mla.attend(q, kv, spec, cache, batch, by_row=self.deterministic)
+        """As `attention`, for MLA: [rows, heads * value size]."""
 
+    @abstractmethod
     def convolve(self, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
         """A short causal convolution, whose `state` is each sequence's latest inputs."""
-        return recurrent.convolve(x, spec, state, batch)
 
+    @abstractmethod
     def delta_rule(
-        self,
-        qkv: Tensor,
-        z: Tensor,
-        ba: Tensor,
-        spec: DeltaRule,
-        state: Tensor,
-        batch: Batch,
+        self, qkv: Tensor, z: Tensor, ba: Tensor, spec: DeltaRule, state: Tensor, batch: Batch
     ) -> Tensor:
         """The gated delta rule, and its norm gated by `z`."""
-        return recurrent.delta_rule(qkv, z, ba, spec, state, batch)
 
+    @abstractmethod
     def route_groups(self, logits: Tensor, spec: Groups) -> Routing:
-        """Sigmoid scores, and the best experts of the best groups."""
-        return routing.route(logits, spec)
+        """Grouped top-k routing: sigmoid scores, and the best experts of the best groups."""
 
+    @abstractmethod
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
         """Softmax over all experts, then the best `top_k`, rescaled to sum to one if asked."""
-        weights, ids = logits.softmax(-1).topk(top_k)
-        return Routing(ids.int(), weights / weights.sum(-1, keepdim=True) if normalize else weights)
 
+    @abstractmethod
     def experts(
         self,
         x: Tensor,
@@ -156,36 +145,12 @@ class Backend:
         add: Add | None,
         biases: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> Tensor:
-        """Each row's weighted sum of gated MLPs on `norm(x)`, finished as in `out_proj`.
+        """Fused MoE: each row's weighted sum of gated MLPs on `norm(x)`, ending as `out_proj` does.
 
-        `biases` are those of `gate_up` and of `down`, each [experts, outputs]. A choice of -1 is
-        another rank's, and adds nothing here.
+        `biases` are those of `gate_up` and of `down`, each [experts, outputs]. An expert id of -1
+        is another rank's, and adds nothing here.
         """
-        x = x if norm is None else normalize(x, norm)
-        y = torch.zeros_like(x, dtype=torch.float32)
-        for expert in routing.ids[routing.ids >= 0].unique().tolist():
-            rows, choice = torch.where(routing.ids == expert)
-            first, second = (None if bias is None else bias[expert] for bias in biases)
-            inner = activate(F.linear(x[rows], dense(gate_up[expert], x.dtype), first), act)
-            out = F.linear(inner, dense(down[expert], x.dtype), second)
-            y.index_add_(0, rows, out * routing.weights[rows, choice, None])
-        return y[None] if add is None else add_to(y.to(x.dtype), add)
 
-    def custom(self, name: str, run: Callable[[], Tensor]) -> Tensor:
-        """Run a plugin's own `Op`."""
-        return run()
-
+    @abstractmethod
     def sample(self, logits: Tensor, draw: SamplingBatch, truncate: bool, out: Tensor) -> None:
         """Write each row's token to `out`. Top-k, top-p and min-p count only with `truncate`."""
-        out.copy_(sampling.sample(logits, draw, truncate))
-
-    def _product(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-        """A CPU's BLAS shares a few rows badly between threads, so each gets its own outputs."""
-        matrix = dense(weight, x.dtype)
-        parts = math.gcd(len(matrix), torch.get_num_threads())
-        by_columns = matrix.is_cpu and matrix.stride(0) == 1 and matrix.numel() >= 1 << 16
-        if not by_columns or parts == 1 or len(x) > 64 or self.deterministic:
-            return F.linear(x, matrix, bias)
-        slices = matrix.view(parts, -1, x.shape[1]).mT
-        y = torch.bmm(x.expand(parts, -1, -1), slices).transpose(0, 1).reshape(len(x), -1)
-        return y if bias is None else y + bias

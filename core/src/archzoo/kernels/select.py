@@ -7,6 +7,7 @@ import torch
 
 from archzoo.errors import ArchzooError
 from archzoo.kernels.backend import Backend
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.reference.batch_invariant import BatchInvariantBackend
 
 NAMES = ("torch", "triton", "flashinfer")
@@ -48,4 +49,4 @@ def select_backend(name: str, device: torch.device, deterministic: bool = False)
         from archzoo.kernels.flashinfer import FlashInferBackend
 
         return FlashInferBackend(device)
-    return Backend()
+    return TorchBackend()

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch
-from archzoo.kernels.reference import attention as torch_attention
+from archzoo.kernels.reference import attention
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.reference.elementwise import activate, dense, normalize
 from archzoo.kernels.specs import Act, AttentionSpec, LayerCache, Norm, QKPrep, Weight
 
@@ -32,7 +32,7 @@ _FUNCTIONS = {
 _REDUCTIONS = {"sum", "mean", "var", "std", "norm", "logsumexp"}
 
 
-class WideBackend(Backend):
+class WideBackend(TorchBackend):
     """Products that are asked for in fp32 are never rounded to 16 bits on the way."""
 
     def in_proj(
@@ -64,8 +64,8 @@ class BatchInvariantBackend(WideBackend):
     def attention(
         self, qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
     ) -> Tensor:
-        q = torch_attention.prepare_and_store(qkv, prep, heads, cache, batch)
-        return torch_attention.attend_by_row(q, heads, cache, batch)
+        q = attention.prepare_and_store(qkv, prep, heads, cache, batch)
+        return attention.attend_by_row(q, heads, cache, batch)
 
 
 class FixedShapes(TorchFunctionMode):

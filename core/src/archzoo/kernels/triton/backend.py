@@ -11,6 +11,7 @@ from torch import Tensor
 from archzoo.errors import ArchzooError
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch, Shape
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.reference.elementwise import dense
 from archzoo.kernels.specs import (
     Act,
@@ -72,7 +73,7 @@ class TritonBackend(Backend):
         if isinstance(table, Tensor):
             return elementwise.embed(self.gpu, ids, table, scale)
         if table.order is not None or not self._reads(table):
-            return super().embed(ids, table, scale, dtype)
+            return TorchBackend().embed(ids, table, scale, dtype)
         return unpack(self.gpu, table, dtype or torch.float32, ids, scale)
 
     def in_proj(

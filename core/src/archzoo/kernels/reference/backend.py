@@ -1,0 +1,147 @@
+"""The reference backend, in plain torch. Every other backend must agree with it."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from archzoo.kernels.backend import Backend
+from archzoo.kernels.batch import Batch
+from archzoo.kernels.reference import attention, mla, recurrent, routing, sampling
+from archzoo.kernels.reference.elementwise import activate, add_to, dense, normalize
+from archzoo.kernels.specs import (
+    Act,
+    Add,
+    AttentionSpec,
+    Convolution,
+    DeltaRule,
+    Groups,
+    Latent,
+    LayerCache,
+    Norm,
+    QKPrep,
+    Routing,
+    SamplingBatch,
+    Weight,
+)
+
+
+class TorchBackend(Backend):
+    name = "torch"
+
+    def transposes(self, device: torch.device, dtype: torch.dtype) -> bool:
+        return device.type == "cpu" and dtype == torch.float32
+
+    def resolve_tokens(self, tokens: Tensor, sampled: Tensor) -> Tensor:
+        earlier = sampled[(-1 - tokens).clamp(min=0)].clamp(min=0)
+        return torch.where(tokens < 0, earlier, tokens)
+
+    def embed(
+        self, ids: Tensor, table: Weight, scale: float, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        rows = dense(table[ids], dtype or torch.float32).contiguous()
+        return rows if scale == 1 else rows * scale
+
+    def in_proj(
+        self,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None = None,
+        norm: Norm | None = None,
+        act: Act | None = None,
+        fp32: bool = False,
+    ) -> Tensor:
+        y = self._product(x if norm is None else normalize(x, norm), weight, bias)
+        y = y if act is None else activate(y, act)
+        return y.float() if fp32 else y
+
+    def activate(self, x: Tensor, act: Act) -> Tensor:
+        return activate(x, act)
+
+    def out_proj(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
+        y = self._product(x, weight, bias)
+        return y[None] if add is None else add_to(y, add)
+
+    def add_norm(
+        self,
+        parts: Tensor,
+        dtype: torch.dtype,
+        branch_norm: Norm | None,
+        add: Add,
+        norm: Norm | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        y = (parts[0] if len(parts) == 1 else parts.sum(0)).to(dtype)
+        h = add_to(y if branch_norm is None else normalize(y, branch_norm), add)
+        return h, None if norm is None else normalize(h, norm)
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+        angles = positions[:, None].float() * frequencies
+        return torch.cat([angles.cos(), angles.sin()], -1) * gain
+
+    def attention(
+        self, qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
+    ) -> Tensor:
+        q = attention.prepare_and_store(qkv, prep, heads, cache, batch)
+        return attention.attend(q, heads, cache, batch)
+
+    def latent_attention(
+        self, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
+    ) -> Tensor:
+        return mla.attend(q, kv, spec, cache, batch, by_row=self.deterministic)
+
+    def convolve(self, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
+        return recurrent.convolve(x, spec, state, batch)
+
+    def delta_rule(
+        self,
+        qkv: Tensor,
+        z: Tensor,
+        ba: Tensor,
+        spec: DeltaRule,
+        state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        return recurrent.delta_rule(qkv, z, ba, spec, state, batch)
+
+    def route_groups(self, logits: Tensor, spec: Groups) -> Routing:
+        return routing.route(logits, spec)
+
+    def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
+        weights, ids = logits.softmax(-1).topk(top_k)
+        return Routing(ids.int(), weights / weights.sum(-1, keepdim=True) if normalize else weights)
+
+    def experts(
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        gate_up: Weight,
+        down: Weight,
+        act: Act,
+        routing: Routing,
+        add: Add | None,
+        biases: tuple[Tensor | None, Tensor | None] = (None, None),
+    ) -> Tensor:
+        x = x if norm is None else normalize(x, norm)
+        y = torch.zeros_like(x, dtype=torch.float32)
+        for expert in routing.ids[routing.ids >= 0].unique().tolist():
+            rows, choice = torch.where(routing.ids == expert)
+            first, second = (None if bias is None else bias[expert] for bias in biases)
+            inner = activate(F.linear(x[rows], dense(gate_up[expert], x.dtype), first), act)
+            out = F.linear(inner, dense(down[expert], x.dtype), second)
+            y.index_add_(0, rows, out * routing.weights[rows, choice, None])
+        return y[None] if add is None else add_to(y.to(x.dtype), add)
+
+    def sample(self, logits: Tensor, draw: SamplingBatch, truncate: bool, out: Tensor) -> None:
+        out.copy_(sampling.sample(logits, draw, truncate))
+
+    def _product(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+        """`F.linear`, with few rows split by output columns, which a CPU's BLAS threads badly."""
+        matrix = dense(weight, x.dtype)
+        parts = math.gcd(len(matrix), torch.get_num_threads())
+        by_columns = matrix.is_cpu and matrix.stride(0) == 1 and matrix.numel() >= 1 << 16
+        if not by_columns or parts == 1 or len(x) > 64 or self.deterministic:
+            return F.linear(x, matrix, bias)
+        slices = matrix.view(parts, -1, x.shape[1]).mT
+        y = torch.bmm(x.expand(parts, -1, -1), slices).transpose(0, 1).reshape(len(x), -1)
+        return y if bias is None else y + bias
