@@ -1,33 +1,62 @@
-# Each target first sets up .venv, so it works in a fresh clone.
+# Each target first sets up .venv, so it works in a fresh clone. See CONTRIBUTING.md.
 PYTHON ?= python3
-BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 WORKERS ?= 2
-SOURCES := $(wildcard core/src conformance/src plugins/*/src examples/*/src)
-PROJECTS := $(SOURCES:src=pyproject.toml)
 
-.PHONY: demo test lint setup
+BIN := .venv/bin
+LOCK := requirements-lock.txt
+# A top-level archzoo-NAME/ is what `archzoo new` wrote, and no package of ours.
+PROJECTS := $(filter-out archzoo-%,$(wildcard */pyproject.toml plugins/*/pyproject.toml))
+PACKAGES := $(PROJECTS:%/pyproject.toml=./%)
+# What runs and checks a model. Any other top-level package comes with `make setup`.
+RUNTIME := ./core ./conformance $(filter ./plugins/%,$(PACKAGES))
+SOURCES := $(PACKAGES:./%=%/src) $(wildcard examples/*/src)
+INSTALL := $(BIN)/pip install --quiet --constraint $(LOCK)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist worksteal -ra
 
-demo: setup
+.PHONY: demo setup test test-all lint lock
+
+demo: .venv/runtime
 	$(BIN)/archzoo generate $(MODEL) --chat "Why is the sky blue? Answer briefly." --max-new-tokens 120
 	$(BIN)/archzoo check $(MODEL)
 
+setup: .venv/development
+
 # Pass pytest's own arguments like this: make test ARGS="-m 'not hub' -x"
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist worksteal -ra $(ARGS)
+	$(PYTEST) --skip-slow $(ARGS)
+
+test-all: setup
+	$(PYTEST) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy $(SOURCES) scripts
 
-setup: .venv/installed
+# Keeps every pin that still fits. To raise them: make lock ARGS=--upgrade
+# uv only resolves, for all platforms at once; pip installs.
+lock: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate \
+		--custom-compile-command "make lock" --output-file $(LOCK) $(ARGS) \
+		requirements-dev.txt pyproject.toml \
+		$(addprefix --no-emit-package=archzoo-,$(notdir $(PACKAGES)))
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
 
 # One build environment serves all the packages: making one for each takes minutes.
+.venv/runtime: $(LOCK) $(PROJECTS) | $(BIN)/pip
+	$(INSTALL) hatchling editables
+	$(INSTALL) --no-build-isolation $(addprefix -e ,$(RUNTIME))
+	touch $@
+
 # speculators comes without its dependencies, which would change torch and transformers.
-.venv/installed: requirements-dev.txt $(PROJECTS)
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet hatchling editables wheel
-	$(BIN)/pip install --quiet --no-build-isolation -r requirements-dev.txt
-	$(BIN)/pip install --quiet --no-deps speculators==0.9.0 hs-connectors==0.9.0
+.venv/development: .venv/runtime requirements-dev.txt
+	$(INSTALL) wheel
+	$(INSTALL) --no-build-isolation -r requirements-dev.txt \
+		$(addprefix -e ,$(filter-out $(RUNTIME),$(PACKAGES)))
+	$(INSTALL) --no-deps speculators==0.9.0 hs-connectors==0.9.0
 	touch $@

@@ -15,6 +15,40 @@ settings.register_profile(
 settings.load_profile("repeatable")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--skip-slow", action="store_true", help="Leave out the tests marked slow.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Marks as slow the cases of a test that its `sample` marker does not keep.
+
+    `sample(3)` keeps three, spread from the first to the last. `sample("a", "b")` keeps those ids.
+    """
+    made = yield
+    cases = [
+        item
+        for item in (made if isinstance(made, list) else [])
+        if item.get_closest_marker("sample") and hasattr(item, "callspec")
+    ]
+    if cases:
+        ids, kept = [case.callspec.id for case in cases], cases[0].get_closest_marker("sample").args
+        if isinstance(count := kept[0], int):
+            kept = [ids[i * (len(ids) - 1) // max(count - 1, 1)] for i in range(count)]
+        if unknown := set(kept) - set(ids):
+            raise pytest.UsageError(f"{cases[0].originalname} has no cases {sorted(unknown)}")
+        for case in cases:
+            if case.callspec.id not in kept:
+                case.add_marker("slow")
+    return made
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--skip-slow"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

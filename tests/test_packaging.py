@@ -1,4 +1,4 @@
-"""Wheels built from this checkout, installed with pip where the checkout cannot be seen."""
+"""The packages' sdists and wheels, the lock, and an install that cannot see the checkout."""
 
 import json
 import os
@@ -6,40 +6,108 @@ import re
 import site
 import subprocess
 import sys
-import tomllib
+import tarfile
 import venv
+import zipfile
+from importlib.metadata import PathDistribution
 from pathlib import Path
-from zipfile import ZipFile
 
 import pytest
+from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import tiny_models
-from archzoo import Completion
+from archzoo import Completion, __version__
 
 ROOT = Path(__file__).parents[1]
-MEMBERS = [ROOT / "core", ROOT / "conformance", *sorted(ROOT.glob("plugins/*/"))]
+TOP = [file for file in ROOT.glob("*/pyproject.toml") if not file.match("archzoo-*/*")]
+MEMBERS = sorted(file.parent for file in [*TOP, *ROOT.glob("plugins/*/pyproject.toml")])
+
+
+def wheel_of(source, folder):
+    return Path(next(WheelBuilder(str(source)).build(directory=str(folder))))
+
+
+def unpacked_sdist(source, folder):
+    path = Path(next(SdistBuilder(str(source)).build(directory=str(folder))))
+    with tarfile.open(path) as sdist:
+        sdist.extractall(folder, filter="data")
+    return folder / path.name.removesuffix(".tar.gz")
+
+
+def metadata_of(wheel):
+    [info] = (entry for entry in zipfile.Path(wheel).iterdir() if entry.suffix == ".dist-info")
+    return PathDistribution(info)
+
+
+def needs(wheel):
+    """Its requirements on this platform, without the extras."""
+    requirements = map(Requirement, metadata_of(wheel).requires)
+    return [r for r in requirements if not r.marker or r.marker.evaluate({"extra": ""})]
 
 
 @pytest.fixture(scope="module")
 def wheels(tmp_path_factory):
-    folder = str(tmp_path_factory.mktemp("wheels"))
-    return {m: Path(next(WheelBuilder(str(m)).build(directory=folder))) for m in MEMBERS}
+    """Each is built from its sdist, away from the checkout."""
+    folder = tmp_path_factory.mktemp("wheels")
+    return {member: wheel_of(unpacked_sdist(member, folder), folder) for member in MEMBERS}
 
 
-def test_every_member_is_listed_wherever_members_are():
-    root = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    development = (ROOT / "requirements-dev.txt").read_text().splitlines()
-    for member in MEMBERS:
-        name, path = f"archzoo-{member.name}", member.relative_to(ROOT).as_posix()
-        assert f"{name} @ {{root:uri}}/{path}" in root["project"]["dependencies"]
-        assert name in root["tool"]["uv"]["sources"]
-        assert f"-e ./{path}" in development
+def test_every_package_has_the_one_version_and_its_folders_name(wheels):
+    for member, wheel in wheels.items():
+        found = metadata_of(wheel)
+        assert (found.name, found.version) == (f"archzoo-{member.name}", __version__)
+    assert f"archzoo-core=={__version__}" in metadata_of(wheels[ROOT / "conformance"]).requires
+
+
+def test_the_root_needs_every_package_beside_it_and_has_cores_extras(wheels, tmp_path):
+    def extras(wheel):
+        return {line for line in metadata_of(wheel).requires if "extra ==" in line}
+
+    moved = unpacked_sdist(ROOT, tmp_path).resolve()
+    for folder in "plugins/otter", "otter2", "archzoo-scaffolded":
+        (moved / folder).mkdir()
+        name = f"archzoo-{Path(folder).name.removeprefix('archzoo-')}"
+        (moved / folder / "pyproject.toml").write_text(f'project.name = "{name}"')
+    wheel = wheel_of(moved, tmp_path)
+    folders = [moved / m.relative_to(ROOT) for m in MEMBERS]
+    folders += [moved / "plugins/otter", moved / "otter2"]
+    assert {r.name: r.url for r in needs(wheel)} == {
+        f"archzoo-{folder.name}": folder.as_uri() for folder in folders
+    }
+    assert metadata_of(wheel).version == __version__
+    assert extras(wheel) == extras(wheels[ROOT / "core"])
+    assert {"flashinfer", "harness"} <= set(metadata_of(wheel).metadata.get_all("Provides-Extra"))
+
+
+def test_a_plugin_declares_the_plugins_that_it_imports(wheels):
+    for plugin in (member for member in MEMBERS if member.parent.name == "plugins"):
+        source = "".join(path.read_text() for path in plugin.glob("src/**/*.py"))
+        imported = set(re.findall(r"^ *(?:from|import) archzoo_(\w+)", source, re.M))
+        # Only conformance imports a plugin's references, so they may import it undeclared.
+        others = {f"archzoo-{name}" for name in imported - {plugin.name, "conformance"}}
+        assert others <= {r.name for r in needs(wheels[plugin])}, plugin.name
+
+
+def test_the_lock_is_current_and_names_no_host_or_path(wheels):
+    def requirements(file):
+        lines = (line.split("#")[0].strip() for line in (ROOT / file).read_text().splitlines())
+        found = map(Requirement, filter(None, lines))
+        return [r for r in found if not r.marker or r.marker.evaluate()]
+
+    assert "/" not in (ROOT / "requirements-lock.txt").read_text()
+    pins = {r.name: next(iter(r.specifier)).version for r in requirements("requirements-lock.txt")}
+    wanted = requirements("requirements-dev.txt") + [r for w in wheels.values() for r in needs(w)]
+    for need in (r for r in wanted if not r.name.startswith("archzoo")):
+        pin = pins.get(canonicalize_name(need.name))
+        assert pin and pin in need.specifier, f"{need} is not locked: run `make lock`"
 
 
 def test_every_wheel_is_whole_typed_and_licensed(wheels):
     for member, path in wheels.items():
-        with ZipFile(path) as wheel:
+        with zipfile.ZipFile(path) as wheel:
             names, info = set(wheel.namelist()), "-".join(path.name.split("-")[:2]) + ".dist-info"
             assert "License-Expression: Apache-2.0" in wheel.read(f"{info}/METADATA").decode()
             assert wheel.read(f"{info}/licenses/LICENSE") == (ROOT / "LICENSE").read_bytes()
@@ -48,6 +116,7 @@ def test_every_wheel_is_whole_typed_and_licensed(wheels):
         assert any(name.endswith("/py.typed") for name in names)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="builds an environment from symbolic links")
 def test_core_and_one_plugin_run_that_family_and_nothing_else(wheels, tmp_path):
     # The new environment borrows every package but ours, and Triton, which a CPU does not need.

@@ -1,0 +1,34 @@
+"""What core imports from outside. The order inside it is a contract in .importlinter."""
+
+import re
+from pathlib import Path
+
+import archzoo
+
+ROOT = Path(archzoo.__file__).parent
+
+
+def imported_from(package):
+    """The dotted names that core, but for the benchmark, imports from packages that match."""
+    source = "".join(
+        path.read_text() for path in ROOT.rglob("*.py") if not path.is_relative_to(ROOT / "bench")
+    )
+    modules = re.findall(rf"^ *import ({package}\S*)", source, re.M)
+    lists = re.findall(rf"^ *from ({package}\S*) import (\([^)]*\)|.*)", source, re.M)
+    return modules + [f"{at}.{name.strip()}" for at, names in lists for name in split(names)]
+
+
+def split(names):
+    return names.strip("(), \n").split(",")
+
+
+def test_core_imports_no_plugin_and_no_model_of_transformers():
+    assert not imported_from("archzoo_")
+    borrowed = imported_from("transformers")
+    # The dynamic-module loader is for a checkpoint's own tokenizer.
+    assert borrowed and not [n for n in borrowed if not re.search("Tokenizer|dynamic_module", n)]
+
+
+def test_every_public_name_resolves():
+    assert all(hasattr(archzoo, name) for name in archzoo.__all__)
+    assert not hasattr(archzoo, "nothing")
