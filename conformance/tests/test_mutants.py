@@ -235,21 +235,21 @@ def fused_add_without_scale(right, self, x, weight, bias, add):
     return right(self, x, weight, bias, add and add._replace(scale=1.0))
 
 
-def chunk_forgets(right, batch, sequences, rows):
+def chunk_forgets(right, *arguments):
     """A later chunk of a prompt cannot see the earlier ones."""
-    group = right(batch, sequences, rows)
+    group = right(*arguments)
     if group.positions.shape[1] > 1:
         group.causal[..., : group.positions[0, 0]] = -torch.inf
     return group
 
 
-def padding_is_visible(right, batch, sequences, rows):
-    group = right(batch, sequences, rows)
+def padding_is_visible(right, *arguments):
+    group = right(*arguments)
     return group._replace(causal=None) if len(group.positions) > 1 else group
 
 
-def reads_past_the_end(right, batch, sequences, rows):
-    group = right(batch, sequences, rows)
+def reads_past_the_end(right, *arguments):
+    group = right(*arguments)
     if len(group.positions) > 1:  # masked, but NaN times zero is NaN
         group.slots[group.causal[:, 0, 0].isinf()] += 1
     return group

@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 from archzoo.kernels.reference.attention import rotate
 from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.layers import PagedAttention, RopeSpec, Rotary
+from archzoo.layers.stream import Step
+from attention_cases import batch_of
 
 SCALINGS = [
     {},
@@ -43,3 +45,22 @@ def test_fixed_frequencies_see_relative_position_only(
     bound = 2**-13 * vectors.norm(dim=-1).prod().item()
     assert abs(score(query + shift, key + shift) - score(query, key)) <= bound
     assert max(abs(score(query + step, key) - score(query, key)) for step in (1, 2, 3)) > bound
+
+
+def test_layers_share_a_table_unless_their_frequencies_are_learned():
+    class Learned(Rotary):
+        def __init__(self, value):
+            super().__init__(RopeSpec())
+            self.weight = torch.nn.Parameter(torch.full((1,), value))
+
+        def frequencies(self, positions, prompt_lengths):
+            return self.weight
+
+    rotaries = Rotary(RopeSpec()), Rotary(RopeSpec()), Learned(0.25), Learned(0.5)
+    for rotary in rotaries:
+        PagedAttention(1, 2, rotary=rotary)
+    batch, _ = batch_of(torch.device("cpu"), [(1, 1)], [], padded=False)
+    step = Step(TorchBackend(), batch, {}, torch.float32)
+    first, second, *learned = (rotary._rotation(step) for rotary in rotaries)
+    assert first is second
+    torch.testing.assert_close(torch.cat(learned)[:, 1], torch.tensor([0.25, 0.5]).sin())

@@ -1,5 +1,6 @@
 """The frame of every model: embedding, blocks, final norm, head."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from archzoo.errors import ArchzooError
 from archzoo.layers.embedding import Embedding, Head
 from archzoo.layers.module import Module
+from archzoo.layers.stateful import StatefulLayer
 from archzoo.layers.stream import Stream
 
 
@@ -40,6 +42,13 @@ class CausalLM(nn.Module):
             if head.weight.shape != embed.weight.shape:
                 raise ArchzooError("a tied head must have the embedding's shape")
             head.weight = embed.weight
+        for path, layer in self.named_modules():
+            if isinstance(layer, StatefulLayer):
+                layer._path = path
+        first_index: dict[nn.Module, int] = {}
+        for index, block in enumerate(self.blocks):
+            if first_index.setdefault(block, index) != index and (layers := _stateful([block])):
+                raise layers[0]._reuse_error(f"is in a block that is listed again as block {index}")
 
     def forward(self, tokens: Stream) -> Stream:
         """From token ids to the stream before the final norm."""
@@ -56,6 +65,9 @@ class CausalLM(nn.Module):
     def _keep(self, stage: range) -> None:
         """Hold only these blocks, with the embedding if they are first and the head if last."""
         own: list[nn.Module | None] = [self.blocks[index] for index in stage]
+        for layer, blocks in Counter(_stateful(self.blocks)).items():
+            if blocks > 1:  # across stages, no rank would see it run twice
+                raise layer._reuse_error(f"is in {blocks} blocks")
         own += [self.embed if stage.start == 0 else self.embed.positions]  # for input vectors
         own += [self.norm, self.head] * (stage.stop == len(self.blocks))
         held = {module for part in own if part is not None for module in part.modules()}
@@ -72,6 +84,10 @@ class CausalLM(nn.Module):
         for index in blocks:
             h = tap(index + 1, _through(self.blocks[index], h))
         return h
+
+
+def _stateful(blocks: Iterable[nn.Module]) -> list[StatefulLayer]:
+    return [m for block in blocks for m in block.modules() if isinstance(m, StatefulLayer)]
 
 
 def _through(block: nn.Module, h: Stream) -> Stream:

@@ -53,7 +53,7 @@ class Recurrent(StateLayer):
         if not all(isinstance(value, Stream) for value in (x, *more)):
             raise ArchzooError(f"{name} takes only Streams; use h.like(tensor)")
         step, inputs = x._step, [value.tensor() for value in (x, *more)]
-        run = partial(by_sequence, self._checked, inputs, _claim(self, step), step.batch)
+        run = partial(by_sequence, self._checked, inputs, self._memory(step), step.batch)
         return x.like(step.backend.custom(name, run))
 
     def extra_repr(self) -> str:
@@ -112,7 +112,7 @@ class CausalConv(StateLayer):
 
     def _convolved(self, x: Tensor, step: Step) -> Tensor:
         spec = Convolution(self.weight, self.bias, self.act, self.gated)
-        return step.backend.convolve(x, spec, _claim(self, step)[0], step.batch)
+        return step.backend.convolve(x, spec, self._memory(step)[0], step.batch)
 
     def _states(self) -> list[StateKind]:
         return [((self.taps - 1, len(self.weight)), None)]
@@ -182,7 +182,7 @@ class GatedDeltaNet(StateLayer):
         qkv = self.conv._convolved(qkvz[:, :channels], step)
         key_heads = self.key_heads * heads // self.heads
         rule = DeltaRule(key_heads, self.A_log, self.dt_bias, self.norm.spec())
-        state = _claim(self, step)[0]
+        state = self._memory(step)[0]
         y = step.backend.delta_rule(qkv, qkvz[:, channels:], ba, rule, state, step.batch)
         return self.o(sliced(x, y, self._cuts[2]))
 
@@ -206,16 +206,6 @@ class GatedDeltaNet(StateLayer):
             split.parameter(self, name, split.cut(self.heads))
         split.whole(self.conv, self.norm)
         self._cuts = qkvz, ba, values
-
-
-def _claim(layer: StateLayer, step: Step) -> tuple[Tensor, ...]:
-    """A layer's memory, once a step: a second use would start from what the first one wrote."""
-    use = object()
-    if step.batch.once((_claim, layer), lambda: use) is not use:
-        raise ArchzooError(
-            f"{type(layer).__name__} ran twice in one step; give each use a layer of its own"
-        )
-    return layer._memory(step)
 
 
 def _is_shape(shape: object) -> bool:

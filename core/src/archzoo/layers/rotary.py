@@ -92,7 +92,9 @@ class Rotary(Module):
         # Layers with equal settings share one table a step. A subclass may add settings.
         settings = {k: v for k, v in vars(self).items() if k not in vars(Module())}
         settings |= {name: buffer.tolist() for name, buffer in self.named_buffers()}
-        self._key: tuple[object, str] = type(self), repr(settings)
+        # The repr of a learned or a long tensor does not tell it from another.
+        opaque = [*self.parameters(), *(v for v in settings.values() if isinstance(v, Tensor))]
+        self._key: tuple[object, object] = type(self), id(self) if opaque else repr(settings)
 
     def _rotation(self, step: Step) -> Tensor:
         def compute() -> Tensor:

@@ -1,8 +1,11 @@
-"""Layers that keep something from step to step. The engine owns the memory."""
+"""Base classes of layers with a KV cache or recurrent state. The engine owns their memory."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from archzoo.errors import Unsupported
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.specs import LayerCache
 from archzoo.layers.module import Module
@@ -12,34 +15,55 @@ StateKind = tuple[tuple[int, ...], torch.dtype | None]
 """A shape, and a dtype or None for the model's."""
 
 
-class KVLayer(Module):
-    """Keeps a key and a value for each token, in the paged cache."""
+class StatefulLayer(Module):
+    """Has one cache, so it may run once in a forward pass: a second run would overwrite it."""
+
+    _path: str | None = None
+    """Its name in the model, for messages."""
+
+    def _claim(self, step: Step) -> Any:
+        """Its cache. The check runs on the host, so a replayed CUDA graph does not pay for it."""
+        use = object()
+        if step.batch.once(self, lambda: use) is not use:
+            raise self._reuse_error("ran twice in one forward pass")
+        return step.caches[self]
+
+    def _reuse_error(self, how: str) -> Unsupported:
+        name = type(self).__name__ + (f" {self._path}" if self._path else "")
+        cache = "KV cache" if isinstance(self, KVLayer) else "recurrent state"
+        return Unsupported(
+            f"{name} {how}, which would overwrite its {cache}; give each use a layer of its own"
+        )
+
+
+class KVLayer(StatefulLayer):
+    """Keeps a key and a value for each token, in the paged KV cache."""
 
     window: int | None = None
-    """If set, only this many of the latest tokens are ever read, the query's own included."""
+    """A sliding window: only this many of the latest tokens are read, the query's own included."""
     _cache_scales: tuple[float, float] | None = None
-    """The scales of keys and of values, if the loader has asked for an FP8 cache."""
+    """The scales of keys and of values, if the KV cache is FP8."""
 
     def _cached(self) -> tuple[tuple[int, int], tuple[int, int]]:
         """The heads and the head size of its keys, and of its values."""
         raise NotImplementedError
 
     def _paged(self, step: Step) -> tuple[LayerCache, Batch]:
-        """Its memory, and the batch with the page table that leads into it."""
-        cache: LayerCache = step.caches[self]
+        """Its KV cache, and the batch with its KV cache group's page table."""
+        cache: LayerCache = self._claim(step)
         return cache, step.batch.through(cache.table)
 
 
-class StateLayer(Module):
-    """Keeps a state of fixed size for each request."""
+class StateLayer(StatefulLayer):
+    """Keeps a recurrent state of fixed size for each request."""
 
     _captures = True
-    """Whether its step reads the batch on the device alone, so that a graph can replay it."""
+    """Whether it reads only device tensors, so that a CUDA graph can replay it."""
 
     def _states(self) -> list[StateKind]:
         raise NotImplementedError
 
     def _memory(self, step: Step) -> tuple[Tensor, ...]:
         """A tensor [slots, *shape] for each of `_states`. Unwritten slots may hold anything."""
-        memory: tuple[Tensor, ...] = step.caches[self]
+        memory: tuple[Tensor, ...] = self._claim(step)
         return memory

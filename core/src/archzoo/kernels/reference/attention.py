@@ -19,18 +19,22 @@ GROUP_KEYS = 16384
 
 
 class _Group(NamedTuple):
-    """Sequences attended to together, padded to the same number of keys."""
+    """Sequences attended to together, padded to the same number of keys.
+
+    Under a sliding window, a sequence's keys begin at the oldest that its first query sees.
+    """
 
     rows: slice
     positions: Tensor  # [sequences, queries]
+    key_positions: Tensor  # [sequences, keys]
     slots: Tensor  # [sequences, keys]
-    causal: Tensor | None  # [sequences, 1, queries, keys]; None if every key is visible
+    causal: Tensor | None  # [sequences, 1, queries, keys]; None if it would mask nothing
 
 
 def prepare_and_store(
     qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
 ) -> Tensor:
-    """Write this step's keys and values to the cache; return queries [rows, heads, size]."""
+    """Write this step's keys and values to the KV cache; return queries [rows, heads, head_dim]."""
     x = qkv.view(len(qkv), -1, heads.head_dim)
     qk, v = x[:, : -heads.kv_heads].float(), x[:, -heads.kv_heads :]
     if prep.q_norm is not None or prep.k_norm is not None:
@@ -44,12 +48,13 @@ def prepare_and_store(
     if prep.query_scale is not None:
         q = q * prep.query_scale[:, None, None]
     slots = batch.once("slots", batch.device.slots.long)
-    _store(cache.keys, slots, k.to(qkv.dtype), cache.key_scale)
-    _store(cache.values, slots, v, cache.value_scale)
+    write_cache(cache.keys, slots, k.to(qkv.dtype), cache.key_scale)
+    write_cache(cache.values, slots, v, cache.value_scale)
     return q.to(qkv.dtype)
 
 
-def _store(memory: Tensor, slots: Tensor, x: Tensor, scale: float) -> None:
+def write_cache(memory: Tensor, slots: Tensor, x: Tensor, scale: float) -> None:
+    """Store `x` [rows, heads, head_dim], quantised if the cache is FP8."""
     if memory.itemsize == 1:
         x = (x.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(memory.dtype).view(torch.uint8)
         memory = memory.view(torch.uint8)
@@ -57,7 +62,7 @@ def _store(memory: Tensor, slots: Tensor, x: Tensor, scale: float) -> None:
 
 
 def _gather(memory: Tensor, slots: Tensor, scale: float) -> Tensor:
-    """[sequences, heads, keys, size] in fp32, from `slots` [sequences, keys]."""
+    """[sequences, heads, keys, head_dim] in fp32, from `slots` [sequences, keys]."""
     x = memory.index_select(1, slots.view(-1)).unflatten(1, slots.shape).transpose(0, 1)
     gathered: Tensor = x.float() * scale if memory.itemsize == 1 else x.float()
     return gathered
@@ -70,47 +75,51 @@ def _normalize_heads(x: Tensor, norm: Norm | None) -> Tensor:
 
 
 def rotate(x: Tensor, rotation: Tensor, interleaved: bool) -> Tensor:
-    """Turn the leading pairs of each head of `x` [rows, heads, size]."""
+    """Apply RoPE to the leading dimensions of each head of `x` [rows, heads, head_dim]."""
     width = rotation.shape[-1]
     cos, sin = rotation[:, None].chunk(2, -1)
     a, b = (x[..., 0:width:2], x[..., 1:width:2]) if interleaved else x[..., :width].chunk(2, -1)
     pair = [a * cos - b * sin, b * cos + a * sin]
-    turned = torch.stack(pair, -1).flatten(-2) if interleaved else torch.cat(pair, -1)
-    return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], -1)
+    rotated = torch.stack(pair, -1).flatten(-2) if interleaved else torch.cat(pair, -1)
+    return rotated if width == x.shape[-1] else torch.cat([rotated, x[..., width:]], -1)
 
 
 def attend(q: Tensor, heads: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
     outputs = []
-    for group in batch.once("groups", lambda: list(_groups(batch))):
+    for group in batch.once(("groups", heads.window), lambda: list(_groups(batch, heads.window))):
         count, queries = group.positions.shape
         k = _gather(cache.keys, group.slots, cache.key_scale)
         v = _gather(cache.values, group.slots, cache.value_scale)
         x = q[group.rows].view(count, queries, heads.heads, heads.head_dim).transpose(1, 2).float()
-        out = _weigh(x, k, v, _bias(heads, group), heads)
+        out = _sdpa(x, k, v, _bias(heads, group), heads)
         outputs.append(out.transpose(1, 2).reshape(count * queries, -1))
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(q.dtype)
 
 
 def attend_by_row(q: Tensor, heads: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
-    """Each query alone with just its own keys, so that shapes depend only on its position."""
-    host, outputs = batch.host, []
-    for sequence in range(batch.shape.sequences):
-        start, end = host.row_starts[sequence : sequence + 2].tolist()
-        slots = _group(batch, slice(sequence, sequence + 1), slice(end - 1, end)).slots
-        # With keys outermost in memory, strides do not depend on how many there are.
-        k, v = (
-            _gather(memory, slots, scale).transpose(1, 2).contiguous().transpose(1, 2)
+    """Batch-invariant: each query alone with the keys it sees, so its position fixes all shapes."""
+    outputs = []
+    for tile in _tiles(batch, range(batch.shape.sequences), heads.window):
+        # Keys outermost in memory, so that strides do not depend on how many there are.
+        gathered = [
+            _gather(memory, tile.slots, scale).transpose(1, 2).contiguous()
             for memory, scale in ((cache.keys, cache.key_scale), (cache.values, cache.value_scale))
-        )
-        for row in range(start, end):
-            seen, rows = int(host.positions[row]) + 1, slice(row, row + 1)
-            group = _Group(rows, batch.device.positions[None, rows], slots[:, :seen], None)
+        ]
+        oldest = int(tile.key_positions[0, 0])
+        for i, position in enumerate(tile.positions[0].tolist()):
+            end, rows = position + 1 - oldest, slice(tile.rows.start + i, tile.rows.start + i + 1)
+            seen = slice(max(end - (heads.window or end), 0), end)
+            # BLAS results depend on alignment, so what does not begin a buffer is copied.
+            k, v = (x[:, seen].clone() if seen.start else x[:, seen] for x in gathered)
+            positions = tile.positions[:, i : i + 1], tile.key_positions[:, seen]
+            bias = _bias(heads, _Group(rows, *positions, tile.slots[:, seen], None))
             x = q[rows, :, None].to(torch.float32, copy=True)
-            outputs.append(_weigh(x, k[:, :, :seen], v[:, :, :seen], _bias(heads, group), heads))
+            outputs.append(_sdpa(x, k.transpose(1, 2), v.transpose(1, 2), bias, heads))
     return torch.cat(outputs).flatten(1).to(q.dtype)
 
 
-def _weigh(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, heads: AttentionSpec) -> Tensor:
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, heads: AttentionSpec) -> Tensor:
+    """Scaled dot-product attention, with the soft cap and sinks that torch's own lacks."""
     if heads.soft_cap is None and heads.sinks is None:
         return F.scaled_dot_product_attention(q, k, v, bias, scale=heads.scale, enable_gqa=True)
     k, v = (x.repeat_interleave(heads.heads // heads.kv_heads, 1) for x in (k, v))
@@ -125,56 +134,64 @@ def _weigh(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, heads: Attentio
 
 
 def _bias(heads: AttentionSpec, group: _Group) -> Tensor | None:
-    """What to add to the scores: the position bias, and -inf where a key is hidden."""
+    """What to add to the scores: the ALiBi bias, and -inf where a key is masked."""
     bias = group.causal
     if heads.window is None and heads.slopes is None and heads.block_mask is None:
         return bias
-    keys = torch.arange(group.slots.shape[1], device=group.slots.device)
-    distance = (group.positions[..., None] - keys)[:, None]
+    queries, keys = group.positions[:, :, None], group.key_positions[:, None]
+    distance = (queries - keys)[:, None]
     bias = torch.zeros_like(distance, dtype=torch.float32) if bias is None else bias
     if heads.slopes is not None:
         bias = bias - heads.slopes[:, None, None] * distance
     if heads.window is not None:
         bias = torch.where(distance < heads.window, bias, -torch.inf)
     if heads.block_mask is not None:
-        blocks = group.positions[..., None] // heads.block_size, keys // heads.block_size
-        visible = heads.block_mask[:, blocks[0], blocks[1]].transpose(0, 1)
-        bias = torch.where(visible, bias, -torch.inf)
+        visible = heads.block_mask[:, queries // heads.block_size, keys // heads.block_size]
+        bias = torch.where(visible.transpose(0, 1), bias, -torch.inf)
     return bias
 
 
-def _groups(batch: Batch) -> Iterator[_Group]:
-    host = batch.host
-    decoding, first = int(host.decoding[0]), 0
+def _groups(batch: Batch, window: int | None) -> Iterator[_Group]:
+    """Decoding sequences several at a time, then the prefills."""
+    decoding, first = int(batch.host.decoding[0]), 0
+    keys = [min(length, window or length) for length in batch.host.lengths[:decoding].tolist()]
     while first < decoding:
-        last, longest = first + 1, host.lengths[first]
+        last, longest = first + 1, keys[first]
         while last < decoding:
-            longest = max(longest, host.lengths[last])
+            longest = max(longest, keys[last])
             if longest * (last + 1 - first) > GROUP_KEYS:
                 break
             last += 1
-        yield _group(batch, slice(first, last), slice(first, last))
+        yield _group(batch, slice(first, last), slice(first, last), window)
         first = last
-    for sequence in range(decoding, batch.shape.sequences):
-        start, end = host.row_starts[sequence : sequence + 2].tolist()
+    yield from _tiles(batch, range(decoding, batch.shape.sequences), window)
+
+
+def _tiles(batch: Batch, sequences: range, window: int | None) -> Iterator[_Group]:
+    """One sequence at a time, in tiles of queries."""
+    for sequence in sequences:
+        start, end = batch.host.row_starts[sequence : sequence + 2].tolist()
         for row in range(start, end, QUERY_TILE):
             rows = slice(row, min(row + QUERY_TILE, end))
-            yield _group(batch, slice(sequence, sequence + 1), rows)
+            yield _group(batch, slice(sequence, sequence + 1), rows, window)
 
 
-def _group(batch: Batch, sequences: slice, rows: slice) -> _Group:
+def _group(batch: Batch, sequences: slice, rows: slice, window: int | None) -> _Group:
     host, device = batch.host, batch.device.positions.device
     positions = host.positions[rows].reshape(sequences.stop - sequences.start, -1)
-    keys = np.arange(positions.max() + 1)
+    first, last = positions[:, :1].astype(np.int64), positions[:, -1:]
+    oldest = np.maximum(first + 1 - min(window or 2**31, 2**31), 0)
+    keys = oldest + np.arange((last - oldest).max() + 1)
     # Padding repeats the sequence's own last key: unwritten memory could hold NaN.
-    held = np.minimum(keys, positions[:, -1:])
-    pages = host.pages[host.page_starts[sequences, None] + held // batch.page_size]
-    slots = pages.astype(np.int64) * batch.page_size + held % batch.page_size
-    hidden = (keys > positions[..., None])[:, None]
-    causal = np.where(hidden, np.float32("-inf"), np.float32(0))
+    read = np.minimum(keys, last)
+    pages = host.pages[host.page_starts[sequences, None] + read // batch.page_size]
+    slots = pages.astype(np.int64) * batch.page_size + read % batch.page_size
+    masked = (keys[:, None] > positions[..., None])[:, None]
+    causal = np.where(masked, np.float32("-inf"), np.float32(0))
     return _Group(
         rows,
         torch.tensor(positions, device=device),
+        torch.from_numpy(read).to(device),
         torch.from_numpy(slots).to(device),
-        torch.from_numpy(causal).to(device) if hidden.any() else None,
+        torch.from_numpy(causal).to(device) if masked.any() else None,
     )

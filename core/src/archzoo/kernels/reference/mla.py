@@ -28,7 +28,7 @@ def attend(
     rank, scale = spec.rank, cache_scale(cache)
     key = attention.rotate(kv[:, None, rank:].float(), spec.rotation, spec.interleaved)
     vector = torch.cat([normalize(kv[:, None, :rank], spec.norm), key.to(kv.dtype)], -1)
-    attention._store(cache.keys, batch.device.slots.long(), vector, scale)
+    attention.write_cache(cache.keys, batch.device.slots.long(), vector, scale)
 
     matrix = dense(spec.weight, q.dtype).float()
     if spec.lora is not None:
