@@ -19,6 +19,8 @@ class Embedding(Module):
 
     lora: LowRank | None = None
     """Its `down` has a row for each token."""
+    dora_scale: Tensor | None = None
+    """DoRA's fp32 factor on each column, applied after the LoRA update."""
 
     def __init__(
         self, vocab: int, hidden: int, *, scale: float = 1.0, learned_positions: int | None = None
@@ -65,7 +67,8 @@ class Embedding(Module):
         if self.lora is None:
             return rows
         low = step.backend.embed(ids, self.lora.down, scale)
-        return step.backend.out_proj(low, self.lora.up, None, Add(rows))
+        rows = step.backend.out_proj(low, self.lora.up, None, Add(rows))
+        return rows if self.dora_scale is None else (rows * self.dora_scale).to(rows.dtype)
 
     def _shard(self, split: Split) -> None:
         split.parameter(self, "weight", Partition.padded(split.group, self._vocab))

@@ -7,16 +7,17 @@ from typing import NamedTuple
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
-from archzoo.kernels.specs import Act, Add, Weight
+from archzoo.kernels.backend import Backend
+from archzoo.kernels.specs import Act, Add, Norm, Weight
 from archzoo.layers import activation
 from archzoo.layers.module import Module, parameter
 from archzoo.layers.parallel.partition import Partition, Split
-from archzoo.layers.parallel.streams import Partial, Sliced, Term, own
+from archzoo.layers.parallel.streams import Partial, Sliced, Term, own, summed
 from archzoo.layers.stream import Product, Stream, expect
 
 
 class LowRank(NamedTuple):
-    """An adapter's update `up @ down`, which is never added to the weight itself."""
+    """A LoRA update `up @ down`, which is never added to the weight itself."""
 
     down: Tensor
     up: Tensor
@@ -31,6 +32,8 @@ class Linear(Module):
     """
 
     lora: LowRank | None = None
+    dora_scale: Tensor | None = None
+    """DoRA's fp32 factor on each output, applied after the LoRA update and before the bias."""
     _cut: Partition | None = None
     """How ranks share out its inputs or its outputs, if they do."""
 
@@ -72,14 +75,24 @@ class Linear(Module):
         tensor, norm = x._as_input()
         if self.lora is None:
             return backend.in_proj(tensor, self.weight, self.bias, norm, act, fp32)
-        y = backend.in_proj(tensor, self.weight, self.bias, norm, fp32=fp32)
-        low, up = backend.in_proj(tensor, self.lora.down, norm=norm), self.lora.up
-        y = (
-            y + backend.in_proj(low, up, fp32=True)
-            if fp32
-            else backend.out_proj(low, up, None, Add(y))
-        )
+        y = self._with_lora(backend, tensor, norm, fp32)
+        if self.dora_scale is not None:
+            y = self._with_dora(y, self.dora_scale)
         return y if act is None else backend.activate(y, act)
+
+    def _with_lora(self, backend: Backend, x: Tensor, norm: Norm | None, fp32: bool) -> Tensor:
+        """The projection plus the LoRA update. With DoRA, the bias is still to be added."""
+        assert self.lora is not None
+        bias = self.bias if self.dora_scale is None else None
+        y = backend.in_proj(x, self.weight, bias, norm, fp32=fp32)
+        low = backend.in_proj(x, self.lora.down, norm=norm)
+        if fp32:
+            return y + backend.in_proj(low, self.lora.up, fp32=True)
+        return backend.out_proj(low, self.lora.up, None, Add(y))
+
+    def _with_dora(self, y: Tensor, scale: Tensor) -> Tensor:
+        scaled = y * scale
+        return (scaled if self.bias is None else scaled.add_(self.bias)).to(y.dtype)
 
 
 class ColumnLinear(Linear):
@@ -134,6 +147,9 @@ class RowLinear(Linear):
 
     def _partial(self, x: Stream, cut: Partition) -> Stream:
         backend, share = x._step.backend, own(x, cut)
+        if self.dora_scale is not None:
+            y = summed(x._step, cut.group, self._with_lora(backend, share, None, False))
+            return x.like(self._with_dora(y, self.dora_scale))
         terms = [Term(partial(backend.out_proj, share, self.weight, self._own_bias()))]
         if self.lora is not None:
             low = backend.in_proj(share, self.lora.down)
