@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from posixpath import basename, dirname, join
 from typing import TYPE_CHECKING, Any
 
 from archzoo.checkpoint.discovery import INDEX, WeightFiles, candidates, choose
@@ -72,15 +73,17 @@ class Source:
         """Another source, with the same token and reader options."""
         return Source(other, revision=revision, token=self._token, options=self.options)
 
-    def names(self) -> list[str]:
-        """What the folder holds, whether or not it has been fetched."""
+    def names(self, within: str = "") -> list[str]:
+        """What the folder, or a folder within it, holds, whether or not it has been fetched."""
         if self.hub is not None:
             paths = map(PurePosixPath, self.hub.names)
-            return sorted(path.name for path in paths if path.parent == self._subfolder)
+            return sorted(path.name for path in paths if path.parent == self._subfolder / within)
+        if within and not os.path.isdir(self.folder / within):
+            return []
         try:
-            return sorted(os.listdir(self.folder))
+            return sorted(os.listdir(self.folder / within))
         except OSError as error:
-            raise ArchzooError(f"cannot read {self.folder}: {error.strerror}") from None
+            raise ArchzooError(f"cannot read {self.folder / within}: {error.strerror}") from None
 
     def find(self, name: str) -> Path | None:
         if self.hub is not None:
@@ -104,11 +107,13 @@ class Source:
             return [path for path in pool.map(self.find, names) if path is not None]
 
     def matching(self, patterns: Sequence[str]) -> list[str]:
-        names = self.names() if self._looks_beside else []
+        """The files that fit a pattern, which may start with a folder's name: `folder/*.json`."""
+        folders = {dirname(pattern) for pattern in patterns} if self._looks_beside else set()
+        names = (join(folder, name) for folder in folders for name in self.names(folder))
         return [
             name
             for name in sorted({*names, *self._inside})
-            if not name.startswith(".") and any(fnmatchcase(name, p) for p in patterns)
+            if not basename(name).startswith(".") and any(fnmatchcase(name, p) for p in patterns)
             if name in self._inside or self._has(name)
         ]
 

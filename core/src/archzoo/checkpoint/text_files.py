@@ -8,7 +8,7 @@ from typing import Any
 from archzoo.errors import ArchzooError, warn
 
 MAX_SETTINGS, MAX_TABLE, MAX_DEPTH = 16 << 20, 256 << 20, 32
-_TABLES = (".index.json", "tokenizer.json", "vocab.json", "merges.txt")
+_TABLES = (".index.json", "tokenizer.json", "tekken.json", "vocab.json", "merges.txt")
 
 
 def read_text(path: Path) -> str:
