@@ -37,6 +37,7 @@ def narrow(model, config):
     model.blocks[1].attn.window = 8
 
 
+@pytest.mark.slow
 def test_a_whole_plugin_passes_and_says_what_it_skipped():
     """In a process of its own: it forks, and Hypothesis draws on the modules that are loaded."""
     words = "check", "--plugin", "gpt2", "--device", "cpu", "--backend", "torch", "--json"

@@ -33,6 +33,7 @@ def installed(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_new_package_passes_untouched(command, installed, tmp_path):
     assert command("new", "my-Model2", "--dir", tmp_path / "deep/er").status == 0
     package = tmp_path / "deep/er/archzoo-my-Model2"
@@ -42,11 +43,13 @@ def test_a_new_package_passes_untouched(command, installed, tmp_path):
     assert outcomes == dict.fromkeys(checks.ALL, "PASSED") | {"spellings": "SKIPPED"}
 
 
+@pytest.mark.slow
 def test_the_example_passes(installed):
     ran = installed(EXAMPLE, "-m", "pytest", "-p", "no:cacheprovider", EXAMPLE / "tests")
     assert ran.returncode == 0 and f"{len(checks.ALL)} passed" in ran.stdout, ran.stdout
 
 
+@pytest.mark.slow
 def test_the_examples_kernel_runs_and_is_right(installed):
     pytest.importorskip("triton")
     script = (

@@ -5,16 +5,16 @@ Nothing here comes from the conformance suite or from a plugin's own examples an
 
 import copy
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
+from typer.testing import CliRunner
 
 import archzoo
+from archzoo.cli.main import app
 
 ROOT = Path(__file__).parents[2]
 SIZES = {
@@ -27,6 +27,8 @@ SIZES = {
 }
 NO_SPECIAL_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 LENGTH, PROMPT = 40, 5
+REPRESENTATIVES = "llama", "gpt2", "gpt_oss", "deepseek_v3", "qwen3_next", "lfm2"
+"""Between them they have every kind of layer, so `make test` gives them the expensive checks."""
 
 
 def shipped():
@@ -159,7 +161,8 @@ def assert_matches(folder, reference):
 
 def check(model):
     """The report of `archzoo check MODEL`."""
-    command = [Path(sys.executable).with_name("archzoo"), "check", model, "--device=cpu", "--json"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    threads, words = torch.get_num_threads(), ["check", str(model), "--device=cpu", "--json"]
+    done = CliRunner().invoke(app, words, catch_exceptions=False)
+    torch.set_num_threads(threads)
     assert done.stdout, done.stderr
     return json.loads(done.stdout)

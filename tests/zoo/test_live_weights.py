@@ -10,6 +10,7 @@ from zoo.test_native import PUBLISHED, build
 
 
 @pytest.mark.parametrize("model_type", PUBLISHED)
+@pytest.mark.sample(*kit.REPRESENTATIVES)
 def test_a_state_dict_goes_in_and_the_checkpoints_tensors_come_out(tmp_path, model_type):
     reference = build(model_type)
     reference.save_pretrained(tmp_path)

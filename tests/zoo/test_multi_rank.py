@@ -11,8 +11,10 @@ from zoo import kit
 
 SPLITS = [(name, split) for name in kit.shipped() for split in ((2, 1), (1, 2))]
 SPLITS += [(name, (2, 2)) for name in ("llama", "olmoe")]
+FAST = ["llama-2x2", *(f"{n}-{split}" for n in kit.REPRESENTATIVES for split in ("2x1", "1x2"))]
 
 
+@pytest.mark.sample(*FAST)
 @pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 @pytest.mark.parametrize(("name", "split"), SPLITS, ids=[f"{n}-{t}x{p}" for n, (t, p) in SPLITS])
 def test_it_conforms(name, split, local_ranks):

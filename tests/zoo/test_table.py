@@ -2,6 +2,7 @@
 
 import runpy
 import statistics
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,15 @@ GENERATED = table.GENERATED.search(table.PAGE.read_text())[0]
 STALE = "run `archzoo check --json | python scripts/architecture_table.py`"
 
 
+@pytest.mark.parametrize("name", kit.shipped())
+def test_its_first_example_prefills_and_decodes(name):
+    architecture = kit.shipped()[name]
+    first = replace(architecture, examples=architecture.examples[:1])
+    results = list(suite.run(name, first, suite.Options([PLAIN], only=["prefill", "decode"])))
+    assert [result.status for result in results] == ["passed", "passed"], results
+
+
+@pytest.mark.sample(*kit.REPRESENTATIVES)
 @pytest.mark.parametrize("name", kit.shipped())
 def test_it_conforms_and_its_row_is_current(name):
     architecture = kit.shipped()[name]

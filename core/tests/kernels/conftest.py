@@ -57,7 +57,8 @@ def pytest_generate_tests(metafunc):
         names = ["float32"]
     if metafunc.definition.get_closest_marker("one_dtype"):
         names = ["float32"]
-    device, marks = ("cpu", []) if INTERPRETED else ("cuda", [pytest.mark.gpu])
+    # The interpreter is slow, so `make test` runs a test's first and last case only.
+    device, marks = ("cpu", pytest.mark.sample(2)) if INTERPRETED else ("cuda", pytest.mark.gpu)
     cases = [pytest.param((device, getattr(torch, n)), id=n, marks=marks) for n in names]
     metafunc.parametrize("rig", cases, indirect=True)
 

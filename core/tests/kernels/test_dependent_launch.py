@@ -149,6 +149,7 @@ def before_the_wait(kernel):
     return read, written
 
 
+@pytest.mark.slow
 def test_before_its_wait_a_kernel_reads_only_constants_and_writes_nothing(backend_for):
     early = {}
     for kernel in launch_everything(backend_for(90, 227 << 10)):
@@ -176,6 +177,7 @@ def test_the_reader_sees_loads_hoisted_above_a_wait_inside_a_loop(backend_for):
     assert "x" in before_the_wait(gpu.compiled[0])[0]
 
 
+@pytest.mark.slow
 def test_older_gpus_get_no_hopper_instruction_and_fit_their_shared_memory(backend_for):
     for kernel in launch_everything(backend_for(86, 99 << 10)):
         assert not re.search(r"griddepcontrol|cp\.async\.bulk|wgmma", kernel.asm["ptx"])

@@ -7,14 +7,16 @@ import pytest
 
 FILES = sorted(Path(__file__).parent.glob("test_triton_*.py"))
 OPTIONS = "-x", "-m", "not gpu", "-p", "no:cacheprovider"
+RUNS = [pytest.param(["--skip-slow", *FILES], id="a sample of every file")]
+RUNS += [pytest.param([file], id=file.stem, marks=pytest.mark.slow) for file in FILES]
 
 
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
-def test_kernels_match_torch_in_the_interpreter(file):
+@pytest.mark.parametrize("arguments", RUNS)
+def test_kernels_match_torch_in_the_interpreter(arguments):
     pytest.importorskip("triton", reason="Triton does not exist on this platform")
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", *OPTIONS, str(file)],
+        [sys.executable, "-m", "pytest", "-q", *OPTIONS, *arguments],
         env=environment | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,

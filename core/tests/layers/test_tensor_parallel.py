@@ -13,7 +13,6 @@ import tiny_models
 from archzoo import Architecture, ArchzooError, CausalLM, Module, Op, Stored, WeightMap, layers
 from archzoo.checkpoint.source import Source
 from archzoo.distributed.group import Gloo, Group
-from archzoo.distributed.launcher import LocalRanks
 from archzoo.layers.parallel.apply import shard
 from archzoo.loader.allocate import weight_bytes
 from archzoo.loader.blueprint import Blueprint
@@ -30,12 +29,6 @@ FAMILIES = {
     "experts by width": GPT_OSS,
     "experts by expert": GPT_OSS | {"intermediate_size": 25, "experts_implementation": "eager"},
 }
-
-
-@pytest.fixture(scope="module")
-def local_ranks():
-    with LocalRanks(2) as ranks:
-        yield ranks
 
 
 def stored(folder):
