@@ -10,7 +10,9 @@ import re
 import statistics
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,7 +23,7 @@ from archzoo.explain.report import explain
 from archzoo_conformance.results import Report, Subject
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGE = ROOT / "docs" / "architectures.md"
+DOCUMENT = ROOT / "docs" / "architectures.md"
 GENERATED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", re.DOTALL)
 COLUMNS = "Plugin", "`model_type`", "Class", "Lines", "Builds on", "Launches", "Reference", "Suite"
 
@@ -35,13 +37,13 @@ def shipped() -> dict[str, Architecture]:
 
 def row(architecture: Architecture, subject: Subject) -> str:
     own, shared = sources(architecture)
-    page = "/".join(own[0].parts[-2:])
+    file = "/".join(own[0].parts[-2:])
     cells = [
         architecture.plugin,
         f"`{architecture.model_type}`",
-        f"[{architecture.names[0]}](../plugins/{architecture.plugin}/src/{page})",
+        f"[{architecture.names[0]}](../plugins/{architecture.plugin}/src/{file})",
         str(lines(own)),
-        ", ".join(path.name for path in shared),
+        ", ".join(_name(path, own[0]) for path in shared),
         launches(architecture),
         reference(subject),
         subject.status,
@@ -50,12 +52,12 @@ def row(architecture: Architecture, subject: Subject) -> str:
 
 
 def sources(architecture: Architecture) -> tuple[list[Path], list[Path]]:
-    """Its page with the files that it alone imports; and the files that it shares."""
-    page = _page(architecture)
-    others = [_page(other) for other in shipped().values() if _page(other) != page]
+    """Its module with the files that it alone imports; and the files that it shares."""
+    module = _module(architecture)
+    others = {_module(other) for other in shipped().values()} - {module}
     theirs = {path for other in others for path in (other, *_imports(other))}
-    used = list(dict.fromkeys(_imports(page)))
-    return [page, *(p for p in used if p not in theirs)], [p for p in used if p in theirs]
+    used = list(dict.fromkeys(_imports(module)))
+    return [module, *(p for p in used if p not in theirs)], [p for p in used if p in theirs]
 
 
 def lines(files: list[Path]) -> int:
@@ -92,19 +94,28 @@ def summary(report: Report, subjects: Mapping[str, Subject]) -> str:
     )
 
 
-def _page(architecture: Architecture) -> Path:
+def _module(architecture: Architecture) -> Path:
     return Path(inspect.getfile(architecture.entry_class))
 
 
-def _imports(page: Path) -> Iterator[Path]:
-    """The files of its plugin that a page imports, directly or not, but for the examples."""
-    for node in ast.walk(ast.parse(page.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.module:
-            package, _, module = node.module.partition(".")
-            for name in [module] if module else [alias.name for alias in node.names]:
-                if package == page.parent.name and name != "examples":
-                    yield (path := page.with_name(f"{name}.py"))
-                    yield from _imports(path)
+@cache
+def _imports(module: Path) -> list[Path]:
+    """The plugins' files that a module imports, directly or not, but for the examples."""
+    found = []
+    for node in ast.walk(ast.parse(module.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("archzoo_"):
+            package, _, inner = node.module.partition(".")
+            for name in [inner] if inner else [alias.name for alias in node.names]:
+                if name != "examples":
+                    path = Path(inspect.getfile(import_module(f"{package}.{name}")))
+                    found += [path, *_imports(path)]
+    return found
+
+
+def _name(file: Path, beside: Path) -> str:
+    """A file of another plugin is named with that plugin."""
+    plugin = file.parent.name.removeprefix("archzoo_")
+    return file.name if file.parent == beside.parent else f"{plugin}/{file.name}"
 
 
 def main() -> None:
@@ -113,7 +124,7 @@ def main() -> None:
     table = [f"| {' | '.join(COLUMNS)} |", "|---" * len(COLUMNS) + "|"]
     table += [row(item, subjects[name]) for name, item in shipped().items()]
     text = "\n".join([*table, "", summary(report, subjects)])
-    PAGE.write_text(GENERATED.sub(lambda _: text, PAGE.read_text()))
+    DOCUMENT.write_text(GENERATED.sub(lambda _: text, DOCUMENT.read_text()))
 
 
 if __name__ == "__main__":

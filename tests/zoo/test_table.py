@@ -13,7 +13,7 @@ from archzoo_conformance.results import Subject
 from zoo import kit
 
 table = SimpleNamespace(**runpy.run_path(str(kit.ROOT / "scripts" / "architecture_table.py")))
-GENERATED = table.GENERATED.search(table.PAGE.read_text())[0]
+GENERATED = table.GENERATED.search(table.DOCUMENT.read_text())[0]
 STALE = "run `archzoo check --json | python scripts/architecture_table.py`"
 
 

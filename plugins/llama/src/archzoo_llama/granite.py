@@ -2,10 +2,10 @@
 
 from pydantic import PositiveFloat
 
-from archzoo import Architecture, CausalLM, Stream
-from archzoo.layers import Attention, Embedding, Head, RMSNorm, Rotary, Scoring
+from archzoo import Architecture, CausalLM, Module, Stream
+from archzoo.layers import Attention, Embedding, GatedMLP, Head, RMSNorm, Rotary, Scoring
 from archzoo_llama import examples
-from archzoo_llama.llama import WEIGHTS, LlamaBlock, LlamaConfig
+from archzoo_llama.llama import WEIGHTS, LlamaConfig
 
 
 class GraniteConfig(LlamaConfig):
@@ -25,10 +25,18 @@ class GraniteConfig(LlamaConfig):
             scoring=Scoring(scale=self.attention_multiplier),
         )
 
+    def mlp(self, i: int) -> Module:
+        d = self.hidden_size
+        return GatedMLP(d, self.intermediate_size, act=self.hidden_act, bias=self.mlp_bias)
 
-class GraniteBlock(LlamaBlock):
+
+class GraniteBlock(Module):
     def __init__(self, c: GraniteConfig, i: int) -> None:
-        super().__init__(c, i)
+        super().__init__()
+        self.attn_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
+        self.attn = c.attention(i)
+        self.mlp_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
+        self.mlp = c.mlp(i)
         self.scale = c.residual_multiplier
 
     def forward(self, h: Stream) -> Stream:
