@@ -78,9 +78,9 @@ def randomized(model, gain_offset=0):
 def write(folder, config, tensors=None):
     (folder / "config.json").write_text(json.dumps(config))
     if tensors is not None:
-        held = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+        copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
         (folder / "model.safetensors").unlink(missing_ok=True)
-        save_file(held, folder / "model.safetensors")
+        save_file(copies, folder / "model.safetensors")
     return folder
 
 
@@ -103,7 +103,7 @@ def forward(reference, tokens, **inputs):
 
 
 class Forcing:
-    """A logits processor, for either library, that keeps each row and dictates the next token."""
+    """A logits processor, for either library, that keeps each row and forces the next token."""
 
     def __init__(self, tokens):
         self.tokens, self.rows = tokens, []
@@ -127,14 +127,14 @@ def decoded(model, *requests):
 
 
 def generated(reference, tokens, prompt):
-    """The same from transformers' `generate`, on a copy, since dynamic rotary keeps state."""
+    """The same from transformers' `generate`, on a copy, since dynamic RoPE keeps state."""
     forcing = Forcing(tokens)
     copy.deepcopy(reference).generate(
         torch.tensor([tokens[:prompt]]),
         attention_mask=torch.ones(1, prompt, dtype=torch.long),
         max_new_tokens=len(tokens) - prompt,
         do_sample=False,
-        # Phi-3 means to start afresh at LongRoPE's switch; some releases lose the past instead.
+        # Phi-3 means to recompute at LongRoPE's switch; some releases lose the KV cache instead.
         use_cache=reference.config.model_type != "phi3",
         logits_processor=[forcing],
     )

@@ -1,4 +1,4 @@
-"""What core offers for the zoo's sake, tried apart from any one family."""
+"""Core's contracts for plugins, tested apart from any one family."""
 
 from dataclasses import replace
 
@@ -28,7 +28,7 @@ def test_one_rotary_can_serve_every_layer(tmp_path):
         kit.assert_close(model.logits([kit.ids(8)])[0], kit.forward(reference, kit.ids(8)))
 
 
-def test_rotaries_that_differ_only_in_a_buffer_do_not_share_a_table(tmp_path):
+def test_rotaries_that_differ_only_in_a_buffer_do_not_share_a_cos_sin_cache(tmp_path):
     class Slowed(Rotary):
         def __init__(self, speed):
             super().__init__(RopeSpec())

@@ -4,9 +4,11 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from typer.testing import CliRunner
 
 import archzoo
 from archzoo import ArchzooError
+from archzoo.cli.main import app
 from archzoo.kernels.specs import Packed
 from archzoo.layers import Activation, GatedMLP
 from archzoo.layers.module import held_bytes
@@ -72,10 +74,6 @@ def test_it_takes_the_memory_of_its_file_with_real_or_random_weights(published):
 
 
 def test_it_can_be_checked_and_converted_and_packed_again_without_loss(published, tmp_path):
-    from typer.testing import CliRunner
-
-    from archzoo.cli.main import app
-
     folder, config, tensors, reference = published
     for words in ["check", folder, "--tokens=40"], ["convert", folder, tmp_path / "copy"]:
         assert CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).exit_code == 0

@@ -40,7 +40,8 @@ TEXT = {
 }
 
 
-def remembering(model):
+def with_slow_decay(model):
+    """So that the recurrent state reaches far back."""
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.sub_(4)
@@ -56,7 +57,7 @@ def test_the_language_model_of_a_multimodal_checkpoint(tmp_path, model_type, mor
         model_type, text_config=text, vision_config=dict(VISION), tie_word_embeddings=tied
     )
     whole = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
-    remembering(kit.randomized(whole)).save_pretrained(tmp_path, save_original_format=False)
+    with_slow_decay(kit.randomized(whole)).save_pretrained(tmp_path, save_original_format=False)
     tensors = load_file(tmp_path / "model.safetensors") | {"mtp.fc.weight": torch.ones(64, 128)}
     assert any(name.startswith("model.visual.") for name in tensors)
     kit.write(tmp_path, whole.config.to_dict(), tensors)
@@ -94,7 +95,7 @@ def test_requests_that_start_together_wait_for_the_state_of_their_shared_prefix(
     assert rows == [3 * 4 * PAGE, 12]
 
 
-def test_long_answers_do_not_push_out_the_state_of_a_prompt(lfm2):
+def test_long_answers_do_not_evict_the_state_of_a_prompt(lfm2):
     with lfm2[0](cache_tokens=4096) as model:
         scheduler = model._engine.scheduler
         scheduler.states = States(8, PAGE)
@@ -106,8 +107,8 @@ def test_long_answers_do_not_push_out_the_state_of_a_prompt(lfm2):
 
 
 @pytest.mark.parametrize("model_type", TEXT)
-def test_a_state_dict_goes_in_and_drops_the_saved_states(tmp_path, model_type):
-    reference = remembering(kit.build(model_type, **TEXT[model_type]))
+def test_update_weights_drops_the_saved_states(tmp_path, model_type):
+    reference = with_slow_decay(kit.build(model_type, **TEXT[model_type]))
     reference.save_pretrained(tmp_path)
     with kit.load(tmp_path, random_weights=True) as model:
         model.generate([kit.ids()], 2)
@@ -128,7 +129,7 @@ def test_a_state_dict_goes_in_and_drops_the_saved_states(tmp_path, model_type):
 )
 def test_an_adapter_on_the_fused_projections(tmp_path, model_type, targets):
     peft = pytest.importorskip("peft")
-    reference = remembering(kit.build(model_type, **TEXT[model_type]))
+    reference = with_slow_decay(kit.build(model_type, **TEXT[model_type]))
     reference.save_pretrained(tmp_path / "model")
     torch.manual_seed(0)
     lora = peft.LoraConfig(r=4, lora_alpha=4, target_modules=targets, init_lora_weights=False)

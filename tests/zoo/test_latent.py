@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and GLM-4.5 as they are published, and latent attention under changing weights."""
+"""DeepSeek-V3 and GLM-4.5 as they are published, and MLA under changing weights."""
 
 import copy
 import json
@@ -29,7 +29,7 @@ def saved(folder, model_type="deepseek_v3", keys=DEEPSEEK, **changes):
 
 
 @pytest.mark.parametrize(("model_type", "keys"), [("deepseek_v3", DEEPSEEK), ("glm4_moe", GLM)])
-def test_the_prediction_layer_is_skipped_and_the_bias_stays_in_fp32(tmp_path, model_type, keys):
+def test_the_mtp_layer_is_skipped_and_the_bias_stays_in_fp32(tmp_path, model_type, keys):
     reference, tensors = saved(tmp_path, model_type, keys)
     tensors |= {k.replace("layers.1.", "layers.2."): v for k, v in tensors.items()}
     tensors["model.layers.2.eh_proj.weight"] = torch.zeros(64, 128)
@@ -115,7 +115,7 @@ def test_an_adapter_and_new_weights_reach_the_absorbed_matrices(tmp_path):
         kit.assert_close(model.logits([kit.ids()])[0], kit.forward(reference, kit.ids()))
 
 
-def test_an_fp8_cache_rounds_the_latent_and_the_turned_key(tmp_path):
+def test_an_fp8_kv_cache_rounds_the_latent_and_the_rope_key(tmp_path):
     """The first token has one key, so only the rounding of its latent shows."""
     reference, _ = saved(tmp_path)
     exact = kit.forward(reference, kit.ids())

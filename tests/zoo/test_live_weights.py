@@ -1,4 +1,4 @@
-"""Every family takes a live transformers model's weights, and keeps the deterministic promise."""
+"""Every family takes a live transformers model's weights, and is batch-invariant on request."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from zoo.test_native import PUBLISHED, build
 
 @pytest.mark.parametrize("model_type", PUBLISHED)
 @pytest.mark.sample(*kit.REPRESENTATIVES)
-def test_a_state_dict_goes_in_and_the_checkpoints_tensors_come_out(tmp_path, model_type):
+def test_update_weights_from_a_state_dict_and_get_weight(tmp_path, model_type):
     reference = build(model_type)
     reference.save_pretrained(tmp_path)
     stateful = model_type in ("lfm2", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
@@ -23,7 +23,7 @@ def test_a_state_dict_goes_in_and_the_checkpoints_tensors_come_out(tmp_path, mod
     [alone] = model.logits([kit.ids(19)])
     kit.assert_close(alone, kit.forward(reference, kit.ids(19)))
     model._engine.scheduler.max_batch_tokens = 6
-    beside = model.logits([kit.ids(5, seed=1), kit.ids(19)])[1]
-    torch.testing.assert_close(beside, alone, rtol=0, atol=1e-4 if stateful else 0)
+    batched = model.logits([kit.ids(5, seed=1), kit.ids(19)])[1]
+    torch.testing.assert_close(batched, alone, rtol=0, atol=1e-4 if stateful else 0)
     for name, stored in load_file(tmp_path / "model.safetensors").items():
         assert torch.equal(model.get_weight(name), stored), name

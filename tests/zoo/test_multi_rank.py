@@ -1,4 +1,4 @@
-"""Every architecture passes the engine checks when it is split over real processes."""
+"""Every architecture passes the engine checks under TP and PP, on real processes."""
 
 from dataclasses import replace
 

@@ -319,7 +319,7 @@ def test_under_the_names_that_transformers_holds_in_memory(tmp_path, model_type)
 def test_a_config_with_no_keys_means_transformers_defaults(tmp_path, model_type):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
-    needed = {"head_dim": 128} if model_type == "glm4_moe" else {}  # or rotary would turn 21
+    needed = {"head_dim": 128} if model_type == "glm4_moe" else {}  # or RoPE's width is odd
     stated = json.loads(transformers.AutoConfig.for_model(model_type, **needed).to_json_string())
     outlines = []
     for config in stated, {"model_type": model_type} | needed:
@@ -342,7 +342,7 @@ def test_longrope_on_both_sides_of_its_threshold_in_one_batch(tmp_path):
             for tokens, logits in zip(prompts, model.logits(prompts), strict=True):
                 kit.assert_close(logits, kit.forward(reference, tokens))
             for (tokens, prompt), rows in zip(requests, kit.decoded(model, *requests), strict=True):
-                # Phi-3 computes every key anew, so a step equals one pass over all before it.
+                # Phi-3 recomputes every key, so a step equals one pass over all before it.
                 steps = [kit.forward(reference, tokens[:n])[-1] for n in range(prompt, len(tokens))]
                 kit.assert_close(rows, torch.stack(steps))
 
@@ -395,7 +395,7 @@ def test_exaone4_without_layer_types(tmp_path, reference_keys, keys):
     kit.assert_gives(publish(tmp_path, "exaone4", **keys), kit.forward(reference, kit.ids()))
 
 
-def test_olmo3_gives_its_old_base_to_every_layer_and_its_scaling_to_the_full_ones(tmp_path):
+def test_olmo3_gives_its_old_rope_base_to_every_layer_and_its_scaling_to_the_full_ones(tmp_path):
     plain = {"rope_type": "default", "rope_theta": 100.0}
     linear = plain | {"rope_type": "linear", "factor": 4.0}
     keys = SIZES | {"num_hidden_layers": 4, "sliding_window": 7}
@@ -408,7 +408,7 @@ def test_olmo3_gives_its_old_base_to_every_layer_and_its_scaling_to_the_full_one
         kit.assert_gives(tmp_path, kit.forward(reference, kit.ids()))
 
 
-def test_dbrx_turns_with_its_published_base_even_after_transformers_saved_it(tmp_path):
+def test_dbrx_uses_its_published_rope_base_even_after_transformers_saved_it(tmp_path):
     attention = {"clip_qkv": 1.5, "kv_n_heads": 2, "rope_theta": 100}
     expected = kit.forward(build("dbrx", attn_config=attention, rope_theta=100.0), kit.ids())
     build("dbrx", attn_config=attention).save_pretrained(tmp_path)

@@ -1,4 +1,4 @@
-"""Families that transformers lacks. Each test dresses one of its models in their published form.
+"""Families that transformers lacks. Each test saves an equivalent model in their format.
 
 This goes the other way from the plugins' references, and shares nothing with them.
 """
@@ -15,12 +15,12 @@ import archzoo
 from zoo import kit
 from zoo.kit import LENGTH, PROMPT, SIZES
 
-ONE_KEY_A_QUERY = SIZES | {"num_key_value_heads": 4}
+MHA = SIZES | {"num_key_value_heads": 4}
 AHEAD = torch.arange(LENGTH) - torch.arange(LENGTH)[:, None]
 
 
-def packed(reference, groups=1):
-    """The model's tensors with q, k and v as one, `self_attn.qkv`, taking turns in groups."""
+def fused(reference, groups=1):
+    """The model's tensors with q, k and v fused as `self_attn.qkv`, interleaved in groups."""
     tensors = reference.state_dict()
     for name in [name for name in tensors if ".q_proj." in name]:
         parts = [tensors.pop(name.replace(".q_", f".{part}_")).chunk(groups) for part in "qkv"]
@@ -45,7 +45,7 @@ def test_internlm2(tmp_path):
         "mlp.up_proj": "feed_forward.w3",
     }
     config = keys | {"model_type": "internlm2", "architectures": ["InternLM2ForCausalLM"]}
-    kit.write(tmp_path, config, kit.renamed(packed(reference, groups=2), names))
+    kit.write(tmp_path, config, kit.renamed(fused(reference, groups=2), names))
     kit.assert_matches(tmp_path, reference)
 
 
@@ -57,7 +57,7 @@ def test_internlm3_with_biases_on_q_k_and_v_alone(tmp_path):
 
 
 def qwen(folder, early=False, base=100.0, **keys):
-    reference = kit.build("qwen2", **ONE_KEY_A_QUERY, rope_theta=base)
+    reference = kit.build("qwen2", **MHA, rope_theta=base)
     names = {
         "model.embed_tokens": "transformer.wte",
         "model.norm": "transformer.ln_f",
@@ -71,10 +71,10 @@ def qwen(folder, early=False, base=100.0, **keys):
         "down_proj": "c_proj",
     }
     sizes = {"n_embd": 64, "n_head": 4, "n_layer": 2, "ffn_hidden_size": 192, "vocab_size": 97}
-    config = sizes if early else ONE_KEY_A_QUERY | {"intermediate_size": 192}
+    config = sizes if early else MHA | {"intermediate_size": 192}
     config |= {"model_type": "qwen", "architectures": ["QWenLMHeadModel"], "kv_channels": 16}
     config |= {"rotary_emb_base": 100, "use_flash_attn": "auto"} | keys
-    kit.write(folder, config, kit.renamed(packed(reference), names))
+    kit.write(folder, config, kit.renamed(fused(reference), names))
     return reference
 
 
@@ -92,14 +92,14 @@ def test_qwen_keeps_the_base_of_its_prompt_and_scales_late_queries(tmp_path, pro
     expected, tokens = kit.forward(reference, kit.ids()), kit.ids()
     with kit.load(tmp_path, max_batch_tokens=7) as model:
         kit.assert_close(model.logits([tokens[:prompt]])[0], expected[:prompt])
-        # The first request leaves pages in the cache, with the same tokens under another base.
+        # The first request fills the prefix cache with the same tokens under another base.
         kit.decoded(model, (tokens, 38 if alpha < 7 else 3))
         rows = kit.decoded(model, (tokens, 3), (tokens, prompt))[1]
         kit.assert_close(rows, expected[prompt - 1 : -1])
 
 
 def chatglm(folder, rope, grouped=True, **keys):
-    sizes = SIZES if grouped else ONE_KEY_A_QUERY
+    sizes = SIZES if grouped else MHA
     reference = kit.build("glm", **sizes, head_dim=16, rms_norm_eps=1e-5, **rope)
     names = {
         "model.embed_tokens": "transformer.embedding.word_embeddings",
@@ -111,7 +111,7 @@ def chatglm(folder, rope, grouped=True, **keys):
         "gate_up_proj": "dense_h_to_4h",
         "down_proj": "dense_4h_to_h",
     }
-    tensors = kit.renamed(packed(reference, groups=1 if grouped else 4), names)
+    tensors = kit.renamed(fused(reference, groups=1 if grouped else 4), names)
     config = {
         "model_type": "chatglm",
         "architectures": ["ChatGLMModel"],
@@ -168,7 +168,7 @@ def test_both_meanings_of_rope_ratio(tmp_path, ratio, keys, scales, warns):
 def baichuan(folder, sizes, normalized, **keys):
     reference = kit.build("llama", **sizes | {"num_key_value_heads": None})
     config = {"model_type": "baichuan", "architectures": ["BaichuanForCausalLM"]} | sizes | keys
-    kit.write(folder, config, kit.renamed(packed(reference), {"qkv": "W_pack"}))
+    kit.write(folder, config, kit.renamed(fused(reference), {"qkv": "W_pack"}))
     if normalized:
         reference.lm_head.weight /= reference.lm_head.weight.norm(dim=1, keepdim=True)
     return reference
@@ -184,7 +184,7 @@ def baichuan(folder, sizes, normalized, **keys):
     ],
 )
 def test_baichuan_7b(tmp_path, vocabulary, normalized, keys):
-    sizes = ONE_KEY_A_QUERY | {"vocab_size": vocabulary, "max_position_embeddings": 64}
+    sizes = MHA | {"vocab_size": vocabulary, "max_position_embeddings": 64}
     reference = baichuan(tmp_path, sizes, normalized, **keys)
     kit.assert_gives(tmp_path, kit.forward(reference, kit.ids()))
 
@@ -200,9 +200,9 @@ def test_baichuan_13b_with_its_forty_heads(tmp_path, keys):
     reference = baichuan(tmp_path, sizes, False, **keys)
     bias = build_alibi_tensor(torch.ones(1, LENGTH), 40, torch.float32)
     mask = bias.expand(40, LENGTH, LENGTH).masked_fill(AHEAD > 0, -torch.inf)[None]
-    still = torch.zeros(1, LENGTH, dtype=torch.long)
+    zeros = torch.zeros(1, LENGTH, dtype=torch.long)
     kit.assert_gives(
-        tmp_path, kit.forward(reference, kit.ids(), attention_mask=mask, position_ids=still)
+        tmp_path, kit.forward(reference, kit.ids(), attention_mask=mask, position_ids=zeros)
     )
 
 
@@ -266,8 +266,8 @@ class GeGELU(torch.nn.Module):
 
 
 def phi3small(folder, vocabulary=97, **keys):
-    """GPT-NeoX has the same norms, biases and packing; the gate and the mask are put in by hand."""
-    sizes = ONE_KEY_A_QUERY | {"vocab_size": vocabulary, "tie_word_embeddings": True}
+    """GPT-NeoX has the same norms, biases and fused QKV; the gate and the mask are patched in."""
+    sizes = MHA | {"vocab_size": vocabulary, "tie_word_embeddings": True}
     reference = kit.build(
         "gpt_neox", **sizes, rotary_pct=1.0, rotary_emb_base=100, use_parallel_residual=False
     )

@@ -100,7 +100,7 @@ def test_generating_from_text(folder, settings, start):
 
 
 @pytest.mark.parametrize("file", ["tokenizer_config.json", "config.json"])
-def test_own_code_never_runs_untrusted_and_nothing_stands_in_for_it(folder, file):
+def test_own_code_never_runs_untrusted_and_there_is_no_fallback(folder, file):
     (folder / "tokenization_old.py").write_text("raise SystemExit('it ran')")
     if file == "config.json":
         kit.write(folder, json.loads((folder / file).read_text()) | OWN_CODE)

@@ -1,4 +1,4 @@
-"""ALiBi: in place of rotary, each head's scores fall off with distance at its own rate."""
+"""ALiBi: in place of RoPE, a linear bias on distance, with a slope for each head."""
 
 import torch
 from torch import Tensor

@@ -20,7 +20,7 @@ class BaichuanConfig(Config):
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: Literal[False] = False
     rope: RopeSpec = RopeSpec()
-    # No published key states these two. Unless they are given, they follow from the marks below.
+    # No published key states these two. Unless they are given, they follow from the keys below.
     position_embedding: Literal["ROPE", "ALIBI"] | None = None
     norm_head: bool | None = None
     rotary_positions: int | None = key(None, "max_position_embeddings")  # which 13B configs lack

@@ -1,4 +1,4 @@
-"""Baichuan as a twin in transformers' Llama. ALiBi comes in as a mask, with rotary held still."""
+"""Baichuan as a twin in transformers' Llama. ALiBi is passed as a mask, with RoPE disabled."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Cohere (Command R): attention and the MLP run side by side, from one LayerNorm."""
+"""Cohere (Command R): parallel attention and MLP, from one LayerNorm."""
 
 from archzoo import Architecture, CausalLM, Config, Module, Stream, WeightMap
 from archzoo.layers import Attention, Embedding, GatedMLP, Head, LayerNorm, RopeSpec, Rotary

@@ -1,4 +1,4 @@
-"""Cohere2 (Command R7B, Command A): most layers have a window, and only those have rotary."""
+"""Cohere2 (Command R7B, Command A): a sliding window on most layers, and RoPE only on those."""
 
 from typing import Literal
 

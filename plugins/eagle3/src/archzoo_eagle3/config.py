@@ -86,7 +86,7 @@ class Eagle3Config(WindowedConfig):
         return flat | {f"{_LAYER}.model_type": inner.get("model_type", "qwen3")}
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.norm_before_fc and self.fc_norm:
             raise ValueError("norm_before_fc and fc_norm cannot both be set")
         if self.layer_inputs and self.layer_inputs != self.layers:

@@ -1,11 +1,11 @@
-"""EAGLE-3: a Llama block that reads three of the target's streams beside the next token."""
+"""EAGLE-3: a Llama block that reads three of the target's hidden states and the next token."""
 
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from archzoo import ArchzooError, Draft, DraftLM, Module, StoredTensor, Stream, WeightMap
+from archzoo import BadCheckpoint, Draft, DraftLM, Module, StoredTensor, Stream, WeightMap
 from archzoo.layers import Attention, ColumnLinear, Embedding, GatedMLP, Head, RMSNorm, Rotary
 from archzoo_eagle3.config import CLASS_NAMES, Eagle3Config, claims
 
@@ -34,7 +34,7 @@ class Eagle3Block(Module):
 
 
 class Eagle3FirstBlock(Eagle3Block):
-    """Its attention takes the token's embedding and the state side by side."""
+    """Its attention takes the token's embedding concatenated with the hidden state."""
 
     def __init__(self, c: Eagle3Config) -> None:
         super().__init__(c, 0)
@@ -44,7 +44,7 @@ class Eagle3FirstBlock(Eagle3Block):
 
     def forward(self, h: Stream, x: Stream | None = None) -> Stream:
         normed = self.state_norm(h)
-        both = _side_by_side([self.attn_norm(x), normed])
+        both = _concat([self.attn_norm(x), normed])
         return super().forward(normed if self.norm_before_residual else h, both)
 
 
@@ -71,7 +71,7 @@ class Eagle3(DraftLM):
     def read(self, streams: Stream) -> Stream:
         if self.fc_norm:
             parts = zip(self.fc_norm, streams.tensor().chunk(len(self.fc_norm), 1), strict=True)
-            streams = _side_by_side([norm(streams.like(part)) for norm, part in parts])
+            streams = _concat([norm(streams.like(part)) for norm, part in parts])
         return self.fc(streams if self.input_norm is None else self.input_norm(streams))
 
     def step(self, embedded: Stream, state: Stream) -> Stream:
@@ -85,7 +85,7 @@ class Eagle3(DraftLM):
         return self.norm(h) if self.norm_output and self.norm is not None else h
 
 
-def _side_by_side(streams: Sequence[Stream]) -> Stream:
+def _concat(streams: Sequence[Stream]) -> Stream:
     return streams[0].like(torch.cat([stream.tensor() for stream in streams], 1))
 
 
@@ -100,7 +100,7 @@ _BLOCK = {
 
 
 def weights(c: Eagle3Config) -> WeightMap:
-    """A lone block is often called `midlayer`, with no number, so each block is spelt out."""
+    """A single block is often called `midlayer`, with no number, so each block is listed."""
     names = {"embed": ["embed_tokens"], "norm": ["norm"], "head": ["lm_head"], "fc": ["fc"]}
     names["input_norm"] = ["input_norm"]
     for i in range(len(c.layers) if c.layers else 3):
@@ -119,10 +119,10 @@ def token_ids(c: Eagle3Config, stored: Mapping[str, StoredTensor]) -> Tensor | N
     if "d2t" in stored:
         offsets = stored["d2t"].read()
         if offsets.ndim != 1 or offsets.dtype not in (torch.int32, torch.int64):
-            raise ArchzooError(f"d2t must be integers, not {offsets.dtype} {list(offsets.shape)}")
+            raise BadCheckpoint(f"d2t must be integers, not {offsets.dtype} {list(offsets.shape)}")
         return offsets + torch.arange(len(offsets))
     if c.draft_vocab_size not in (None, c.vocab_size):
-        raise ArchzooError(
+        raise BadCheckpoint(
             f"draft_vocab_size is {c.draft_vocab_size} of {c.vocab_size} tokens, "
             "but there is no tensor d2t to say which"
         )

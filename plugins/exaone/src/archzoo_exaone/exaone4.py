@@ -1,4 +1,4 @@
-"""EXAONE 4: branches normed on their way out. Where there is a window, only it has rotary."""
+"""EXAONE 4: post-norm branches. In a model with sliding-window layers, only those have RoPE."""
 
 from typing import Annotated
 
@@ -25,7 +25,7 @@ class Exaone4Config(WindowedConfig):
 
     def slides(self, i: int) -> bool:
         pattern = self.sliding_window_pattern or 1
-        if isinstance(pattern, str):  # a letter a layer: local or global
+        if isinstance(pattern, str):  # one letter per layer: local or global
             return pattern[i % len(pattern)] == "L"
         return (i + 1) % pattern != 0
 

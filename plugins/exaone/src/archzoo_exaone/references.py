@@ -44,7 +44,7 @@ def exaone3(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Twin:
         for old, new in _NAMES.items():
             name = name.replace(old, new)
         if interleaved and (".q_proj." in name or ".k_proj." in name):
-            # Llama turns the two halves of a head: its even rows go first, then its odd ones.
+            # Llama rotates the two halves of a head: its even rows go first, then its odd ones.
             tensor = tensor.unflatten(0, (-1, size // 2, 2)).transpose(1, 2).flatten(0, 2)
         renamed[name] = tensor
     return Twin(twin, renamed)

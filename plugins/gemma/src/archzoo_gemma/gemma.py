@@ -1,4 +1,4 @@
-"""Gemma: Llama's blocks with norm gains of 1 + w, and a scaled embedding that is also the head."""
+"""Gemma: Llama's blocks with norm weights of 1 + w, and a scaled embedding tied to the head."""
 
 from typing import Literal
 

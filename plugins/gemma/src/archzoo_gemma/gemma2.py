@@ -1,4 +1,4 @@
-"""Gemma 2: norms around each branch, soft caps on scores and logits, a window on even layers."""
+"""Gemma 2: sandwich norms, soft-capped scores and logits, a sliding window on even layers."""
 
 from typing import Literal
 

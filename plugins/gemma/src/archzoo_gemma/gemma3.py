@@ -1,4 +1,4 @@
-"""Gemma 3's language model: Gemma 2 with normed queries and keys, and a rotary per layer type."""
+"""Gemma 3's language model: Gemma 2 with QK-norm, and RoPE settings per layer type."""
 
 from typing import Annotated
 

@@ -37,7 +37,7 @@ class ChatGLMConfig(Config):
 
     @model_validator(mode="before")
     @classmethod
-    def _not_the_first(cls, raw: Any) -> Any:
+    def _refuse_chatglm_6b(cls, raw: Any) -> Any:
         if "position_encoding_2d" in raw or "inner_hidden_size" in raw:
             raise ValueError("the first ChatGLM-6B is not supported; ChatGLM 2, 3 and GLM-4 are")
         return raw

@@ -1,4 +1,4 @@
-"""GLM-4 as transformers has it: Llama's blocks, with interleaved rotary on half of each head."""
+"""GLM-4 as transformers has it: Llama's blocks, with interleaved RoPE on half of each head."""
 
 from archzoo import Architecture, CausalLM, Config, Module, Stream, WeightMap
 from archzoo.layers import Attention, Embedding, GatedMLP, Head, RMSNorm, RopeSpec, Rotary

@@ -1,4 +1,4 @@
-"""GLM-4-0414 (`glm4`): GLM with a further norm on each branch's way out."""
+"""GLM-4-0414 (`glm4`): GLM with sandwich norms."""
 
 from archzoo import Architecture, Stream, WeightMap
 from archzoo.layers import RMSNorm

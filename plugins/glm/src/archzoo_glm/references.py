@@ -46,7 +46,7 @@ def chatglm(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Twin:
             packed = tensors[f"{old}.self_attention.query_key_value.{kind}"]
             if grouped:
                 parts = packed.split([heads * size, kv_heads * size, kv_heads * size])
-            else:  # q, k and v take turns, head by head
+            else:  # q, k and v are interleaved, head by head
                 parts = packed.unflatten(0, (heads, 3, size)).transpose(0, 1).flatten(1, 2).unbind()
             for part, rows in zip("qkv", parts, strict=True):
                 found[f"{new}.self_attn.{part}_proj.{kind}"] = rows

@@ -1,4 +1,4 @@
-"""GPTBigCode (StarCoder): GPT-2 with one key/value head, and matrices stored the usual way."""
+"""GPTBigCode (StarCoder): GPT-2 with multi-query attention, and matrices stored [out, in]."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""GPT-NeoX and Pythia: a norm for each branch, and branches side by side or in turn."""
+"""GPT-NeoX and Pythia: a norm for each branch, and parallel or sequential branches."""
 
 from typing import Annotated
 

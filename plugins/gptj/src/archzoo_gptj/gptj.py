@@ -1,4 +1,4 @@
-"""GPT-J: attention and the MLP run side by side, from one norm."""
+"""GPT-J: parallel attention and MLP, from one norm."""
 
 from archzoo import Architecture, CausalLM, Config, Module, Stream, WeightMap, key
 from archzoo.layers import MLP, Attention, Embedding, Head, LayerNorm, RopeSpec, Rotary

@@ -1,4 +1,4 @@
-"""gpt-oss: sinks, a window on even layers, and experts with biases and a clamped gate."""
+"""gpt-oss: attention sinks, a sliding window on even layers, biased experts, clamped SwiGLU."""
 
 from typing import Any
 
@@ -51,7 +51,7 @@ class GptOssConfig(WindowedConfig):
     @model_validator(mode="before")
     @classmethod
     def _yarn_unless_stated(cls, raw: Any) -> Any:
-        """The default is a whole table: a stated one inherits none of its entries."""
+        """YaRN is the default as a whole: a stated RoPE config inherits none of its keys."""
         absent = isinstance(raw, dict) and raw.get("rope_parameters") is None
         return raw | {"rope_parameters": YARN} if absent else raw
 
@@ -72,7 +72,7 @@ class GptOssBlock(Module):
             sinks=True,
         )
         self.mlp_norm = RMSNorm(d, c.rms_norm_eps)
-        # A softmax over all experts, rescaled over the best, is the softmax over the best.
+        # A softmax over all experts, renormalised over the top k, is the softmax over the top k.
         router = Router(d, c.num_local_experts, c.num_experts_per_tok, normalize=True, bias=True)
         gate = Activation("silu", alpha=c.swiglu_alpha, limit=c.swiglu_limit, up_offset=1.0)
         self.mlp = Experts(d, c.intermediate_size, router, act=gate, bias=True)
@@ -104,7 +104,7 @@ def weights(c: GptOssConfig) -> WeightMap:
             "attn.{q,k,v,o}": "self_attn.{}_proj",
             "attn.sinks": "self_attn.sinks",
             "mlp.router": "mlp.router",
-            # Gate and up alternate, output by output.
+            # Gate and up are interleaved, output by output.
             "mlp.{gate,up}": stacked("mlp.experts.gate_up_proj", c.intermediate_size),
             "mlp.down": stacked("mlp.experts.down_proj"),
         },

@@ -40,7 +40,7 @@ class Lfm2Config(Config):
     layer_types: list[Literal["full_attention", "conv"]] | None = None
     rope: RopeSpec = RopeSpec(theta=1e6)
 
-    def attends(self, i: int) -> bool:
+    def has_attention(self, i: int) -> bool:
         if self.layer_types is not None:
             return self.layer_types[i] == "full_attention"
         return self.full_attn_idxs is None or i in self.full_attn_idxs
@@ -54,7 +54,7 @@ class Lfm2Config(Config):
         return -(-int(self.block_ffn_dim_multiplier * width) // step) * step
 
     @model_validator(mode="after")
-    def _one_type_a_layer(self) -> Self:
+    def _check_layer_types(self) -> Self:
         if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError(f"layer_types must have {self.num_hidden_layers} entries")
         return self
@@ -87,7 +87,7 @@ class Lfm2Block(Module):
     def __init__(self, c: Lfm2Config, i: int) -> None:
         super().__init__()
         self.mixer_norm = RMSNorm(c.hidden_size, c.norm_eps)
-        self.mixer = attention(c) if c.attends(i) else ShortConv(c)
+        self.mixer = attention(c) if c.has_attention(i) else ShortConv(c)
         self.mlp_norm = RMSNorm(c.hidden_size, c.norm_eps)
         self.mlp = GatedMLP(c.hidden_size, c.mlp_width())
 

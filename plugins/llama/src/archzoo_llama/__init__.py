@@ -1,4 +1,4 @@
-"""Llama and its close kin."""
+"""Llama and the families derived from it."""
 
 from archzoo import Architecture, hookimpl
 from archzoo_llama.granite import GRANITE

@@ -1,4 +1,4 @@
-"""InternLM2: Llama under other names, with q, k and v packed by key/value group."""
+"""InternLM2: Llama under other names, with q, k and v fused by KV group."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""Llama: pre-norm blocks of rotary attention and a gated MLP."""
+"""Llama: pre-norm blocks of attention with RoPE and a gated MLP."""
 
 from archzoo import Architecture, CausalLM, Config, Module, Stream, WeightMap
 from archzoo.layers import Attention, Embedding, GatedMLP, Head, RMSNorm, RopeSpec, Rotary
@@ -21,7 +21,7 @@ class LlamaConfig(Config):
     rope: RopeSpec = RopeSpec()
 
     def attention(self, i: int) -> Attention:
-        """Block `i`'s attention, which is where Llama's kin differ from it."""
+        """Block `i`'s attention. Derived families override this."""
         return Attention(
             self.hidden_size,
             self.num_attention_heads,

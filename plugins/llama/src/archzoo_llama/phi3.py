@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4: Llama with packed projections, a window, and partial or LongRoPE rotary."""
+"""Phi-3 and Phi-4: Llama with fused projections, a sliding window, partial RoPE and LongRoPE."""
 
 from typing import Annotated, Literal
 

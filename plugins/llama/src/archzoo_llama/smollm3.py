@@ -1,4 +1,4 @@
-"""SmolLM3: Llama with no rotary on some layers, which may have a window instead."""
+"""SmolLM3: Llama with no RoPE on some layers (NoPE), which may have a sliding window instead."""
 
 from typing import Self
 
@@ -20,17 +20,17 @@ class SmolLM3Config(LlamaConfig, WindowedConfig):
     tie_word_embeddings: bool = True
     use_sliding_window: bool = False
     sliding_window: int | None = None
-    no_rope_layers: list[bool] | None = None  # despite the name, true where a layer has rotary
+    no_rope_layers: list[bool] | None = None  # despite the name, true where a layer has RoPE
     no_rope_layer_interval: PositiveInt = 4
     rope: RopeSpec = RopeSpec(theta=2_000_000)
 
-    def rotates(self, i: int) -> bool:
+    def has_rope(self, i: int) -> bool:
         if self.no_rope_layers is not None:
             return self.no_rope_layers[i]
         return (i + 1) % self.no_rope_layer_interval != 0
 
     def slides(self, i: int) -> bool:
-        return self.use_sliding_window and not self.rotates(i)
+        return self.use_sliding_window and not self.has_rope(i)
 
     def attention(self, i: int) -> Attention:
         return Attention(
@@ -39,12 +39,12 @@ class SmolLM3Config(LlamaConfig, WindowedConfig):
             kv_heads=self.num_key_value_heads,
             head_dim=self.head_dim,
             bias=self.attention_bias,
-            rotary=Rotary(self.rope) if self.rotates(i) else None,
+            rotary=Rotary(self.rope) if self.has_rope(i) else None,
             window=self.window(i),
         )
 
     @model_validator(mode="after")
-    def _one_flag_a_layer(self) -> Self:
+    def _check_no_rope_layers(self) -> Self:
         if self.no_rope_layers is not None and len(self.no_rope_layers) < self.num_hidden_layers:
             raise ValueError("no_rope_layers needs an entry for each of num_hidden_layers")
         return self

@@ -1,4 +1,4 @@
-"""Families with routed experts."""
+"""Mixture-of-experts (MoE) families."""
 
 from archzoo import Architecture, hookimpl
 from archzoo_moe.dbrx import DBRX

@@ -1,4 +1,4 @@
-"""DBRX: LayerNorms, clipped attention, and experts whose weights have a p-norm of one."""
+"""DBRX: LayerNorms, clipped QKV, and an MoE whose routing weights have a p-norm of one."""
 
 from typing import Literal
 
@@ -40,7 +40,7 @@ class DbrxConfig(Config):
     rope: RopeSpec = RopeSpec()
 
     def rotary(self) -> Rotary:
-        # transformers 5 overlooks the published base, and saves its own default beside it.
+        # transformers 5 ignores the published RoPE base, and saves its own default beside it.
         if self.published_theta is None or self.rope.theta != RopeSpec().theta:
             return Rotary(self.rope)
         return Rotary(self.rope.model_copy(update={"theta": self.published_theta}))

@@ -1,4 +1,4 @@
-"""What most families with experts share: Llama's frame, around what their config builds."""
+"""What most MoE families share: a pre-norm decoder whose config builds attention and the MLP."""
 
 from abc import abstractmethod
 

@@ -1,4 +1,4 @@
-"""Grok-1, in both of its conversions: norms around each branch, capped scores, raw routing."""
+"""Grok-1, in both conversions: sandwich norms, soft-capped scores, no top-k renormalising."""
 
 from typing import Literal
 

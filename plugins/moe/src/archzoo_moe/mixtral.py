@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with routed experts, whose weights sum to one."""
+"""Mixtral: Mistral with an MoE, whose routing weights sum to one."""
 
 from archzoo import Architecture, WeightMap, key
 from archzoo.layers import Attention, Experts, RopeSpec, Rotary, Router

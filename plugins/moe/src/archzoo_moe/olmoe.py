@@ -1,4 +1,4 @@
-"""OLMoE: pre-norm blocks with routed experts, and queries and keys normed over all heads."""
+"""OLMoE: pre-norm blocks with an MoE, and QK-norm over all heads."""
 
 from archzoo import Architecture, key
 from archzoo.layers import Attention, Experts, RMSNorm, Rotary, Router

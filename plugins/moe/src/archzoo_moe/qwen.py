@@ -1,4 +1,4 @@
-"""What Qwen2-MoE and Qwen3-MoE share: blocks with routed experts, and dense blocks between."""
+"""What Qwen2-MoE and Qwen3-MoE share: MoE blocks, with dense blocks between them."""
 
 from pydantic import PositiveInt
 

@@ -1,4 +1,4 @@
-"""Qwen2-MoE: Qwen2's attention, and beside the routed experts a shared one with its own gate."""
+"""Qwen2-MoE: Qwen2's attention, routed experts, and a shared expert with its own gate."""
 
 import torch
 

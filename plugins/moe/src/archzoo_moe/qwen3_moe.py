@@ -1,4 +1,4 @@
-"""Qwen3-MoE: Qwen3's attention with routed experts. A window, if it is on, covers every layer."""
+"""Qwen3-MoE: Qwen3's attention with an MoE. A sliding window, if it is on, covers every layer."""
 
 from archzoo import Architecture, key
 from archzoo.layers import Attention, RMSNorm, Rotary

@@ -44,7 +44,7 @@ class Grok1(Plain):
         )
         sharing = heads // (c.get("num_key_value_heads", 8) or heads)
         k, v = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
-        scores = torch.einsum("ihd,jhd->hij", self._turn(q), self._turn(k)).float()
+        scores = torch.einsum("ihd,jhd->hij", self._rope(q), self._rope(k)).float()
         scores = scores * (c.get("attn_output_multiplier") or size**-0.5)
         cap = c.get("attn_logit_softcapping", c.get("max_attn_value", 30.0))
         future = torch.ones(len(x), len(x), dtype=torch.bool).triu(1)
@@ -68,11 +68,11 @@ class Grok1(Plain):
 
     @property
     def _has_scales(self) -> bool:
-        """Which conversion this is: one calls its norms' gains `scale`."""
+        """Which conversion this is: one calls its norms' weights `scale`."""
         return "model.norm.scale" in self.tensors
 
-    def _turn(self, x: Tensor) -> Tensor:
-        """Rotary, with dimensions d and d + size / 2 of a head as one complex number."""
+    def _rope(self, x: Tensor) -> Tensor:
+        """RoPE, with dimensions d and d + size / 2 of a head as one complex number."""
         table = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
         if table.get("rope_type", table.get("type", "default")) != "default":
             raise Unsupported("Grok-1 has no rotary scaling")

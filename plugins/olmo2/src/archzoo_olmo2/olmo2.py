@@ -1,4 +1,4 @@
-"""OLMo-2: each branch is normed on its way out, and queries and keys over all heads."""
+"""OLMo-2: post-norm branches, and QK-norm over all heads."""
 
 from archzoo import Architecture, CausalLM, Config, Module, Stream, WeightMap
 from archzoo.layers import Attention, Embedding, GatedMLP, Head, RMSNorm, RopeSpec, Rotary

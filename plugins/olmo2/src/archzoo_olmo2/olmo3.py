@@ -1,4 +1,4 @@
-"""OLMo-3: OLMo-2 with a window on three layers in four. Rotary scaling is for the others."""
+"""OLMo-3: OLMo-2 with a sliding window on three layers in four. RoPE scaling is for the others."""
 
 from typing import Annotated
 

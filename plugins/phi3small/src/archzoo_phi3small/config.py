@@ -6,7 +6,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from archzoo import ArchzooError, Config, key
+from archzoo import Config, Unsupported, key
 from archzoo.layers import RopeSpec, Rotary
 from archzoo_phi3small.longrope import LongRope, LongRopeKeys
 
@@ -52,11 +52,11 @@ class Phi3SmallConfig(Config):
         return bool(every and (i + 1) % every == 0)
 
     def block_mask(self) -> Tensor:
-        """A head sees the latest blocks and, from its own offset, every `stride`-th earlier one."""
+        """A head sees the local blocks and, from its own offset, every `stride`-th earlier one."""
         count = -(-self.max_position_embeddings // self.blocksparse_block_size)
         heads = 1 if self.blocksparse_homo_head_pattern else self.num_attention_heads
         if max(heads, 4) * count**2 > 2**30:
-            raise ArchzooError(f"a mask of {count:,} blocks for {heads} heads is past the limit")
+            raise Unsupported(f"a mask of {count:,} blocks for {heads} heads is past the limit")
         blocks = torch.arange(count)
         stride = self.blocksparse_vert_stride
         offsets = torch.arange(heads)[:, None, None] * max(1, stride // heads)

@@ -1,4 +1,4 @@
-"""The 128k model's rotary: LongRoPE, with one gain for short sequences and one for long."""
+"""The 128k model's LongRoPE, with one mscale for short sequences and one for long."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""Phi-3-small: block-sparse attention between dense layers, a limited gate, and muP scales."""
+"""Phi-3-small: block-sparse attention between dense layers, clamped GeGELU, and muP scales."""
 
 import torch
 from torch import Tensor

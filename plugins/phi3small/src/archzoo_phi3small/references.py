@@ -44,7 +44,7 @@ class Phi3Small(Plain):
         size, groups = c["hidden_size"] // c["num_attention_heads"], c.get("num_key_value_heads", 8)
         # A group holds its query heads, then its key head, then its value head.
         packed = self._linear(x, f"{name}.query_key_value").unflatten(1, (groups, -1, size))
-        q, k, v = self._turn(packed[:, :, :-2]), self._turn(packed[:, :, -2:-1]), packed[:, :, -1]
+        q, k, v = self._rope(packed[:, :, :-2]), self._rope(packed[:, :, -2:-1]), packed[:, :, -1]
         scores = torch.einsum("igqd,jgd->gqij", q, k[:, :, 0]).float()
         if c.get("mup_use_scaling", True):
             scores *= c.get("mup_attn_multiplier", 1.0) / size
@@ -79,16 +79,16 @@ class Phi3Small(Plain):
         visible: Tensor = (key <= query) & (near | ((key // size + offset + 1) % stride == 0))
         return visible
 
-    def _turn(self, x: Tensor) -> Tensor:
-        """Rotary, with dimensions d and d + size / 2 of a head as one complex number."""
+    def _rope(self, x: Tensor) -> Tensor:
+        """RoPE, with dimensions d and d + size / 2 of a head as one complex number."""
         c, pairs = self.config, x.shape[-1] // 2
         rates = c.get("rope_embedding_base", 1e6) ** (-torch.arange(pairs) / pairs)
-        turns = []
+        rotations = []
         for position in range(len(x)):
             stretch, gain = self._scaling(max(self.prompt_length, position + 1))
-            turns.append(gain * torch.exp(1j * position * rates / stretch))
-        turned = torch.complex(*x.float().chunk(2, -1)) * torch.stack(turns)[:, None, None]
-        return torch.cat([turned.real, turned.imag], -1).to(self.dtype)
+            rotations.append(gain * torch.exp(1j * position * rates / stretch))
+        rotated = torch.complex(*x.float().chunk(2, -1)) * torch.stack(rotations)[:, None, None]
+        return torch.cat([rotated.real, rotated.imag], -1).to(self.dtype)
 
     def _scaling(self, length: int) -> tuple[Tensor, float]:
         """What divides the angles and what multiplies the result, in a sequence of this length."""

@@ -1,4 +1,4 @@
-"""The first QWen's rotary for long prompts."""
+"""The first QWen's dynamic NTK scaling of RoPE."""
 
 import torch
 from torch import Tensor

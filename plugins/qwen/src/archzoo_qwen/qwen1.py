@@ -1,4 +1,4 @@
-"""The first QWen: Llama's blocks, with queries and rotary adjusted past the trained length."""
+"""The first QWen: Llama's blocks, with log-n attention and dynamic NTK past the trained length."""
 
 import math
 from typing import Literal

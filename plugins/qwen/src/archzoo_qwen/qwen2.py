@@ -1,4 +1,4 @@
-"""Qwen2: Llama's blocks with biases on q, k and v, and a window on the later layers."""
+"""Qwen2: Llama's blocks with biases on q, k and v, and a sliding window on the later layers."""
 
 from archzoo import Architecture, CausalLM, Module, Stream, WeightMap, WindowedConfig
 from archzoo.layers import Attention, Embedding, GatedMLP, Head, RMSNorm, RopeSpec, Rotary

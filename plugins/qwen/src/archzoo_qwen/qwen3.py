@@ -1,4 +1,4 @@
-"""Qwen3: Qwen2 without its biases, and with each query and key head normed."""
+"""Qwen3: Qwen2 without its biases, and with per-head QK-norm."""
 
 from archzoo import Architecture
 from archzoo.layers import Attention, RMSNorm, Rotary

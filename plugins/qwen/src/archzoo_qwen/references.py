@@ -27,9 +27,9 @@ def qwen(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Twin:
         if c.get("use_dynamic_ntk", True):
             alpha = max(1, 2 ** math.ceil(math.log2(prompt_length / trained) + 1) - 1)
             base *= alpha ** (width / (width - 2))
-        # A pair with frequency zero does not turn, which makes Llama's rotary partial.
-        turning = [base ** (-2 * pair / width) for pair in range(width // 2)]
-        model.model.rotary_emb.inv_freq = torch.tensor(turning + [0.0] * ((size - width) // 2))
+        # A pair with frequency zero does not rotate, which makes Llama's RoPE partial.
+        inv_freq = [base ** (-2 * pair / width) for pair in range(width // 2)]
+        model.model.rotary_emb.inv_freq = torch.tensor(inv_freq + [0.0] * ((size - width) // 2))
         for layer in model.model.layers:
             if c.get("use_logn_attn", True) and not layer.self_attn.q_proj._forward_hooks:
                 layer.self_attn.q_proj.register_forward_hook(logn)
@@ -58,9 +58,9 @@ def _llama_tensors(
     twin: Mapping[str, Any], tensors: Mapping[str, Tensor], width: int
 ) -> dict[str, Tensor]:
     size = twin["head_dim"]
-    # Llama pairs dimension d with d + size / 2, so each half starts with its turning dimensions.
-    turning, still = torch.arange(width).view(2, -1), torch.arange(width, size).view(2, -1)
-    order = torch.cat([turning, still], 1).flatten()
+    # Llama pairs dimension d with d + size / 2, so each half starts with its rotated dimensions.
+    rotated, rest = torch.arange(width).view(2, -1), torch.arange(width, size).view(2, -1)
+    order = torch.cat([rotated, rest], 1).flatten()
     found = {
         "model.embed_tokens.weight": tensors["transformer.wte.weight"],
         "model.norm.weight": tensors["transformer.ln_f.weight"],

@@ -1,4 +1,4 @@
-"""Qwen's hybrids of the gated delta rule and attention."""
+"""Qwen's hybrids of Gated DeltaNet and attention."""
 
 from archzoo import Architecture, hookimpl
 from archzoo_qwen3next.qwen3_5 import QWEN3_5

@@ -1,4 +1,4 @@
-"""What all three share: the delta rule in most blocks, and attention with an output gate."""
+"""Shared by Qwen3-Next and Qwen3.5: Gated DeltaNet in most blocks, gated attention in the rest."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -44,7 +44,7 @@ class HybridConfig(Config):
     tie_word_embeddings: bool = False
     rope: RopeSpec = RopeSpec(partial=0.25)
 
-    def attends(self, i: int) -> bool:
+    def has_attention(self, i: int) -> bool:
         if self.layer_types is not None:
             return self.layer_types[i] == "full_attention"
         return (i + 1) % self.full_attention_interval == 0
@@ -53,7 +53,7 @@ class HybridConfig(Config):
         return GatedMLP(self.hidden_size, self.intermediate_size, act=self.hidden_act)
 
     @model_validator(mode="after")
-    def _one_type_a_layer(self) -> Self:
+    def _check_layer_types(self) -> Self:
         if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError(f"layer_types must have {self.num_hidden_layers} entries")
         return self
@@ -94,8 +94,8 @@ class HybridBlock(Module):
     def __init__(self, c: HybridConfig, i: int) -> None:
         super().__init__()
         self.mixer_norm = RMSNorm(c.hidden_size, c.rms_norm_eps, offset=1)
-        self.attn = GatedAttention(c) if c.attends(i) else None
-        self.delta = None if c.attends(i) else delta_net(c)
+        self.attn = GatedAttention(c) if c.has_attention(i) else None
+        self.delta = None if c.has_attention(i) else delta_net(c)
         self.mlp_norm = RMSNorm(c.hidden_size, c.rms_norm_eps, offset=1)
         self.mlp = c.mlp(i)
 

@@ -1,4 +1,4 @@
-"""Routed experts, and beside them a shared one with its own gate."""
+"""The MoE: routed experts, and a shared expert with its own gate."""
 
 from archzoo import Module, Stored, Stream
 from archzoo.layers import ColumnLinear, Experts, GatedMLP, Router

@@ -7,7 +7,7 @@ from archzoo.layers import RopeKeys, RopeSpec
 from archzoo_qwen3next import examples
 from archzoo_qwen3next.hybrid import HybridConfig, HybridForCausalLM, weight_map
 
-# Text has the same position on all three axes, so it does not matter which pairs follow which.
+# Text has the same position on all three axes, so M-RoPE's sections make no difference.
 TEXT_ROPE = RopeKeys(inert=("mrope_section", "mrope_interleaved"))
 PROJECTIONS = {
     "delta.{q,k,v}": "linear_attn.in_proj_qkv",

@@ -1,4 +1,4 @@
-"""Qwen3.5's language model with experts in every block, alone or from a multimodal checkpoint."""
+"""Qwen3.5's language model with an MoE in every block, alone or from a multimodal checkpoint."""
 
 from typing import Annotated
 

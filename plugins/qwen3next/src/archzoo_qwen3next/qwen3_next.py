@@ -1,4 +1,4 @@
-"""Qwen3-Next: the hybrid with experts. The delta rule's projections are stored by key head."""
+"""Qwen3-Next: the hybrid with an MoE. Gated DeltaNet's projections are stored by key head."""
 
 from pydantic import PositiveInt
 
