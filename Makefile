@@ -8,8 +8,9 @@ LOCK := requirements-lock.txt
 # A top-level archzoo-NAME/ is what `archzoo new` wrote, and no package of ours.
 PROJECTS := $(filter-out archzoo-%,$(wildcard */pyproject.toml plugins/*/pyproject.toml))
 PACKAGES := $(PROJECTS:%/pyproject.toml=./%)
-# What runs and checks a model. Any other top-level package comes with `make setup`.
+# What runs and checks any MODEL. Other top-level packages come with `make setup`.
 RUNTIME := ./core ./conformance $(filter ./plugins/%,$(PACKAGES))
+OTHERS := $(filter-out $(RUNTIME),$(PACKAGES))
 SOURCES := $(PACKAGES:./%=%/src) $(wildcard examples/*/src)
 INSTALL := $(BIN)/pip install --quiet --constraint $(LOCK)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist worksteal -ra
@@ -48,15 +49,16 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 # One build environment serves all the packages: making one for each takes minutes.
-.venv/runtime: $(LOCK) $(PROJECTS) | $(BIN)/pip
+# The lock is no prerequisite: the demo runs on any versions that the packages accept.
+.venv/runtime: $(RUNTIME:%=%/pyproject.toml) | $(BIN)/pip
 	$(INSTALL) hatchling editables
 	$(INSTALL) --no-build-isolation $(addprefix -e ,$(RUNTIME))
 	touch $@
 
+# Every package is named, so that a changed lock reaches their dependencies too.
 # speculators comes without its dependencies, which would change torch and transformers.
-.venv/development: .venv/runtime requirements-dev.txt
+.venv/development: $(LOCK) requirements-dev.txt $(OTHERS:%=%/pyproject.toml) | .venv/runtime
 	$(INSTALL) wheel
-	$(INSTALL) --no-build-isolation -r requirements-dev.txt \
-		$(addprefix -e ,$(filter-out $(RUNTIME),$(PACKAGES)))
+	$(INSTALL) --no-build-isolation -r requirements-dev.txt $(addprefix -e ,$(PACKAGES))
 	$(INSTALL) --no-deps speculators==0.9.0 hs-connectors==0.9.0
 	touch $@

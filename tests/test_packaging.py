@@ -1,8 +1,9 @@
-"""The packages' sdists and wheels, the lock, and an install that cannot see the checkout."""
+"""Sdists and wheels, the lock, what `make` installs, and an install away from the checkout."""
 
 import json
 import os
 import re
+import shutil
 import site
 import subprocess
 import sys
@@ -103,6 +104,36 @@ def test_the_lock_is_current_and_names_no_host_or_path(wheels):
     for need in (r for r in wanted if not r.name.startswith("archzoo")):
         pin = pins.get(canonicalize_name(need.name))
         assert pin and pin in need.specifier, f"{need} is not locked: run `make lock`"
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_finds_packages_by_folder_and_installs_only_what_is_stale(tmp_path):
+    runtime = {"core", "conformance", "plugins/otter"}
+    projects = [f"{name}/pyproject.toml" for name in (*runtime, "server", "archzoo-scaffolded")]
+    sources = [*projects, "requirements-lock.txt", "requirements-dev.txt"]
+
+    def write(names, time):
+        for path in (tmp_path / name for name in names):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            os.utime(path, (time, time))
+
+    def installs(target, changed=None):
+        """The packages and requirements files that a dry run gives to pip."""
+        write(sources, 1000)
+        write([changed] if changed else [], 3000)
+        command = "make", "--dry-run", "--file", ROOT / "Makefile", target
+        plan = subprocess.check_output(command, cwd=tmp_path, text=True)
+        return set(re.findall(r" -[er] (?:\./)?(\S+)", plan))
+
+    everything = runtime | {"server", "requirements-dev.txt"}
+    assert (installs("demo"), installs("setup")) == (runtime, everything)
+    write([".venv/bin/pip", ".venv/runtime", ".venv/development"], 2000)
+    assert installs("demo") == installs("setup") == set()
+    for changed in "requirements-lock.txt", "requirements-dev.txt", "server/pyproject.toml":
+        assert (installs("demo", changed), installs("setup", changed)) == (set(), everything)
+    changed = "plugins/otter/pyproject.toml"
+    assert installs("demo", changed) == installs("setup", changed) == runtime
 
 
 def test_every_wheel_is_whole_typed_and_licensed(wheels):
