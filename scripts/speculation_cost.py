@@ -39,11 +39,11 @@ def target_passes(rows: int) -> Iterator[list[float]]:
     launch, times = Runner.launch, list[float]()
     events: list[Any] = []
 
-    def timed(runner: Runner, plan: Plan, capture: bool = True) -> Launched:
+    def timed(runner: Runner, plan: Plan) -> Launched:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(2_000_000)  # a millisecond, in which the host gets ahead of the GPU
         start.record()
-        launched = launch(runner, plan, capture)
+        launched = launch(runner, plan)
         end.record()
         if len(plan.decodes) == rows:
             events.append((start, end))

@@ -25,9 +25,10 @@ import torch
 
 import archzoo
 from archzoo import Model, Sampling
-from archzoo.api.generate import as_finished
+from archzoo.api.generate import as_completed
 from archzoo.engine.runner.runner import Launched
 from archzoo.engine.scheduler import Plan
+from archzoo.testing import reset_prefix_cache
 
 
 def load(folder: str, args: argparse.Namespace, cache: int, deterministic: bool = False) -> Model:
@@ -70,7 +71,7 @@ def repeat(folder: str, args: argparse.Namespace) -> tuple[bool, str]:
             samplings.insert(place, own)
             scheduler.max_batch_tokens = draw.choice([100, most, most])
             if run % 2:
-                scheduler.restart([])
+                reset_prefix_cache(model)
             results.add(repr(model.generate(prompts, sampling=samplings)[place]))
         scheduler.max_batch_tokens, logits = most, set()
         for length in 1, 40, 200:
@@ -92,9 +93,9 @@ def crowd(folder: str, args: argparse.Namespace) -> tuple[bool, str]:
             Sampling(max_new_tokens=new, temperature=draw.choice([0.0, 1.0]), ignore_eos=True)
             for _, new in sizes
         ]
-        jobs = model._jobs(prompts, samplings, True, {}, streaming=False)
+        jobs = model._jobs(model._parts.builder.read(prompts, True), None, samplings, {})
         whole, readings = set(), []
-        for count, (index, done) in enumerate(as_finished(model._parts.builder, jobs), 1):
+        for count, (index, done) in enumerate(as_completed(model._engine, jobs), 1):
             if (done.prompt_token_ids, len(done.token_ids)) == (prompts[index], sizes[index][1]):
                 whole.add(index)
             if 10 * count % len(jobs) < 10:

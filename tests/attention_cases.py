@@ -5,14 +5,13 @@ from array import array
 
 import torch
 
-from archzoo.engine.request import Request
 from archzoo.engine.runner.cuda_graphs import pad
 from archzoo.engine.runner.inputs import InputBuffers
-from archzoo.engine.sampling import Sampling
 from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.batch import Shape
 from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.specs import AttentionSpec, LayerCache, Norm, QKPrep
+from engine_watch import sequence_of
 
 PAGE, PAGES = 64, 40
 TORCH = TorchBackend()
@@ -40,11 +39,11 @@ def batch_of(device, decodes, prefills, padded):
     free = torch.randperm(PAGES, generator=torch.Generator().manual_seed(0)).tolist()
     chunks, cached = [], []
     for old, new in decodes + prefills:
-        request = Request(array("i", [0] * (old + new)), Sampling(), limit=10**6)
+        seq = sequence_of(old + new)
         pages = array("i", [free.pop() for _ in range(0, old + new, PAGE)])
-        request.tables = [pages]
+        seq.tables = [pages]
         cached += [pages[i // PAGE] * PAGE + i % PAGE for i in range(old)]
-        chunks.append(Chunk(request, old, old + new, True))
+        chunks.append(Chunk(seq, old, old + new, True))
     rows = sum(new for _, new in decodes + prefills)
     shape = Shape(rows, len(chunks), bool(decodes), bool(prefills))
     plan = Plan(chunks[: len(decodes)], chunks[len(decodes) :])

@@ -14,7 +14,7 @@ from torch import nn
 
 import archzoo
 import tiny_models
-from archzoo_conformance.internals import poison_cache
+from archzoo.testing import poison_cache
 
 TARGET = {"vocab_size": 40, "num_hidden_layers": 4}
 LAYERS = [1, 2, 4]
@@ -155,22 +155,24 @@ class Round(NamedTuple):
 def rounds_of(model):
     """What the draft proposed for each request in each round."""
     runner, rounds, logits = model._engine.runner, [], {}
-    sample, verify = runner.backend.sample, runner._verify
+    sample, launch = runner.backend.sample, runner.launch
 
     def sampling(rows, draw, truncate, out):
         if runner.graphs is None:
             logits.update(enumerate(rows.clone(), out.storage_offset()))
         sample(rows, draw, truncate, out)
 
-    def verifying(plan, capture):
-        for request, places in runner.proposals.items():
-            own = torch.stack([logits[place] for place in places]) if logits else None
-            rounds.append(Round(request.tokens.tolist(), runner._sampled[places].tolist(), own))
-        return verify(plan, capture)
+    def verifying(plan):
+        for seq in dict.fromkeys(chunk.seq for chunk in plan.decodes if chunk.seq.unread):
+            own = torch.stack([logits[index] for index in seq.unread]) if logits else None
+            rounds.append(
+                Round(seq.tokens.tolist(), runner.sampler.sampled[seq.unread].tolist(), own)
+            )
+        return launch(plan)
 
     with (
         patch.object(runner.backend, "sample", sampling),
-        patch.object(runner, "_verify", verifying),
+        patch.object(runner, "launch", verifying),
     ):
         yield rounds
 

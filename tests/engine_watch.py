@@ -1,6 +1,10 @@
 """Looking into a model's engine."""
 
+from array import array
 from contextlib import contextmanager
+
+from archzoo.engine.request import Request
+from archzoo.engine.sequence import Client, SequenceState
 
 PAGE = 16
 
@@ -13,7 +17,25 @@ def assert_all_free(scheduler):
 def assert_idle(model):
     scheduler = model._engine.scheduler
     assert_all_free(scheduler)
-    assert not scheduler.running and not scheduler.waiting and not model._engine._live
+    assert not scheduler.running and not scheduler.waiting and not model._engine._clients
+
+
+def sequence_of(length, new=10**6):
+    """A sequence that no engine holds."""
+    request = Request(id=0, prompt=array("i", [0] * length), max_new_tokens=new)
+    return SequenceState(request, Client())
+
+
+@contextmanager
+def under_way(model, prompts, **options):
+    """A call that the test steps by hand: gives its sequences, and a function that runs a step."""
+    engine, client, idle = model._engine, Client(), Client()
+    jobs = model._jobs(model._parts.builder.read(prompts, True), None, None, options)
+    engine.add([job.request for job in jobs], client)
+    try:
+        yield list(client.sequences.values()), lambda: engine.step(idle)
+    finally:
+        engine.disconnect(client)
 
 
 @contextmanager

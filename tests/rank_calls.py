@@ -1,4 +1,4 @@
-"""What the ranks of core/tests/test_ranks.py run. Each function gets the options of `load`."""
+"""What the ranks of test_ranks.py run. Each function gets the options of `load`."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 
 import archzoo
-from archzoo.api.generate import as_finished
+from archzoo.api.generate import as_completed
 from archzoo.distributed import coordinator, world
 from archzoo.layers.module import held_bytes
 
@@ -30,7 +30,8 @@ def outcome(function, *arguments, **options):
     try:
         return function(*arguments, **options)
     except Exception as error:
-        return f"{type(error).__name__}: {error}"
+        kind = archzoo.ArchzooError if isinstance(error, archzoo.ArchzooError) else type(error)
+        return f"{kind.__name__}: {error}"
 
 
 def whole_interface(options, adapter):
@@ -102,7 +103,7 @@ def busy_stages(options):
         launch = engine.runner.launch
 
         def counting(plan):
-            counts.append((len(engine.in_flight) + 1, bool(plan.prefills)))
+            counts.append((len(engine.loop.in_flight) + 1, bool(plan.prefills)))
             return launch(plan)
 
         engine.runner.launch = counting
@@ -110,7 +111,12 @@ def busy_stages(options):
         decoding = [count for count, prefills in counts if not prefills]
         counts.clear()
         model.score([list(range(3, 203))])
-        return decoding, max(counts)[0], held_bytes(engine.module), len(engine.runner.caches)
+        return (
+            decoding,
+            max(counts)[0],
+            held_bytes(engine.module),
+            len(engine.runner.kv_cache.layers),
+        )
 
 
 def crowded(options):
@@ -170,8 +176,8 @@ def disagreements(options, other, adapter):
 def slow_reader(options):
     """The first rank is still reading results when the last has none left, and closes."""
     with load(options) as model, patch.object(coordinator, "_GRACE", 0.0):
-        jobs = model._jobs([[5], [6]], None, True, {"max_new_tokens": 4}, False)
-        finished = as_finished(model._parts.builder, jobs)
+        jobs = model._jobs(model._parts.builder.read([[5], [6]], True), 4, None, {})
+        finished = as_completed(model._engine, jobs)
         indices = [time.sleep(0 if rank() else 0.7) or index for index, _ in finished]
         model.close()
     return sorted(indices)

@@ -73,7 +73,7 @@ def outputs_under_graphs(model, ids):
 
 
 def outputs_over_nccl(model, ids):
-    assert Nccl in (type(model._ranks.tensor), type(model._ranks.pipeline))
+    assert Nccl in (type(model._coordinator.tensor), type(model._coordinator.pipeline))
     return outputs_under_graphs(model, ids)
 
 

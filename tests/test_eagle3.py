@@ -59,7 +59,7 @@ def assert_drafts_alike(saved, folder, draft, depth=3):
     model = poison(archzoo.load(saved[0], "cpu", draft=folder, draft_tokens=depth, cache_tokens=64))
     with model, rounds_of(model) as rounds:
         model.generate([PROMPT], 6)
-        borrows = model._engine.runner.draft.module._borrows_embedding
+        borrows = model._engine.loop.proposer.draft.module._borrows_embedding
     assert len(rounds[0].proposed) == depth
     layers = draft.config.eagle_aux_hidden_state_layer_ids or [2, BLOCKS // 2, BLOCKS - 3]
     for tokens, proposed, logits in rounds[:2]:

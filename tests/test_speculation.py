@@ -12,7 +12,7 @@ import draft_models
 import tiny_models
 from archzoo import ArchzooError, Sampling
 from draft_models import TARGET, acceptance, poison, prompts_of, rounds_of
-from engine_watch import assert_idle, steps_of
+from engine_watch import assert_idle, steps_of, under_way
 from tensor_ranks import Threads, everywhere
 from tiny_models import assert_greedy, logits_of
 
@@ -76,7 +76,7 @@ def test_deterministic_samples_and_logprobs_equal_the_targets_to_the_bit(pair, k
         completions = model.generate(prompts, sampling=samplings)
         assert completions == alone.generate(prompts, sampling=samplings)
     assert acceptance(completions[1:]) > 0.1
-    assert completions[-1].drafted_tokens == 0
+    assert completions[-1].accepted_tokens > 0
 
 
 @KINDS
@@ -134,32 +134,32 @@ def test_a_draft_that_is_the_target_gives_four_tokens_a_step_greedy_or_sampled(p
 
 def test_a_crowded_step_drafts_fewer_tokens_or_none(pair):
     """Latecomers leave the draft more rows to catch up on than one pass can hold."""
-    with pair.load("target", cache_tokens=8192) as model, steps_of(model) as rows:
-        first = model._jobs(prompts_of(*[2] * 100), None, True, {"max_new_tokens": 9}, False)
-        with model._engine.running([job.request for job in first]):
-            for _ in range(2):
-                model._engine.step()
-            late = model.generate(prompts_of(*[1] * 100), 3)
-            while model._engine.busy:
-                model._engine.step()
+    with (
+        pair.load("target", cache_tokens=8192) as model,
+        steps_of(model) as rows,
+        under_way(model, prompts_of(*[2] * 100), max_new_tokens=9) as (first, step),
+    ):
+        step(), step()
+        late = model.generate(prompts_of(*[1] * 100), 3)
+        while model._engine.busy:
+            step()
     assert rows[:6] == [200, 200, 200, 200, 200, 200]
-    assert all(job.request.accepted == job.request.drafted == 1 + 1 for job in first[:1])
+    assert first[0].accepted == first[0].drafted == 1 + 1
     assert not any(c.drafted_tokens for c in late)
 
 
 @KINDS
 def test_intercepts_processors_and_readers_share_steps_with_drafted_requests(pair, kind):
     def run(model):
-        [job] = model._jobs(prompts_of(9), None, True, {"max_new_tokens": 60}, False)
-        with model._engine.running([job.request]):
+        with under_way(model, prompts_of(9), max_new_tokens=60) as ([seq], step):
             with model.intercept(1, lambda h, span: h * 0.5):
                 edited = model.generate(prompts_of(4), 4)
             flipped = model.generate(prompts_of(5), 4, logits_processor=lambda ids, x: -x)
             states = model.hidden_states(prompts_of(6), 1)[0]
             logits = model.logits(prompts_of(7))[0]
-            while not job.request.done:
-                model._engine.step()
-        return (edited, flipped, job.request.tokens), (states, logits)
+            while not seq.done:
+                step()
+        return (edited, flipped, seq.tokens), (states, logits)
 
     with pair.load() as alone, pair.load(kind) as model, rounds_of(model) as rounds:
         (ours, our_tensors), (theirs, their_tensors) = run(model), run(alone)
@@ -177,25 +177,24 @@ def test_the_model_can_change_or_be_interrupted_under_a_request(pair, kind):
 
     with pair.load(kind) as model:
         engine = model._engine
-        [job] = model._jobs(prompts_of(14), None, True, {"max_new_tokens": 50}, False)
-        with engine.running([job.request]):
+        with under_way(model, prompts_of(14), max_new_tokens=50) as ([seq], step):
             for change in (model.release_cache, lambda: model.set_adapter(None), None):
-                engine.step(), engine.step()
+                step(), step()
                 if change is not None:
                     change()
-            hook = engine.runner.draft.module.head.register_forward_hook(interrupt)
+            hook = engine.loop.proposer.draft.module.head.register_forward_hook(interrupt)
             with hook, pytest.raises(KeyboardInterrupt):
-                engine.step()
-            engine.step(), engine.step()
-            before = job.request.tokens.tolist()
+                step()
+            step(), step()
+            before = seq.tokens.tolist()
             model.update_weights(other.state_dict())
-            while not job.request.done:
-                engine.step()
+            while not seq.done:
+                step()
         assert_idle(model)
-        weight = weakref.ref(engine.runner.draft.module)
-        del engine, hook
+        weight = weakref.ref(engine.loop.proposer.draft.module)
+        del engine, hook, step
     assert logits_of(pair.target, before)[13:-1].argmax(-1).tolist() == before[14:]
-    after = job.request.tokens.tolist()
+    after = seq.tokens.tolist()
     assert logits_of(other, after)[len(before) - 1 : -1].argmax(-1).tolist() == after[len(before) :]
     gc.collect()
     assert weight() is None
@@ -249,7 +248,7 @@ def test_other_families_as_target_and_as_draft(pair, tmp_path, family):
                 assert acceptance(completions) == 1
                 continue
             read = []
-            with model._engine.runner.draft.module.fc.register_forward_pre_hook(
+            with model._engine.loop.proposer.draft.module.fc.register_forward_pre_hook(
                 lambda _, inputs, read=read: read.append(inputs[0].tensor().clone())
             ):
                 model.generate(prompts[1:], 1)
@@ -296,7 +295,7 @@ def test_text_stops_and_streams_alike_with_a_vocabulary_padded_otherwise(worded,
 
 def test_a_draft_whose_logits_are_not_finite_does_no_harm(pair):
     with pair.load("model") as model:
-        model._engine.runner.draft.module.head.weight.fill_(torch.nan)
+        model._engine.loop.proposer.draft.module.head.weight.fill_(torch.nan)
         assert_greedy(model.generate(prompts_of(5), 12, logprobs=True)[0], pair.target)
 
 

@@ -8,6 +8,7 @@ import torch
 from pydantic import create_model, model_validator
 
 from archzoo import Stored, WeightMap
+from archzoo.engine.kv_cache.page_hashes import PageHasher
 from archzoo.engine.scheduler import Scheduler
 from archzoo.kernels import backend
 from archzoo.kernels.reference import attention as torch_attention
@@ -286,7 +287,7 @@ MUTANTS = {
     "dynamic scaling ignored": Mutant("dynamic", turning(kind="default"), ATTENTION),
     "LongRoPE always long": Mutant("longrope", turning(AlwaysLong), None, "decode"),
     "LongRoPE keeps stale keys": Mutant(
-        "longrope", patched(Scheduler, "_must_recompute", lambda *_: False), None, "decode"
+        "longrope", patched(PageHasher, "must_recompute", lambda *_: False), None, "decode"
     ),
     "length taken from the chunk": Mutant("dynamic", turning(ByChunk), ATTENTION, "chunked"),
     "frequencies in 16 bits": Mutant(
@@ -426,7 +427,7 @@ MUTANTS = {
         "llama", patched(Scheduler, "_open", resumes_without_recomputing), FIRST, "ragged"
     ),
     "page key without history": Mutant(
-        "llama", patched(Scheduler, "_key", key_without_history), ATTENTION, "prefix"
+        "llama", patched(PageHasher, "of", key_without_history), ATTENTION, "prefix"
     ),
 }
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import archzoo
 from archzoo import Architecture, CausalLM, Config, Module, WeightMap
-from archzoo.engine.kv_cache.state_slots import States
+from archzoo.engine.kv_cache.state_slots import StateSlots
 from archzoo.engine.scheduler import Scheduler
 from archzoo.kernels.reference import recurrent
 from archzoo.layers import Embedding, Head
@@ -65,21 +65,21 @@ def decay_dropped(name):
 
 
 def saved_state_overwritten(patch):
-    def in_place(original, states, request, key):
-        original(states, request, key)
-        if request.state_in >= 0 and request.state_out == request.state:
-            request.state_out = request.state_in
-            states._read[:] = [slot for slot in states._read if slot != request.state_in]
+    def in_place(original, states, seq):
+        original(states, seq)
+        if seq.state_in >= 0 and seq.state_out == seq.state:
+            seq.state_out = seq.state_in
+            states._read[:] = [slot for slot in states._read if slot != seq.state_in]
 
-    wrapping(patch, States, "advance", in_place)
+    wrapping(patch, StateSlots, "advance", in_place)
 
 
 def unwritten_state_read(patch):
-    def unreset(original, states, request, key):
-        original(states, request, key)
-        request.state_in = request.state_in if request.state_in >= 0 else request.state_out
+    def unreset(original, states, seq):
+        original(states, seq)
+        seq.state_in = seq.state_in if seq.state_in >= 0 else seq.state_out
 
-    wrapping(patch, States, "advance", unreset)
+    wrapping(patch, StateSlots, "advance", unreset)
 
 
 DELTA, CONV = ("qwen3_5_text", "delta"), ("lfm2", "mixer")
@@ -106,24 +106,24 @@ def test_mutant_is_caught_and_placed(name, results, monkeypatch):
     assert hint in where.hint
 
 
-def test_the_drives_reach_every_way_in_which_a_state_moves(monkeypatch):
+def test_the_scenarios_reach_every_way_in_which_a_state_moves(monkeypatch):
     seen, written, started = set(), {}, set()
 
     def watch(original, scheduler, *args):
         plan = original(scheduler, *args)
         for kind, chunks in zip(("decode", "prompt"), plan, strict=True):
-            for request, start, end, _ in chunks:
-                source, target = request.state_in, request.state_out
+            for seq, start, end, _ in chunks:
+                source, target = seq.state_in, seq.state_out
                 if (start, end) == (0, 1) and target in written:
                     seen.add("one token in a used slot")
-                if source >= 0 and written[source][0] is not request:
+                if source >= 0 and written[source][0] is not seq:
                     seen.add(f"goes on from another's {written[source][1]}")
                 if source >= 0 and source != target:
                     seen.add(f"a {kind} changes slot")
-                if request in started and kind == "prompt" and end > request.prompt_length:
+                if seq in started and kind == "prompt" and end > seq.prompt_length:
                     seen.add("preempted")
-                written[target] = request, kind
-                started.add(request)
+                written[target] = seq, kind
+                started.add(seq)
         return plan
 
     wrapping(monkeypatch, Scheduler, "plan", watch)

@@ -51,8 +51,8 @@ def load(request, checkpoint):
         model = archzoo.load(source, "cpu", **{"cache_tokens": 1024} | options)
         engine = model._engine
         assert engine.scheduler.page_size == PAGE
-        engine.overlap = request.param
-        for layer in engine.runner.caches.values():
+        engine.loop.overlap = request.param
+        for layer in engine.runner.kv_cache.layers.values():
             for memory in layer[:2]:
                 memory.fill_(torch.nan)
         models.append(model)

@@ -10,7 +10,7 @@ import torch
 import archzoo
 import tiny_models
 from archzoo import ArchzooError, ArchzooWarning, Sampling
-from archzoo_conformance.internals import poison_cache
+from archzoo.testing import poison_cache
 from engine_watch import assert_all_free
 
 pytestmark = pytest.mark.gpu

@@ -126,7 +126,7 @@ def test_deterministic_results_are_the_same_to_the_bit(saved):
 
 
 def test_a_rows_log_softmax_does_not_depend_on_its_alignment():
-    from archzoo.engine.runner.hooks import log_softmax
+    from archzoo.engine.runner.sampler import log_softmax
 
     rows = (4 * torch.randn(1, 50257, device=DEVICE)).repeat(9, 1)
     assert (log_softmax(rows) == log_softmax(rows[3:4])).all()

@@ -27,8 +27,8 @@ def test_greedy_output_is_the_targets_and_every_pass_is_a_graph(pair, kind):
                 completions += model.generate(prompts_of(*lengths), sampling=samplings)
             assert_idle(model)
             graphs = model._engine.runner.graphs.captured
-            assert {key[1] for key in graphs if key[0] == "draft"} >= {0, 1, 2}
-            assert any(key[0].chained for key in graphs if key[0] != "draft")
+            assert {key[1] for key, _ in graphs if key[0] == "draft"} >= {0, 1, 2}
+            assert any(shape.chained for key, shape in graphs if key[0] == "forward")
         for completion in completions:
             assert_greedy(completion, pair.target)
         pair.assert_proposes(kind, rounds)

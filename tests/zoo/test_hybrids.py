@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import archzoo
 from archzoo.checkpoint.source import Source
-from archzoo.engine.kv_cache.state_slots import States
+from archzoo.engine.kv_cache.state_slots import StateSlots
 from archzoo.explain.report import explain
 from archzoo_conformance import checkpoint
 from engine_watch import PAGE, steps_of
@@ -98,7 +98,7 @@ def test_requests_that_start_together_wait_for_the_state_of_their_shared_prefix(
 def test_long_answers_do_not_evict_the_state_of_a_prompt(lfm2):
     with lfm2[0](cache_tokens=4096) as model:
         scheduler = model._engine.scheduler
-        scheduler.states = States(8, PAGE)
+        scheduler.states = StateSlots(8, scheduler.hasher)
         model.generate([kit.ids(2 * PAGE + 1)], 1)
         [long] = model.generate([[1]], 10 * PAGE, ignore_eos=True)
         with steps_of(model) as rows:

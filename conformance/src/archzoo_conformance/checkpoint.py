@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 import archzoo
-from archzoo import ArchzooError, Model
-from archzoo_conformance import internals, probe, tolerance
+from archzoo import ArchzooError, Model, testing
+from archzoo_conformance import tolerance
 from archzoo_conformance.comparison import compare, settled
 from archzoo_conformance.errors import Mismatch, Skip, one_line
 from archzoo_conformance.oracles import opening
@@ -72,17 +72,17 @@ def check(
 class _Run:
     def __init__(self, options: Options, stack: ExitStack) -> None:
         self.options, self._stack = options, stack
-        self._device = internals.parse_device(options.device)
-        self._dtype = internals.parse_dtype(options.dtype)
-        internals.select_backend(options.backend, self._device)
+        self._device = testing.parse_device(options.device)
+        self._dtype = testing.parse_dtype(options.dtype)
+        testing.select_backend(options.backend, self._device)
         where: dict[str, Any] = {"revision": options.revision, "subfolder": options.subfolder}
-        self.source = internals.Source(options.model, **where)
-        self.other = None if options.reference is None else internals.Source(options.reference)
-        self.plan = internals.Blueprint.read(self.source, options.plugin)
+        self.source = testing.Source(options.model, **where)
+        self.other = None if options.reference is None else testing.Source(options.reference)
+        self.plan = testing.Blueprint.read(self.source, options.plugin)
         self.ids = self._ids()
-        plain = stack.enter_context(internals.dequantised_tensors(self.source, self.plan))
+        plain = stack.enter_context(testing.dequantised_tensors(self.source, self.plan))
         self.quantised = plain is not None
-        self.tensors = plain or stack.enter_context(internals.stored_tensors(self.source))
+        self.tensors = plain or stack.enter_context(testing.stored_tensors(self.source))
         self.by_block = options.by_block or not self._fits()
         self.model = stack.enter_context(self._load(where))
         self.dtype = str(self.model.dtype).removeprefix("torch.")
@@ -103,7 +103,7 @@ class _Run:
             waves = [[Tokens(self._ids(sample), prompt)] for sample in range(samples)]
             return compare(self.model, oracle, Drive(waves), trace)
 
-        if self.options.text is None and internals.routers(self.model):
+        if self.options.text is None and testing.routers(self.model):
             return settled(attempt, self.model.dtype, trace)
         return attempt(1, trace)
 
@@ -132,7 +132,7 @@ class _Run:
                 vocabulary, k=min(count, limit + 1)
             )
         else:
-            text = internals.Tokenizer(self.source, plan.raw, options.trust_remote_code)
+            text = testing.Tokenizer(self.source, plan.raw, options.trust_remote_code)
             ids = text.encode([options.text], True)[0][: options.tokens]
             count = len(ids)
         if not 2 <= count <= limit:
@@ -158,7 +158,7 @@ class _Run:
         dtype = self._dtype or (torch.float32 if self._device.type == "cpu" else None)
         if self.by_block and not self.quantised:  # packed weights are checked as they run
             dtype = dtype or self.plan.stated_dtype or commonest_dtype(self.tensors)
-            return probe.load_by_block(
+            return testing.load_by_block(
                 self.source, self.plan, self._device, dtype, options.backend, sizes
             )
         chosen: dict[str, Any] = {"plugin": self.plan.architecture, "backend": options.backend}
@@ -166,15 +166,13 @@ class _Run:
             options.model, self._device, dtype or "auto", **where, **chosen, **sizes
         )
 
-    def _oracle(self, source: internals.Source, exact: bool = False) -> tuple[Oracle, bool]:
+    def _oracle(self, source: testing.Source, exact: bool = False) -> tuple[Oracle, bool]:
         """The reference for a checkpoint, and whether its weights were rounded to the model's."""
-        raw, own = internals.unquantised_config(source.config()), source is self.source
+        raw, own = testing.unquantised_config(source.config()), source is self.source
         if not own and raw != source.config():
             raise ArchzooError(f"{source.name} is quantised; give the original as the reference")
         dequantised = own and self.quantised
-        tensors = (
-            self.tensors if own else self._stack.enter_context(internals.stored_tensors(source))
-        )
+        tensors = self.tensors if own else self._stack.enter_context(testing.stored_tensors(source))
         stored = commonest_dtype(self.tensors)
         narrowed = (
             not (exact or dequantised)
@@ -192,7 +190,7 @@ class _Run:
                 source.fetch(["*.py"])
                 oracle = opening.own_code(str(source.folder), stored if narrowed else None)
             else:
-                architecture = self.plan.architecture if own else internals.claimant(raw, self.plan)
+                architecture = self.plan.architecture if own else testing.claimant(raw, self.plan)
                 oracle = opening.Reference(architecture, raw, tensors).open(tensors, self.by_block)
             vocabulary = oracle.logits(Tokens((0,))).shape[-1]
             if vocabulary != (ours := self.plan.module.head.outputs):

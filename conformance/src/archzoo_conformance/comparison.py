@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from archzoo import Model
-from archzoo_conformance import internals, router_ties, tolerance
+from archzoo import Model, testing
+from archzoo_conformance import router_ties, tolerance
 from archzoo_conformance.errors import Skip, one_line
 from archzoo_conformance.localise import localise
 from archzoo_conformance.oracles.base import Oracle
@@ -42,7 +42,7 @@ def compare(model: Model, oracle: Oracle, drive: Drive, trace: bool | None = Non
             result.reason = f"the model has {found} logits a token, and the reference {wanted}"
             return result
         judged = tolerance.judge(logits, oracle, drive.sequences, model.dtype)
-        if not judged[1].holds and model.dtype == torch.float32 and internals.routers(model):
+        if not judged[1].holds and model.dtype == torch.float32 and testing.routers(model):
             expected = torch.cat([oracle.logits(tokens) for tokens in drive.sequences])
             logits, swaps = router_ties.rebroken(model, drive, expected)
             if swaps:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from archzoo import Model
-from archzoo_conformance import internals, probe, tolerance
+from archzoo import Model, testing
+from archzoo_conformance import probe, tolerance
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.results import Curve, Divergence, Part
 from archzoo_conformance.scenarios import Drive, Tokens
@@ -68,7 +68,7 @@ def localise(model: Model, oracle: Oracle, drive: Drive) -> tuple[Divergence | N
         pairs = zip(sequences, exact, strict=True)
         rounded = [oracle.trace(tokens, tolerance.control(dtype), fed) for tokens, fed in pairs]
     expected = joined(exact)
-    if len(expected) - 2 != (count := internals.blocks(model)):
+    if len(expected) - 2 != (count := len(blocks := testing.module_of(model).blocks)):
         why = f"the model has {count} blocks and the reference {len(expected) - 2}"
         first = min(count, len(expected) - 2)
         return Divergence(block=first, part="unknown", hint=why), Curve(ours=[])
@@ -89,8 +89,8 @@ def localise(model: Model, oracle: Oracle, drive: Drive) -> tuple[Divergence | N
         rest: Part = "residual" if block is not None else "head" if index else "embedding"
         for part, module, value in _suspects(*stage, output, rest):
             if value.diverges():
-                mixer = internals.block_part(model, index - 1, module) if module else None
-                recurrent = mixer is not None and internals.keeps_state(mixer)
+                mixer = blocks[index - 1].get_submodule(module) if module else None
+                recurrent = mixer is not None and testing.keeps_state(mixer)
                 hint = _hint(part, value, positions, recurrent)
                 return Divergence(block=block, part=part, module=module or None, hint=hint), curve
     return None, curve

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 import archzoo
-from archzoo import ArchzooError, Model
-from archzoo.api.parallel import stages
-from archzoo.distributed.launcher import LocalRanks
-from archzoo.layers.parallel.apply import check_split
-from archzoo_conformance import internals, tolerance
+from archzoo import ArchzooError, Model, testing
+from archzoo.testing import LocalRanks
+from archzoo_conformance import tolerance
 from archzoo_conformance.comparison import Target
 from archzoo_conformance.errors import Mismatch, Skip
 from archzoo_conformance.results import Result
@@ -41,8 +39,7 @@ class Across(Tiny):
         super().__init__(*arguments)
         self._name, self._split, self._ranks = name, split, ranks
         try:
-            check_split(self.plan.module, split.tensor_parallel)
-            stages(len(self.plan.module.blocks), split.pipeline_parallel)
+            testing.check_parallel(self.plan.module, *split)
         except ArchzooError as error:
             self.__exit__()
             raise Skip(str(error)) from None
@@ -73,9 +70,9 @@ def _on_rank(
     architecture: tuple[str, str], options: dict[str, Any], work: Callable[[Model], T]
 ) -> T:
     plugin, name = architecture
-    options = options | {"plugin": internals.installed(plugin)[0][name]}
+    options = options | {"plugin": testing.installed(plugin)[0][name]}
     with archzoo.load(**options) as model:
-        internals.poison_cache(model)
+        testing.poison_cache(model)
         return work(model)
 
 

@@ -14,9 +14,9 @@ from signal import SIG_DFL, SIGINT, signal
 import torch
 from pydantic import ValidationError
 
-from archzoo import Architecture, ArchzooError, ArchzooWarning
+from archzoo import Architecture, ArchzooError, ArchzooWarning, testing
 from archzoo.errors import describe
-from archzoo_conformance import checks, internals, suite
+from archzoo_conformance import checks, suite
 from archzoo_conformance.checks.case import Case
 from archzoo_conformance.results import Result, Subject
 
@@ -28,7 +28,7 @@ def choose(
     plugin: str | None, names: Sequence[str]
 ) -> tuple[dict[str, Architecture], dict[str, str]]:
     """The architectures to check, and the plugins that would have been checked had they loaded."""
-    found, broken = internals.installed(plugin)
+    found, broken = testing.installed(plugin)
     if unknown := [name for name in names if name not in found]:
         raise ArchzooError(f"no architecture is named {unknown[0]!r}; there are {', '.join(found)}")
     if not found and not broken:
@@ -92,7 +92,7 @@ def _failed(name: str, plugin: str, check: str, reason: str) -> Subject:
 def _subject(
     plugin: str | None, name: str, options: suite.Options, tell: Callable[[str], object] = str
 ) -> Subject:
-    architecture = internals.installed(plugin)[0][name]
+    architecture = testing.installed(plugin)[0][name]
     subject = Subject(name=name, plugin=architecture.plugin)
     tell(name)
     # A plugin's warnings are for the owners of real checkpoints, not for edited examples.

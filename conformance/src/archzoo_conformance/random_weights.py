@@ -13,8 +13,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from archzoo_conformance import internals
-from archzoo_conformance.internals import Role
+from archzoo import testing
+from archzoo.testing import Role
 
 _EMBEDDING = 0.003
 _BIAS = 0.3
@@ -27,10 +27,10 @@ _SELECTION = 0.1, 0.5
 
 
 def weights(
-    plan: internals.Blueprint, seed: int, shapes: Mapping[str, tuple[int, ...]] | None = None
+    plan: testing.Blueprint, seed: int, shapes: Mapping[str, tuple[int, ...]] | None = None
 ) -> dict[str, Tensor]:
     """In bfloat16, so that every dtype holds the same values. `shapes` overrides the plugin's."""
-    roles, head = internals.roles(plan), plan.module.head
+    roles, head = testing.roles(plan), plan.module.head
     # A tied head is as small as the embedding; the final norm makes up for it.
     spread = _EMBEDDING / plan.module.embed.scale * head.scale * head.inputs**0.5
     tensors = {}

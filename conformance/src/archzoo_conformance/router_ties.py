@@ -6,8 +6,8 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from archzoo import Model
-from archzoo_conformance import probe, tolerance
+from archzoo import Model, testing
+from archzoo_conformance import tolerance
 from archzoo_conformance.scenarios import Drive
 
 MARGIN = 1e-4
@@ -53,7 +53,7 @@ def _run(
             logits[row, first_out] = values[row, 0].nextafter(values[row, 0] + 1)
         return logits
 
-    with probe.routing(model, edit):
+    with testing.edit_routing(model, edit):
         return drive.run(model), ties
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from archzoo import ArchzooError
 from archzoo.cli.terminal import one_line, show_json, stdout_kept_clear
-from archzoo.distributed.launcher import LocalRanks
+from archzoo.testing import LocalRanks
 from archzoo_conformance import checkpoint, checks, plugins, suite
 from archzoo_conformance.multi_rank import Split
 from archzoo_conformance.reports import summary, terminal

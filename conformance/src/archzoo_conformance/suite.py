@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from archzoo import Architecture, ArchzooError
-from archzoo.distributed.launcher import LocalRanks
-from archzoo_conformance import checks, internals
+from archzoo import Architecture, ArchzooError, testing
+from archzoo.testing import LocalRanks
+from archzoo_conformance import checks
 from archzoo_conformance.checks import config, deterministic, engine, quantised, weights
 from archzoo_conformance.checks.case import Case
 from archzoo_conformance.comparison import PLAIN, Target, outcome
@@ -56,11 +56,11 @@ class Options:
         device: str, backends: Sequence[str], dtypes: Sequence[str]
     ) -> tuple[list[Target], dict[str, str]]:
         """With no names, every backend and dtype that can run on the device."""
-        place = internals.parse_device(device)
-        names = [internals.select_backend(name, place).name for name in backends]
-        obstacles = {name: internals.obstacle(name, place) for name in internals.BACKENDS}
+        place = testing.parse_device(device)
+        names = [testing.select_backend(name, place).name for name in backends]
+        obstacles = {name: testing.obstacle(name, place) for name in testing.BACKENDS}
         absent = {name: why for name, why in obstacles.items() if why and not names}
-        kinds = [internals.parse_dtype(name) for name in dtypes]
+        kinds = [testing.parse_dtype(name) for name in dtypes]
         if None in kinds:
             raise ArchzooError("a tiny checkpoint has no dtype of its own; name one, or none")
         return [

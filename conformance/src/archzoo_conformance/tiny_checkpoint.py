@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 import archzoo
-from archzoo import Architecture, ArchzooError, Model
-from archzoo_conformance import internals, random_weights
+from archzoo import Architecture, ArchzooError, Model, testing
+from archzoo_conformance import random_weights
 from archzoo_conformance.comparison import Target, compare
 from archzoo_conformance.errors import Skip
 from archzoo_conformance.oracles import library
@@ -50,7 +50,7 @@ class Tiny:
         self.config: dict[str, Any] = json.loads(json.dumps(dict(config)))
         self.raw: dict[str, Any] = names | _NO_SPECIAL_TOKENS | self.config
         try:
-            self.plan = internals.blueprint(architecture, self.raw)
+            self.plan = testing.blueprint(architecture, self.raw)
         except ArchzooError as error:
             raise Refused(f"the plugin refuses the config: {error}") from error
         _require_tiny(self.plan.module)
@@ -117,7 +117,7 @@ class Tiny:
         key = target, drive.max_batch_tokens, drive.cache_tokens, drive.deterministic
         if key not in self._models:
             self._models[key] = model = archzoo.load(**self.options(target, drive))
-            internals.poison_cache(model)
+            testing.poison_cache(model)
         return self._models[key]
 
     def compare(self, target: Target, drive: Drive, trace: bool | None = None) -> Result:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from archzoo.api.model import Model
     from archzoo.api.results import Completion, Scores, Span
     from archzoo.engine.sampling import Sampling
+    from archzoo.engine.stats import Stats
     from archzoo.layers.causal_lm import CausalLM
     from archzoo.layers.draft_lm import DraftLM
     from archzoo.layers.module import Module, Op
@@ -51,6 +52,7 @@ __all__ = [
     "Sampling",
     "Scores",
     "Span",
+    "Stats",
     "Stored",
     "StoredTensor",
     "Stream",
@@ -67,6 +69,7 @@ __all__ = [
 
 _HOMES = {
     "engine.sampling": ("Sampling",),
+    "engine.stats": ("Stats",),
     "layers.causal_lm": ("CausalLM",),
     "layers.draft_lm": ("DraftLM",),
     "layers.module": ("Module", "Op"),

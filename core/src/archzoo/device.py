@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadRequest
 
 _DTYPES = {
     torch.float32: ("float32", "fp32", "float"),
@@ -24,13 +24,11 @@ def parse_device(device: str | torch.device, local_rank: int | None = None) -> t
     except (RuntimeError, TypeError):
         place = None
     if place is None or place.type not in ("cpu", "cuda"):
-        raise ArchzooError(f"device={device!r} is not supported; use auto, cpu, cuda or cuda:N")
+        raise BadRequest(f"device={device!r} is not supported; use auto, cpu, cuda or cuda:N")
     if place.type == "cpu":
         return torch.device("cpu")
     if (place.index or 0) >= torch.cuda.device_count():
-        raise ArchzooError(
-            f"device={device!r}: torch sees {torch.cuda.device_count()} CUDA devices"
-        )
+        raise BadRequest(f"device={device!r}: torch sees {torch.cuda.device_count()} CUDA devices")
     if place.index is None and local_rank is not None:
         return torch.device("cuda", local_rank % torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device() if place.index is None else place.index)
@@ -40,7 +38,7 @@ def parse_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
     """None for "auto"."""
     known = known_dtype(dtype)
     if known is None and dtype != "auto":
-        raise ArchzooError(
+        raise BadRequest(
             f"dtype={dtype!r} is not supported; use auto, float32, bfloat16 or float16"
         )
     return known
@@ -53,7 +51,7 @@ def known_dtype(dtype: object) -> torch.dtype | None:
 
 def check_size(size: object, name: str) -> None:
     if type(size) is not int or size < 1:
-        raise ArchzooError(f"{name} must be a positive integer, not {size!r}")
+        raise BadRequest(f"{name} must be a positive integer, not {size!r}")
 
 
 def free_bytes(device: torch.device) -> int | None:
@@ -68,3 +66,14 @@ def free_bytes(device: torch.device) -> int | None:
         with suppress(ValueError, OSError):
             limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(limits, default=None)
+
+
+def check_fits(nbytes: int, device: torch.device, what: str, remedy: str) -> None:
+    """Refuse results that would take a GPU's free memory, or three quarters of a host's."""
+    if (free := free_bytes(device)) is None:
+        return
+    if nbytes > (most := free if device.type == "cuda" else free * 3 // 4):
+        raise BadRequest(
+            f"{what} need {nbytes / 1e9:.1f} GB on {device}, where a call may take "
+            f"{most / 1e9:.1f} GB; {remedy}"
+        )

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from rich.console import Console
 from rich.progress import track
 
-from archzoo.api import generate, prefill_only
+from archzoo.api import prefill_only
+from archzoo.api.generate import as_completed
 from archzoo.api.load import load
 from archzoo.api.model import Model
 from archzoo.api.prompts import ids_of
@@ -125,8 +126,9 @@ class ArchzooLM(TemplateLM):  # type: ignore[misc]
         for request, sampling in zip(requests, samplings, strict=True):
             ids = self.tok_encode(request.args[0]) or [self.prefix_token_id]
             prompts.append(ids[-(self.max_length - sampling.max_new_tokens) :])
-        jobs, texts = self.model._jobs(prompts, samplings, False, {}, False), [""] * len(prompts)
-        with closing(generate.as_finished(self.model._parts.builder, jobs)) as finished:
+        inputs = self.model._parts.builder.read(prompts, add_special_tokens=False)
+        jobs, texts = self.model._jobs(inputs, None, samplings, {}), [""] * len(prompts)
+        with closing(as_completed(self.model._engine, jobs)) as finished:
             for index, completion in _shown(finished, "Generating", len(jobs)):
                 texts[index] = completion.text
                 self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])

@@ -43,7 +43,7 @@ def test_only_a_greedy_continuation_is_greedy_and_its_context_is_computed_once(l
 
 
 def test_scoring_holds_only_a_slab_of_logits(load, reference, monkeypatch):
-    monkeypatch.setattr(hooks, "SLAB_LOGITS", 7 * VOCAB)
+    monkeypatch.setattr(hooks, "MAX_HELD_LOGITS", 7 * VOCAB)
     model, sizes = load(), []
     with model._engine.module.head.register_forward_hook(lambda _, x, y: sizes.append(len(y))):
         results = model.score(PROMPTS)

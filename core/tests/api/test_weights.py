@@ -9,6 +9,7 @@ import archzoo
 import tiny_models
 from archzoo import ArchzooError
 from archzoo.loader.bindings import Binding
+from engine_watch import under_way
 from tiny_models import VOCAB, assert_greedy, assert_logits_match, tokens
 
 GREEDY = {"ignore_eos": True, "logprobs": True}
@@ -40,14 +41,13 @@ def test_part_of_a_fused_weight(load):
 
 def test_a_request_under_way_goes_on_under_the_new_weights(load, other):
     model = load()
-    [job] = model._jobs([tokens(20)], None, True, {"max_new_tokens": 9, **GREEDY}, False)
-    with model._engine.running([job.request]):
-        while len(job.request.tokens) < 23:
-            model._engine.step()
+    with under_way(model, [tokens(20)], max_new_tokens=9, **GREEDY) as ([seq], step):
+        while len(seq.tokens) < 23:
+            step()
         model.update_weights(other.state_dict())
-        while not job.request.done:
-            model._engine.step()
-    ids = job.request.tokens.tolist()
+        while not seq.done:
+            step()
+    ids = seq.tokens.tolist()
     assert tiny_models.logits_of(other, ids)[22:-1].argmax(-1).tolist() == ids[23:]
 
 
@@ -138,9 +138,9 @@ def test_the_cache_is_released_and_taken_again(load, reference):
     [expected] = model.generate([tokens(40)], 9, ignore_eos=True)
     stream = model.stream(tokens(40), 9, ignore_eos=True)
     text = next(stream)
-    memory = [weakref.ref(layer.keys) for layer in model._engine.runner.caches.values()]
+    memory = [weakref.ref(layer.keys) for layer in model._engine.runner.kv_cache.layers.values()]
     model.release_cache()
     model.release_cache()
     model.update_weights(reference.state_dict())
-    assert [keys() for keys in memory] == [None, None] and not model._engine.runner.caches
+    assert [keys() for keys in memory] == [None, None] and not model._engine.runner.kv_cache.layers
     assert text + "".join(stream) == expected.text

@@ -80,10 +80,10 @@ def test_an_interrupted_run_resumes_with_nothing_lost_or_repeated(
     output, step, steps = tmp_path / "out.jsonl", Engine.step, iter(range(15))
     command = "generate", checkpoint, "--prompts", path, "--output", output, "--cache-tokens", 96
 
-    def interrupted(engine):
+    def interrupted(engine, client):
         if next(steps, None) is None:
             raise KeyboardInterrupt
-        step(engine)
+        return step(engine, client)
 
     with monkeypatch.context() as patch:
         patch.setattr(Engine, "step", interrupted)

@@ -1,7 +1,6 @@
 """With deterministic=True, nothing that runs beside a request changes one bit of its result."""
 
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -45,10 +44,8 @@ def assert_invariant(folder, dtype="float32", neighbour=25, **options):
     alone = results(model, [prompt])
     assert results(model, [*others, prompt[:20], prompt]) == alone
     cramped = load(cache_tokens=5 * PAGE, max_batch_tokens=7)
-    scheduler = cramped._engine.scheduler
-    with patch.object(scheduler, "preempt", wraps=scheduler.preempt) as preempt:
-        assert results(cramped, [tokens(neighbour, 1), prompt]) == alone
-    assert preempt.called
+    assert results(cramped, [tokens(neighbour, 1), prompt]) == alone
+    assert cramped.stats().preemptions
     return model, alone[0]
 
 

@@ -13,7 +13,7 @@ import torch
 
 import tiny_models
 from archzoo import ArchzooError, Sampling
-from engine_watch import PAGE, assert_idle, steps_of
+from engine_watch import PAGE, assert_idle, steps_of, under_way
 from tiny_models import assert_greedy, assert_logits_match, editing_weights, logits_of, tokens
 
 GREEDY = {"ignore_eos": True, "logprobs": True}
@@ -273,11 +273,10 @@ def test_a_short_call_does_not_wait_for_another_threads_long_one(load):
 
 def test_a_short_call_does_not_wait_for_a_long_queue(load, reference):
     model = load(cache_tokens=2 * PAGE)
-    jobs = model._jobs([tokens(3)] * 50, None, True, {"max_new_tokens": 2}, False)
-    with model._engine.running([job.request for job in jobs]):
+    with under_way(model, [tokens(3)] * 50, max_new_tokens=2) as (queued, _):
         for _ in range(3):
             assert_greedy(model.generate([tokens(4)], 2, **GREEDY)[0], reference)
-        assert 3 <= sum(job.request.done for job in jobs) < 10
+        assert 3 <= sum(seq.done for seq in queued) < 10
 
 
 def test_a_cache_that_cannot_be_taken_again_is_an_error_until_it_can(load, reference, monkeypatch):

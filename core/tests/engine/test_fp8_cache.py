@@ -34,7 +34,9 @@ def check(source, reference, scales, **options):
     expected = reference(torch.tensor([IDS]), past_key_values=Rounding(scales)).logits[0]
     with archzoo.load(source, "cpu", kv_cache_dtype="fp8", max_batch_tokens=5, **options) as model:
         torch.testing.assert_close(model.logits([IDS])[0], expected, atol=1e-4, rtol=0)
-        assert {c.keys.dtype for c in model._engine.runner.caches.values()} == {torch.float8_e4m3fn}
+        assert {c.keys.dtype for c in model._engine.runner.kv_cache.layers.values()} == {
+            torch.float8_e4m3fn
+        }
 
 
 def test_without_scales_they_are_one(checkpoint, reference):

@@ -56,12 +56,12 @@ def test_a_prefix_is_reused_as_long_as_its_last_window_is_in_the_cache(load, tmp
 
 def test_a_request_that_the_full_layers_cannot_hold_is_refused(load, tmp_path):
     save(tmp_path, [SLIDING, FULL], 20)
-    with pytest.raises(archzoo.ArchzooError, match="the cache holds 208"):
+    with pytest.raises(archzoo.ArchzooError, match="the KV cache holds 208"):
         load(tmp_path, cache_tokens=128).logits([kit.ids(209)])
 
 
 @pytest.mark.parametrize(
-    "full, sliding, tables, shelves",
+    "full, sliding, tables, buffers",
     [(12, 12, 2, 12), (10, 52, 5, 13), (27, 1, 8, 4), (5, 0, 1, 5)],
 )
 def test_layers_are_grouped_with_little_waste(full, sliding, tables, buffers):

@@ -1,5 +1,4 @@
 import re
-from array import array
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -14,13 +13,15 @@ from archzoo.checkpoint.source import Source
 from archzoo.distributed import world
 from archzoo.distributed.group import Gloo
 from archzoo.engine.kv_cache.layout import CachePlan
-from archzoo.engine.request import Request
+from archzoo.engine.kv_cache.page_hashes import PageHasher
+from archzoo.engine.kv_cache.page_tables import PageTables
 from archzoo.engine.scheduler import Scheduler
 from archzoo.explain.report import Placement, explain
 from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.layers.module import held_bytes
 from archzoo.loader.blueprint import Blueprint
 from archzoo_llama.llama import LLAMA, LlamaForCausalLM
+from engine_watch import sequence_of
 from tensor_ranks import Threads
 
 SHAPES = Path(__file__).parents[3] / "benchmarks/shapes"
@@ -144,7 +145,7 @@ def test_what_a_rank_holds_and_sends_is_what_it_does_in_a_real_step(tmp_path, mo
         split = {"tensor_parallel": 2, "pipeline_parallel": 2}
         with archzoo.load(tmp_path, "cpu", cache_tokens=64, **split) as model:
             model.generate([[3]], 1)
-            return held_bytes(model._engine.module), model._engine.cache_bytes // 64
+            return held_bytes(model._engine.module), model._engine.runner.kv_cache.nbytes // 64
 
     for method in Gloo.all_reduce, Gloo.all_gather, Gloo.send:
         monkeypatch.setattr(Gloo, method.__name__, counted(method))
@@ -174,9 +175,8 @@ def test_gpt_oss_at_32000_tokens_holds_little_more_than_half_a_full_cache():
     assert memory.request_bytes <= 0.55 * full
     # The scheduler brings a request that far with no more pages than that.
     plan = CachePlan(Blueprint.read(source, None).module, torch.bfloat16, 32000)
-    scheduler = Scheduler(memory.request_bytes // plan.nbytes(64, 0), 64, 8192, [], plan.windows)
-    scheduler.enqueue(
-        [request := Request(array("i", range(32000)), archzoo.Sampling(), limit=32001)]
-    )
-    while request.computed < 32000:
+    tables = PageTables(memory.request_bytes // plan.nbytes(64, 0), 64, plan.windows)
+    scheduler = Scheduler(tables, PageHasher(64, []), max_batch_tokens=8192)
+    scheduler.restart([seq := sequence_of(32000, new=1)])
+    while seq.computed < 32000:
         assert scheduler.plan().prefills

@@ -3,11 +3,8 @@ from array import array
 import pytest
 import torch
 
-from archzoo import Sampling
-from archzoo.engine.request import Request
 from archzoo.engine.runner.cuda_graphs import pad
-from archzoo.engine.runner.inputs import InputBuffers
-from archzoo.engine.runner.runner import shape_of
+from archzoo.engine.runner.inputs import InputBuffers, shape_of
 from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.specs import LayerCache
 from attention_cases import (
@@ -21,6 +18,7 @@ from attention_cases import (
     first_rows,
     layer_of,
 )
+from engine_watch import sequence_of
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -77,9 +75,9 @@ def test_chained_rows_see_each_other_as_a_prefill_does(rig, chains, layer):
     whole, cached = batch_of(rig.device, [], CHAINS[chains], padded=False)
     plan, rows = Plan([], []), whole.shape.rows
     for (old, new), first_page in zip(CHAINS[chains], whole.host.page_starts, strict=False):
-        request = Request(array("i", [0] * (old + new)), Sampling(), limit=10**6)
-        request.tables = [array("i", whole.host.pages[first_page:][:PAGES])]
-        plan.decodes.extend(Chunk(request, at, at + 1, True) for at in range(old, old + new))
+        seq = sequence_of(old + new)
+        seq.tables = [array("i", whole.host.pages[first_page:][:PAGES])]
+        plan.decodes.extend(Chunk(seq, at, at + 1, True) for at in range(old, old + new))
     chained = InputBuffers(rig.device, 32, PAGES, PAGE).send(plan, pad(shape_of(plan))).batch
     prep, heads = layer_of(rig, chained.shape.rows, **LAYERS[layer])
     qkv = rig.random(chained.shape.rows, (heads.heads + 2 * heads.kv_heads) * heads.head_dim)

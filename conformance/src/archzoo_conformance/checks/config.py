@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from archzoo import ArchzooError
-from archzoo_conformance import internals
+from archzoo import ArchzooError, testing
 from archzoo_conformance.checks import edits, variants
 from archzoo_conformance.comparison import PLAIN, compare
 from archzoo_conformance.errors import Skip
@@ -84,7 +83,7 @@ def _can_go(tiny: Tiny, key: str, value: Any, without: Mapping[str, Any]) -> boo
     if type(value) is not int and not re.search(r"rope_\w+\.", key):
         return True
     try:
-        plan = internals.blueprint(tiny.architecture, without)
+        plan = testing.blueprint(tiny.architecture, without)
     except ArchzooError:
         return False
     before, after = (sum(p.numel() for p in x.module.parameters()) for x in (tiny.plan, plan))
@@ -96,7 +95,7 @@ def _declared_defaults(tiny: Tiny) -> Result:
 
     This finds what no short sequence can show, such as a window of 4096 or the default sizes.
     """
-    wrong, spelt = [], internals.spellings(tiny.architecture)
+    wrong, spelt = [], testing.spellings(tiny.architecture)
     for name, field in edits.reference_fields(tiny).items():
         if field.default is dataclasses.MISSING or field.default is None:
             continue
@@ -114,10 +113,10 @@ def _declared_defaults(tiny: Tiny) -> Result:
 
 def _same_model(tiny: Tiny, *configs: Mapping[str, Any]) -> bool:
     try:
-        first, second = (internals.parse(tiny.architecture, config) for config in configs)
+        first, second = (testing.parse(tiny.architecture, config) for config in configs)
         if first == second:
             return True
-        plans = [internals.blueprint(tiny.architecture, config) for config in configs]
+        plans = [testing.blueprint(tiny.architecture, config) for config in configs]
     except ArchzooError:
         return True  # a refusal is no misreading
     return len({(repr(p.module), p.config.max_position_embeddings) for p in plans}) == 1

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from archzoo_conformance import internals
+from archzoo import testing
 from archzoo_conformance.tiny_checkpoint import Tiny
 
 DELETED = object()
@@ -50,14 +50,14 @@ def reference_fields(tiny: Tiny) -> dict[str, dataclasses.Field[Any]]:
 def spelling(tiny: Tiny, field: str) -> str | None:
     """The key under which the config states one of the plugin's fields, if it does."""
     stated = dict(leaves(tiny.config))
-    names = internals.spellings(tiny.architecture).get(field, ())
+    names = testing.spellings(tiny.architecture).get(field, ())
     return next((name for name in names if name in stated), None)
 
 
 def alternatives(tiny: Tiny) -> dict[str, list[Any]]:
     """Other values for the keys of the config and of the reference, the most telling first."""
     current = dict(leaves(tiny.config))
-    aliases = internals.spellings(tiny.architecture).values()
+    aliases = testing.spellings(tiny.architecture).values()
     stated = {name for names in aliases if current.keys() & set(names) for name in names}
     for name, field in reference_fields(tiny).items():
         if name not in stated and name not in current:

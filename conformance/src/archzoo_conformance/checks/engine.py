@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from archzoo_conformance import internals, tolerance
+from archzoo import testing
+from archzoo_conformance import tolerance
 from archzoo_conformance.comparison import Target, settled
 from archzoo_conformance.results import Result, Verdict
 from archzoo_conformance.scenarios import Drive, Tokens
@@ -21,7 +22,7 @@ class _Cutter:
     def __init__(self, tiny: Tiny, page: int, draw: object) -> None:
         self._tiny, self._draw = tiny, draw
         self.page, self.span = page, tiny.room(_PAGES * page)
-        self.recurrent = internals.keeps_state(tiny.plan.module)
+        self.recurrent = testing.keeps_state(tiny.plan.module)
 
     def __call__(self, label: object, length: int, decoded: int | None = None) -> Tokens:
         length = min(length, self.span)
@@ -79,7 +80,7 @@ _DRIVES: dict[str, Callable[[_Cutter], Drive]] = {
 
 
 def run(check: str, tiny: Tiny, target: Target, trace: bool | None = None) -> Result:
-    page = internals.page_size(tiny.load(target))
+    page = testing.page_size(tiny.load(target))
 
     def attempt(samples: int, trace: bool | None) -> Result:
         cuts = [_Cutter(tiny, page, (check, sample)) for sample in range(samples)]

@@ -9,8 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 import archzoo
-from archzoo import ArchzooWarning
-from archzoo_conformance import internals
+from archzoo import ArchzooWarning, testing
 from archzoo_conformance.checks import variants
 from archzoo_conformance.comparison import compare
 from archzoo_conformance.results import Result
@@ -30,7 +29,7 @@ def cases(examples: Sequence[tuple[str, Tiny]]) -> variants.Cases:
 
 def _stored(base: Tiny) -> Result:
     """Every matrix, with a power of two for each row's scale, so that bf16 holds the product."""
-    bindings = [b for ways in internals.rules(base.plan) for way in ways for b in way]
+    bindings = [b for ways in testing.rules(base.plan) for way in ways for b in way]
     mapped = {b.name for b in bindings if b.slots[0].attribute != "bias"}  # experts' are stacked
     stored, plain = dict(base.tensors), dict(base.tensors)
     for name, tensor in base.tensors.items():
@@ -51,9 +50,9 @@ def _stored(base: Tiny) -> Result:
 def _as_it_loads(base: Tiny) -> Result:
     """The reference gets the rounded weights back through the map."""
     with _load(base, "int8") as model:
-        tensors, changed = dict(base.tensors), internals.transformed(base.plan)
-        for way in reversed(range(max(len(ways) for ways in internals.rules(base.plan)))):
-            for name, tensor in internals.exported(model, way).items():
+        tensors, changed = dict(base.tensors), testing.transformed(base.plan)
+        for way in reversed(range(max(len(ways) for ways in testing.rules(base.plan)))):
+            for name, tensor in testing.exported(model, way).items():
                 if name in tensors and name not in changed and tensor.shape == tensors[name].shape:
                     tensors[name] = tensor
         with Tiny(base.architecture, base.config, base.seed, tensors) as tiny:

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from archzoo import testing
 from archzoo.errors import some
-from archzoo_conformance import internals
 from archzoo_conformance.checks import variants
 from archzoo_conformance.comparison import PLAIN
 from archzoo_conformance.errors import Missing, Skip
@@ -21,11 +21,11 @@ def cases(examples: Sequence[tuple[str, Tiny]]) -> variants.Cases:
     seen = set()
     for label, tiny in examples:
         yield f"{label}, loaded and exported", partial(_round_trip, tiny)
-        roles = internals.roles(tiny.plan)
+        roles = testing.roles(tiny.plan)
         if (names := frozenset(roles)) in seen:
             continue
         seen.add(names)
-        for way in range(1, max(len(ways) for ways in internals.rules(tiny.plan))):
+        for way in range(1, max(len(ways) for ways in testing.rules(tiny.plan))):
             yield f"{label}, layout {way + 1} of the map", partial(_other_layout, tiny, way)
         if tiny.native is not None and isinstance(oracle := tiny.oracle, HostedOracle):
             tensors = library.saved(oracle.model, original_format=False)
@@ -35,10 +35,10 @@ def cases(examples: Sequence[tuple[str, Tiny]]) -> variants.Cases:
 
 def _round_trip(tiny: Tiny) -> Result:
     """What comes back out is what went in, to the bit; a `transform` cannot be undone."""
-    model, changed = tiny.load(PLAIN), internals.transformed(tiny.plan)
+    model, changed = tiny.load(PLAIN), testing.transformed(tiny.plan)
     unmatched = set(tiny.tensors)
-    for way in range(max(len(ways) for ways in internals.rules(tiny.plan))):
-        for name, tensor in internals.exported(model, way).items():
+    for way in range(max(len(ways) for ways in testing.rules(tiny.plan))):
+        for name, tensor in testing.exported(model, way).items():
             stored = tiny.tensors.get(name)
             if name in changed or (stored is not None and torch.equal(tensor, stored.float())):
                 unmatched.discard(name)
@@ -49,7 +49,7 @@ def _round_trip(tiny: Tiny) -> Result:
 
 
 def _other_layout(tiny: Tiny, way: int) -> Result:
-    exported = internals.exported(tiny.load(PLAIN), way)
+    exported = testing.exported(tiny.load(PLAIN), way)
     try:
         return variants.compare(tiny, tiny.config, {k: v.bfloat16() for k, v in exported.items()})
     except Missing as error:
@@ -58,7 +58,7 @@ def _other_layout(tiny: Tiny, way: int) -> Result:
 
 def _in_memory(tiny: Tiny, tensors: Mapping[str, Tensor]) -> Result:
     """The names of `state_dict()`, which some trainers save."""
-    known = {b.name for ways in internals.rules(tiny.plan) for way in ways for b in way}
+    known = {b.name for ways in testing.rules(tiny.plan) for way in ways for b in way}
     if unknown := sorted(tensors.keys() - known):
         raise Skip(f"the weight map has no layout with {some(unknown, 2)}")
     return variants.compare(tiny, tiny.config, tensors)

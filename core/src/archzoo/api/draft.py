@@ -11,8 +11,9 @@ from archzoo.api.lora import holds_adapter
 from archzoo.checkpoint.source import Source
 from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.kv_cache.layout import refuse_state
+from archzoo.engine.options import EngineOptions
 from archzoo.engine.speculative.proposers import LoadedDraft
-from archzoo.errors import ArchzooError
+from archzoo.errors import ArchzooError, BadRequest, Unsupported
 from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.draft_lm import DraftLM
@@ -26,63 +27,48 @@ from archzoo.registry.plugins import architectures
 from archzoo.registry.reader import StoredTensor
 from archzoo.tokenizer.tokenizer import Tokenizer
 
-MAX_DRAFT_TOKENS = 16
 
-
-def check_draft_tokens(tokens: object) -> None:
-    if type(tokens) is not int or not 1 <= tokens <= MAX_DRAFT_TOKENS:
-        raise ArchzooError(f"draft_tokens must be 1 to {MAX_DRAFT_TOKENS}, not {tokens!r}")
-
-
-class Drafting:
+class DraftLoader:
     """A draft that fits its target, and has no memory yet."""
 
     def __init__(
-        self,
-        files: Source,
-        tokens: int,
-        target: CausalLM,
-        text: Tokenizer,
-        max_length: int,
-        *,
-        stages: int = 1,
-        random_weights: bool = False,
+        self, files: Source, target: CausalLM, text: Tokenizer, options: EngineOptions
     ) -> None:
-        if stages > 1:
-            raise ArchzooError("draft= does not work with pipeline_parallel; use tensor_parallel")
+        if options.pipeline_parallel > 1:
+            raise Unsupported("draft= does not work with pipeline_parallel; use tensor_parallel")
         refuse_state(target, "draft=")
-        self._files, self._tokens, self._target = files, tokens, target
-        self._random = random_weights
+        self._files, self._tokens, self._target = files, options.draft_tokens, target
+        self._random = options.random_weights
         self._token_ids: Tensor | None = None
         with self._named():
             if holds_adapter(files):
-                raise ArchzooError("it is an adapter; merge it into its base first")
+                raise BadRequest("it is an adapter; merge it into its base first")
             blueprint = Blueprint.read(files, architectures()._draft(files.config()))
             # Whatever its class is called, a draft must have its head.
             self._blueprint = replace(blueprint, raw=blueprint.raw | {"architectures": None})
             module = blueprint.module
             refuse_state(module, "drafting")
-            _check_length(blueprint.max_positions, max_length)
+            _check_length(blueprint.max_positions, options.max_length)
             if isinstance(module, DraftLM):
                 _check_target(module, target)
             else:
                 own = Tokenizer(files, blueprint.raw, text._trust_remote_code)
                 _check_tokenizer(own, text, module.embed._vocab, target.embed._vocab)
-            if not random_weights:
+            if not self._random:
                 self._read_headers()
             elif isinstance(module, DraftLM):
-                self._imagine_headers(module)
+                self._assume_headers(module)
 
     @property
     def raw(self) -> Mapping[str, object]:
         return self._blueprint.raw
 
-    def load(self, backend: Backend, ranks: Coordinator) -> LoadedDraft:
+    def load(self, backend: Backend, coordinator: Coordinator) -> LoadedDraft:
         """Once the target has its weights: the draft, whole, on its device and in its dtype."""
         target, module, ids = self._target, self._blueprint.module, self._token_ids
         with self._named():
             self._blueprint.fill(
-                self._files, target._device, target._dtype, backend, self._random, ranks=ranks
+                self._files, target._device, target._dtype, backend, self._random, ranks=coordinator
             )
         if isinstance(module, DraftLM) and not module._borrows_embedding:
             own, theirs = module.embed.weight, target.embed.weight
@@ -113,16 +99,16 @@ class Drafting:
             return
         vocab = self._target.head.outputs
         if ids.shape != (outputs,):
-            raise ArchzooError(f"it maps {ids.numel()} token ids, but its head has {outputs}")
+            raise BadRequest(f"it maps {ids.numel()} token ids, but its head has {outputs}")
         if ids.min() < 0 or ids.max() >= vocab or len(ids.unique()) < outputs:
-            raise ArchzooError(
+            raise BadRequest(
                 f"its token ids must be distinct and below the target's {vocab}, but it has "
                 f"{len(ids.unique())} for {outputs} outputs, from {ids.min()} to {ids.max()}"
             )
         if not torch.equal(ids := ids.long(), torch.arange(vocab)):
             self._token_ids = ids
 
-    def _imagine_headers(self, module: DraftLM) -> None:
+    def _assume_headers(self, module: DraftLM) -> None:
         """Random weights cost what the usual checkpoint does."""
         if module.embed._hidden == self._target.embed._hidden:
             module._borrow_embedding()
@@ -134,12 +120,12 @@ class Drafting:
         try:
             yield
         except ArchzooError as error:
-            raise ArchzooError(f"the draft {self._files.name}: {error}") from error
+            raise type(error)(f"the draft {self._files.name}: {error}") from error
 
 
 def _check_length(limit: int | None, max_length: int) -> None:
     if limit is not None and limit < max_length:
-        raise ArchzooError(
+        raise BadRequest(
             f"it has {limit} positions, fewer than the target's {max_length}; "
             f"pass max_length={limit}"
         )
@@ -148,19 +134,19 @@ def _check_length(limit: int | None, max_length: int) -> None:
 def _check_target(module: DraftLM, target: CausalLM) -> None:
     sizes = module.target_hidden, module.embed._vocab, target.embed._hidden, target.embed._vocab
     if sizes[:2] != sizes[2:]:
-        raise ArchzooError(
+        raise BadRequest(
             "it was trained for a model of width {} with {} tokens, "
             "but the target has width {} and {} tokens".format(*sizes)
         )
     blocks = len(target.blocks)
     layers = list(module.target_layers(blocks))
     if not layers or not all(0 <= layer <= blocks for layer in layers):
-        raise ArchzooError(f"it reads layers {layers}, but the target has only 0 to {blocks}")
+        raise BadRequest(f"it reads layers {layers}, but the target has only 0 to {blocks}")
 
 
 def _borrow(module: DraftLM, target: CausalLM) -> None:
     if module.embed._hidden != target.embed._hidden:
-        raise ArchzooError(
+        raise BadRequest(
             f"it holds no embedding, and needs one of width {module.embed._hidden}, "
             f"not the target's {target.embed._hidden}"
         )
@@ -171,7 +157,7 @@ def _check_tokenizer(own: Tokenizer, theirs: Tokenizer, own_size: int, their_siz
     """Added tokens may differ, as between a base and a chat model, and so may spare ids."""
     if own.tokenizer is None or theirs.tokenizer is None:
         if own_size != their_size:
-            raise ArchzooError(
+            raise BadRequest(
                 f"its vocabulary has {own_size} tokens and the target's {their_size}, and they do "
                 "not both have a tokenizer to show that the ids mean the same"
             )
@@ -182,7 +168,7 @@ def _check_tokenizer(own: Tokenizer, theirs: Tokenizer, own_size: int, their_siz
     differing = [i for i in (ours.keys() | other.keys()) - added if ours.get(i) != other.get(i)]
     if differing:
         first = min(differing)
-        raise ArchzooError(
+        raise BadRequest(
             f"its tokenizer is not the target's: {len(differing)} ids differ, such as {first}, "
             f"which is {ours.get(first)!r} to the draft and {other.get(first)!r} to the target"
         )

@@ -1,26 +1,82 @@
-"""Generating: a job for each sample, and its result as a whole or in pieces."""
+"""Generating: a job for each sample, and the one loop that feeds jobs their outputs."""
 
 from collections.abc import Generator, Sequence
-from contextlib import ExitStack
-from itertools import islice
-from typing import NamedTuple
+from contextlib import closing
 
 import torch
 
+from archzoo.api.processors import Processors
 from archzoo.api.requests import Input, RequestBuilder
 from archzoo.api.results import Completion
-from archzoo.distributed.coordinator import Coordinator
+from archzoo.api.seeds import sequence_seeds
+from archzoo.device import check_fits
+from archzoo.engine.constraints import MinLength
 from archzoo.engine.engine import Engine
-from archzoo.engine.request import Request
+from archzoo.engine.request import FinishReason, Output, Request
 from archzoo.engine.sampling import Sampling
-from archzoo.kernels.batch import MAX_SEQUENCES
+from archzoo.engine.sequence import Client
 from archzoo.tokenizer.detokenizer import Detokenizer, continuation
 from archzoo.tokenizer.tokenizer import Tokenizer
 
+_SEQUENCE_BYTES, _PROMPT_TOKEN_BYTES = 3000, 12
+"""About what the host holds for a queued sample and its result."""
 
-class Job(NamedTuple):
-    request: Request
-    detokenizer: Detokenizer | None
+
+class Job:
+    """One sample: its request, and what the engine has put out for it."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self.request, self._tokenizer = request, tokenizer
+        self.detokenizer: Detokenizer | None = None
+        """For a request whose text is needed as it grows: to stream it, or to find stop strings."""
+        if request.streams:
+            self.detokenizer = Detokenizer(tokenizer.decode, self._prompt(), request.sampling.stop)
+        self.token_ids: list[int] = []
+        self._logprobs: list[float] = []
+        self._top_logprobs: list[dict[int, float]] = []
+        self._drafted = self._accepted = 0
+        self.finish_reason: FinishReason | None = None if request.max_new_tokens else "length"
+
+    def take(self, output: Output) -> None:
+        """Tokens past a stop string are dropped: the engine may have run on before it was seen."""
+        count, self.finish_reason = len(output.token_ids), output.finish_reason
+        if (detokenizer := self.detokenizer) is not None:
+            for taken, token in enumerate(output.token_ids, 1):
+                if token not in self.request.end_tokens and detokenizer.push(token):
+                    count, self.finish_reason = taken, "stop"
+                    break
+            if self.finish_reason:
+                detokenizer.finish()
+        self.token_ids += output.token_ids[:count]
+        self._logprobs += output.logprobs[:count]
+        self._top_logprobs += output.top_logprobs[:count]
+        self._drafted += output.drafted_tokens
+        self._accepted += min(output.accepted_tokens, count)
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        sampling, prompt = self.request.sampling, self._prompt()
+        return Completion(
+            text=self._text(prompt),
+            token_ids=self.token_ids,
+            prompt_token_ids=prompt,
+            finish_reason=self.finish_reason,
+            logprobs=self._logprobs if sampling.logprobs or sampling.top_logprobs else None,
+            top_logprobs=self._top_logprobs if sampling.top_logprobs else None,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._accepted,
+        )
+
+    def _prompt(self) -> list[int]:
+        return self.request.prompt[self.request.placeholders :].tolist()
+
+    def _text(self, prompt: list[int]) -> str:
+        if self.detokenizer is not None:
+            return self.detokenizer.text
+        if not (new := self.token_ids) or self._tokenizer.tokenizer is None:
+            return ""
+        shown = new[:-1] if new[-1] in self.request.end_tokens else new
+        return continuation(self._tokenizer.decode, prompt, shown)
 
 
 def jobs_for(
@@ -29,96 +85,86 @@ def jobs_for(
     samplings: Sequence[Sampling],
     streaming: bool = False,
 ) -> list[Job]:
+    """A job for each sample of each prompt. Its request's id is its index."""
     builder.require_head("generating")
-    text, jobs = builder.text, list[Job]()
-    seeds = [_seed(own) for own in samplings]
-    if any(own.seed is None and own.temperature for own in samplings):
-        seeds = builder.ranks.share("drawing seeds", seeds)
-    for index, (prompt, own, seed) in enumerate(zip(inputs, samplings, seeds, strict=True)):
-        new = min(own.max_new_tokens, builder.max_length - len(prompt.ids))
+    _check_memory(inputs, samplings)
+    tokenizer, processors, jobs = builder.text, Processors(samplings), list[Job]()
+    seeds = sequence_seeds(inputs, samplings, builder.coordinator)
+    for index, (prompt, sampling) in enumerate(zip(inputs, samplings, strict=True)):
+        new = max_new_tokens(builder, prompt, sampling)
         builder.check_room(index, len(prompt.ids), new)
-        ends = {*own.stop_token_ids, *(() if own.ignore_eos else text.end_tokens)}
-        for sample in range(own.n):
+        ends = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else tokenizer.end_tokens)}
+        constraint = None
+        if sampling.min_new_tokens and ends:
+            constraint = MinLength(len(prompt.ids) + sampling.min_new_tokens, ends)
+        if streams := streaming or bool(sampling.stop):
+            tokenizer.require("stream" if streaming else "a stop string")
+        for seed in seeds[index]:
             request = builder.request(
-                prompt, len(jobs), own, new=new, end_tokens=ends, seed=(seed, sample)
+                prompt,
+                len(jobs),
+                max_new_tokens=new,
+                sampling=sampling,
+                seed=seed,
+                end_tokens=ends,
+                processors=processors.for_sequence(sampling),
+                constraint=constraint,
+                streams=streams,
             )
-            detokenizer = None
-            if streaming or own.stop:
-                text.require("stream" if streaming else "a stop string")
-                detokenizer = Detokenizer(text.decode, prompt.ids[request.placeholders :], own.stop)
-                request.watcher = detokenizer.push
-            if not request.generates:
-                request.finish("length")
-            jobs.append(Job(request, detokenizer))
+            jobs.append(Job(request, tokenizer))
     return jobs
 
 
-def _seed(sampling: Sampling) -> int:
-    if sampling.seed is None and sampling.temperature:
-        return int(torch.randint(2**62, (), device="cpu"))
-    return sampling.seed or 0
+def max_new_tokens(builder: RequestBuilder, prompt: Input, sampling: Sampling) -> int:
+    """Unless a limit was given, a conversation's turn may take all the room that there is."""
+    wanted = sampling.max_new_tokens
+    if "max_new_tokens" not in sampling.model_fields_set:
+        wanted = max(wanted, sampling.min_new_tokens)
+        if prompt.is_conversation and not sampling.ignore_eos:
+            wanted = max(builder.engine.capacity + 1 - len(prompt.ids), 1)
+    return min(wanted, builder.max_length - len(prompt.ids))
 
 
-def completion(text: Tokenizer, job: Job) -> Completion:
-    request, detokenizer = job
-    prompt = request.tokens[request.placeholders : request.prompt_length].tolist()
-    new = request.tokens[request.prompt_length :].tolist()
-    added = ""
-    if detokenizer is not None:
-        detokenizer.finish()
-        added = detokenizer.text
-    elif new and text.tokenizer is not None:
-        shown = new[:-1] if new[-1] in request.end_tokens else new
-        added = continuation(text.decode, prompt, shown)
-    assert request.finish_reason is not None
-    return Completion(
-        text=added,
-        token_ids=new,
-        prompt_token_ids=prompt,
-        finish_reason=request.finish_reason,
-        logprobs=request.logprobs if request.wants_logprobs else None,
-        top_logprobs=request.top_logprobs if request.sampling.top_logprobs else None,
-        drafted_tokens=request.drafted,
-        accepted_tokens=request.accepted,
-    )
-
-
-def as_finished(
-    builder: RequestBuilder, jobs: Sequence[Job]
+def as_completed(
+    engine: Engine, jobs: Sequence[Job]
 ) -> Generator[tuple[int, Completion], None, None]:
-    """Each job's index and result. Jobs start in order, so only the earliest need watching."""
-    later, watched = enumerate(jobs), dict[int, Job]()
-    with builder.engine.running([job.request for job in jobs if not job.request.done]):
-        while True:
-            watched.update(islice(later, 2 * MAX_SEQUENCES - len(watched)))
-            if not watched:
-                builder.ranks.exchange("the last result")  # or a slow reader's rank is left behind
-                return
-            if not (done := [index for index, job in watched.items() if job.request.done]):
-                builder.engine.step()
-            for index in done:
-                job = watched.pop(index)
-                if job.request.error is not None:
-                    raise job.request.error
-                yield index, completion(builder.text, job)
+    """Each job's index and result, as it finishes. Closing the generator aborts the rest."""
+    with closing(_updates(engine, jobs, Client())) as updated:
+        for job in updated:
+            if job.finish_reason:
+                yield job.request.id, job.completion()
+    engine.coordinator.exchange("the last result")  # or a slow reader's rank is left behind
 
 
-def pieces(engine: Engine, ranks: Coordinator, job: Job) -> Generator[str, None, None]:
-    request, detokenizer = job
-    assert detokenizer is not None
-    sent = 0
-    with ExitStack() as stack:
-        with ranks.call("stream"):
-            stack.enter_context(engine.running([request]))
-        while not request.done:
-            with ranks.call(f"the next piece of stream {request.queue_order}"):
-                while not request.done and len(detokenizer.text) <= sent:
-                    engine.step()
-            if piece := detokenizer.text[sent:]:
+def text_pieces(engine: Engine, job: Job) -> Generator[str, None, None]:
+    """A job's text as it grows. The request starts when the first piece is asked for."""
+    assert job.detokenizer is not None
+    client, sent = Client(), 0
+    with closing(_updates(engine, [job], client)) as updated:
+        while not job.finish_reason:
+            with engine.coordinator.call(f"the next piece of stream {client.number}"):
+                while not job.finish_reason and len(job.detokenizer.text) <= sent:
+                    next(updated)
+            if piece := job.detokenizer.text[sent:]:
                 sent += len(piece)
                 yield piece
-    if request.error is not None:
-        raise request.error
-    detokenizer.finish()
-    if piece := detokenizer.text[sent:]:
-        yield piece
+
+
+def _updates(engine: Engine, jobs: Sequence[Job], client: Client) -> Generator[Job, None, None]:
+    """Run jobs, and yield each whenever it has changed. This detokenizes outside the lock."""
+    by_id = {job.request.id: job for job in jobs if not job.finish_reason}
+    yield from (job for job in jobs if job.finish_reason)
+    with closing(engine.outputs([job.request for job in by_id.values()], client)) as outputs:
+        for output in outputs:
+            job = by_id[output.id]
+            job.take(output)
+            if job.finish_reason:
+                engine.abort(output.id, client)
+            yield job
+
+
+def _check_memory(inputs: Sequence[Input], samplings: Sequence[Sampling]) -> None:
+    pairs = list(zip(inputs, samplings, strict=True))
+    nbytes = sum(s.n * (_SEQUENCE_BYTES + _PROMPT_TOKEN_BYTES * len(p.ids)) for p, s in pairs)
+    what = f"{sum(sampling.n for sampling in samplings)} samples"
+    check_fits(nbytes, torch.device("cpu"), what, "make several calls, or lower n")

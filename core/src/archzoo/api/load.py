@@ -1,19 +1,25 @@
 """From a source to a running model."""
 
+import logging
 import os
+import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from archzoo.api.draft import Drafting, check_draft_tokens
+from archzoo.api.draft import DraftLoader
 from archzoo.api.lora import base_of, holds_adapter
 from archzoo.api.model import Model
-from archzoo.api.parallel import Splitting
+from archzoo.api.parallel import Parallelism
 from archzoo.checkpoint.source import Source
-from archzoo.device import check_size, parse_device, parse_dtype
+from archzoo.device import parse_device, parse_dtype
+from archzoo.engine.build import build_engine
 from archzoo.engine.kv_cache.layout import refuse_state, use_fp8
-from archzoo.errors import ArchzooError
+from archzoo.engine.options import NO_LIMIT, EngineOptions
+from archzoo.errors import BadRequest
+from archzoo.kernels.batch import MAX_SEQUENCES
 from archzoo.kernels.select import select_backend
 from archzoo.loader.blueprint import Blueprint
 from archzoo.lora.peft import AdapterFiles
@@ -21,6 +27,8 @@ from archzoo.quant.kv_scales import file_scales, wants_fp8
 from archzoo.quant.quantiser import parse_quantize
 from archzoo.registry.architecture import Architecture
 from archzoo.tokenizer.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
 
 
 def load(
@@ -42,7 +50,9 @@ def load(
     kv_cache_dtype: str | torch.dtype = "auto",
     kv_cache_scales: str | os.PathLike[str] | None = None,
     cache_tokens: int | None = None,
+    cache_fraction: float = 0.5,
     max_batch_tokens: int | None = None,
+    max_sequences: int = MAX_SEQUENCES,
     max_length: int | None = None,
     deterministic: bool = False,
     random_weights: bool = False,
@@ -61,10 +71,12 @@ def load(
     draft_tokens: how many tokens the draft proposes in each round.
     backend: "triton" (the default on a GPU), "flashinfer" or "torch".
     quantize: "fp8", "int8", "int4" or "mxfp4", to quantise a 16-bit checkpoint as it loads.
-    kv_cache_dtype: "fp8" halves the cache; "auto" is the model's dtype.
+    kv_cache_dtype: "fp8" halves the KV cache; "auto" is the model's dtype.
     kv_cache_scales: a JSON file of scales for an FP8 cache, in place of the checkpoint's.
-    cache_tokens: the size of the key-value cache; by default half of the GPU's free memory.
+    cache_tokens: the size of the KV cache, in tokens.
+    cache_fraction: without cache_tokens, the share of the GPU's free memory that the cache takes.
     max_batch_tokens: the most tokens in one step; longer prompts are cut into chunks.
+    max_sequences: the most sequences that run at once.
     max_length: the longest sequence; by default the checkpoint's.
     deterministic: a request's logits and seeded samples do not depend on what runs beside it.
     random_weights: read only the config and the tokenizer, for benchmarks. They are packed if the
@@ -72,24 +84,32 @@ def load(
     tensor_parallel: under torchrun, the number of ranks that share each layer.
     pipeline_parallel: under torchrun, the number of stages, each with some of the blocks.
     """
-    split = Splitting(tensor_parallel, pipeline_parallel)
-    with split.joined(), torch.inference_mode(False):
-        with split.ranks.call("load"):
-            sizes = {
-                "cache_tokens": cache_tokens,
-                "max_batch_tokens": max_batch_tokens,
-                "max_length": max_length,
-            }
-            for name, size in sizes.items():
-                if size is not None:
-                    check_size(size, name)
-            check_draft_tokens(draft_tokens)
+    started, parallelism = time.perf_counter(), Parallelism(tensor_parallel, pipeline_parallel)
+    with parallelism.joined(), torch.inference_mode(False):
+        coordinator = parallelism.coordinator
+        with coordinator.call("load"):
             quantiser, fp8_cache = parse_quantize(quantize), wants_fp8(kv_cache_dtype)
             if kv_cache_scales is not None and not fp8_cache:
-                raise ArchzooError("kv_cache_scales needs kv_cache_dtype='fp8'")
-            place = parse_device(device, split.local_rank)
-            wanted = parse_dtype(dtype) or (torch.float32 if place.type == "cpu" else None)
-            kernels = select_backend(backend, place, deterministic)
+                raise BadRequest("kv_cache_scales needs kv_cache_dtype='fp8'")
+            device = parse_device(device, parallelism.local_rank)
+            kernels = select_backend(backend, device, deterministic)
+            options = EngineOptions(
+                device=device,
+                dtype=parse_dtype(dtype) or (torch.float32 if device.type == "cpu" else None),
+                backend=kernels.name,
+                deterministic=deterministic,
+                quantize=quantize,
+                kv_cache_dtype="fp8" if fp8_cache else "auto",
+                random_weights=random_weights,
+                max_length=NO_LIMIT if max_length is None else max_length,
+                max_batch_tokens=max_batch_tokens,
+                max_sequences=max_sequences,
+                cache_tokens=cache_tokens,
+                cache_fraction=cache_fraction,
+                draft_tokens=draft_tokens,
+                tensor_parallel=tensor_parallel,
+                pipeline_parallel=pipeline_parallel,
+            )
             files = Source(
                 source, revision=revision, subfolder=subfolder, token=token, options=reader_options
             )
@@ -98,61 +118,47 @@ def load(
                 lora, files = lora or AdapterFiles(files), base_of(files)
             blueprint = Blueprint.read(files, plugin)
             module, config, scales = blueprint.module, blueprint.config, None
-            sizes["max_length"] = max_length = _max_length(blueprint, max_length)
+            options = replace(options, max_length=_max_length(blueprint, max_length))
             if deterministic:
                 refuse_state(module, "deterministic=True")
-            text, drafting = Tokenizer(files, blueprint.raw, trust_remote_code), None
+            text, drafter = Tokenizer(files, blueprint.raw, trust_remote_code), None
             if draft is not None:
-                drafting = Drafting(
-                    files.beside(draft),
-                    draft_tokens,
-                    module,
-                    text,
-                    max_length,
-                    stages=pipeline_parallel,
-                    random_weights=random_weights,
-                )
-            split.check(module)
+                drafter = DraftLoader(files.beside(draft), module, text, options)
+            parallelism.check(module)
             if kv_cache_scales is not None:
                 scales = file_scales(kv_cache_scales, config.model_type, len(module.blocks))
-            split.agree(
+            coordinator.agree(
+                "load",
                 config=blueprint.raw,
-                device=place.type,
-                dtype=wanted,
-                backend=kernels.name,
-                quantize=quantize,
-                kv_cache_dtype=fp8_cache,
-                deterministic=deterministic,
-                random_weights=random_weights,
                 adapter=lora is not None,
-                draft=None if drafting is None else (drafting.raw, draft_tokens),
-                max_batch_tokens=max_batch_tokens,
-                max_length=max_length,
+                draft=drafter and drafter.raw,
+                **options.shared_by_ranks(),
             )
-            split.divide(module, place, quantiser, blueprint.format is not None)
+            parallelism.shard(module, device, quantiser, blueprint.format is not None)
         stored = blueprint.fill(
             files,
-            place,
-            wanted,
+            device,
+            options.dtype,
             kernels,
             random_weights,
             quantiser=quantiser,
             read_scales=fp8_cache and not scales,
-            ranks=split.ranks,
+            ranks=coordinator,
         )
         if fp8_cache:
             use_fp8(module, scales or stored)
-        loaded = None if drafting is None else drafting.load(kernels, split.ranks)
-        engine = split.engine(module, kernels, loaded, **sizes)
-        model = Model(blueprint.architecture, config, module, engine, text, max_length, split.ranks)
+        loaded = None if drafter is None else drafter.load(kernels, coordinator)
+        engine = build_engine(options, module, kernels, coordinator, loaded)
+        model = Model(blueprint.architecture, config, engine, text)
         if lora is not None:
-            with split.ranks.call("load"):
+            with coordinator.call("load"):
                 model._adapt(lora)
+    _log.info("loaded %s as %r in %.1f s", files.name, model, time.perf_counter() - started)
     return model
 
 
 def _max_length(blueprint: Blueprint, given: int | None) -> int:
-    limit = blueprint.max_positions or 2**31 - 1
+    limit = blueprint.max_positions or NO_LIMIT
     if given is not None and given > limit:
-        raise ArchzooError(f"max_length={given} is more than this model's {limit} positions")
+        raise BadRequest(f"max_length={given} is more than this model's {limit} positions")
     return given or min(blueprint.config.max_position_embeddings, limit)

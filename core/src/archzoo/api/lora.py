@@ -29,9 +29,10 @@ class Adapters:
         """If the adapter does not fit, the one before it stays."""
         builder, changes = self._builder, Changes()
         text = self._base_text if files is None else self._text_of(files.source)
-        if builder.ranks.size > 1:
-            builder.ranks.agree("set_adapter", adapter=files and files.sample())
-        with builder.engine.paused(drop_graphs=True):
+        if builder.coordinator.size > 1:
+            builder.coordinator.agree("set_adapter", adapter=files and files.sample())
+
+        def swap() -> None:
             self._changes.flip()
             try:
                 if files is not None:
@@ -39,7 +40,7 @@ class Adapters:
                 vocab = builder.module.embed._vocab
                 if vocab < builder.vocab and builder.engine.busy:
                     raise ArchzooError("the vocabulary cannot shrink while requests are under way")
-                builder.ranks.exchange("set_adapter")  # if it failed on any rank, all go back
+                builder.coordinator.exchange("set_adapter")  # if it failed on any rank, all go back
             except BaseException as error:
                 changes.flip()
                 self._changes.flip()
@@ -47,6 +48,8 @@ class Adapters:
                     raise ArchzooError("no room for the adapter; lower cache_tokens") from None
                 raise
             self._changes, builder.text, builder.vocab = changes, text, vocab
+
+        builder.engine.modify(swap, drop_graphs=True)
 
     def _text_of(self, source: Source) -> Tokenizer:
         """An adapter's own tokenizer knows its added tokens and its chat template."""

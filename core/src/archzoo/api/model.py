@@ -3,26 +3,25 @@
 import gc
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from functools import partial, wraps
 from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from archzoo.api import generate as generation
 from archzoo.api import prefill_only
 from archzoo.api import prompts as given
+from archzoo.api.generate import Job, as_completed, jobs_for, text_pieces
 from archzoo.api.lora import Adapters
 from archzoo.api.prompts import Conversation, Prompt, Prompts
-from archzoo.api.requests import Intercept, RequestBuilder
+from archzoo.api.requests import Input, Intercept, RequestBuilder
 from archzoo.api.results import Completion, Scores
 from archzoo.api.weights import NamedTensors, Weights
-from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.engine import Engine
 from archzoo.engine.sampling import Sampling
-from archzoo.errors import ArchzooError
-from archzoo.layers.causal_lm import CausalLM
+from archzoo.engine.stats import Stats
+from archzoo.errors import ArchzooError, BadRequest, EngineDead
 from archzoo.lora.peft import AdapterFiles
 from archzoo.registry.architecture import Architecture
 from archzoo.registry.config import Config
@@ -31,11 +30,16 @@ from archzoo.tokenizer.tokenizer import Tokenizer
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _on_every_rank(method: Method) -> Method:
+def _call(method: Method) -> Method:
+    """Every rank must make the call, and an error on one is raised on all."""
+
     @wraps(method)
     def call(self: "Model", /, *arguments: Any, **options: Any) -> Any:
-        with self._parts.builder.ranks.call(method.__name__):
-            return method(self, *arguments, **options)
+        def on_every_rank() -> Any:
+            with self._coordinator.call(method.__name__):
+                return method(self, *arguments, **options)
+
+        return self._engine.fork_guard.call(on_every_rank)
 
     return cast(Method, call)
 
@@ -52,27 +56,20 @@ class Model:
     """A loaded checkpoint; `archzoo.load` makes one. Calls from several threads share steps."""
 
     def __init__(
-        self,
-        architecture: Architecture,
-        config: Config,
-        module: CausalLM,
-        engine: Engine,
-        text: Tokenizer,
-        max_length: int,
-        ranks: Coordinator | None = None,
+        self, architecture: Architecture, config: Config, engine: Engine, text: Tokenizer
     ) -> None:
+        module = engine.module
         self.architecture = architecture
         self.config = config
-        self.max_length = max_length
+        self.max_length = engine.options.max_length
         self.device = module._device
         self.dtype = module._dtype
         self.backend = engine.runner.backend.name
         self._vocab = module.embed._vocab
         self._text = text
-        self._ranks = ranks or Coordinator()
-        builder = RequestBuilder(engine, text, max_length, self._ranks)
-        weight_map = architecture._weight_map(config)
-        weights = Weights(engine, weight_map, self._ranks)
+        self._coordinator = engine.coordinator
+        builder, weight_map = RequestBuilder(engine, text), architecture._weight_map(config)
+        weights = Weights(engine, weight_map)
         self._open: _Parts | None = _Parts(builder, weights, Adapters(builder, weight_map))
 
     @property
@@ -85,7 +82,7 @@ class Model:
         """The checkpoint's own sampling options. To use them: `generate(p, **defaults)`."""
         return self._text.sampling_defaults
 
-    @_on_every_rank
+    @_call
     def generate(
         self,
         prompts: Prompts,
@@ -99,32 +96,30 @@ class Model:
 
         Results come in the prompts' order, with the `n` samples of a prompt side by side.
         """
-        if max_new_tokens is not None:
-            options["max_new_tokens"] = max_new_tokens
-        jobs = self._jobs(prompts, sampling, add_special_tokens, options, streaming=False)
-        self._engine.run([request for request, _ in jobs if not request.done])
-        return [generation.completion(self._text, job) for job in jobs]
+        inputs = self._parts.builder.read(prompts, add_special_tokens)
+        return self._complete(self._jobs(inputs, max_new_tokens, sampling, options))
 
-    @_on_every_rank
+    @_call
     def chat(
         self,
         conversations: Conversation | Sequence[Conversation],
         max_new_tokens: int | None = None,
         *,
+        sampling: Sampling | Sequence[Sampling] | None = None,
         template_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> list[Completion]:
         """Answer conversations, each a list of {"role": ..., "content": ...}, as `generate` does.
 
+        Without `max_new_tokens`, an answer runs to the end of the turn or of the context.
         `template_options` go to the chat template, which alone adds the special tokens.
         """
         if options.pop("add_special_tokens", False):
-            raise ArchzooError("chat takes its special tokens from the template alone")
-        items = given.conversations_of(conversations)
-        texts = [self._text.render(item, template_options or {}) for item in items]
-        return self.generate(texts, max_new_tokens, add_special_tokens=False, **options)
+            raise BadRequest("chat takes its special tokens from the template alone")
+        inputs = self._parts.builder.read_conversations(conversations, template_options)
+        return self._complete(self._jobs(inputs, max_new_tokens, sampling, options))
 
-    @_on_every_rank
+    @_call
     def stream(
         self,
         prompt: Prompt | Conversation,
@@ -139,20 +134,19 @@ class Model:
 
         `prompt` is a text, a list of token ids or a conversation. Dropping the iterator cancels it.
         """
-        if max_new_tokens is not None:
-            options["max_new_tokens"] = max_new_tokens
-        one: Any = prompt
+        builder, one = self._parts.builder, cast(Any, prompt)
         if isinstance(one, list | tuple) and one and isinstance(one[0], Mapping):
-            one = self._text.render(given.conversations_of(one)[0], template_options or {})
-            add_special_tokens = False
+            inputs = builder.read_conversations(one, template_options)
         elif template_options:
-            raise ArchzooError("template_options need a conversation, not a text or token ids")
-        jobs = self._jobs([one], sampling, add_special_tokens, options, streaming=True)
+            raise BadRequest("template_options need a conversation, not a text or token ids")
+        else:
+            inputs = builder.read([one], add_special_tokens)
+        jobs = self._jobs(inputs, max_new_tokens, sampling, options, streaming=True)
         if len(jobs) != 1:
-            raise ArchzooError(f"stream gives one sample, not n={len(jobs)}; use generate")
-        return generation.pieces(self._engine, self._ranks, jobs[0])
+            raise BadRequest(f"stream gives one sample, not n={len(jobs)}; use generate")
+        return text_pieces(self._engine, jobs[0])
 
-    @_on_every_rank
+    @_call
     def logits(
         self, prompts: Prompts, *, add_special_tokens: bool = True, from_block: int | None = None
     ) -> list[Tensor]:
@@ -164,7 +158,7 @@ class Model:
         builder = self._parts.builder
         return prefill_only.logits(builder, builder.read(prompts, add_special_tokens, from_block))
 
-    @_on_every_rank
+    @_call
     def score(
         self,
         prompts: Prompts,
@@ -182,14 +176,14 @@ class Model:
         given.check_integer(top_k, "top_k", 0, self._vocab)
         starts = given.integers_of(start, "start", len(inputs))
         if len(starts) != len(inputs):
-            raise ArchzooError(f"start has {len(starts)} entries for {len(inputs)} prompts")
+            raise BadRequest(f"start has {len(starts)} entries for {len(inputs)} prompts")
         for index, (prompt, first) in enumerate(zip(inputs, starts, strict=True)):
             if prompt.vectors is not None:
-                raise ArchzooError(f"prompt {index} has no tokens to score; use logits")
+                raise BadRequest(f"prompt {index} has no tokens to score; use logits")
             given.check_integer(first, f"the start of prompt {index}", 1, len(prompt.ids))
         return prefill_only.score(builder, [prompt.ids for prompt in inputs], starts, top_k)
 
-    @_on_every_rank
+    @_call
     def hidden_states(
         self,
         prompts: Prompts,
@@ -208,12 +202,12 @@ class Model:
         every = range(first, builder.blocks + 1)
         wanted = given.integers_of(every if layers is None else layers, "layers")
         if not wanted:
-            raise ArchzooError("layers is empty; name at least one")
+            raise BadRequest("layers is empty; name at least one")
         for layer in wanted:
             builder.check_block(layer, "a layer", first)
         return prefill_only.hidden_states(builder, inputs, wanted)
 
-    @_on_every_rank
+    @_call
     def embed(
         self,
         prompts: Prompts,
@@ -237,7 +231,7 @@ class Model:
         """
         return self._parts.builder.intercepting(block, function)
 
-    @_on_every_rank
+    @_call
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Copy in a transformers state dict, or part of one. A bad update changes nothing.
 
@@ -245,7 +239,7 @@ class Model:
         """
         self._parts.weights.update(named_tensors)
 
-    @_on_every_rank
+    @_call
     def set_adapter(self, source: str | os.PathLike[str] | None) -> None:
         """Use a PEFT LoRA adapter, from a folder or a hub id, in place of any other; or none.
 
@@ -253,38 +247,42 @@ class Model:
         """
         self._adapt(None if source is None else self._parts.adapters.open(source))
 
-    @_on_every_rank
+    @_call
     def get_weight(self, name: str) -> Tensor:
         """A copy of one weight, under the checkpoint's name and in its layout."""
-        self._ranks.exchange(f"the weight {name}")
-        with self._ranks.lockstep(ArchzooError):
-            return self._ranks.from_holder(self._parts.weights.read(name), self.device)
+        self._coordinator.exchange(f"the weight {name}")
+        with self._coordinator.lockstep(ArchzooError):
+            return self._coordinator.from_holder(self._parts.weights.read(name), self.device)
 
-    @_on_every_rank
+    @_call
     def get_embed_and_head(self) -> tuple[Tensor, Tensor]:
         """The embedding's and the head's own memory, each [vocab, hidden]. Do not write to it."""
-        with self._ranks.lockstep(ArchzooError):
+        with self._coordinator.lockstep(ArchzooError):
             embed, head = self._parts.weights.ends()
-            share = partial(self._ranks.from_holder, device=self.device)
+            share = partial(self._coordinator.from_holder, device=self.device)
             return share(embed), share(head)
 
-    @_on_every_rank
+    @_call
     def set_embed_and_head(self, embed: Tensor, head: Tensor) -> None:
         """Use these tensors from now on, without a copy, so that two models can share them."""
         self._parts.weights.set_ends(embed, head)
 
-    @_on_every_rank
+    @_call
     def release_cache(self) -> None:
-        """Free the cache's memory, for a trainer to use. The next call takes it again."""
+        """Free the KV cache's memory, for a trainer to use. The next call takes it again."""
         self._engine.release_cache()
-        self._give_back()
+        self._empty_cuda_cache()
+
+    def stats(self) -> Stats:
+        """The queue, the KV cache's use, and counts of tokens. Any thread or rank may ask alone."""
+        return self._engine.fork_guard.call(self._engine.stats)
 
     def close(self) -> None:
-        """Free the weights and the cache. Closing twice is harmless."""
+        """Free the weights and the KV cache. Closing twice is harmless."""
         if self._open is not None:
             self._engine.close()
             self._open = None
-            self._give_back()
+            self._empty_cuda_cache()
 
     def __enter__(self) -> Self:
         return self
@@ -299,14 +297,14 @@ class Model:
     @property
     def _parts(self) -> _Parts:
         if (parts := self._open) is None:
-            raise ArchzooError("the model is closed")
+            raise EngineDead("the model is closed")
         return parts
 
     @property
     def _engine(self) -> Engine:
         return self._parts.builder.engine
 
-    def _give_back(self) -> None:
+    def _empty_cuda_cache(self) -> None:
         if self.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
@@ -317,13 +315,18 @@ class Model:
 
     def _jobs(
         self,
-        prompts: Prompts,
+        inputs: Sequence[Input],
+        max_new_tokens: int | None,
         sampling: Sampling | Sequence[Sampling] | None,
-        add_special_tokens: bool,
         options: dict[str, Any],
-        streaming: bool,
-    ) -> list[generation.Job]:
-        builder = self._parts.builder
-        inputs = builder.read(prompts, add_special_tokens)
+        streaming: bool = False,
+    ) -> list[Job]:
+        if max_new_tokens is not None:
+            options = options | {"max_new_tokens": max_new_tokens}
         samplings = given.samplings_of(sampling, options, len(inputs), self._vocab)
-        return generation.jobs_for(builder, inputs, samplings, streaming)
+        return jobs_for(self._parts.builder, inputs, samplings, streaming)
+
+    def _complete(self, jobs: Sequence[Job]) -> list[Completion]:
+        with closing(as_completed(self._engine, jobs)) as finished:
+            completions = dict(finished)
+        return [completions[index] for index in range(len(jobs))]

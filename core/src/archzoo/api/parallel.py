@@ -1,35 +1,28 @@
-"""Dividing a model among ranks as it loads."""
+"""Sharding a model for TP and PP as it loads."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
-from typing import Any
 
 import torch
 
 from archzoo.device import check_size
 from archzoo.distributed import world
 from archzoo.distributed.coordinator import Coordinator, GlooCoordinator
-from archzoo.engine.engine import Engine
-from archzoo.engine.parallel.pipeline import PipelineEngine
-from archzoo.engine.parallel.tensor import RankedEngine
-from archzoo.engine.speculative.loop import RankedSpeculativeEngine, SpeculativeEngine
-from archzoo.engine.speculative.proposers import LoadedDraft
-from archzoo.errors import ArchzooError
-from archzoo.kernels.backend import Backend
+from archzoo.errors import BadRequest, Unsupported
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.parallel.apply import check_split, shard
 from archzoo.quant.quantiser import Quantiser
 
 
-class NoRanks(ArchzooError):
+class NoRanks(BadRequest):
     """The split is possible, but this process was started alone."""
 
 
 def stages(blocks: int, count: int) -> list[range]:
-    """Each stage's blocks. The earlier stages take the odd ones, as the last has the head."""
+    """Each stage's blocks. The earlier stages take the remainder, as the last has the head."""
     if count > blocks:
-        raise ArchzooError(
+        raise BadRequest(
             f"pipeline_parallel={count} is more stages than the model's {blocks} blocks; "
             f"use 1 to {blocks}"
         )
@@ -37,7 +30,7 @@ def stages(blocks: int, count: int) -> list[range]:
     return [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
-class Splitting:
+class Parallelism:
     """The steps of `load` that concern ranks, in order. For one process they do nothing."""
 
     def __init__(self, tensor: int, pipeline: int) -> None:
@@ -46,18 +39,18 @@ class Splitting:
         self._tensor, self._pipeline, self._size = tensor, pipeline, tensor * pipeline
         self._world = world.current() if self._size > 1 else None
         self.local_rank = None if self._world is None else self._world.local_rank
-        self.ranks = Coordinator()
+        self.coordinator = Coordinator()
 
     @contextmanager
     def joined(self) -> Iterator[None]:
         """Wait for the other ranks. An error inside ends the load on all of them."""
         if self._world is not None and not self._world.size % self._size:
-            self.ranks = GlooCoordinator(self._world, self._size)
+            self.coordinator = GlooCoordinator(self._world, self._size)
         try:
-            with self.ranks.lockstep():
+            with self.coordinator.lockstep():
                 yield
         except BaseException:
-            self.ranks.close()
+            self.coordinator.close()
             raise
 
     def check(self, module: CausalLM) -> None:
@@ -67,43 +60,24 @@ class Splitting:
         stages(len(module.blocks), self._pipeline)
         if self._pipeline > 1 and type(module).forward is not CausalLM.forward:
             name = type(module).__name__
-            raise ArchzooError(f"{name} has its own forward(), so it cannot be cut into stages")
-        if self.ranks.size == self._size:
+            raise Unsupported(f"{name} has its own forward(), so it cannot be cut into stages")
+        if self.coordinator.size == self._size:
             return
         asked = f"tensor_parallel={self._tensor} and pipeline_parallel={self._pipeline}"
         command = f"`torchrun --nproc-per-node {self._size} SCRIPT`"
         if self._world is None:
             raise NoRanks(f"{asked} need {self._size} processes; start them with {command}")
-        raise ArchzooError(
+        raise BadRequest(
             f"{asked} need {self._size} processes or a multiple of that, not {self._world.size}; "
             f"start them with {command}"
         )
 
-    def agree(self, **settings: object) -> None:
-        """Refuse ranks that were not asked for the same model."""
-        settings |= {"tensor_parallel": self._tensor, "pipeline_parallel": self._pipeline}
-        self.ranks.agree("load", **settings)
-
-    def divide(
+    def shard(
         self, module: CausalLM, device: torch.device, quantiser: Quantiser | None, quantised: bool
     ) -> None:
         """Leave this rank its slices of its stage's layers."""
-        if isinstance(ranks := self.ranks, GlooCoordinator):
-            ranks.connect(device, self._pipeline)
-            shard(module, ranks.tensor, quantiser=quantiser, quantised=quantised)
+        if isinstance(coordinator := self.coordinator, GlooCoordinator):
+            coordinator.connect(device, self._pipeline)
+            shard(module, coordinator.tensor, quantiser=quantiser, quantised=quantised)
             if self._pipeline > 1:
-                module._keep(stages(len(module.blocks), self._pipeline)[ranks.pipeline.rank])
-
-    def engine(
-        self, module: CausalLM, backend: Backend, draft: LoadedDraft | None, **options: Any
-    ) -> Engine:
-        kind: type[Engine] = Engine if draft is None else SpeculativeEngine
-        if draft is not None:
-            options["draft"] = draft
-        if isinstance(self.ranks, GlooCoordinator):
-            self.ranks.exchange(
-                "the end of loading"
-            )  # ranks that share a GPU see what is left of it
-            options["ranks"] = self.ranks
-            kind = RankedEngine if draft is None else RankedSpeculativeEngine
-        return (PipelineEngine if self._pipeline > 1 else kind)(module, backend, **options)
+                module._keep(stages(len(module.blocks), self._pipeline)[coordinator.pipeline.rank])

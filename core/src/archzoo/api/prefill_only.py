@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, pairwise
+from math import prod
 
 import numpy as np
 import torch
@@ -15,24 +16,26 @@ from torch import Tensor
 
 from archzoo.api.requests import Input, RequestBuilder
 from archzoo.api.results import Scores, Top
-from archzoo.engine.engine import not_finite
+from archzoo.device import check_fits
+from archzoo.engine.loop import not_finite
 from archzoo.engine.request import RowConsumer
-from archzoo.engine.runner.hooks import log_softmax
-from archzoo.errors import ArchzooError
+from archzoo.engine.runner.sampler import log_softmax
+from archzoo.errors import ArchzooError, BadRequest
 from archzoo.layers.stream import Stream
 
 
 def logits(builder: RequestBuilder, inputs: Sequence[Input]) -> list[Tensor]:
     builder.require_head("logits")
     _check_room(builder, inputs)
-    results = [_empty(builder, len(prompt.ids), builder.module.head.outputs) for prompt in inputs]
+    shapes = [(len(prompt.ids), builder.module.head.outputs) for prompt in inputs]
+    results = _empty(builder, "the logits", shapes)
 
     def take(result: Tensor, at: int, rows: Tensor) -> None:
         result[at : at + len(rows)] = rows
 
     consumers = [RowConsumer("logits", partial(take, result)) for result in results]
     builder.engine.run([builder.request(p, i, consumer=consumers[i]) for i, p in enumerate(inputs)])
-    builder.ranks.from_last_stage(*results)
+    builder.coordinator.from_last_stage(*results)
     if not all(result.amax(-1).isfinite().all() for result in results):
         raise not_finite(builder.module._dtype)
     return results
@@ -46,12 +49,14 @@ def score(
     scored = [ids[start:] for ids, start in zip(sequences, starts, strict=True)]
     bounds = list(pairwise(accumulate(map(len, scored), initial=0)))
     joined = b"".join(scored)
-    builder.ranks.agree("score", prompts=joined, start=bounds, top_k=top_k)
+    builder.coordinator.agree("score", prompts=joined, start=bounds, top_k=top_k)
     ids = np.frombuffer(joined, np.int32).astype(np.int64)
     targets = torch.from_numpy(ids).to(builder.module._device)
     total = len(targets)
-    logprobs, best = _empty(builder, total), _empty(builder, total, dtype=torch.int64)
-    top = Top(_empty(builder, total, top_k), _empty(builder, total, top_k, dtype=torch.int64))
+    shapes = [(total,), (total, top_k)]
+    best, top_ids = _empty(builder, "the top tokens", shapes, torch.int64)
+    logprobs, top_logprobs = _empty(builder, "the scores", shapes)
+    top = Top(top_logprobs, top_ids)
 
     def take(offset: int, at: int, logits: Tensor) -> None:
         rows, every = slice(offset + at, offset + at + len(logits)), log_softmax(logits)
@@ -67,10 +72,10 @@ def score(
         builder.check_room(index, len(tokens) - 1)
         if high > low:
             consumer = RowConsumer("fp32 logits", partial(take, low - (start - 1)), start - 1)
-            requests.append(builder.request(Input(tokens[:-1]), index, consumer=consumer))
-            requests[-1].rotary_length = min(len(tokens), builder.max_length)
+            prompt, length = Input(tokens[:-1]), min(len(tokens), builder.max_length)
+            requests.append(builder.request(prompt, index, consumer=consumer, rope_length=length))
     builder.engine.run(requests)
-    builder.ranks.from_last_stage(logprobs, best, *top)
+    builder.coordinator.from_last_stage(logprobs, best, *top)
     if logprobs.isnan().any():
         raise not_finite(builder.module._dtype)
     greedy = (best == targets).tolist()
@@ -88,11 +93,9 @@ def hidden_states(
     builder: RequestBuilder, inputs: Sequence[Input], layers: Sequence[int]
 ) -> list[Tensor]:
     _check_room(builder, inputs)
-    builder.ranks.agree("hidden_states", layers=list(layers))
-    dtype = builder.module._dtype
-    results = [
-        _empty(builder, len(layers), len(p.ids), builder.hidden, dtype=dtype) for p in inputs
-    ]
+    builder.coordinator.agree("hidden_states", layers=list(layers))
+    shapes = [(len(layers), len(prompt.ids), builder.hidden) for prompt in inputs]
+    results = _empty(builder, "the hidden states", shapes, builder.module._dtype)
     places = {layer: [i for i, other in enumerate(layers) if other == layer] for layer in layers}
 
     def keep(result: Tensor, layer: int, start: int, h: Stream) -> Tensor:
@@ -112,10 +115,10 @@ def embed(
     builder: RequestBuilder, inputs: Sequence[Input], pooling: str, normalize: bool
 ) -> Tensor:
     if pooling not in ("last", "mean"):
-        raise ArchzooError(f"pooling={pooling!r:.40} is unknown; use 'last' or 'mean'")
+        raise BadRequest(f"pooling={pooling!r:.40} is unknown; use 'last' or 'mean'")
     _check_room(builder, inputs)
-    builder.ranks.agree("embed", pooling=pooling, normalize=bool(normalize))
-    result = _empty(builder, len(inputs), builder.hidden)
+    builder.coordinator.agree("embed", pooling=pooling, normalize=bool(normalize))
+    [result] = _empty(builder, "the embeddings", [(len(inputs), builder.hidden)])
     chunks: dict[int, list[Tensor]] = {}
 
     def take(index: int, first: int, at: int, rows: Tensor) -> None:
@@ -133,7 +136,7 @@ def embed(
         consumer = RowConsumer("normed", partial(take, index, first), first)
         requests.append(builder.request(prompt, index, consumer=consumer))
     builder.engine.run(requests)
-    builder.ranks.from_last_stage(result)
+    builder.coordinator.from_last_stage(result)
     if not result.isfinite().all():
         raise ArchzooError(f"the embeddings are not finite in {builder.module._dtype}")
     return result
@@ -144,6 +147,13 @@ def _check_room(builder: RequestBuilder, inputs: Sequence[Input]) -> None:
         builder.check_room(index, len(prompt.ids))
 
 
-def _empty(builder: RequestBuilder, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+def _empty(
+    builder: RequestBuilder,
+    what: str,
+    shapes: Sequence[tuple[int, ...]],
+    dtype: torch.dtype = torch.float32,
+) -> list[Tensor]:
+    device, remedy = builder.module._device, "pass fewer or shorter prompts in a call"
+    check_fits(sum(map(prod, shapes)) * dtype.itemsize, device, what, remedy)
     with torch.inference_mode(False):
-        return torch.empty(shape, dtype=dtype, device=builder.module._device)
+        return [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]

@@ -1,29 +1,26 @@
-"""From a call's prompts to the engine's requests, with input vectors and intercepts attached."""
+"""From a call's prompts to the engine's requests, with input embeddings and intercepts attached."""
 
 import threading
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from archzoo.api import prompts as given
 from archzoo.api.results import Span
-from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.engine import Engine
-from archzoo.engine.request import HiddenHook, Request, RowConsumer
-from archzoo.engine.sampling import Sampling
-from archzoo.errors import ArchzooError
+from archzoo.engine.request import HiddenHook, Request
+from archzoo.errors import BadRequest, Unsupported
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding
 from archzoo.layers.stream import Stream
 from archzoo.tokenizer.tokenizer import Tokenizer
 
 Intercept = Callable[[Tensor, Span], Tensor | None]
-_NO_SAMPLING = Sampling()
 
 
 class Input(NamedTuple):
@@ -33,6 +30,7 @@ class Input(NamedTuple):
     vectors: Tensor | None = None
     from_block: int | None = None
     """Set if the vectors are the stream that enters this block, and not input embeddings."""
+    is_conversation: bool = False
 
 
 class _Intercepts(threading.local):
@@ -43,10 +41,9 @@ class _Intercepts(threading.local):
 class RequestBuilder:
     """Everything is checked here, before any work starts."""
 
-    def __init__(
-        self, engine: Engine, text: Tokenizer, max_length: int, ranks: Coordinator
-    ) -> None:
-        self.engine, self.text, self.max_length, self.ranks = engine, text, max_length, ranks
+    def __init__(self, engine: Engine, text: Tokenizer) -> None:
+        self.engine, self.text = engine, text
+        self.max_length, self.coordinator = engine.options.max_length, engine.coordinator
         self.vocab, self.hidden = self.module.embed._vocab, self.module.embed._hidden
         self.blocks = len(self.module.blocks)
         self._intercepts = _Intercepts()
@@ -68,64 +65,64 @@ class RequestBuilder:
                 vectors = given.vectors_of(item, name, self.hidden, self.max_length)
                 vectors = vectors.detach().to(self.module._device, self.module._dtype, copy=True)
                 if not vectors.isfinite().all():
-                    raise ArchzooError(f"{name} has values that are not finite in {vectors.dtype}")
+                    raise BadRequest(f"{name} has values that are not finite in {vectors.dtype}")
                 inputs.append(Input(array("i", [0]) * len(vectors), vectors, from_block))
             elif from_block is not None:
-                raise ArchzooError(
+                raise BadRequest(
                     f"with from_block, {name} must be a stream [tokens, {self.hidden}] as "
                     "hidden_states gives it, not text or token ids"
                 )
             else:
                 inputs.append(Input(given.ids_of(item, name, self.vocab, self.max_length)))
         if given_vectors := [item.vectors for item in inputs if item.vectors is not None]:
-            self.ranks.agree("the model", vectors=given_vectors)
+            self.coordinator.agree("the model", vectors=given_vectors)
         return inputs
+
+    def read_conversations(
+        self, conversations: Any, template_options: Mapping[str, Any] | None
+    ) -> list[Input]:
+        """The chat template alone adds the special tokens."""
+        items = given.conversations_of(conversations)
+        texts = [self.text.render(item, template_options or {}) for item in items]
+        return [prompt._replace(is_conversation=True) for prompt in self.read(texts, False)]
 
     def request(
         self,
         prompt: Input,
         sequence: int,
-        sampling: Sampling = _NO_SAMPLING,
         *,
-        new: int = 0,
-        end_tokens: Set[int] = frozenset(),
-        seed: tuple[int, int] = (0, 0),
-        consumer: RowConsumer | None = None,
         last_hooks: Mapping[int, HiddenHook] | None = None,
         to_block: int | None = None,
+        **fields: Any,
     ) -> Request:
-        """`sequence` is the index of its result. It generates up to `new` tokens."""
-        ids, vectors, first = prompt
+        """`sequence` is the index of its result, and `fields` are more of `Request`'s."""
+        ids, vectors, first, _ = prompt
         hooks: dict[int, list[HiddenHook]] = {}
         if vectors is not None:
             embed = self.module.embed if first is None else None
-            hooks[first or 0] = [partial(_feed, vectors, embed)]
+            hooks[first or 0] = [partial(_embeddings, vectors, embed)]
         for block, function in self._intercepts.active.values():
             hooks.setdefault(block, []).append(partial(_intercept, function, sequence, len(ids)))
         for block, hook in (last_hooks or {}).items():
             hooks.setdefault(block, []).append(hook)
         if hooks and type(self.module).forward is not CausalLM.forward:
             name = type(self.module).__name__
-            raise ArchzooError(f"{name} has its own forward(), so its stream cannot be reached")
+            raise Unsupported(f"{name} has its own forward(), so its stream cannot be reached")
         blocks = range(first or 0, self.blocks if to_block is None else to_block)
-        request = Request(
-            ids,
-            sampling,
-            limit=len(ids) + new,
-            end_tokens=end_tokens,
-            seed=seed,
-            consumer=consumer,
+        return Request(
+            id=sequence,
+            prompt=ids,
             hooks=hooks,
             blocks=None if len(blocks) == self.blocks else blocks,
+            placeholders=0 if vectors is None else len(ids),
+            **fields,
         )
-        request.placeholders = 0 if vectors is None else len(ids)
-        return request
 
     @contextmanager
     def intercepting(self, block: int, function: Intercept) -> Iterator[None]:
         self.check_block(block, "block")
         if not callable(function):
-            raise ArchzooError(f"intercept takes a function of (h, span), not {function!r:.80}")
+            raise BadRequest(f"intercept takes a function of (h, span), not {function!r:.80}")
         active, key = self._intercepts.active, object()
         try:
             active[key] = block, function
@@ -140,20 +137,20 @@ class RequestBuilder:
         # The last new token is never fed back, so it takes no room.
         if prompt + max(new - 1, 0) > (capacity := self.engine.capacity):
             more = f" and up to {new} new ones" if new else ""
-            raise ArchzooError(
-                f"prompt {index} has {prompt} tokens{more}, but the cache holds {capacity}; "
+            raise BadRequest(
+                f"prompt {index} has {prompt} tokens{more}, but the KV cache holds {capacity}; "
                 "load with a larger cache_tokens"
             )
 
     def require_head(self, purpose: str) -> None:
         if self.module._headless:
-            raise ArchzooError(
+            raise Unsupported(
                 f"{purpose} needs the model's head, and this checkpoint was saved without one; "
                 "embed and hidden_states do not"
             )
 
 
-def _feed(vectors: Tensor, embed: Embedding | None, start: int, h: Stream) -> Tensor:
+def _embeddings(vectors: Tensor, embed: Embedding | None, start: int, h: Stream) -> Tensor:
     """The prompt's own rows. With `embed`, they stand for rows of its table."""
     rows, own = h.tensor(), vectors[start : start + h.shape[0]]
     if embed is not None and len(own):
@@ -172,7 +169,7 @@ def _intercept(function: Intercept, sequence: int, length: int, start: int, h: S
         return rows
     if not isinstance(edited, Tensor) or edited.shape != rows.shape:
         found = list(edited.shape) if isinstance(edited, Tensor) else type(edited).__name__
-        raise ArchzooError(
+        raise BadRequest(
             f"an intercept function must return None or a tensor {list(rows.shape)}, not {found}"
         )
     return edited

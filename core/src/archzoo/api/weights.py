@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.engine import Engine
 from archzoo.errors import ArchzooError, some
 from archzoo.kernels.specs import Packed
@@ -30,8 +29,8 @@ class _Name(NamedTuple):
 
 
 class Weights:
-    def __init__(self, engine: Engine, weight_map: WeightMap, ranks: Coordinator) -> None:
-        self._engine, self._map, self._ranks = engine, weight_map, ranks
+    def __init__(self, engine: Engine, weight_map: WeightMap) -> None:
+        self._engine, self._map, self._coordinator = engine, weight_map, engine.coordinator
 
     def read(self, name: str) -> Tensor | None:
         """None where another pipeline stage holds it."""
@@ -40,8 +39,7 @@ class Weights:
         if settled not in known:
             raise ArchzooError(self._unknown([str(name)]))
         self._check_held(binding := known[settled][0])
-        with self._engine.held():
-            return binding.export() if binding.slots[0].here else None
+        return self._engine.locked(binding.export) if binding.slots[0].here else None
 
     def update(self, named_tensors: NamedTensors) -> None:
         """Nothing is written until everything has been checked."""
@@ -61,22 +59,28 @@ class Weights:
             _check_apart(writes)
         if self._engine.module.head.tied:
             _check_tie(writes)
-        self._ranks.agree("update_weights", weights={b.name: tensor for b, tensor in writes})
-        with self._engine.paused():
+        self._coordinator.agree("update_weights", weights={b.name: tensor for b, tensor in writes})
+
+        def write() -> None:
             try:
                 _write(writes)
             except KeyboardInterrupt:  # half an update would be a model that nobody trained
                 _write(writes)
                 raise
 
+        self._engine.modify(write)
+
     def ends(self) -> tuple[Tensor | None, Tensor | None]:
         """Each is None where another stage holds it, and a copy where ranks share it out."""
         module, (embed, head) = self._engine.module, self._own_ends()
-        with self._engine.held():
+
+        def read() -> tuple[Tensor | None, Tensor | None]:
             first = None if embed.is_meta else whole(module.embed, embed)
             if module.head.tied:
                 return first, first
             return first, None if head.is_meta else whole(module.head, head)
+
+        return self._engine.locked(read)
 
     def set_ends(self, embed: Tensor, head: Tensor) -> None:
         module, old = self._engine.module, self._own_ends()
@@ -89,14 +93,17 @@ class Weights:
             if self._engine.runner.backend.runs_kernels and not new.is_contiguous():
                 raise ArchzooError(f"{name} must be contiguous")
         tied = embed.is_set_to(head)
-        self._ranks.agree("set_embed_and_head", embed=embed, head=(head, tied))
+        self._coordinator.agree("set_embed_and_head", embed=embed, head=(head, tied))
         here = [end not in module._foreign for end in (module.embed, module.head)]
         first = share(module.embed, embed.detach()) if any(here[: 1 + tied]) else old[0].to("meta")
         last = share(module.head, head.detach()) if here[1] and not tied else old[1].to("meta")
-        with self._engine.paused(drop_graphs=True):
+
+        def replace() -> None:
             set_weight(module.embed, "weight", first)
             set_weight(module.head, "weight", module.embed.weight if tied else last)
             module.head.tied = tied
+
+        self._engine.modify(replace, drop_graphs=True)
 
     def _own_ends(self) -> tuple[Tensor, Tensor]:
         module = self._engine.module

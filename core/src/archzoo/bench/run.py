@@ -85,7 +85,7 @@ def _time_model(
         _versions(),
         read_bandwidth(device, engine.runner.backend),
         held_bytes(module),
-        engine.cache_bytes,
+        engine.runner.kv_cache.nbytes,
     )
     if on_gpu:
         torch.cuda.empty_cache()

@@ -10,9 +10,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from archzoo.api import generate
+from archzoo.api.generate import as_completed, jobs_for, max_new_tokens
 from archzoo.api.model import Model
-from archzoo.api.prompts import conversations_of
+from archzoo.api.requests import Input
 from archzoo.cli.prompt_files import Entry, is_conversation
 from archzoo.cli.terminal import report
 from archzoo.engine.sampling import Sampling
@@ -65,18 +65,20 @@ def run(
     add: Callable[[Record], None],
 ) -> None:
     """Generate for the entries that `done` lacks. All are checked before any is run."""
-    todo = [index for index in range(len(entries)) if index not in done]
-    jobs = [_job(model, entries[index], sampling, chat) for index in todo]
+    inputs = [_input(model, entry, sampling, chat) for entry in entries]
+    # Finished entries count too, so that a repeated prompt gets the same seed after a resume.
+    jobs = jobs_for(model._parts.builder, inputs, [sampling] * len(inputs))
+    jobs = [job for index, job in enumerate(jobs) if index not in done]
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     live = console.is_terminal
     with (
         Progress(*columns, console=console, redirect_stdout=False, disable=not live) as progress,
-        closing(generate.as_finished(model._parts.builder, jobs)) as finished,
+        closing(as_completed(model._engine, jobs)) as finished,
     ):
         task = progress.add_task("Generating", total=len(entries), completed=len(done))
-        for place, completion in finished:
-            index, entry = todo[place], entries[todo[place]]
+        for index, completion in finished:
+            entry = entries[index]
             done[index] = {
                 "index": index,
                 **({} if entry.id is None else {"id": entry.id}),
@@ -92,14 +94,17 @@ def run(
                 report(f"{len(done)} of {len(entries)} prompts done")
 
 
-def _job(model: Model, entry: Entry, sampling: Sampling, chat: bool) -> generate.Job:
-    prompt = entry.prompt
+def _input(model: Model, entry: Entry, sampling: Sampling, chat: bool) -> Input:
+    builder, prompt = model._parts.builder, entry.prompt
     if chat and isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     try:
-        if templated := is_conversation(prompt):
-            prompt = model._text.render(conversations_of(prompt)[0], {})
-        return model._jobs([prompt], sampling, not templated, {}, streaming=False)[0]
+        if is_conversation(prompt):
+            [found] = builder.read_conversations(prompt, None)
+        else:
+            [found] = builder.read([prompt], add_special_tokens=True)
+        builder.check_room(0, len(found.ids), max_new_tokens(builder, found, sampling))
+        return found
     except ArchzooError as error:
         message = str(error).replace("prompt 0 ", "the prompt ", 1)
         raise ArchzooError(f"{entry.place}: {message}") from None

@@ -62,7 +62,7 @@ def _converse(
 ) -> None:
     """At a terminal, an error or Ctrl-C ends only one turn. From a pipe, it ends the command."""
     model._text.require_template()
-    ranks = model._ranks
+    ranks = model._coordinator
     interactive = ranks.share("the kind of input", not ranks.rank and sys.stdin.isatty())
     if interactive:
         with suppress(ImportError):

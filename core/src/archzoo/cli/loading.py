@@ -29,7 +29,9 @@ class Loading:
     deterministic: options.Deterministic = False
     max_length: options.MaxLength = None
     cache_tokens: options.CacheTokens = None
+    cache_fraction: options.CacheFraction = 0.5
     max_batch_tokens: options.MaxBatchTokens = None
+    max_sequences: options.MaxSequences = 256
     tensor_parallel: options.TensorParallel = 1
     pipeline_parallel: options.PipelineParallel = 1
 

@@ -31,7 +31,11 @@ Deterministic = Annotated[
     bool, Option("--deterministic", help="The same bits whatever else is in the batch.")
 ]
 MaxLength = Annotated[int | None, _option("N", "The longest sequence, in tokens.")]
-CacheTokens = Annotated[int | None, _option("N", "The size of the key-value cache, in tokens.")]
+CacheTokens = Annotated[int | None, _option("N", "The size of the KV cache, in tokens.")]
+CacheFraction = Annotated[
+    float, Option(metavar="F", help="The share of the GPU's free memory for the KV cache.")
+]
+MaxSequences = Annotated[int, Option(metavar="N", help="The most sequences that run at once.")]
 MaxBatchTokens = Annotated[int | None, _option("N", "The most tokens in one step.")]
 TensorParallel = Annotated[int, _option("N", "Split each layer among N ranks.")]
 PipelineParallel = Annotated[int, _option("N", "Split the blocks into N stages.")]

@@ -1,8 +1,9 @@
-"""The ranks that share one model, and how they stay in step.
+"""The ranks that share one model, and how they stay in lockstep.
 
-They meet at the start and the end of every call, and wherever one may know what the others do not.
-An error that a rank brings to a meeting is raised by all, and the model stays usable. One in the
-middle of a step would leave transfers unanswered, so it ends the model on every rank.
+`exchange` is a barrier that also gathers a value from each rank. There is one at the start and the
+end of every call, and wherever one rank may know what the others do not. An error that a rank
+brings to a barrier is raised by all, and the model stays usable. One in the middle of a step would
+leave transfers unanswered, so it ends the model on every rank.
 """
 
 import json
@@ -16,23 +17,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from archzoo.distributed import connect as connecting
+from archzoo.distributed.connect import GroupAddress, gloo, gpu_of, nccl, warm_up
 from archzoo.distributed.group import Group
 from archzoo.distributed.watchdog import Watchdog
 from archzoo.distributed.world import World
-from archzoo.errors import ArchzooError
+from archzoo.errors import ArchzooError, BadRequest, EngineDead
 
 T = TypeVar("T")
-_NOTE = 256
-"""The bytes of a meeting's first round, which is usually its only one."""
+_SAMPLE = 256
+"""How many of a tensor's values its fingerprint covers."""
+_FIRST_ROUND = 256
+"""The bytes that a barrier gathers from each rank at first. Only a longer message needs more."""
 _GRACE = 2.0
 """Seconds to wait for the others to close too, and for news of why a transfer failed."""
 
 
 class Coordinator:
-    """This base is a process on its own, for which all of it comes to nothing."""
+    """This base serves a single process, which has nothing to coordinate."""
 
     rank, size = 0, 1
+    members = range(1)
+    """Each rank's number in the world."""
+    ranks_on_this_gpu = 1
+    hosts = Group()
+    """All the ranks, for messages between their hosts."""
     tensor = pipeline = Group()
     """The ranks of this stage, and the one rank in each stage that has this one's slices."""
 
@@ -40,12 +48,20 @@ class Coordinator:
         """A call that every rank makes. If it fails on one, it fails on all."""
         return nullcontext()
 
+    def exclusive(self) -> AbstractContextManager[None]:
+        """Refuse a second thread: threads would run in another order on each rank."""
+        return nullcontext()
+
+    def defer(self, action: Callable[[], object]) -> Callable[[], object]:
+        """Returns a trigger. Once any rank has called it, all run `action` at the next barrier."""
+        return action
+
     def lockstep(self, *harmless: type[Exception]) -> AbstractContextManager[None]:
         """Work with transfers in it. Errors that are not `harmless` end the model."""
         return nullcontext()
 
     def exchange(self, purpose: str, value: Any = None) -> list[Any]:
-        """Every rank's value, which is of JSON's kinds. They must have come for one purpose."""
+        """A barrier that gathers every rank's JSON value. All must state the same purpose."""
         return [value]
 
     def agree(self, call: str, **values: object) -> None:
@@ -56,7 +72,7 @@ class Coordinator:
         every = self.exchange(f"the arguments of {call}", own)
         if unlike := [name for name in own if any(other.get(name) != own[name] for other in every)]:
             message = f"every rank must call {call} with the same {' and '.join(unlike)}"
-            raise _known_to_all(ArchzooError(message))
+            raise _raised_by_all(BadRequest(message))
 
     def share(self, purpose: str, value: T) -> T:
         """The first rank's value."""
@@ -102,21 +118,20 @@ class GlooCoordinator(Coordinator):
         self._calling = threading.RLock()
         self._deferred: dict[int, Callable[[], object]] = {}
         self._due: list[int] = []
-        self._count, self._closed, self.on_this_gpu = 0, False, 1
+        self._count, self._closed = 0, False
         try:
             self._watchdog = Watchdog(world, self.members, self._store, self._abort)
         except (OSError, RuntimeError) as error:
             raise ArchzooError(f"cannot reach the other ranks: {error}") from None
         with self.lockstep():
             self.hosts = self._group("hosts", range(size), None)
-            """All the ranks, for what their hosts tell each other."""
 
     def connect(self, device: torch.device, stages: int) -> None:
         """Make `tensor` and `pipeline`. Neighbours form a stage, as they talk the most."""
-        gpus = self.exchange("connect", connecting.gpu_of(device))
+        gpus = self.exchange("connect", gpu_of(device))
         apart = None not in gpus and len(set(gpus)) == self.size
         gpu = device if apart and dist.is_nccl_available() else None
-        self.on_this_gpu = 1 if gpus[self.rank] is None else gpus.count(gpus[self.rank])
+        self.ranks_on_this_gpu = 1 if gpus[self.rank] is None else gpus.count(gpus[self.rank])
         width = self.size // stages
         stage, place = divmod(self.rank, width)
         with self.lockstep():
@@ -126,9 +141,8 @@ class GlooCoordinator(Coordinator):
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        """Threads would take their turns in another order on each rank."""
         if not self._calling.acquire(blocking=False):
-            raise ArchzooError(
+            raise BadRequest(
                 "a model on several ranks takes one call at a time, and another thread's is "
                 "under way; put the prompts in one call"
             )
@@ -144,9 +158,9 @@ class GlooCoordinator(Coordinator):
             try:
                 yield
             except Exception as error:
-                if not hasattr(error, "_known_to_all"):
+                if not hasattr(error, "_raised_by_all"):
                     self._all_gather_json([name, None, describe(error)])
-                    _known_to_all(error)
+                    _raised_by_all(error)
                 raise
             self.exchange(f"the end of {name}")
 
@@ -158,14 +172,14 @@ class GlooCoordinator(Coordinator):
             raise
         except BaseException as error:
             self._watchdog.cut(self._failed(self.rank, describe(error)))
-            _known_to_all(error)
+            _raised_by_all(error)
             raise
 
     def exchange(self, purpose: str, value: Any = None) -> list[Any]:
         purposes, values, errors = zip(*self._all_gather_json([purpose, value, None]), strict=True)
         for rank, error in enumerate(errors):
             if error is not None:
-                raise _known_to_all(ArchzooError(self._failed(rank, error)))
+                raise _raised_by_all(ArchzooError(self._failed(rank, error)))
         for rank, other in enumerate(purposes):
             if other != purposes[0]:
                 message = (
@@ -173,11 +187,10 @@ class GlooCoordinator(Coordinator):
                     f"{self.members[0]} came to {purposes[0]} and rank {self.members[rank]} "
                     f"to {other}"
                 )
-                raise _known_to_all(ArchzooError(message))
+                raise _raised_by_all(BadRequest(message))
         return list(values)
 
-    def defer(self, action: Callable[[], object]) -> Callable[[], None]:
-        """A trigger. Once any rank has pulled it, all act at their next meeting."""
+    def defer(self, action: Callable[[], object]) -> Callable[[], object]:
         number = self._count = self._count + 1
         self._deferred[number] = action
         return lambda: self._due.append(number)
@@ -200,20 +213,20 @@ class GlooCoordinator(Coordinator):
         for group in self._groups:
             group.close()
 
-    def _all_gather_json(self, note: list[Any]) -> list[list[Any]]:
+    def _all_gather_json(self, message: list[Any]) -> list[list[Any]]:
         self.check()
         due = self._due[:]
-        data = json.dumps([*note, due]).encode()
+        data = json.dumps([*message, due]).encode()
         with self.lockstep():
-            rows = self._gather(len(data).to_bytes(8, "little") + data, _NOTE)
+            rows = self._gather(len(data).to_bytes(8, "little") + data, _FIRST_ROUND)
             longest = max(int.from_bytes(row[:8], "little") for row in rows)
-            whole = longest <= _NOTE - 8
+            whole = longest <= _FIRST_ROUND - 8
             rows = [row[8:] for row in rows] if whole else self._gather(data, longest)
-        notes = [json.loads(row) for row in rows]
+        messages = [json.loads(row) for row in rows]
         del self._due[: len(due)]
-        for number in sorted({number for note in notes for number in note.pop()}):
+        for number in sorted({number for message in messages for number in message.pop()}):
             self._deferred.pop(number, lambda: None)()
-        return notes
+        return messages
 
     def _gather(self, data: bytes, size: int) -> list[bytes]:
         own = torch.frombuffer(bytearray(data[:size].ljust(size)), dtype=torch.uint8)
@@ -222,13 +235,13 @@ class GlooCoordinator(Coordinator):
     def _group(self, name: str, ranks: range, gpu: torch.device | None) -> Group:
         if len(ranks) == 1:
             return Group()
-        place = connecting.GroupAddress(self._store, name, ranks.index(self.rank), len(ranks))
+        address = GroupAddress(self._store, name, ranks.index(self.rank), len(ranks))
         if gpu is None:
-            group = connecting.gloo(place, self._world.master is None, self._lost)
+            group = gloo(address, self._world.master is None, self._lost)
             self._groups.append(group)
         else:
-            self._groups.append(group := connecting.nccl(place, self._lost))
-            connecting.warm_up(group, gpu, name.startswith("slices"), self.check)
+            self._groups.append(group := nccl(address, self._lost))
+            warm_up(group, gpu, name.startswith("slices"), self.check)
         self.check()
         return group
 
@@ -240,7 +253,7 @@ class GlooCoordinator(Coordinator):
         if not self._watchdog.broken.wait(_GRACE):
             self._watchdog.cut(f"rank {self._world.rank} lost its connection ({detail})")
         message = f"{self._watchdog.cause}; the other ranks cannot go on with this model"
-        return _known_to_all(ArchzooError(message))
+        return _raised_by_all(EngineDead(message))
 
     def _failed(self, rank: int, error: str) -> str:
         return f"rank {self.members[rank]} failed: {error}"
@@ -251,12 +264,9 @@ def describe(error: BaseException) -> str:
     return ": ".join(filter(None, [named, str(error)[:2000]]))
 
 
-def _known_to_all(error: T) -> T:
-    vars(error)["_known_to_all"] = True
+def _raised_by_all(error: T) -> T:
+    vars(error)["_raised_by_all"] = True
     return error
-
-
-_SAMPLE = 256
 
 
 def fingerprint(value: object) -> int:

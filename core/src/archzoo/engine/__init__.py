@@ -1,1 +1,1 @@
-"""Running requests: the scheduler, the paged cache, CUDA graphs and sampling."""
+"""The engine: scheduler, KV cache, runner and sampler. docs/design.md follows a request through."""

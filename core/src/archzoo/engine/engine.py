@@ -1,272 +1,270 @@
-"""The loop: plan a step, queue it, and only then read the one before."""
+"""Requests in, outputs out."""
 
-import threading
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import logging
+import weakref
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import torch
-from torch import nn
 
-from archzoo.engine.kv_cache import layout
-from archzoo.engine.request import Request
-from archzoo.engine.runner import cuda_graphs
-from archzoo.engine.runner.inputs import InputBuffers
-from archzoo.engine.runner.runner import Launched, Runner
-from archzoo.engine.runner.warmup import warm_up
-from archzoo.engine.scheduler import Scheduler
-from archzoo.errors import ArchzooError
-from archzoo.kernels.backend import Backend
-from archzoo.kernels.specs import NO_TOKEN
+from archzoo.distributed.coordinator import Coordinator
+from archzoo.engine.guards import FairLock, ForkGuard
+from archzoo.engine.loop import Loop
+from archzoo.engine.options import EngineOptions
+from archzoo.engine.parallel.lockstep import agree_on_requests
+from archzoo.engine.request import Output, Request
+from archzoo.engine.runner.runner import Runner
+from archzoo.engine.sequence import Client, SequenceState
+from archzoo.engine.stats import Stats
+from archzoo.errors import BadRequest, EngineDead
 from archzoo.layers.causal_lm import CausalLM
-from archzoo.layers.rotary import Rotary
 
-
-def not_finite(dtype: torch.dtype) -> ArchzooError:
-    hint = "; float16 overflows easily, so try dtype='bfloat16'" if dtype == torch.float16 else ""
-    return ArchzooError(f"the logits are not finite, or every token is banned{hint}")
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
 
 
 class Engine:
-    """Runs requests from any number of callers in shared steps. Whoever waits does the work."""
+    """Runs the requests of any number of clients in shared steps.
+
+    It has no thread of its own: whichever client is waiting for outputs runs the next step. On
+    several ranks, each must add, abort and step alike.
+    """
 
     def __init__(
-        self,
-        model: CausalLM,
-        backend: Backend,
-        *,
-        max_length: int,
-        cache_tokens: int | None,
-        max_batch_tokens: int | None,
-        beside: nn.Module | None = None,
+        self, options: EngineOptions, runner: Runner, coordinator: Coordinator, loop: Loop
     ) -> None:
-        """The layers of a draft `beside` the model get their share of the cache."""
-        if backend.deterministic:
-            layout.refuse_state(model, "deterministic=True")
-        self.device = model._device
-        on_gpu = self.device.type == "cuda"
-        page_size = layout.GPU_PAGE if on_gpu else layout.CPU_PAGE
-        plan = layout.CachePlan(model, model._dtype, max_length, beside)
-        tokens, states = map(self._agree, plan.sizes(self.device, cache_tokens, max_length))
-        tokens, tables = -(-tokens // page_size) * page_size, len(plan.windows)
-        self.cache_bytes = plan.nbytes(tokens * tables, states)
-        self._allocate = partial(plan.allocate, tokens * tables, states, self.device)
-        caches, self._released = self._allocate(), False
-        rows = min(max_batch_tokens or (8192 if on_gpu else 1024), tokens)
-        rotaries = layout.layers_of(model, Rotary)
-        self.scheduler = Scheduler(
-            tokens // page_size * tables, page_size, rows, rotaries, plan.windows, states
-        )
+        self.options, self.runner, self.coordinator, self.loop = options, runner, coordinator, loop
+        self.scheduler = loop.scheduler
         self.capacity = self.scheduler.tables.longest()
-        """The longest sequence that the cache can hold."""
-        longest = self.scheduler.tables.pages_for(min(self.capacity, max_length))
-        buffers = InputBuffers(
-            self.device, max(rows, cuda_graphs.MAX_ROWS), longest, page_size, tables
-        )
-        self.runner = self._new_runner(model, backend, caches, buffers)
-        self.overlap = on_gpu
-        """Queue each step before reading the last. A request that stops early wastes one step."""
-        self._stream = torch.cuda.Stream(self.device) if on_gpu else None
-        self._lock = threading.RLock()
-        self._knocking: set[object] = set()
-        self._stepping = False
-        self._closed = False
-        self._live: dict[Request, None] = {}
-        self._unread: Launched | None = None
-        if self._stream is not None and backend.runs_kernels:
-            self._stream.wait_stream(torch.cuda.current_stream(self.device))
-            with self._on_device():
-                warm_up(self.runner, rows, max_length)
+        """The longest sequence that the KV cache can hold."""
+        on_gpu = options.device.type == "cuda"
+        self.fork_guard = ForkGuard(forkable=not on_gpu and coordinator.size == 1)
+        self._lock = FairLock()
+        self._stream = torch.cuda.Stream(options.device) if on_gpu else None
+        self._clients: dict[Client, Callable[[], object]] = {}
+        """Those that are connected, each with the function that disconnects it."""
+        self._connections = 0
+        self._updating = self._closed = False
+        self._stale = False
+        """Whether the scheduler and the KV cache can no longer be trusted."""
+        self._leave = weakref.finalize(self, _leave, runner, coordinator, self.fork_guard)
 
     @property
     def module(self) -> CausalLM:
-        if self._closed:
-            raise ArchzooError("the model is closed")
+        self._check_open()
         return self.runner.model
 
     @property
     def busy(self) -> bool:
-        return any(not request.done for request in self._live)
+        return any(not seq.done for seq in self._sequences())
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """No step runs meanwhile, on the host."""
-        with self._turn():
-            self._check_usable()
-            yield
+    def add(self, requests: Sequence[Request], client: Client) -> None:
+        """Queue requests. Their client must `disconnect` in the end."""
+        agree_on_requests(self.coordinator, requests)
+        sequences = [SequenceState(request, client) for request in requests]
+        self.locked(partial(self._update, partial(self._enqueue, client, sequences)))
 
-    @contextmanager
-    def paused(self, drop_graphs: bool = False) -> Iterator[None]:
-        """For a change to the model, which the body makes on the caller's own CUDA stream.
+    def step(self, client: Client) -> list[Output]:
+        """A client's new outputs. If others' steps have left it none, this runs a step first."""
+        return self.locked(partial(self._update, partial(self._step, client)))
 
-        The prefix cache is dropped, and live requests compute their keys again. Graphs stay valid
-        only if the body writes in place.
+    def abort(self, request_id: int, client: Client) -> None:
+        """The request gives no more outputs, and its pages are freed before the next step."""
+        if (seq := client.sequences.pop(request_id, None)) is not None:
+            seq.done = True
+
+    def disconnect(self, client: Client) -> None:
+        """Abort all of a client's requests.
+
+        Ranks may drop a stream at different times, so on ranks this waits for the next barrier.
         """
-        with self.held():
+        if (disconnect := self._clients.get(client)) is not None and self.fork_guard.usable:
+            disconnect()
+
+    def outputs(self, requests: Sequence[Request], client: Client) -> Generator[Output, None, None]:
+        """Run requests to their end, or to the first error. Closing the generator aborts them."""
+        try:
+            self.add(requests, client)
+            while client.sequences:
+                for output in self.step(client):
+                    if output.error is not None:
+                        raise output.error
+                    yield output
+        finally:
+            self.disconnect(client)
+
+    def run(self, requests: Sequence[Request]) -> None:
+        """For requests whose results go to their consumers and hooks."""
+        with closing(self.outputs(requests, Client())) as outputs:
+            for _ in outputs:
+                pass
+
+    def stats(self) -> Stats:
+        def snapshot() -> Stats:
+            self._check_open()
+            scheduler, pool = self.scheduler, self.scheduler.pool
+            return replace(
+                scheduler.stats,
+                running=sum(not seq.done for seq in scheduler.running),
+                waiting=len(scheduler.waiting),
+                kv_cache_usage=1 - pool.available / pool.count,
+            )
+
+        return self._lock.call(snapshot)
+
+    def locked(self, action: Callable[[], T]) -> T:
+        """Run `action` between steps."""
+
+        def checked() -> T:
+            self._check_open()
+            if self._updating:
+                raise BadRequest(
+                    "a model cannot be used from inside its own logits_processor or intercept"
+                )
+            return action()
+
+        self.fork_guard.check()
+        return self._lock.call(checked)
+
+    def modify(self, change: Callable[[], T], drop_graphs: bool = False) -> T:
+        """Change the model between steps, on the caller's own CUDA stream.
+
+        The prefix cache is dropped, and live requests recompute their KV. Graphs stay valid only
+        if the change writes in place.
+        """
+
+        def modifying() -> T:
+            self.coordinator.exchange("a change of the model")
+            self._update(partial(self._on_device, self.loop.drain))
             try:
-                if self._stream is not None:
-                    self._stream.synchronize()
+                self._synchronize()
                 if drop_graphs:
                     self.runner.drop_graphs()
                 with torch.inference_mode(False), torch.no_grad():
-                    yield
+                    return change()
             finally:
-                self._recover()
+                self._stale = True
                 if self._stream is not None:
-                    torch.cuda.current_stream(self.device).synchronize()
+                    torch.cuda.current_stream(self.options.device).synchronize()
+                self._update(self.scheduler.reap)
+
+        return self.locked(modifying)
 
     def release_cache(self) -> None:
-        """Free the cache and the graphs that point into it. The next step takes it again."""
-        with self.paused(drop_graphs=True):
-            self._released, self.runner.caches = True, {}
+        """Free the KV cache and the graphs that point into it. The next step allocates it again."""
+        self.modify(lambda: self.runner.kv_cache.free(), drop_graphs=True)
 
-    @contextmanager
-    def running(self, requests: Sequence[Request]) -> Iterator[None]:
-        """Queue requests. On leaving, in whatever way, those not done are cancelled."""
-        try:
-            with self.held():
-                if self._stream is not None:  # the caller may just have written to the weights
-                    self._stream.wait_stream(torch.cuda.current_stream(self.device))
-                self._live.update(dict.fromkeys(requests))
-                self.scheduler.enqueue(requests)
-            yield
-        finally:
-            for request in requests:
-                request.done = True
-            with self._turn():
-                for request in requests:
-                    self._live.pop(request, None)
-                # The collector may close an abandoned stream in the middle of a step.
-                if not self._stepping and not self._closed:
-                    try:
-                        self.scheduler.reap()
-                    except BaseException:
-                        self._recover()
-                        raise
-                    if not self._live:
-                        self.scheduler.waiting.clear()
-
-    def run(self, requests: Sequence[Request]) -> None:
-        """Run requests to their end, or raise the first one's error."""
-        with self.running(requests):
-            for request in requests:
-                while not request.done:
-                    self.step()
-                if request.error is not None:
-                    raise request.error
-
-    def step(self) -> None:
-        with self.held():
-            if self._released:
-                self._take_cache()
-            try:
-                self._stepping = True
-                with self._on_device():
-                    self._step()
-            except BaseException:
-                self._recover()
-                raise
-            finally:
-                self._stepping = False
+    def warm_up(self) -> None:
+        """Compile the kernels. Graphs are captured later, for the shapes that come up."""
+        if self._stream is None or not self.runner.backend.runs_kernels:
+            return
+        self._stream.wait_stream(torch.cuda.current_stream(self.options.device))
+        with self.runner.graphs.suspended() if self.runner.graphs else nullcontext():
+            self._on_device(partial(self.loop.warm_up, self.options.max_length))
 
     def close(self) -> None:
-        with self.held():
+        def free() -> None:
             self._closed = True
-            if self._stream is not None:
-                self._stream.synchronize()
-            self._unread = None
-            del self.runner, self.scheduler, self._allocate
+            self._synchronize()
+            del self.runner, self.scheduler, self.loop
+            self._leave()
 
-    def _agree(self, size: int) -> int:
-        """A size that every rank can afford."""
-        return size
+        if self.fork_guard.usable:
+            with self.coordinator.exclusive():
+                self.locked(free)
 
-    def _new_runner(
-        self, model: CausalLM, backend: Backend, caches: dict[nn.Module, Any], buffers: InputBuffers
-    ) -> Runner:
-        return Runner(model, backend, caches, buffers)
+    def _update(self, change: Callable[[], T]) -> T:
+        """Under the lock, change the scheduler's state.
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """The lock is not fair: a thread that steps in a loop has to make way for the others."""
-        if self._knocking:
-            time.sleep(1e-4)
-        knock = object()
+        If the change fails or is interrupted, the next one first rebuilds that state from the
+        sequences' tokens. So Ctrl-C or running out of memory in one call harms no other.
+        """
         try:
-            self._knocking.add(knock)
-            with self._lock:
-                self._knocking.discard(knock)
-                yield
+            self._updating = True
+            if self._stale:
+                _log.debug("dropping the prefix cache, and restarting the live requests")
+                self._synchronize()
+                self.loop.reset()
+                self.scheduler.restart([seq for seq in self._sequences() if not seq.done])
+            self._stale = True
+            result = change()
+            self._stale = False
+            return result
         finally:
-            self._knocking.discard(knock)
+            self._updating = False
 
-    def _take_cache(self) -> None:
-        if self._stream is not None:  # the memory may just have been a trainer's
-            torch.cuda.synchronize(self.device)
-        with torch.inference_mode(False):
-            self.runner.caches = self._allocate()
-        self._released = False
+    def _enqueue(self, client: Client, sequences: list[SequenceState]) -> None:
+        if client not in self._clients:
+            client.number = self._connections = self._connections + 1
+            self._clients[client] = self.coordinator.defer(partial(self._disconnect, client))
+            self.fork_guard.calls.add(client)
+        if self._stream is not None:  # the caller may just have written to the weights
+            self._stream.wait_stream(torch.cuda.current_stream(self.options.device))
+        client.sequences.update({seq.request.id: seq for seq in sequences})
+        self.scheduler.waiting.extend(client, sequences)
 
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
+    def _step(self, client: Client) -> list[Output]:
+        if not client.updated:
+            if not self.runner.kv_cache.allocated:
+                self._allocate_cache()
+            self._on_device(self.loop.advance)
+        outputs = client.take_outputs()
+        if outputs and (not client.sequences or any(output.error for output in outputs)):
+            self._on_device(self.loop.drain)  # the call is over, and others' transfers may follow
+        return outputs
+
+    def _disconnect(self, client: Client) -> None:
+        def remove() -> None:
+            self._clients.pop(client, None)
+            # The garbage collector may close an abandoned stream in the middle of a step.
+            if not self._updating and not self._closed:
+                self._update(self.scheduler.reap)
+
+        for request_id in list(client.sequences):
+            self.abort(request_id, client)
+        self._lock.call(remove)
+        self.fork_guard.calls.discard(client)
+        client.updated = {}
+
+    def _sequences(self) -> list[SequenceState]:
+        return [seq for client in list(self._clients) for seq in list(client.sequences.values())]
+
+    def _allocate_cache(self) -> None:
+        cache = self.runner.kv_cache
+        try:
+            with self.coordinator.call("allocating the KV cache again"):
+                if self._stream is not None:  # the memory may just have been a trainer's
+                    torch.cuda.synchronize(self.options.device)
+                cache.allocate()
+        except BaseException:  # on any rank
+            cache.free()
+            raise
+
+    def _on_device(self, work: Callable[[], None]) -> None:
+        self.coordinator.check()
         with (
+            self.coordinator.lockstep(),
             nullcontext() if self._stream is None else torch.cuda.stream(self._stream),
             torch.inference_mode(False),  # buffers made here outlive the caller's mode
             torch.no_grad(),
-            torch.autocast(self.device.type, enabled=False),
+            torch.autocast(self.options.device.type, enabled=False),
         ):
-            yield
+            work()
 
-    def _step(self) -> None:
-        earlier, plan = self._unread, self.scheduler.plan()
-        self._unread = launched = (
-            self.runner.launch(plan) if plan.decodes or plan.prefills else None
-        )
-        if earlier is not None:
-            self._collect(earlier)
-        if launched is None:
-            return
-        for row, (request, _, _, last) in enumerate(launched.chunks):
-            if last and request.generates:
-                request.pending_row = row
-        # Penalties and processors need the whole history before the next step is planned.
-        if not self.overlap or any(chunk.request.needs_sync for chunk in launched.chunks):
-            self._unread = None
-            self._collect(launched)
-
-    def _collect(self, launched: Launched) -> None:
-        launched.wait()
-        tokens = launched.tokens[: len(launched.chunks)].tolist()
-        for row, (request, _, _, last) in enumerate(launched.chunks):
-            if not last or request.done:
-                continue
-            request.pending_row = None
-            if not request.generates:
-                request.finish("length")
-            elif tokens[row] == NO_TOKEN:
-                request.fail(not_finite(self.runner.dtype))
-            else:
-                if request.wants_logprobs and launched.logprobs is not None:
-                    sampled, top, ids = launched.logprobs
-                    request.logprobs.append(sampled[row].item())
-                    if k := request.sampling.top_logprobs:
-                        best = zip(ids[row, :k].tolist(), top[row, :k].tolist(), strict=True)
-                        request.top_logprobs.append(dict(best))
-                request.accept(tokens[row])
-
-    def _recover(self) -> None:
-        """After an interrupt or an error inside a step, rebuild the state from the tokens."""
-        self._unread = None
-        self.scheduler.restart([request for request in self._live if not request.done])
+    def _synchronize(self) -> None:
         if self._stream is not None:
             self._stream.synchronize()
 
-    def _check_usable(self) -> None:
+    def _check_open(self) -> None:
         if self._closed:
-            raise ArchzooError("the model is closed")
-        if self._stepping:
-            raise ArchzooError(
-                "a model cannot be used from inside its own logits_processor or intercept"
-            )
+            raise EngineDead("the model is closed")
+
+
+def _leave(runner: Runner, coordinator: Coordinator, fork_guard: ForkGuard) -> None:
+    """On closing, dropping or exiting. NCCL lets go only of what no graph refers to."""
+    if coordinator.size > 1 and fork_guard.usable:
+        runner.graphs = None
+        coordinator.close()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 from pydantic import (
     BaseModel,
@@ -11,15 +11,16 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     ValidationError,
     field_validator,
+    model_validator,
 )
 from torch import Tensor
 
-from archzoo.errors import ArchzooError, describe
+from archzoo.errors import BadRequest, describe
 
 Processor = Callable[[Tensor, Tensor], Tensor]
+MAX_SAMPLES = 100_000
 _MAX_BIAS = 1e30
 """Far enough below the largest fp32 number that a biased logit stays finite."""
 
@@ -32,9 +33,12 @@ class Sampling(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     max_new_tokens: NonNegativeInt = 64
+    """Left unset, an answer to a conversation may take the rest of the context."""
+    min_new_tokens: NonNegativeInt = 0
+    """End tokens and `stop_token_ids` are banned until there are this many."""
     temperature: NonNegativeFloat = 0.0
     """0 is greedy."""
-    n: PositiveInt = 1
+    n: int = Field(default=1, gt=0, le=MAX_SAMPLES)
     """Samples for each prompt."""
     top_k: NonNegativeInt = 0
     """0 keeps every token."""
@@ -47,7 +51,7 @@ class Sampling(BaseModel):
     frequency_penalty: float = 0.0
     """Taken off a token's logit for each time that it was generated."""
     seed: int | None = None
-    """Without one, a seed is drawn from torch's global generator."""
+    """Each prompt, and each repeat of one, derives its own from it. By default torch draws one."""
     stop: str | Sequence[str] = ()
     """The text ends before the first of these strings."""
     stop_token_ids: Sequence[NonNegativeInt] = ()
@@ -65,22 +69,29 @@ class Sampling(BaseModel):
     def __init__(self, **options: Any) -> None:
         if unknown := sorted(options.keys() - type(self).model_fields.keys()):
             known = ", ".join(type(self).model_fields)
-            raise ArchzooError(f"unknown sampling option {', '.join(unknown)}; known: {known}")
+            raise BadRequest(f"unknown sampling option {', '.join(unknown)}; known: {known}")
         if type(count := options.get("logprobs")) is int:  # as other engines spell it
             options |= {"logprobs": True, "top_logprobs": options.get("top_logprobs") or count}
         try:
             super().__init__(**{k: v for k, v in options.items() if v is not None})
         except ValidationError as error:
-            raise ArchzooError(f"sampling: {describe(error)}") from None
+            raise BadRequest(f"sampling: {describe(error)}") from None
 
     @field_validator(
-        "max_new_tokens", "n", "top_k", "temperature", "seed", "top_logprobs", mode="before"
+        *("max_new_tokens", "min_new_tokens", "n", "top_k", "temperature", "seed", "top_logprobs"),
+        mode="before",
     )
     @classmethod
     def _no_flags(cls, value: object) -> object:
         if isinstance(value, bool):
             raise ValueError("it takes a number")
         return value
+
+    @model_validator(mode="after")
+    def _min_below_max(self) -> Self:
+        if "max_new_tokens" in self.model_fields_set and self.min_new_tokens > self.max_new_tokens:
+            raise ValueError("min_new_tokens is more than max_new_tokens")
+        return self
 
     @field_validator("stop_token_ids", mode="before")
     @classmethod
@@ -106,9 +117,12 @@ class Sampling(BaseModel):
         given = self.logits_processor
         return given if isinstance(given, Sequence) else (given,)
 
-    def _edits_logits(self) -> bool:
-        penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1
-        return bool(any(penalties) or self.logit_bias or self._processors())
+    def _penalizes(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    def _fingerprint(self) -> str:
+        """The options as text. Of the logits processors, only their number can count."""
+        return repr([self.model_dump(exclude={"logits_processor"}), len(self._processors())])
 
     def _truncates(self) -> bool:
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)

@@ -1,246 +1,258 @@
-"""Continuous batching: which tokens of which requests make up the next step."""
+"""Continuous batching: which tokens of which sequences make up the next step."""
 
-import hashlib
-from collections import deque
+import logging
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
+from archzoo.engine.kv_cache.page_hashes import PageHasher
 from archzoo.engine.kv_cache.page_pool import PagePool
-from archzoo.engine.kv_cache.page_tables import Tables
-from archzoo.engine.kv_cache.state_slots import States
-from archzoo.engine.request import Request
+from archzoo.engine.kv_cache.page_tables import PageTables
+from archzoo.engine.kv_cache.state_slots import StateSlots
+from archzoo.engine.sequence import NO_SLOT, SequenceState
+from archzoo.engine.stats import Stats
+from archzoo.engine.waiting import WaitingQueue
 from archzoo.kernels.batch import MAX_SEQUENCES
-from archzoo.layers.rotary import Rotary
 
-_END, _QUEUE_ORDER = attrgetter("end"), attrgetter("queue_order")
+_log = logging.getLogger(__name__)
+_END = attrgetter("end")
+_TIME_SLICE = 16
+"""The fewest tokens that a sequence generates before it is preempted for an equal of its own."""
 
 
 class Chunk(NamedTuple):
-    """Positions `start` to `end` of a request. The last chunk of a sequence yields a token."""
+    """Positions `start` to `end` of a sequence. Its last chunk yields a token."""
 
-    request: Request
+    seq: SequenceState
     start: int
     end: int
     last: bool
 
 
 class Plan(NamedTuple):
+    """One step's batch."""
+
     decodes: list[Chunk]
     prefills: list[Chunk]
 
+    @property
+    def chunks(self) -> list[Chunk]:
+        return self.decodes + self.prefills
+
 
 class Scheduler:
-    """First come, first served. When pages run out, the newest request gives up its own and waits.
+    """Running sequences go first, and then waiting ones are admitted while they fit.
 
-    Steps run in order on the device, so pages can be shared or reused as soon as the step that
-    writes or last reads them is planned.
+    When pages run out, the newest sequence is preempted, and later recomputes what the prefix cache
+    has lost. Steps run in order on the device, so a page can be shared or reused as soon as the
+    step that writes or last reads it is planned.
     """
 
     def __init__(
         self,
-        pages: int,
-        page_size: int,
+        tables: PageTables,
+        hasher: PageHasher,
+        *,
         max_batch_tokens: int,
-        rotaries: Sequence[Rotary],
-        windows: Sequence[int | None] = (None,),
-        states: int = 0,
+        max_sequences: int = MAX_SEQUENCES,
+        state_slots: int = 0,
     ) -> None:
-        """`windows` has an entry for each page table, and `states` is the number of slots."""
-        self.tables = Tables(pages, page_size, windows)
-        self.states = States(states, page_size) if states else None
-        self.page_size = page_size
-        self.max_batch_tokens = max_batch_tokens
-        self.lookahead = 0
-        """Later tokens that a slot's contents depend on too, as a draft's may."""
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
-        self._queue_order = 0
-        self._rotaries = list({rotary._key: rotary for rotary in rotaries}.values())
-        self._recompute_past = {r._recompute_past for r in rotaries if r._recompute_past}
+        self.tables, self.hasher, self.page_size = tables, hasher, tables.page_size
+        self.states = StateSlots(state_slots, hasher) if state_slots else None
+        self.max_batch_tokens, self.max_sequences = max_batch_tokens, max_sequences
+        self.stats = Stats()
+        self.restart([])
 
     @property
     def pool(self) -> PagePool:
         return self.tables.pool
 
-    def enqueue(self, requests: Sequence[Request]) -> None:
-        """Calls take turns, a request each, so that none waits for the whole of another."""
-        for queue_order, request in enumerate(requests, self._queue_order + 1):
-            request.queue_order = queue_order
-        waiting, ahead = self.waiting, []
-        if not requests or not waiting or waiting[-1].queue_order <= requests[0].queue_order:
-            waiting.extend(requests)
-            return
-        for request in waiting:
-            if request.queue_order > requests[-1].queue_order:
-                break
-            ahead.append(request)
-        merged = sorted([*ahead, *requests], key=_QUEUE_ORDER)
-        # Replaced whole, so that Ctrl-C cannot drop another call's request.
-        self.waiting = deque(chain(merged, islice(waiting, len(ahead), None)))
+    def restart(self, sequences: Sequence[SequenceState]) -> None:
+        """Trust nothing in the cache: these sequences wait again, with the tokens they have."""
+        self.tables.reset()
+        if self.states is not None:
+            self.states.reset()
+        self.waiting = WaitingQueue()
+        self.running: list[SequenceState] = []
+        self._sampler_slots = list(reversed(range(self.max_sequences)))
+        self._admissions = 0
+        for seq in sequences:
+            seq.rewind()
+            seq.client.running = seq.client.last_admitted = 0
+            self.waiting.extend(seq.client, [seq])
 
-    def plan(self, limit: int = MAX_SEQUENCES, overlap: bool = True) -> Plan:
-        """At most `limit` decodes. Without `overlap`, a request waits until its token is read."""
+    def plan(
+        self, budget: int | None = None, max_decodes: int = MAX_SEQUENCES, overlap: bool = True
+    ) -> Plan:
+        """At most `budget` tokens. Without `overlap`, a sequence waits until its token is read."""
         self.reap()
-        plan, budget, index = Plan([], []), self.max_batch_tokens, 0
-        waiting = len(self.waiting)
+        self._preempt_for_fairness()
+        plan, index, preemptions = Plan([], []), 0, self.stats.preemptions
+        budget = min(budget or self.max_batch_tokens, self.max_batch_tokens)
         while index < len(self.running) and budget:
-            request = self.running[index]
+            seq = self.running[index]
             index += 1
-            length = request.length
-            if request.computed == length or (length == request.limit and request.generates):
+            length = seq.length
+            if seq.computed == length or (length == seq.limit and seq.generates):
                 continue  # all that is left is to read its last step
-            decodes = request.computed + 1 == length
-            if decodes and (len(plan.decodes) >= limit or not (overlap or _is_read(request))):
+            decodes = seq.computed + 1 == length
+            if decodes and (len(plan.decodes) >= max_decodes or (seq.unread and not overlap)):
                 continue
-            if self._recompute_past and self._must_recompute(request):
+            if self.hasher.recompute_past and self.hasher.must_recompute(seq):
                 index -= 1
-                self.preempt(self.running.pop(index))
-            elif (chunk := self._grow(request, budget)) is not None:
+                self._preempt(self.running.pop(index))
+            elif chunk := self._grow(seq, 1 if decodes else self._prefill_budget(seq, budget)):
                 (plan.decodes if decodes else plan.prefills).append(chunk)
                 budget -= chunk.end - chunk.start
-        # A request just set aside may have a token in flight; it can return from the next step on.
-        if len(self.waiting) == waiting:
+        if self.stats.preemptions == preemptions:
             self._admit(plan, budget)
         plan.decodes.sort(key=_END, reverse=True)  # the longest start first, so none ends alone
+        self.stats.steps += any(plan)
         return plan
 
-    def reserve(self, request: Request, length: int) -> bool:
-        """Give a running request the pages for `length` tokens, if they are free."""
-        return self.tables.reserve(request, length)
-
     def reap(self) -> None:
-        """Between steps: take back the pages of requests that are done."""
+        """Between steps: free what the sequences that are done hold."""
         if self.states is not None:
-            self.states.settle(self._key)
+            self.states.end_step()
+        self.waiting.prune()
         # In a fixed order, so that every rank's pool stays the same.
-        if done := dict.fromkeys(request for request in self.running if request.done):
-            self.running = [request for request in self.running if request not in done]
-            for request in done:
-                self._release(request)
+        if done := dict.fromkeys(seq for seq in self.running if seq.done):
+            self.running = [seq for seq in self.running if seq not in done]
+            for seq in done:
+                self._release(seq)
 
-    def restart(self, requests: Sequence[Request]) -> None:
-        """Trust nothing in the cache: these requests start again from the tokens that they have."""
-        self.tables = Tables(self.pool.count, self.page_size, self.tables.windows)
-        if self.states is not None:
-            self.states = States(self.states.pool.count, self.page_size)
-        self.running, self.waiting = [], deque(sorted(requests, key=_QUEUE_ORDER))
-        for request in requests:
-            new = len(request.tokens) - request.prompt_length
-            del request.logprobs[new:], request.top_logprobs[new:]
-            request.forget()
-            request.pending_row = None
+    def _prefill_budget(self, seq: SequenceState, budget: int) -> int:
+        """A long prompt leaves half of the step to other clients, if there are any."""
+        alone = seq.client.running == len(self.running)
+        alone = alone and all(client is seq.client for client in self.waiting.clients)
+        return budget if alone else max(budget // 2, 1)
+
+    def _preempt_for_fairness(self) -> None:
+        """Make room for the next waiting sequence at the cost of clients that hold more."""
+        seq = self.waiting.peek()
+        if seq is None or seq.client.running == len(self.running):
+            return
+        while not self._has_room(seq) and (victim := self._victim_for(seq)):
+            self.running.remove(victim)
+            self._preempt(victim)
+
+    def _victim_for(self, seq: SequenceState) -> SequenceState | None:
+        """The newest sequence of the client that runs the most, if that is fair to preempt.
+
+        Where the two clients would only swap places, the victim must have run for longer than the
+        waiting sequence has in all. Turns thus grow, and the recomputing stays a small part.
+        """
+        unfinished = [s for s in reversed(self.running) if s.generates or s.computed < s.length]
+        victim = max(unfinished, key=lambda other: other.client.running, default=None)
+        if victim is None or (lead := victim.client.running - seq.client.running) < 1:
+            return None
+        turn = len(victim.tokens) - victim.admitted_length
+        is_due = turn >= len(seq.tokens) - seq.prompt_length + _TIME_SLICE
+        return victim if lead > 1 or is_due else None
+
+    def _has_room(self, seq: SequenceState) -> bool:
+        rows = len(self.running) < min(self.max_sequences, self.max_batch_tokens)
+        return rows and self._has_pages(seq) and (self.states is None or self.states.has_room)
+
+    def _has_pages(self, seq: SequenceState) -> bool:
+        # Spare pages let the running sequences go on a while before any is preempted.
+        spare = len(self.running) // 2 * len(self.tables.windows)
+        missing = self.tables.footprint(seq.length) - self.tables.held(seq)
+        return missing + spare <= self.pool.available
 
     def _admit(self, plan: Plan, budget: int) -> None:
-        deferred: list[Request] = []
-        while self.waiting and budget and len(self.running) + len(deferred) < MAX_SEQUENCES:
-            request = self.waiting[0]
-            if not request.done:
-                if not _is_read(request):
-                    break
-                if self._awaits_state(request):
-                    deferred.append(self.waiting.popleft())
-                    continue
-                if not self._open(request):
-                    self._release(request)
-                    break
-                self.running.append(request)
-                self._queue_order = max(self._queue_order, request.queue_order)
+        deferred: list[SequenceState] = []
+        while budget and len(self.running) + len(deferred) < self.max_sequences:
+            if (seq := self.waiting.peek()) is None or seq.unread:
+                break
+            if self.states is not None and self.states.is_saving_for(seq, self._reusable(seq)):
+                deferred.append(seq)
+            elif self._open(seq):
+                self._start(seq)
                 # Never a decode: its prefix may be written by a prefill in this same step.
-                chunk = self._advance(request, budget)
+                chunk = self._advance(seq, budget)
                 assert chunk is not None
                 plan.prefills.append(chunk)
                 budget -= chunk.end - chunk.start
-            self.waiting.popleft()
-        self.waiting.extendleft(reversed(deferred))
+            else:
+                self._release(seq)
+                break
+            self.waiting.pop(seq.client)
+        for seq in reversed(deferred):
+            self.waiting.push_front(seq)
 
-    def _awaits_state(self, request: Request) -> bool:
-        """Whether this step saves a state that the request can go on from in the next."""
-        if (states := self.states) is None or not states.saving:
-            return False
-        keys = (self._key(request, index) for index in reversed(range(self._reusable(request))))
-        best = next((key for key in keys if key in states.pool or key in states.saving), None)
-        return best is not None and best not in states.pool
-
-    def _reusable(self, request: Request) -> int:
+    def _reusable(self, seq: SequenceState) -> int:
         """The pages that may come from the cache. The last token is computed, for its logits."""
-        first = request.length - 1 if request.consumer is None else request.consumer.first
-        return 0 if request.skips_prefix_cache else first // self.page_size
+        consumer = seq.request.consumer
+        first = seq.length - 1 if consumer is None else consumer.first
+        return 0 if seq.skips_prefix_cache else first // self.page_size
 
-    def _open(self, request: Request) -> bool:
+    def _open(self, seq: SequenceState) -> bool:
         """Hold the longest prefix that the cache has; False if there is no room for the rest."""
-        if self._must_recompute(request):
-            request.rotary_length, request.page_keys = request.length, []
-        tables, states, key = self.tables, self.states, partial(self._key, request)
-        most = self._reusable(request)
-        count = seen = tables.whole_prefix(key, most)
+        if self.hasher.must_recompute(seq):
+            seq.rope_length, seq.page_hashes = seq.length, []
+        tables, states, page_hash = self.tables, self.states, partial(self.hasher.of, seq)
+        most = self._reusable(seq)
+        count = seen = tables.cached_prefix(page_hash, most)
         while count and not (
-            (states is None or key(count - 1) in states.pool) and tables.has_windows(key, count)
+            (states is None or page_hash(count - 1) in states.pool)
+            and tables.has_windows(page_hash, count)
         ):
             count -= 1
-        tables.open(request, key, count)
+        tables.open(seq, page_hash, count)
         if states is not None:
-            # Where it parts from an earlier request, and where a repeat of it would go on.
-            request.saves = seen * self.page_size, most * self.page_size
-            if not states.open(request, key(count - 1) if count else None):
+            # Where it diverges from an earlier request, and where a repeat of it would go on.
+            seq.saves = seen * self.page_size, most * self.page_size
+            if not states.open(seq, page_hash(count - 1) if count else None):
                 return False
-        # Spare pages let the running requests go on a while before anyone is set aside.
-        spare = len(self.running) // 2 * len(tables.windows)
-        return tables.footprint(request.length) + spare <= self.pool.available + tables.held(
-            request
-        )
+        return self._has_pages(seq)
 
-    def _grow(self, request: Request, budget: int) -> Chunk | None:
-        """The request's next chunk, at the cost of newer ones; None if it was set aside itself."""
-        while (chunk := self._advance(request, budget)) is None:
-            self.preempt(newest := self.running.pop())
-            if newest is request:
+    def _start(self, seq: SequenceState) -> None:
+        if not seq.admitted_length:
+            self.stats.prompt_tokens += seq.prompt_length
+            self.stats.cached_prompt_tokens += seq.computed
+        self._admissions += 1
+        self.running.append(seq)
+        seq.admitted_length, seq.sampler_slot = seq.length, self._sampler_slots.pop()
+        seq.client.running += 1
+        seq.client.last_admitted = self._admissions
+
+    def _grow(self, seq: SequenceState, budget: int) -> Chunk | None:
+        """The sequence's next chunk, at the cost of newer ones; None if it was preempted itself."""
+        while (chunk := self._advance(seq, budget)) is None:
+            self._preempt(newest := self.running.pop())
+            if newest is seq:
                 break
         return chunk
 
-    def _advance(self, request: Request, budget: int) -> Chunk | None:
+    def _advance(self, seq: SequenceState, budget: int) -> Chunk | None:
         """None if there are too few pages for even one token."""
-        start, length = request.computed, request.length
+        start, length = seq.computed, seq.length
         end = min(length, start + budget)
-        for edge in request.saves:
+        for edge in seq.saves:
             end = edge if start < edge < end else end
-        request.computed = end = self.tables.grow(request, end)
+        seq.computed = end = self.tables.grow(seq, end)
         if end == start:
             return None
-        full = min(end, len(request.tokens) - self.lookahead) // self.page_size
-        if request.published < full and not request.skips_prefix_cache:
-            self.tables.publish(request, partial(self._key, request), full)
+        full = min(end, len(seq.tokens) - self.hasher.lookahead) // self.page_size
+        if seq.published < full and not seq.skips_prefix_cache:
+            self.tables.publish(seq, partial(self.hasher.of, seq), full)
         if self.states is not None:
-            self.states.advance(request, self._key)
-        return Chunk(request, start, end, end == length)
+            self.states.advance(seq)
+        return Chunk(seq, start, end, end == length)
 
-    def _key(self, request: Request, index: int) -> bytes:
-        """A digest of all that a page's contents depend on: the tokens so far, and rotary."""
-        keys, size = request.page_keys, self.page_size
-        while len(keys) <= index:
-            end = (len(keys) + 1) * size
-            lengths = request.rotary_length, max(request.rotary_length, end)
-            regimes = [rotary.regime(length) for rotary in self._rotaries for length in lengths]
-            before = keys[-1] if keys else b""
-            tokens = request.tokens[end - size : end + self.lookahead]
-            content = before + tokens.tobytes() + repr(regimes).encode()
-            keys.append(hashlib.blake2b(content, digest_size=16).digest())
-        return keys[index]
+    def _preempt(self, seq: SequenceState) -> None:
+        _log.debug("preempted request %d at %d tokens", seq.request.id, seq.length)
+        self.stats.preemptions += 1
+        self._release(seq)
+        self.waiting.push_front(seq)
 
-    def _must_recompute(self, request: Request) -> bool:
-        return any(request.rotary_length <= at < request.length for at in self._recompute_past)
-
-    def preempt(self, request: Request) -> None:
-        self._release(request)
-        self.waiting.appendleft(request)
-
-    def _release(self, request: Request) -> None:
+    def _release(self, seq: SequenceState) -> None:
+        if seq.sampler_slot != NO_SLOT:
+            self._sampler_slots.append(seq.sampler_slot)
+            seq.client.running -= 1
         if self.states is not None:
-            self.states.release(request)
-        self.tables.release(request)
-
-
-def _is_read(request: Request) -> bool:
-    return request.pending_row is None
+            self.states.release(seq)
+        self.tables.release(seq)
+        seq.clear_cache_state()

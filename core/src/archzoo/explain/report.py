@@ -14,7 +14,7 @@ from archzoo.api.load import _max_length
 from archzoo.checkpoint.source import Source
 from archzoo.device import check_size, parse_dtype
 from archzoo.engine.kv_cache import layout
-from archzoo.engine.kv_cache.page_tables import Tables
+from archzoo.engine.kv_cache.page_tables import PageTables
 from archzoo.explain.launch_trace import Launch, Owner, Recorder
 from archzoo.explain.parallel_costs import RankCosts, rank_costs
 from archzoo.layers.causal_lm import CausalLM
@@ -99,7 +99,7 @@ def explain(
         build = partial(architecture._build, blueprint.config)
         ranks = rank_costs(build, wanted, length, tensor_parallel, pipeline_parallel)
     plan = layout.CachePlan(module, wanted, length)
-    pages = Tables(0, layout.GPU_PAGE, plan.windows).footprint(length)
+    pages = PageTables(0, layout.GPU_PAGE, plan.windows).footprint(length)
     memory = Memory(
         dtype=str(wanted).removeprefix("torch."),
         parameters=sum(weight.numel() for weight in module.parameters()),

@@ -16,6 +16,7 @@ from archzoo.kernels.specs import (
     Groups,
     Latent,
     LayerCache,
+    LogitEdits,
     Norm,
     QKPrep,
     Routing,
@@ -150,6 +151,10 @@ class Backend(ABC):
         `biases` are those of `gate_up` and of `down`, each [experts, outputs]. An expert id of -1
         is another rank's, and adds nothing here.
         """
+
+    @abstractmethod
+    def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
+        """Apply the bias, the penalties and the bitmask, in that order, to fp32 logits."""
 
     @abstractmethod
     def sample(self, logits: Tensor, draw: SamplingBatch, truncate: bool, out: Tensor) -> None:

@@ -243,6 +243,29 @@ class SamplingBatch(NamedTuple):
     position: Tensor
 
 
+class LogitEdits(NamedTuple):
+    """Bias, penalties and a token bitmask for each row. An index of -1 stands for none.
+
+    The fields up to `frequency_penalty` have one entry per row, and may have spare ones.
+    """
+
+    count_slot: Tensor
+    bias_slot: Tensor
+    mask_row: Tensor
+    repetition_penalty: Tensor
+    presence_penalty: Tensor
+    frequency_penalty: Tensor
+    unread: Tensor
+    """[depth, rows] indices into `sampled`: generated tokens that `counts` does not have yet."""
+    sampled: Tensor
+    counts: Tensor | None
+    """Int32 [slots, vocab]: 2 for each time that a token was generated, + 1 if in the prompt."""
+    biases: Tensor | None
+    """Float32 [slots, vocab]."""
+    bitmask: Tensor
+    """Int32 [mask rows, vocab / 32]: token t is allowed if bit t % 32 of word t // 32 is set."""
+
+
 FP8_MAX = 448.0
 
 NO_TOKEN = -1

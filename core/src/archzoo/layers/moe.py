@@ -1,5 +1,6 @@
 """Routed experts."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 
@@ -21,6 +22,9 @@ class Router(Linear):
     For another rule, subclass it and override `choose`.
     """
 
+    _hook: Callable[["Router", Tensor, Stream], Routing] | None = None
+    """Stands in for `choose` while `archzoo.testing` edits the routing."""
+
     def __init__(
         self, hidden: int, experts: int, top_k: int, *, normalize: bool = False, bias: bool = False
     ) -> None:
@@ -38,7 +42,8 @@ class Router(Linear):
         return f"{super().extra_repr()}, top {self.top_k}" + ", normalized" * self.normalize
 
     def _route(self, x: Stream) -> Routing:
-        ids, weights = self.choose(self._product(x, fp32=True), x)
+        logits = self._product(x, fp32=True)
+        ids, weights = self.choose(logits, x) if self._hook is None else self._hook(self, logits, x)
         return Routing(ids.int().contiguous(), weights.float().contiguous())
 
 

@@ -1,1 +1,1 @@
-"""The paged KV cache, the prefix cache and recurrent state."""
+"""The paged KV cache, the prefix cache, and the slots for recurrent state."""

@@ -1,4 +1,4 @@
-"""The memory of the paged cache and of recurrent states: who shares it, and how much to take."""
+"""The memory of the KV cache and of recurrent states: which layers share it, and its size."""
 
 from collections.abc import Iterator, Sequence
 from math import prod
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from archzoo.device import free_bytes
-from archzoo.errors import ArchzooError
-from archzoo.kernels.batch import MAX_SEQUENCES
-from archzoo.kernels.specs import LayerCache
+from archzoo.engine.options import EngineOptions
+from archzoo.errors import BadRequest, Unsupported
+from archzoo.kernels.specs import LayerCache, cdiv
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.stateful import KVLayer, StateLayer
 from archzoo.quant.kv_scales import Scales
@@ -20,7 +20,7 @@ CPU_BYTES = 4 << 30
 CPU_PAGE, GPU_PAGE = 16, 64
 """Tokens in a page."""
 MAX_TABLES = 8
-"""Each costs the host a little time in every step."""
+"""The most KV cache groups. Each has a page table, which costs host time in every step."""
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
@@ -39,14 +39,14 @@ def state_bytes(layer: StateLayer, dtype: torch.dtype) -> int:
 
 def refuse_state(model: nn.Module, option: str) -> None:
     if layers := layers_of(model, StateLayer):
-        raise ArchzooError(
+        raise Unsupported(
             f"{option} does not work with recurrent state, which this model keeps in its "
             f"{type(layers[0]).__name__} layers"
         )
 
 
 def use_fp8(model: CausalLM, scales: Scales) -> None:
-    """Have the cache hold FP8. A block without scales gets ones."""
+    """Have the KV cache hold FP8. A block without scales gets ones."""
     for index, block in enumerate(model.blocks):
         for layer in layers_of(block, KVLayer):
             layer._cache_scales = scales.get(index, (1.0, 1.0))
@@ -55,13 +55,13 @@ def use_fp8(model: CausalLM, scales: Scales) -> None:
 class CacheLocation(NamedTuple):
     table: int
     buffer: int
-    """Layers of different tables share a shelf: one tensor, in which each has its own pages."""
+    """KV cache groups share one buffer, in which each has its own pages."""
 
 
 class CachePlan:
-    """Layers of one window form groups of one size, each with a page table.
+    """Layers of one sliding window form KV cache groups of one size, each with a page table.
 
-    Any table can then use any page, so what a window gives back serves longer or more requests.
+    Any table can then use any page, so what a window frees serves longer or more requests.
     The plan covers the whole model, so that the stages of a pipeline schedule alike. Only the
     blocks of this stage get memory, and the layers of a draft `beside` it.
     """
@@ -75,32 +75,36 @@ class CachePlan:
             for layer in layers_of(model, KVLayer)
         }
         draft = [] if beside is None else layers_of(beside, KVLayer)
-        self.windows, places = _with_draft(windows, draft, dtype)
+        self.windows, locations = _with_draft(windows, draft, dtype)
         """Each table's window."""
         stage = getattr(model, "_stage", None) or range(len(model.blocks))
         foreign = {m for i, b in enumerate(model.blocks) if i not in stage for m in b.modules()}
-        self._places = {layer: place for layer, place in places.items() if layer not in foreign}
+        self._locations = {
+            layer: place for layer, place in locations.items() if layer not in foreign
+        }
         recurrent = layers_of(model, StateLayer)
         self.stateful = bool(recurrent)
         self._recurrent = [layer for layer in recurrent if layer not in foreign]
         self.state_bytes = sum(state_bytes(layer, dtype) for layer in self._recurrent)
         """For each request."""
-        buffers = {place.buffer: layer for layer, place in self._places.items()}
+        buffers = {place.buffer: layer for layer, place in self._locations.items()}
         self.slot_bytes = sum(token_bytes(layer, dtype) for layer in buffers.values())
         """For one token in one table."""
 
-    def sizes(self, device: torch.device, tokens: int | None, length: int) -> tuple[int, int]:
+    def sizes(self, options: EngineOptions) -> tuple[int, int]:
         """The tokens that every layer has room for, and the number of state slots.
 
-        By default they take half of the GPU's free memory, and the states at most half of that.
+        They share `cache_fraction` of the GPU's free memory, and the states take at most half.
         """
-        budget = (free_bytes(device) or 0) // 2 if device.type == "cuda" else CPU_BYTES
+        tokens, sequences, budget = options.cache_tokens, options.max_sequences, CPU_BYTES
+        if options.device.type == "cuda":
+            budget = int((free_bytes(options.device) or 0) * options.cache_fraction)
         states = 0
         if self.stateful:
-            wanted = min(2 * MAX_SEQUENCES, tokens // 8 if tokens else 2 * MAX_SEQUENCES)
+            wanted = min(2 * sequences, tokens // 8 if tokens else 2 * sequences)
             states = max(2, min(wanted, budget // 2 // max(self.state_bytes, 1)))
         room = (budget - states * self.state_bytes) // max(self.slot_bytes * len(self.windows), 1)
-        return tokens or max(1, min(room, MAX_SEQUENCES * length)), states
+        return tokens or max(1, min(room, sequences * options.max_length)), states
 
     def nbytes(self, slots: int, states: int) -> int:
         return slots * self.slot_bytes + states * self.state_bytes
@@ -111,8 +115,8 @@ class CachePlan:
             return dict(self._allocate(slots, states, device))
         except (RuntimeError, TypeError):  # TypeError: a size past 64 bits
             pass  # raised outside, so that no traceback holds on to the memory
-        raise ArchzooError(
-            f"a cache of {slots // len(self.windows)} tokens needs "
+        raise BadRequest(
+            f"a KV cache of {slots // len(self.windows)} tokens needs "
             f"{self.nbytes(slots, states) / 1e9:.1f} GB, more than is free on {device}; "
             "pass a smaller cache_tokens"
         )
@@ -121,7 +125,7 @@ class CachePlan:
         self, slots: int, states: int, device: torch.device
     ) -> Iterator[tuple[nn.Module, Any]]:
         buffers: dict[int, list[Tensor]] = {}
-        for layer, (table, buffer) in self._places.items():
+        for layer, (table, buffer) in self._locations.items():
             if buffer not in buffers:
                 buffers[buffer] = [
                     torch.empty(h, slots, size, device=device, dtype=_held_as(layer, self._dtype))
@@ -137,44 +141,63 @@ class CachePlan:
             yield recurrent, tuple(memory)
 
 
+class KVCache:
+    """The tensors themselves, by layer. They can be freed and allocated again."""
+
+    def __init__(self, plan: CachePlan, slots: int, states: int, device: torch.device) -> None:
+        self._plan, self._sizes, self._device = plan, (slots, states), device
+        self.nbytes = plan.nbytes(slots, states)
+        self.allocate()
+
+    def allocate(self) -> None:
+        with torch.inference_mode(False):
+            self.layers = self._plan.allocate(*self._sizes, self._device)
+        self.allocated = True
+
+    def free(self) -> None:
+        self.allocated, self.layers = False, {}
+
+
 def _with_draft(
     windows: dict[KVLayer, int | None], draft: list[KVLayer], dtype: torch.dtype
 ) -> tuple[Sequence[int | None], dict[KVLayer, CacheLocation]]:
-    """A small draft gets shelves of its own, though the pages of other tables lie idle in them.
+    """A small draft gets buffers of its own, though the pages of other tables lie idle in them.
 
-    A large one is grouped with the target, at the cost of the windows if their keys differ in form.
+    A large one is grouped with the target, at the cost of the windows if their KV differs in shape.
     """
-    tables, places = _grouped(windows)
+    tables, locations = _grouped(windows)
     target, own = (sum(token_bytes(layer, dtype) for layer in kind) for kind in (windows, draft))
     if draft and (tables[0] is not None or 2 * (len(tables) - 1) * own > target):
         return _grouped(windows | dict.fromkeys(draft))
-    return tables, places | {layer: CacheLocation(0, ~index) for index, layer in enumerate(draft)}
+    return tables, locations | {
+        layer: CacheLocation(0, ~index) for index, layer in enumerate(draft)
+    }
 
 
 def _grouped(
     windows: dict[KVLayer, int | None],
 ) -> tuple[Sequence[int | None], dict[KVLayer, CacheLocation]]:
-    """Each table's window, and each layer's place."""
+    """Each table's window, and each layer's location."""
     kinds: dict[int | None, list[KVLayer]] = {}
     for layer, window in sorted(windows.items(), key=lambda item: item[1] is not None):
         kinds.setdefault(window, []).append(layer)
     forms = {(layer._cached(), layer._cache_scales is None) for layer in windows}
-    if len(forms) != 1 or len(kinds) > MAX_TABLES:  # shelves cannot be shared
+    if len(forms) != 1 or len(kinds) > MAX_TABLES:  # buffers cannot be shared
         widest = None if None in kinds else max(filter(None, kinds), default=None)
         kinds = {widest: list(windows)}
 
     def counts(buffers: int) -> list[int]:
-        return [max(1, -(-len(layers) // buffers)) for layers in kinds.values()]
+        return [max(1, cdiv(len(layers), buffers)) for layers in kinds.values()]
 
     fitting = [n for n in range(len(windows) + 1, 0, -1) if sum(counts(n)) <= MAX_TABLES]
     tables: list[int | None] = []
-    places: dict[KVLayer, CacheLocation] = {}
+    locations: dict[KVLayer, CacheLocation] = {}
     best = min(fitting, key=lambda buffers: buffers * sum(counts(buffers)))
     for (window, layers), count in zip(kinds.items(), counts(best), strict=True):
-        for index, layer in enumerate(layers):  # neighbours share shelves, and so do stages
-            places[layer] = CacheLocation(len(tables) + index % count, index // count)
+        for index, layer in enumerate(layers):  # neighbours share buffers, and so do stages
+            locations[layer] = CacheLocation(len(tables) + index % count, index // count)
         tables += [window] * count
-    return tables, places
+    return tables, locations
 
 
 def _held_as(layer: KVLayer, dtype: torch.dtype) -> torch.dtype:

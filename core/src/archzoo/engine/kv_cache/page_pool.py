@@ -1,32 +1,32 @@
-"""Who holds each page of the cache, and which pages can be reused for a prefix."""
+"""The pool of KV cache pages, which is also the prefix cache."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
 
 
 class PagePool:
-    """Reference-counted pages. A released page keeps its key until its memory is needed."""
+    """Reference-counted pages. A freed page stays cached under its key until evicted (LRU)."""
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._holders = [0] * count
-        self._blank = list(reversed(range(count)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # keyed but unheld, oldest first
+        self._ref_counts = [0] * count
+        self._free = list(reversed(range(count)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._free) + len(self._evictable)
 
     def take(self) -> int:
         """A page for the caller alone to write to."""
-        if self._blank:
-            page = self._blank.pop()
+        if self._free:
+            page = self._free.pop()
         else:
-            page, _ = self._idle.popitem(last=False)
+            page, _ = self._evictable.popitem(last=False)
             del self._page_of[self._key_of.pop(page)]
-        self._holders[page] = 1
+        self._ref_counts[page] = 1
         return page
 
     def __contains__(self, key: bytes) -> bool:
@@ -35,8 +35,8 @@ class PagePool:
     def share(self, key: bytes) -> int:
         """Hold the page published under this key."""
         page = self._page_of[key]
-        self._idle.pop(page, None)
-        self._holders[page] += 1
+        self._evictable.pop(page, None)
+        self._ref_counts[page] += 1
         return page
 
     def publish(self, page: int, key: bytes) -> None:
@@ -46,16 +46,16 @@ class PagePool:
             self._key_of[page] = key
 
     def demote(self, key: bytes) -> None:
-        """If nobody holds the page under this key, it is the first to be taken."""
-        if (page := self._page_of.get(key)) is not None and page in self._idle:
-            self._idle.move_to_end(page, last=False)
+        """If nobody holds the page under this key, it is the first to be evicted."""
+        if (page := self._page_of.get(key)) is not None and page in self._evictable:
+            self._evictable.move_to_end(page, last=False)
 
     def release(self, pages: Sequence[int]) -> None:
         # Last page first, so that a prefix outlives what follows it.
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page] == 0:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page] == 0:
                 if page in self._key_of:
-                    self._idle[page] = None
+                    self._evictable[page] = None
                 else:
-                    self._blank.append(page)
+                    self._free.append(page)

@@ -1,63 +1,73 @@
-"""The slots that hold requests' recurrent states, and states saved for the prefix cache."""
+"""The slots that hold sequences' recurrent states, and states saved for the prefix cache."""
 
-from collections.abc import Callable
-
+from archzoo.engine.kv_cache.page_hashes import PageHasher
 from archzoo.engine.kv_cache.page_pool import PagePool
-from archzoo.engine.request import NO_STATE, Request
-
-Key = Callable[[Request, int], bytes]
-"""The digest of a request's page, under which the state at its end is saved."""
+from archzoo.engine.sequence import NO_SLOT, SequenceState
 
 
-class States:
-    """A request owns one slot. A chunk that ends on a page's edge writes to a spare one instead.
+class StateSlots:
+    """A sequence owns one slot. A chunk that ends on a page boundary writes to a spare one instead.
 
-    The next chunk reads that slot and writes to the request's own, so saving copies nothing.
+    That slot is published under the page's hash. The next chunk reads it and writes to the
+    sequence's own, so saving a state copies nothing.
     """
 
-    def __init__(self, slots: int, page_size: int) -> None:
-        self.pool = PagePool(slots)
-        self._page_size = page_size
+    def __init__(self, slots: int, hasher: PageHasher) -> None:
+        self._slots, self._hasher = slots, hasher
+        self.reset()
+
+    @property
+    def has_room(self) -> bool:
+        return self.pool.available > 0
+
+    def reset(self) -> None:
+        self.pool = PagePool(self._slots)
         self._read: list[int] = []
-        self._saved: list[Request] = []
-        self.saving: set[bytes] = set()
-        """The keys of the prompts' states that this step saves."""
+        self._saved: list[SequenceState] = []
+        self._saving: set[bytes] = set()
+        """The hashes of the prompts' states that this step saves."""
 
-    def open(self, request: Request, key: bytes | None) -> bool:
-        """Give a request its slot, and the state saved under `key`. False if none is free."""
-        request.state_out = NO_STATE if key is None else self.pool.share(key)
-        if self.pool.available:
-            request.state = self.pool.take()
-        return request.state != NO_STATE
+    def is_saving_for(self, seq: SequenceState, pages: int) -> bool:
+        """Whether this step saves a state, within `pages`, that the sequence could start from."""
+        if not self._saving:
+            return False
+        hashes = (self._hasher.of(seq, index) for index in reversed(range(pages)))
+        best = next((h for h in hashes if h in self.pool or h in self._saving), None)
+        return best is not None and best not in self.pool
 
-    def advance(self, request: Request, key: Key) -> None:
-        """Choose the slots of a chunk that ends at `request.computed`."""
-        request.state_in, request.state_out = request.state_out, request.state
-        if request.state_in not in (NO_STATE, request.state):
-            self._read.append(request.state_in)
-        if (
-            not (request.computed % self._page_size or request.skips_prefix_cache)
-            and self.pool.available
-        ):
-            request.state_out = self.pool.take()
-            self._saved.append(request)
-            if request.computed <= request.prompt_length:
-                self.saving.add(self._latest(request, key))
+    def open(self, seq: SequenceState, saved: bytes | None) -> bool:
+        """Give a sequence its slot, and the state with this hash. False if no slot is free."""
+        seq.state_out = NO_SLOT if saved is None else self.pool.share(saved)
+        if self.has_room:
+            seq.state = self.pool.take()
+        return seq.state != NO_SLOT
 
-    def settle(self, key: Key) -> None:
-        """Between steps: within one, no sequence may read a slot that another writes."""
-        for request in self._saved:
-            if request.computed <= len(request.tokens):
-                self.pool.publish(request.state_out, latest := self._latest(request, key))
-                if request.computed > request.prompt_length:
-                    # Or long answers would push every prompt's state out.
-                    self.pool.demote(request.answer_state)
-                    request.answer_state = latest
+    def advance(self, seq: SequenceState) -> None:
+        """Choose the slots of a chunk that ends at `seq.computed`."""
+        seq.state_in, seq.state_out = seq.state_out, seq.state
+        if seq.state_in not in (NO_SLOT, seq.state):
+            self._read.append(seq.state_in)
+        on_boundary = not seq.computed % self._hasher.page_size
+        if on_boundary and not seq.skips_prefix_cache and self.has_room:
+            seq.state_out = self.pool.take()
+            self._saved.append(seq)
+            if seq.computed <= seq.prompt_length:
+                self._saving.add(self._latest(seq))
+
+    def end_step(self) -> None:
+        """Publish saved states only now: in a step, none may read a slot that another writes."""
+        for seq in self._saved:
+            if seq.computed <= len(seq.tokens):
+                self.pool.publish(seq.state_out, latest := self._latest(seq))
+                if seq.computed > seq.prompt_length:
+                    # Or long answers would evict every prompt's state.
+                    self.pool.demote(seq.answer_state)
+                    seq.answer_state = latest
         self.pool.release(self._read)
-        self._read, self._saved, self.saving = [], [], set()
+        self._read, self._saved, self._saving = [], [], set()
 
-    def release(self, request: Request) -> None:
-        self.pool.release(sorted({request.state, request.state_out} - {NO_STATE}))
+    def release(self, seq: SequenceState) -> None:
+        self.pool.release(sorted({seq.state, seq.state_out} - {NO_SLOT}))
 
-    def _latest(self, request: Request, key: Key) -> bytes:
-        return key(request, request.computed // self._page_size - 1)
+    def _latest(self, seq: SequenceState) -> bytes:
+        return self._hasher.of(seq, seq.computed // self._hasher.page_size - 1)

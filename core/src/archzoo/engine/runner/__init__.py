@@ -1,1 +1,1 @@
-"""Running one scheduled step on the device."""
+"""Running one planned step on the device."""

@@ -1,13 +1,16 @@
 """CUDA graphs, captured the first time that each padded shape comes up."""
 
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+import logging
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
 from archzoo.errors import warn
 from archzoo.kernels.batch import MAX_SEQUENCES, Shape
+from archzoo.kernels.specs import cdiv
 
+_log = logging.getLogger(__name__)
 MAX_ROWS = 1024
 """Past this many rows the GPU is busy for longer than the host takes to launch its kernels."""
 
@@ -25,29 +28,39 @@ def pad(shape: Shape) -> Shape:
 
 
 def _round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
+    return cdiv(value, step) * step
 
 
 class Graphs:
     """All graphs share one memory pool, so a step must leave its results in outside buffers.
 
-    A step is captured before it has ever run, which the rehearsal at load makes safe.
+    A step is captured before it has ever run, which the warm-up at load makes safe.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.captured: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
-        self._usable = True
+        self._capturing = True
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Steps keep their padding, but none is captured."""
+        capturing, self._capturing = self._capturing, False
+        try:
+            yield
+        finally:
+            self._capturing = capturing
 
     def run(self, key: Hashable, step: Callable[[], None]) -> None:
-        if self._usable and key not in self.captured:
+        if self._capturing and key not in self.captured:
             try:
                 self.captured[key] = self._capture(step)
+                _log.debug("captured a CUDA graph for %s", key)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
-                self._usable = False
+                self._capturing = False
                 cause = str(error).partition("\n")[0]
                 warn(
                     "this architecture cannot be captured as a CUDA graph, so it runs slower; "

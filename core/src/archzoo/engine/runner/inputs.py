@@ -12,14 +12,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from archzoo.engine.request import NO_STATE
 from archzoo.engine.scheduler import Plan
+from archzoo.engine.sequence import NO_SLOT
 from archzoo.kernels.batch import MAX_SEQUENCES, Array, Batch, BatchIndices, Shape
-from archzoo.kernels.specs import SamplingBatch
+from archzoo.kernels.specs import SamplingBatch, cdiv
 
 _ALIGN = 4
 """Every array starts on 16 bytes, so that a kernel is never compiled anew for an alignment."""
-_DRAW_WORDS = 6
+_SAMPLING_WORDS = 6
 
 
 class _Views(Generic[Array]):
@@ -30,15 +30,15 @@ class _Views(Generic[Array]):
 
         def cut(size: int) -> Array:
             start = self.fixed
-            self.fixed += -(-size // _ALIGN) * _ALIGN
+            self.fixed += cdiv(size, _ALIGN) * _ALIGN
             return buffer[start : start + size]
 
         rows, sequences = shape.rows, shape.sequences
         self.tokens: Array = cut(rows)
         self.last_rows: Array = cut(sequences)
-        self.draw: list[Array] = [cut(sequences) for _ in range(_DRAW_WORDS)]
+        self.sampling: list[Array] = [cut(sequences) for _ in range(_SAMPLING_WORDS)]
         others = [(cut(rows), cut(sequences + 1)) for _ in range(tables - 1)]
-        self.layout: BatchIndices[Array] = BatchIndices(
+        self.indices: BatchIndices[Array] = BatchIndices(
             positions=cut(rows),
             prompt_lengths=cut(rows),
             slots=cut(rows),
@@ -52,7 +52,7 @@ class _Views(Generic[Array]):
             pages=buffer[self.fixed :],
         )
         self.others: list[BatchIndices[Array]] = [
-            replace(self.layout, slots=slots, page_starts=starts) for slots, starts in others
+            replace(self.indices, slots=slots, page_starts=starts) for slots, starts in others
         ]
 
 
@@ -61,8 +61,10 @@ class Inputs(NamedTuple):
 
     tokens: Tensor
     last_rows: Tensor
-    draw: SamplingBatch
+    sampling: SamplingBatch
     batch: Batch
+    graphed: bool = False
+    """Whether they are padded, for a CUDA graph to run."""
 
 
 class InputBuffers:
@@ -88,15 +90,15 @@ class InputBuffers:
     def send(self, plan: Plan, shape: Shape, tokens: Sequence[int] | None = None) -> Inputs:
         """Queue the copy. The step before last must have been read.
 
-        `tokens` stand in for the requests' own, in the form that `Backend.resolve_tokens` takes.
+        `tokens` stand in for the sequences' own, in the form that `Backend.resolve_tokens` takes.
         """
         if shape != self._shape:
             self._on_hosts = [_Views(host.numpy(), shape, self.tables) for host in self._hosts]
             self._on_device = views = _Views(self._device, shape, self.tables)
-            temperature, top_k, top_p, min_p, low, high = views.draw
+            temperature, top_k, top_p, min_p, low, high = views.sampling
             floats = [field.view(torch.float32) for field in (temperature, top_p, min_p)]
-            self._draw = SamplingBatch(
-                floats[0], top_k, floats[1], floats[2], low, high, views.layout.lengths
+            self._sampling = SamplingBatch(
+                floats[0], top_k, floats[1], floats[2], low, high, views.indices.lengths
             )
             self._shape = shape
         self._hosts.reverse()
@@ -104,64 +106,75 @@ class InputBuffers:
         host, device = self._on_hosts[0], self._on_device
         used = host.fixed + _write(plan, host, self._page_size)
         if shape.chained:
-            _fill(host.layout.links, _links(plan), 0)
+            _fill(host.indices.links, _links(plan), 0)
         _fill(host.tokens, _tokens(plan) if tokens is None else tokens, 0)
         self._device[:used].copy_(self._hosts[0][:used], non_blocking=True)
         others = list(zip(device.others, host.others, strict=True))
-        batch = Batch(shape, self._page_size, device.layout, host.layout, others)
-        return Inputs(device.tokens, device.last_rows, self._draw, batch)
+        batch = Batch(shape, self._page_size, device.indices, host.indices, others)
+        return Inputs(device.tokens, device.last_rows, self._sampling, batch)
+
+
+def shape_of(plan: Plan) -> Shape:
+    decodes, prefills = plan
+    rows = len(decodes) + sum(chunk.end - chunk.start for chunk in prefills)
+    longest = decodes[0].end if decodes else 0
+    uneven = longest > 2048 and longest * len(decodes) > 3 * sum(chunk.end for chunk in decodes)
+    chained = len({chunk.seq for chunk in decodes}) < len(decodes)
+    return Shape(rows, len(decodes) + len(prefills), bool(decodes), bool(prefills), uneven, chained)
 
 
 def _write(plan: Plan, views: _Views[NDArray[np.int32]], page_size: int) -> int:
     """Fill the host's arrays, padding included, and return the number of pages."""
-    layout, chunks = views.layout, plan.decodes + plan.prefills
+    indices, chunks = views.indices, plan.chunks
     count = len(chunks)
-    requests = [chunk.request for chunk in chunks]
+    sequences = [chunk.seq for chunk in chunks]
     ends = np.array([chunk.end for chunk in chunks], np.int32)
     sizes = ends - np.array([chunk.start for chunk in chunks], np.int32)
     row_ends = sizes.cumsum()
-    page_counts = -(-ends // page_size)
+    page_counts = (ends + page_size - 1) // page_size
     page_starts = np.append(0, page_counts.cumsum())
     rows, pages = int(row_ends[-1]), int(page_starts[-1])
 
-    layout.decoding[0] = len(plan.decodes)
-    _fill(layout.lengths, ends, 0)
+    indices.decoding[0] = len(plan.decodes)
+    _fill(indices.lengths, ends, 0)
     _fill(views.last_rows, row_ends - 1, 0)
-    layout.row_starts[0] = 0
-    _fill(layout.row_starts[1:], row_ends, rows)
-    _fill(layout.states_in, [r.state_in for r in requests], NO_STATE)
-    _fill(layout.states_out, [r.state_out for r in requests], NO_STATE)
+    indices.row_starts[0] = 0
+    _fill(indices.row_starts[1:], row_ends, rows)
+    _fill(indices.states_in, [seq.state_in for seq in sequences], NO_SLOT)
+    _fill(indices.states_out, [seq.state_out for seq in sequences], NO_SLOT)
 
     positions = np.arange(rows) + (ends - row_ends).repeat(sizes)
     page_index, offset = np.divmod(positions, page_size)
     page_index += page_starts[:count].repeat(sizes)
-    _fill(layout.positions, positions, 0)
+    _fill(indices.positions, positions, 0)
     used, counts = 0, page_counts.tolist()
-    for table, own in enumerate([layout, *views.others]):
-        held = b"".join([r.tables[table][:n] for r, n in zip(requests, counts, strict=True)])
-        listed = layout.pages[used : used + pages]
+    for table, own in enumerate([indices, *views.others]):
+        held = b"".join([seq.tables[table][:n] for seq, n in zip(sequences, counts, strict=True)])
+        listed = indices.pages[used : used + pages]
         listed[:] = np.frombuffer(held, np.int32)
         _fill(own.page_starts, page_starts + used, used := used + pages)
         _fill(own.slots, listed[page_index] * page_size + offset, -1)
-    _fill(layout.prompt_lengths, np.array([r.rotary_length for r in requests]).repeat(sizes), 1)
+    _fill(indices.prompt_lengths, np.array([seq.rope_length for seq in sequences]).repeat(sizes), 1)
 
-    words = np.frombuffer(b"".join([r.draw for r in requests]), np.int32).reshape(count, -1)
-    for field, values in zip(views.draw, words.T, strict=True):
+    words = np.frombuffer(b"".join([seq.sampling_words for seq in sequences]), np.int32).reshape(
+        count, -1
+    )
+    for field, values in zip(views.sampling, words.T, strict=True):
         _fill(field, values, 0)
     return used
 
 
 def _links(plan: Plan) -> list[int]:
-    runs = groupby(chunk.request for chunk in plan.decodes)
+    runs = groupby(chunk.seq for chunk in plan.decodes)
     return [link for _, run in runs for link, _ in enumerate(run)]
 
 
 def _tokens(plan: Plan) -> NDArray[np.int32]:
     decoded = [
-        r.tokens[start] if r.pending_row is None else -1 - r.pending_row
-        for r, start, _, _ in plan.decodes
+        seq.tokens[at] if at < len(seq.tokens) else ~seq.unread[at - len(seq.tokens)]
+        for seq, at, _, _ in plan.decodes
     ]
-    prompts = [r.tokens[start:end] for r, start, end, _ in plan.prefills]
+    prompts = [seq.tokens[start:end] for seq, start, end, _ in plan.prefills]
     return np.frombuffer(b"".join([array("i", decoded), *prompts]), np.int32)
 
 

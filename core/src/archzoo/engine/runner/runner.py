@@ -1,32 +1,25 @@
 """Running one planned step on the device, without waiting for it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from archzoo.distributed.coordinator import Coordinator
+from archzoo.engine.kv_cache.layout import KVCache
+from archzoo.engine.parallel.lockstep import share_failures
 from archzoo.engine.runner import cuda_graphs, hooks
-from archzoo.engine.runner.inputs import InputBuffers, Inputs
-from archzoo.engine.runner.sampler import edit_logits
+from archzoo.engine.runner.inputs import InputBuffers, Inputs, shape_of
+from archzoo.engine.runner.sampler import Logprobs, Sampler, SamplerMode, apply_processors
 from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.backend import Backend
-from archzoo.kernels.batch import MAX_SEQUENCES, Shape
 from archzoo.kernels.reference.batch_invariant import BatchInvariantBackend, FixedShapes
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.stateful import StateLayer
 from archzoo.layers.stream import Step, Stream
-
-
-class Logprobs(NamedTuple):
-    """On the host: each row's sampled token's, and the likeliest tokens with theirs."""
-
-    sampled: Tensor
-    top: Tensor
-    top_ids: Tensor
 
 
 @dataclass
@@ -44,163 +37,170 @@ class Launched:
 
 
 class Runner:
-    """Holds the buffers that steps share. At most two steps may be unread at a time."""
+    """Holds the model and the buffers that steps share. At most two steps may be unread."""
 
     def __init__(
         self,
         model: CausalLM,
         backend: Backend,
-        caches: Mapping[nn.Module, Any],
+        kv_cache: KVCache,
         buffers: InputBuffers,
+        sampler: Sampler,
+        coordinator: Coordinator,
     ) -> None:
-        self.model, self.backend, self.caches = model, backend, caches
+        self.model, self.backend, self.kv_cache = model, backend, kv_cache
+        self.buffers, self.sampler, self.coordinator = buffers, sampler, coordinator
         self.device, self.dtype = model._device, model._dtype
         self._on_gpu = self.device.type == "cuda"
-        self.graphs = cuda_graphs.Graphs(self.device) if self._on_gpu else None
-        self.buffers = buffers
-        self._sampled = torch.zeros(MAX_SEQUENCES, dtype=torch.int32, device=self.device)
-        self._outboxes = [
-            torch.zeros(MAX_SEQUENCES, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
+        capturable = self._on_gpu and coordinator.tensor.captures
+        capturable &= all(m._captures for m in model.modules() if isinstance(m, StateLayer))
+        self.graphs = cuda_graphs.Graphs(self.device) if capturable else None
+        self.eager = False
+        """Run every step unpadded and without a graph."""
+        self.observers: list[Callable[[list[Chunk]], None]] = []
+        """Each is told what a forward pass of the model holds, before it runs."""
+        self.aux_hidden: hooks.AuxHiddenStates | None = None
+        """Set by a proposer that reads the model's hidden states."""
+        invariant = isinstance(backend, BatchInvariantBackend)
+        self.torch_mode = FixedShapes() if invariant else nullcontext()
+        self._host_tokens = [
+            torch.zeros_like(sampler.sampled, device="cpu", pin_memory=self._on_gpu)
             for _ in range(2)
         ]
-        self._logits: Tensor | None = None
-        self._captures = all(m._captures for m in model.modules() if isinstance(m, StateLayer))
-        self._mode = FixedShapes() if isinstance(backend, BatchInvariantBackend) else nullcontext()
 
     def drop_graphs(self) -> None:
         """For when memory that they point at has moved. They are captured again as needed."""
-        self._logits = None
         if self.graphs is not None:
             self.graphs = cuda_graphs.Graphs(self.device)
+        self.sampler.free()
+        if self.aux_hidden is not None:
+            self.aux_hidden.buffer = None
 
-    def launch(self, plan: Plan, capture: bool = True) -> Launched:
-        chunks = plan.decodes + plan.prefills
-        requests = [chunk.request for chunk in chunks]
-        reads = any(request.eager for request in requests)
-        if reads and any(request.blocks is not None for request in requests):
-            return self._launch_apart(plan)
-        shape = shape_of(plan)
-        truncate = any(request.truncates for request in requests)
-        needs_logits = any(r.edits_logits or r.wants_logprobs for r in requests)
-        graphed = self._graphed(shape) and not reads
-        inputs = self._send(plan, cuda_graphs.pad(shape) if graphed else shape)
-        self.backend.prepare(inputs.batch)
-        if needs_logits and self._logits is None:
-            size = MAX_SEQUENCES, self.model.head.outputs
-            self._logits = torch.empty(size, dtype=torch.float32, device=self.device)
+    def launch(self, plan: Plan) -> Launched:
+        """Queue the forward pass, the sampling, and the copy of the tokens to the host."""
+        chunks, sampler = plan.chunks, self.sampler
+        eager = any(chunk.seq.eager for chunk in chunks)
+        inputs = self._send_target(plan, eager)
+        mode = sampler.prepare(chunks)
+        fill_bitmask = sampler.start_bitmask() if mode.masks else None
 
         def step() -> None:
-            with self._mode:
+            with self.torch_mode:
                 h = self._forward(inputs, chunks)
-                if h is None or (reads and not any(request.generates for request in requests)):
+                if h is None or (eager and not any(chunk.seq.generates for chunk in chunks)):
                     return
-                if shape.prefills:
-                    h = h.like(h.tensor().index_select(0, inputs.last_rows))
-                logits = self.model.logits(h)
-            if needs_logits:
-                assert self._logits is not None
-                self._logits[: len(logits)] = logits
-            else:
-                self.backend.sample(logits, inputs.draw, truncate, self._sampled[: len(logits)])
+                logits = self.model.logits(last_rows(h, inputs))
+            if mode.keeps_logits:
+                sampler.kept_logits(len(logits)).copy_(logits)
+            if not mode.waits_for_host:
+                sampler.sample(logits, inputs.sampling, mode)
 
-        if self.graphs is not None and graphed and capture:
-            self.graphs.run((inputs.batch.shape, truncate, needs_logits), step)
+        self.run(("forward", mode), inputs, step)
+        if fill_bitmask is not None:
+            fill_bitmask()
+        logprobs = self._finish_sampling(chunks, inputs, mode)
+        self._host_tokens.reverse()
+        self._host_tokens[0].copy_(sampler.sampled, non_blocking=True)
+        event = torch.cuda.current_stream().record_event() if self._on_gpu else None
+        return Launched(chunks, self._host_tokens[0], logprobs, event)
+
+    def run_partial(self, plan: Plan) -> None:
+        """Run requests that all ask for the same range of blocks, and wait. None is sampled."""
+        self._synchronize()  # the input buffers allow for two unread passes, and may have had them
+        inputs = self._send_target(plan, eager=True)
+        with self.torch_mode:
+            self._forward_with_hooks(inputs, plan.chunks)
+        self._synchronize()
+
+    def send(
+        self,
+        buffers: InputBuffers,
+        plan: Plan,
+        tokens: Sequence[int] | None = None,
+        eager: bool = False,
+    ) -> Inputs:
+        """Queue the copy of a pass's inputs, padded to a graph's shape if one can run it."""
+        shape = shape_of(plan)
+        graphed = self.graphs is not None and not (eager or self.eager)
+        graphed = graphed and shape.rows <= cuda_graphs.MAX_ROWS and self.backend.captures(shape)
+        inputs = buffers.send(plan, cuda_graphs.pad(shape) if graphed else shape, tokens)
+        self.backend.prepare(inputs.batch)
+        return inputs._replace(graphed=graphed)
+
+    def run(self, key: Hashable, inputs: Inputs, step: Callable[[], None]) -> None:
+        """Run `step`, as a CUDA graph if the inputs allow. The key and the shape identify it."""
+        if self.graphs is not None and inputs.graphed:
+            self.graphs.run((key, inputs.batch.shape), step)
         else:
             step()
-        logprobs = self._sample_by_hand(chunks, inputs, truncate) if needs_logits else None
-        self._outboxes.reverse()
-        self._outboxes[0].copy_(self._sampled, non_blocking=True)
-        event = torch.cuda.current_stream().record_event() if self._on_gpu else None
-        return Launched(chunks, self._outboxes[0], logprobs, event)
 
-    def _graphed(self, shape: Shape) -> bool:
-        able = self.graphs is not None and self._captures and self.backend.captures(shape)
-        return able and shape.rows <= cuda_graphs.MAX_ROWS
-
-    def _launch_apart(self, plan: Plan) -> Launched:
-        """Each range of blocks gets a pass of its own. None of those samples a token."""
-        plans: dict[tuple[int, int] | None, Plan] = {}
-        for kind, chunks in enumerate(plan):
-            for chunk in chunks:
-                blocks = chunk.request.blocks  # all empty ranges are equal, so they make no key
-                key = None if blocks is None else (blocks.start, blocks.stop)
-                plans.setdefault(key, Plan([], []))[kind].append(chunk)
-        whole, done = plans.pop(None, None), []
-        for part in plans.values():
-            if self._on_gpu:  # the input buffers allow for one pass a step
-                torch.cuda.current_stream().synchronize()
-            inputs = self._send(part, shape_of(part))
-            self.backend.prepare(inputs.batch)
-            with self._mode:
-                self._read(inputs, part.decodes + part.prefills)
-            done += part.decodes + part.prefills
-        if self._on_gpu:
-            torch.cuda.current_stream().synchronize()
-        if whole is None:
-            return Launched(done, self._outboxes[0], None, None)
-        launched = self.launch(whole)
-        return replace(launched, chunks=launched.chunks + done)
-
-    def _send(self, plan: Plan, shape: Shape) -> Inputs:
-        return self.buffers.send(plan, shape)
-
-    def _forward(self, inputs: Inputs, chunks: list[Chunk]) -> Stream | None:
-        """The stream before the final norm; None where another rank has it."""
-        if any(chunk.request.eager for chunk in chunks):
-            return self._read(inputs, chunks)
-        h: Stream = self.model(self._tokens(inputs))
-        return h
-
-    def _read(self, inputs: Inputs, chunks: list[Chunk]) -> Stream:
-        """A forward pass for requests with taps or readers."""
-        model, tokens, blocks = self.model, self._tokens(inputs), chunks[0].request.blocks
-        if any(chunk.request.skips_prefix_cache for chunk in chunks):
-            blocks = range(len(model.blocks)) if blocks is None else blocks
-            h = model._walk(tokens, blocks, partial(hooks.apply_hooks, chunks))
-        else:
-            h = model(tokens)
-        hooks.serve_consumers(model, h, chunks)
-        return h
-
-    def _tokens(self, inputs: Inputs) -> Stream:
+    def token_stream(self, inputs: Inputs) -> Stream:
         # A fresh memo: what a run computed must be computed again when it is captured.
-        step = Step(self.backend, replace(inputs.batch, _memo={}), self.caches, self.dtype)
-        ids = self.backend.resolve_tokens(inputs.tokens, self._sampled)
+        batch = replace(inputs.batch, _memo={})
+        ids = self.backend.resolve_tokens(inputs.tokens, self.sampler.sampled)
+        step = Step(self.backend, batch, self.kv_cache.layers, self.dtype)
         return Stream(step, tuple(ids.shape), ids)
 
-    def _sample_by_hand(
-        self, chunks: list[Chunk], inputs: Inputs, truncate: bool
+    def _send_target(self, plan: Plan, eager: bool) -> Inputs:
+        for observer in self.observers:
+            observer(plan.chunks)
+        return self.send(self.buffers, plan, eager=eager)
+
+    def _forward(self, inputs: Inputs, chunks: list[Chunk]) -> Stream | None:
+        """The stream before the final norm; None where another pipeline stage has it."""
+
+        def forward() -> Stream:
+            if any(chunk.seq.skips_prefix_cache for chunk in chunks):
+                return self._forward_with_hooks(inputs, chunks)
+            h: Stream = self.model(self.token_stream(inputs))
+            if any(chunk.seq.eager for chunk in chunks):
+                hooks.serve_consumers(self.model, h, chunks)
+            return h
+
+        return forward() if self.aux_hidden is None else self.aux_hidden.record(forward)
+
+    def _forward_with_hooks(self, inputs: Inputs, chunks: list[Chunk]) -> Stream:
+        hook = partial(self._apply_hooks, chunks)
+        h = self.model._walk(self.token_stream(inputs), self._blocks_of(chunks), hook)
+        hooks.serve_consumers(self.model, h, chunks)
+        return h
+
+    def _blocks_of(self, chunks: list[Chunk]) -> range:
+        blocks = chunks[0].seq.request.blocks
+        return range(len(self.model.blocks)) if blocks is None else blocks
+
+    def _apply_hooks(self, chunks: list[Chunk], block: int, h: Stream) -> Stream:
+        """User code runs on every rank. Where they disagree, a stage's first rank decides."""
+        if not hooks.is_hooked(chunks, block):
+            return h
+        edited = hooks.apply_hooks(chunks, block, h)
+        share_failures(self.coordinator, chunks)
+        return h.like(self.coordinator.tensor.broadcast(edited, 0))
+
+    def _finish_sampling(
+        self, chunks: list[Chunk], inputs: Inputs, mode: SamplerMode
     ) -> Logprobs | None:
-        """Sample after the host has had its say; return the tokens' raw log-probabilities."""
-        assert self._logits is not None
-        logits = self._logits[: inputs.batch.shape.sequences]
-        raw = hooks.log_softmax(logits) if any(c.request.wants_logprobs for c in chunks) else None
-        self._edit(logits, chunks)
-        tokens = self._sampled[: len(logits)]
-        self.backend.sample(logits, inputs.draw, truncate, tokens)
-        if raw is None:
-            return None
-        sampled = raw.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
-        top = raw.topk(max(chunk.request.sampling.top_logprobs for chunk in chunks))
-        return Logprobs(*(x.to("cpu", non_blocking=True) for x in (sampled, *top)))
+        """Sample from the kept logits, if the forward pass could not."""
+        sampler = self.sampler
+        if mode.waits_for_host:
+            logits = sampler.kept_logits(inputs.batch.shape.sequences)
+            if mode.processors:
+                logits = sampler.edited(logits, mode).clone()
+                apply_processors(logits, chunks)
+                share_failures(self.coordinator, chunks)
+                sampler.draw(self.coordinator.tensor.broadcast(logits, 0), inputs.sampling, mode)
+            else:
+                sample = partial(sampler.sample, logits, inputs.sampling, mode)
+                self.run(("sample", mode), inputs, sample)
+        return sampler.logprobs(chunks) if mode.logprobs else None
 
-    def _edit(self, logits: Tensor, chunks: list[Chunk]) -> None:
-        for row, (request, _, _, last) in enumerate(chunks):
-            if last and request.edits_logits and request.generates and not request.done:
-                try:
-                    edit_logits(logits[row], request)
-                except Exception as error:  # the user's code: it fails its own request alone
-                    request.fail(error)
+    def _synchronize(self) -> None:
+        if self._on_gpu:
+            torch.cuda.current_stream().synchronize()
 
 
-def shape_of(plan: Plan) -> Shape:
-    decodes, prefills = plan
-    rows = len(decodes) + sum(chunk.end - chunk.start for chunk in prefills)
-    chained = len({chunk.request for chunk in decodes}) < len(decodes)
-    sequences = len(decodes) + len(prefills)
-    return Shape(rows, sequences, bool(decodes), bool(prefills), _uneven(plan), chained)
-
-
-def _uneven(plan: Plan) -> bool:
-    longest = plan.decodes[0].end if plan.decodes else 0
-    return longest > 2048 and longest * len(plan.decodes) > 3 * sum(c.end for c in plan.decodes)
+def last_rows(h: Stream, inputs: Inputs) -> Stream:
+    """Each sequence's last row, which is the one to sample from."""
+    if not inputs.batch.shape.prefills:
+        return h
+    return h.like(h.tensor().index_select(0, inputs.last_rows))

@@ -5,32 +5,32 @@ from array import array
 from archzoo.engine.request import Request
 from archzoo.engine.runner import cuda_graphs
 from archzoo.engine.runner.runner import Runner
-from archzoo.engine.sampling import Sampling
 from archzoo.engine.scheduler import Chunk, Plan
+from archzoo.engine.sequence import Client, SequenceState
 from archzoo.kernels.batch import MAX_SEQUENCES
 
-_GREEDY = Sampling()
+
+def dummies(runner: Runner, count: int, length: int) -> list[SequenceState]:
+    """Sequences of at most a page. They use page 0 and slot 0, which none holds yet."""
+    request = Request(id=0, prompt=array("i", [0] * length), max_new_tokens=1)
+    sequences = [SequenceState(request, Client()) for _ in range(count)]
+    for seq in sequences:
+        seq.tables, seq.state_out = [array("i", [0])] * runner.buffers.tables, 0
+    return sequences
 
 
-def dummy(runner: Runner, length: int) -> Request:
-    """A request of at most a page. It uses page 0 and slot 0, which none holds yet."""
-    request = Request(array("i", [0] * length), _GREEDY, limit=length + 1)
-    request.tables, request.state_out = [array("i", [0])] * runner.buffers.tables, 0
-    return request
-
-
-def warm_up(runner: Runner, max_rows: int, max_length: int) -> None:
+def warm_up_plans(runner: Runner, max_rows: int, max_length: int) -> list[Plan]:
     """A backend may change kernels only at powers of two, so those are the sizes to run."""
 
     def chunks(count: int, length: int) -> list[Chunk]:
-        return [Chunk(dummy(runner, length), 0, length, True) for _ in range(count)]
+        return [Chunk(seq, 0, length, True) for seq in dummies(runner, count, length)]
 
-    rows = 1
+    plans, rows = [], 1
     while rows <= cuda_graphs.MAX_ROWS and rows // 2 < max(max_rows, 16):
         if rows <= MAX_SEQUENCES:
-            runner.launch(Plan(chunks(rows, 1), []), capture=False).wait()
-        length = min(rows, 16, max_length)
-        prefills = chunks(min(rows // length, MAX_SEQUENCES), length)
+            plans.append(Plan(chunks(rows, 1), []))
         if rows >= 16:
-            runner.launch(Plan([], prefills), capture=False).wait()
+            length = min(16, max_length)
+            plans.append(Plan([], chunks(min(rows // length, MAX_SEQUENCES), length)))
         rows *= 2
+    return plans

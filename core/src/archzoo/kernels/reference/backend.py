@@ -19,6 +19,7 @@ from archzoo.kernels.specs import (
     Groups,
     Latent,
     LayerCache,
+    LogitEdits,
     Norm,
     QKPrep,
     Routing,
@@ -131,6 +132,9 @@ class TorchBackend(Backend):
             out = F.linear(inner, dense(down[expert], x.dtype), second)
             y.index_add_(0, rows, out * routing.weights[rows, choice, None])
         return y[None] if add is None else add_to(y.to(x.dtype), add)
+
+    def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
+        return sampling.edit_logits(logits, edits)
 
     def sample(self, logits: Tensor, draw: SamplingBatch, truncate: bool, out: Tensor) -> None:
         out.copy_(sampling.sample(logits, draw, truncate))

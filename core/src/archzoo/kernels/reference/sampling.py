@@ -3,9 +3,37 @@
 import torch
 from torch import Tensor
 
-from archzoo.kernels.specs import NO_TOKEN, SamplingBatch
+from archzoo.kernels.specs import NO_TOKEN, LogitEdits, SamplingBatch
 
 _WORD = 0xFFFFFFFF
+
+
+def edit_logits(logits: Tensor, edits: LogitEdits) -> Tensor:
+    edited, vocab = logits.clone(), logits.shape[1]
+    slots = torch.stack([edits.count_slot, edits.bias_slot, edits.mask_row], 1)[: len(logits)]
+    for row, (x, (count_slot, bias_slot, mask_row)) in enumerate(
+        zip(edited, slots.tolist(), strict=True)
+    ):
+        if edits.biases is not None and bias_slot >= 0:
+            x += edits.biases[bias_slot, :vocab]
+        if edits.counts is not None and count_slot >= 0:
+            _penalize(x, edits.counts[count_slot, :vocab].clone(), edits, row)
+        if mask_row >= 0:
+            bits = edits.bitmask[mask_row, :, None] >> torch.arange(32, device=x.device)
+            x.masked_fill_(bits.flatten()[:vocab] & 1 == 0, -torch.inf)
+    return edited
+
+
+def _penalize(logits: Tensor, counts: Tensor, edits: LogitEdits, row: int) -> None:
+    unread = edits.unread[:, row]
+    for token in edits.sampled[unread[unread >= 0]].tolist():
+        if 0 <= token < len(counts):
+            counts[token] += 2
+    seen = counts.nonzero()[:, 0]
+    x, generated, repetition = logits[seen], counts[seen] // 2, edits.repetition_penalty[row]
+    penalty = generated * edits.frequency_penalty[row]
+    penalty += generated.sign() * edits.presence_penalty[row]
+    logits[seen] = torch.where(x > 0, x / repetition, x * repetition) - penalty
 
 
 def sample(logits: Tensor, draw: SamplingBatch, truncate: bool) -> Tensor:

@@ -22,6 +22,7 @@ from archzoo.kernels.specs import (
     Groups,
     Latent,
     LayerCache,
+    LogitEdits,
     Norm,
     Packed,
     QKPrep,
@@ -189,6 +190,9 @@ class TritonBackend(Backend):
         x = self._normed(x, norm)
         parts = experts.grouped_experts(self.gpu, x, gate_up, down, act, routing, biases)
         return self._added(parts, x.dtype, add)
+
+    def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
+        return sampling.edit_logits(self.gpu, logits.contiguous(), edits)
 
     def sample(self, logits: Tensor, draw: SamplingBatch, truncate: bool, out: Tensor) -> None:
         sampling.sample(self.gpu, logits.contiguous(), draw, truncate, out)

@@ -1,4 +1,7 @@
-"""Sampling without a sort: a floor found by bisection, then the best score under Gumbel noise."""
+"""The sampler's kernels: bias, penalties and bitmask; then top-k and top-p; then the draw.
+
+Nothing is sorted: a threshold is found by bisection, and the best logit under Gumbel noise wins.
+"""
 
 import torch
 import triton
@@ -12,6 +15,75 @@ from archzoo.kernels.triton.gpu import Gpu, power_of_two
 
 NO_TOKEN = tl.constexpr(specs.NO_TOKEN)
 INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _edit_logits(
+    logits: tl.tensor,
+    out: tl.tensor,
+    count_slots: tl.tensor,
+    bias_slots: tl.tensor,
+    mask_rows: tl.tensor,
+    repetition_penalties: tl.tensor,
+    presence_penalties: tl.tensor,
+    frequency_penalties: tl.tensor,
+    unread: tl.tensor,
+    sampled: tl.tensor,
+    counts: tl.tensor,
+    biases: tl.tensor,
+    bitmask: tl.tensor,
+    VOCAB: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    MASK_WORDS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    MAX_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    signal(HOPPER)
+    wait(HOPPER)
+    row = tl.program_id(1)
+    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = token < VOCAB
+    x = tl.load(logits + row.to(tl.int64) * VOCAB + token, mask=inside, other=0.0)
+    if biases is not None:
+        slot = tl.load(bias_slots + row).to(tl.int64)
+        x += tl.load(biases + slot * TABLE_WIDTH + token, mask=inside & (slot >= 0), other=0.0)
+    if counts is not None:
+        slot = tl.load(count_slots + row).to(tl.int64)
+        if slot >= 0:
+            count = tl.load(counts + slot * TABLE_WIDTH + token, mask=inside, other=0)
+            for depth in tl.static_range(DEPTH):
+                index = tl.load(unread + depth * MAX_ROWS + row)
+                count += tl.where(token == tl.load(sampled + index, index >= 0, -1), 2, 0)
+            repetition = tl.load(repetition_penalties + row)
+            x = tl.where(count > 0, tl.where(x > 0, x / repetition, x * repetition), x)
+            penalty = (count // 2).to(tl.float32) * tl.load(frequency_penalties + row)
+            x -= penalty + tl.where(count > 1, tl.load(presence_penalties + row), 0.0)
+    mask_row = tl.load(mask_rows + row)
+    if mask_row >= 0:
+        words = tl.load(bitmask + mask_row * MASK_WORDS + token // 32, mask=inside, other=0)
+        x = tl.where((words >> (token % 32)) & 1 == 1, x, -INF)
+    tl.store(out + row.to(tl.int64) * VOCAB + token, x, mask=inside)
+
+
+def edit_logits(gpu: Gpu, logits: Tensor, edits: specs.LogitEdits) -> Tensor:
+    """The tables may be wider than the logits, as a draft may lack the target's spare ids."""
+    (rows, vocab), out = logits.shape, torch.empty_like(logits)
+    block = min(power_of_two(vocab), 2048)
+    table = edits.biases if edits.counts is None else edits.counts
+    gpu.launch(
+        _edit_logits,
+        (cdiv(vocab, block), rows),
+        *(logits, out, *edits),
+        VOCAB=vocab,
+        TABLE_WIDTH=vocab if table is None else table.shape[1],
+        MASK_WORDS=edits.bitmask.shape[1],
+        DEPTH=len(edits.unread),
+        MAX_ROWS=edits.unread.stride(0),
+        BLOCK=block,
+    )
+    return out
 
 
 @triton.jit

@@ -1,0 +1,36 @@
+"""The hashes under which the prefix cache knows pages and recurrent states."""
+
+import hashlib
+from collections.abc import Sequence
+
+from archzoo.engine.sequence import SequenceState
+from archzoo.layers.rotary import Rotary
+
+
+class PageHasher:
+    """A hash covers all that a page's KV depends on: the tokens so far, and the RoPE regime."""
+
+    def __init__(self, page_size: int, rotaries: Sequence[Rotary], lookahead: int = 0) -> None:
+        self.page_size = page_size
+        self.lookahead = lookahead
+        """Later tokens that a slot depends on too, as a draft's KV may."""
+        self._rotaries = list({rotary._key: rotary for rotary in rotaries}.values())
+        self.recompute_past = {r._recompute_past for r in rotaries if r._recompute_past}
+        """Lengths past which RoPE changes for the earlier tokens too."""
+
+    def of(self, seq: SequenceState, index: int) -> bytes:
+        """The hash of a sequence's page number `index`."""
+        hashes, size = seq.page_hashes, self.page_size
+        while len(hashes) <= index:
+            end = (len(hashes) + 1) * size
+            lengths = seq.rope_length, max(seq.rope_length, end)
+            regimes = [rotary.regime(length) for rotary in self._rotaries for length in lengths]
+            before = hashes[-1] if hashes else b""
+            tokens = seq.tokens[end - size : end + self.lookahead]
+            content = before + tokens.tobytes() + repr(regimes).encode()
+            hashes.append(hashlib.blake2b(content, digest_size=16).digest())
+        return hashes[index]
+
+    def must_recompute(self, seq: SequenceState) -> bool:
+        """Whether the sequence has grown into a RoPE regime that outdates its KV."""
+        return any(seq.rope_length <= at < seq.length for at in self.recompute_past)
