@@ -1,4 +1,4 @@
-"""Reinforcement learning in miniature: sample here, train in transformers, update the weights.
+"""A minimal RL loop: roll out in archzoo, train in transformers, and sync the weights.
 
     python examples/rl_loop.py HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -1,4 +1,4 @@
-"""Activation steering: push the stream along the difference between two sets of texts.
+"""Activation steering: shift the residual stream by the mean difference of two sets of texts.
 
 python examples/steering.py HuggingFaceTB/SmolLM2-135M-Instruct
 """
@@ -19,7 +19,7 @@ parser.add_argument("--strength", type=float, default=1.0)
 args = parser.parse_args()
 
 with archzoo.load(args.model) as model:
-    # Each is [layers, tokens, hidden]. The first token is unlike the rest, so it is spared.
+    # Each is [layers, tokens, hidden]. The first token is an outlier, so it is left out.
     towards, away = (
         torch.cat([h[:, 1:] for h in model.hidden_states(texts)], 1).mean(1)
         for texts in (TOWARDS, AWAY)

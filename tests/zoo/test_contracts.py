@@ -54,14 +54,14 @@ def test_rotaries_that_differ_only_in_a_buffer_do_not_share_a_cos_sin_cache(tmp_
         ("module.language_model._orig_mod.", "module.lm_head."),
     ],
 )
-def test_names_inside_another_model(tmp_path, body, head):
+def test_tensor_names_under_a_wrappers_prefix(tmp_path, body, head):
     reference = kit.build("llama", **SIZES)
     tensors = reference.model.state_dict(prefix=body) | reference.lm_head.state_dict(prefix=head)
     kit.write(tmp_path, reference.config.to_dict(), tensors)
     kit.assert_gives(tmp_path, kit.forward(reference, kit.ids()))
 
 
-def test_one_weight_under_two_such_names_is_refused(tmp_path):
+def test_one_weight_under_two_prefixes_is_refused(tmp_path):
     reference = kit.build("llama", **SIZES)
     tensors = reference.state_dict() | {"language_model.norm.weight": torch.ones(64)}
     with pytest.raises(archzoo.ArchzooError, match="one weight twice"):

@@ -99,7 +99,7 @@ def test_it_can_be_checked_and_converted_and_packed_again_without_loss(published
         ("_blocks", None, f"missing tensors: {DOWN}"),
     ],
 )
-def test_damage_is_refused(published, tmp_path, suffix, damage, message):
+def test_corrupt_mxfp4_tensors_are_refused(published, tmp_path, suffix, damage, message):
     _, config, tensors, _ = published
     tensors = dict(tensors)
     tensor = tensors.pop(DOWN + suffix)

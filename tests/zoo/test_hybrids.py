@@ -127,7 +127,7 @@ def test_update_weights_drops_the_saved_states(tmp_path, model_type):
         ("lfm2", ["in_proj", "out_proj"]),
     ],
 )
-def test_an_adapter_on_the_fused_projections(tmp_path, model_type, targets):
+def test_lora_on_the_fused_projections(tmp_path, model_type, targets):
     peft = pytest.importorskip("peft")
     reference = with_slow_decay(kit.build(model_type, **TEXT[model_type]))
     reference.save_pretrained(tmp_path / "model")
@@ -150,7 +150,7 @@ def test_an_adapter_on_the_fused_projections(tmp_path, model_type, targets):
         ({"linear_conv_kernel_dim": 99}, "2 to 16 tokens"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused(tmp_path, change, words):
+def test_unsupported_config_values_are_refused(tmp_path, change, words):
     kit.write(tmp_path, DELTA | {"model_type": "qwen3_5_text"} | change)
     with pytest.raises(archzoo.ArchzooError, match=words):
         kit.load(tmp_path, random_weights=True)

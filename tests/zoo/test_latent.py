@@ -97,7 +97,7 @@ def test_block_wise_fp8_with_ragged_blocks(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:::peft")
-def test_an_adapter_and_new_weights_reach_the_absorbed_matrices(tmp_path):
+def test_lora_and_new_weights_reach_the_absorbed_matrices(tmp_path):
     peft = pytest.importorskip("peft")
     reference, _ = saved(tmp_path)
     targets = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]

@@ -32,8 +32,8 @@ def encrypt(source: Path, dest: Path, key: bytes | str | None = None) -> None:
 
         def seal(data: bytes) -> None:
             for start in range(0, len(data), _CHUNK):
-                nonce, place = os.urandom(_NONCE), _place(file_id, file.tell())
-                file.write(nonce + cipher.encrypt(nonce, data[start : start + _CHUNK], place))
+                nonce, aad = os.urandom(_NONCE), _aad(file_id, file.tell())
+                file.write(nonce + cipher.encrypt(nonce, data[start : start + _CHUNK], aad))
 
         file.seek(_HEAD)
         for name in plain.keys():  # noqa: SIM118
@@ -60,9 +60,7 @@ def _tensors(path: Path, options: Mapping[str, Any]) -> Iterator[StoredTensor]:
             for at in range(start, end, step):
                 chunk = file.read(min(step, end - at))
                 try:
-                    chunks.append(
-                        cipher.decrypt(chunk[:_NONCE], chunk[_NONCE:], _place(file_id, at))
-                    )
+                    chunks.append(cipher.decrypt(chunk[:_NONCE], chunk[_NONCE:], _aad(file_id, at)))
                 except (InvalidTag, ValueError):
                     raise ArchzooError(
                         f"cannot decrypt {path}: the key is wrong, or the file was altered"
@@ -86,7 +84,7 @@ def _cipher(key: bytes | str | None) -> AESGCM:
         raise ArchzooError("the key must be 16, 24 or 32 bytes, or those in hex") from None
 
 
-def _place(file_id: bytes, offset: int) -> bytes:
+def _aad(file_id: bytes, offset: int) -> bytes:
     return file_id + offset.to_bytes(8, "little")
 
 

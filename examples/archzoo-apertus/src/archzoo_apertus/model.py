@@ -1,4 +1,4 @@
-"""Apertus: Llama's frame, with a norm on each query and key head and an ungated xIELU MLP."""
+"""Apertus: Llama's blocks, with per-head QK-norm and an ungated xIELU MLP."""
 
 from typing import Any, Literal
 
@@ -34,8 +34,8 @@ class ApertusConfig(Config):
 
     @model_validator(mode="before")
     @classmethod
-    def _states_its_rotary(cls, raw: Any) -> Any:
-        """With neither table, transformers ignores `rope_theta` and assumes a scaling."""
+    def _require_rope_config(cls, raw: Any) -> Any:
+        """With neither key, transformers ignores `rope_theta` and assumes a scaling."""
         if not (raw.get("rope_parameters") or raw.get("rope_scaling")):
             raise ValueError("Apertus needs rope_parameters or rope_scaling")
         return raw
