@@ -15,7 +15,7 @@ import torch
 from pydantic import ValidationError
 
 from archzoo import Architecture, ArchzooError, ArchzooWarning, testing
-from archzoo.errors import describe
+from archzoo.testing import describe
 from archzoo_conformance import checks, suite
 from archzoo_conformance.checks.case import Case
 from archzoo_conformance.results import Result, Subject

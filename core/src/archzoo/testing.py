@@ -21,7 +21,7 @@ from archzoo.distributed.launcher import LocalRanks
 from archzoo.engine.build import build_engine
 from archzoo.engine.options import EngineOptions
 from archzoo.engine.scheduler import Chunk
-from archzoo.errors import ArchzooError
+from archzoo.errors import ArchzooError, describe, some
 from archzoo.kernels.reference.routing import route as route_groups
 from archzoo.kernels.select import NAMES as BACKENDS
 from archzoo.kernels.select import obstacle, select_backend
@@ -51,10 +51,12 @@ __all__ = [
     "LocalRanks",
     "Source",
     "Tokenizer",
+    "describe",
     "obstacle",
     "parse_device",
     "parse_dtype",
     "select_backend",
+    "some",
 ]
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from archzoo import testing
-from archzoo.errors import some
+from archzoo.testing import some
 from archzoo_conformance.checks import variants
 from archzoo_conformance.comparison import PLAIN
 from archzoo_conformance.errors import Missing, Skip

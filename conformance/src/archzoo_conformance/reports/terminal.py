@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from archzoo.cli.terminal import one_line
-from archzoo.errors import some
+from archzoo.testing import some
 from archzoo_conformance.reports import summary
 from archzoo_conformance.results import Report
 
