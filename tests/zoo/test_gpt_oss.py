@@ -12,6 +12,7 @@ from archzoo.cli.main import app
 from archzoo.kernels.specs import Packed
 from archzoo.layers import Activation, GatedMLP
 from archzoo.layers.module import held_bytes
+from archzoo.testing import module_of
 from zoo import kit
 
 KEYS = kit.SIZES | {
@@ -54,10 +55,6 @@ def published(tmp_path_factory):
         experts_implementation="eager",
     )
     return folder, config, tensors, with_stated_gate(reference.float())
-
-
-def module_of(model):
-    return model._engine.runner.model
 
 
 def test_it_gives_the_logits_of_the_dequantised_weights(published):

@@ -13,6 +13,7 @@ from archzoo.convert import convert
 from archzoo.engine.kv_cache.layout import CachePlan
 from archzoo.kernels.specs import Packed
 from archzoo.loader.blueprint import Blueprint
+from archzoo.testing import module_of
 from zoo import kit
 from zoo.routed import DEEPSEEK, GLM
 
@@ -91,7 +92,7 @@ def test_block_wise_fp8_with_ragged_blocks(tmp_path):
     config["quantization_config"] = fp8 | {"weight_block_size": [128, 128]}
     kit.assert_gives(kit.write(tmp_path, config, stored), kit.forward(reference, kit.ids()))
     with kit.load(tmp_path) as model:
-        block = model._engine.module.blocks[1]
+        block = module_of(model).blocks[1]
         for layer in block.attn.qkv_a, block.attn.kv_b, block.mlp.gate_up, block.mlp.down:
             assert isinstance(layer.weight, Packed)
 
