@@ -199,7 +199,7 @@ class TritonBackend(Backend):
 
     def _check(self, cache: LayerCache) -> None:
         if cache.keys.itemsize == 1 and not self.gpu.fp8:
-            raise ArchzooError("an FP8 cache needs a GPU of compute capability 8.9 or later")
+            raise ArchzooError("an FP8 KV cache needs a GPU of compute capability 8.9 or later")
 
     def _reads(self, weight: Weight) -> bool:
         """Whether this GPU's kernels can read the weight. Otherwise torch unpacks it each time."""

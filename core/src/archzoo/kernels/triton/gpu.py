@@ -1,4 +1,4 @@
-"""What a GPU offers, and the one place where kernels are launched."""
+"""A GPU's limits and features, and the one place where kernels are launched."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,48 +7,56 @@ import torch
 from torch import Tensor
 
 COUNTERS = 1 << 16
-_INTERPRETED_SM_COUNT = 8
 
 
 @dataclass
 class Gpu:
+    capability: int
+    """The compute capability, as in sm_90. A higher one may have less shared memory."""
     sm_count: int
     shared_bytes: int
-    """Shared memory that one program may use."""
-    hopper: bool
-    """Whether dependent launch and bulk prefetch exist."""
-    fp8: bool
+    """The most shared memory that one program (a thread block) may use."""
     counters: Tensor
-    """Zeros, with which a kernel's programs find out who is last. The last one resets its own."""
+    """Zeroed atomic counters for `common.is_last`, which leaves them zeroed."""
     batch_invariant: bool = False
-    """Round each product and sum as written, so that a kernel's variants agree to the bit."""
+    """Turns off FMA contraction, so that a kernel's variants agree bitwise."""
+    interpreted: bool = False
+    """Whether this is Triton's interpreter, which is fastest with few, large programs."""
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
         counters = torch.zeros(COUNTERS, dtype=torch.int32, device=device)
-        if device.type != "cuda":  # Triton's interpreter
-            return cls(_INTERPRETED_SM_COUNT, 227 << 10, False, True, counters)
+        if device.type != "cuda":  # Triton's interpreter has FP8, and runs no PTX
+            return cls(89, 8, 99 << 10, counters, interpreted=True)
         gpu = torch.cuda.get_device_properties(device)
         return cls(
+            10 * gpu.major + gpu.minor,
             gpu.multi_processor_count,
             gpu.shared_memory_per_block_optin,  # type: ignore[attr-defined]
-            gpu.major >= 9,
-            (gpu.major, gpu.minor) >= (8, 9),
             counters,
         )
 
     @property
-    def compiles(self) -> bool:
-        """False in Triton's interpreter, which is quickest with few and large programs."""
-        return self.sm_count > _INTERPRETED_SM_COUNT
+    def fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
+    def pdl(self) -> bool:
+        """Whether it has programmatic dependent launch, and bulk prefetch into L2."""
+        return self.capability >= 90
+
+    @property
+    def large_tiles(self) -> bool:
+        """Whether the tiles tuned on Hopper fit. They do on sm_100, but not on sm_120."""
+        return self.shared_bytes >= 227 << 10
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        options |= {"HOPPER": self.hopper, "launch_pdl": self.hopper}
+        options |= {"HOPPER": self.pdl, "launch_pdl": self.pdl}
         kernel[grid](*args, enable_fp_fusion=not self.batch_invariant, **options)
 
 
 def power_of_two(size: int) -> int:
-    """The least one that is not smaller."""
+    """The next power of two, or `size` if it is one."""
     return 1 << (size - 1).bit_length()
 
 

@@ -30,12 +30,13 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def tiling(gpu: Gpu, heads: int, item: int, prefills: bool) -> Tiling:
-    """For this many heads, and elements of `item` bytes."""
+def tiling(gpu: Gpu, spec: Latent, item: int, prefills: bool) -> Tiling:
+    """For elements of `item` bytes."""
     if item > 2:
         return Tiling(16, 16, 4, 1)
-    if gpu.hopper and (heads > 32 or prefills or gpu.batch_invariant):
-        return Tiling(64, 32, 8, 3)
+    if gpu.large_tiles and (spec.heads > 32 or prefills or gpu.batch_invariant):
+        # sm_100 passes more operands through shared memory, which leaves less for wide keys.
+        return Tiling(64, 32, 8, 3 if spec.turned <= 64 or gpu.capability == 90 else 2)
     return Tiling(16, 32, 4, 2)
 
 
@@ -145,7 +146,7 @@ def attend(
         spec = spec._replace(weight=dense(weight, q.dtype))
     queries = absorb_and_store(gpu, q, kv, spec, cache, batch)
     layout, shape, (rows, heads, width) = batch.device, batch.shape, queries.shape
-    tile = tiling(gpu, heads, q.itemsize, shape.prefills)
+    tile = tiling(gpu, spec, q.itemsize, shape.prefills)
     pack = min(power_of_two(heads), tile.lines)
     tiles = min(rows, (rows - 1) // (tile.lines // pack) + shape.sequences)
     programs = tiles * cdiv(heads, pack)

@@ -220,6 +220,8 @@ def expand(gpu: Gpu, mixed: Tensor, spec: Latent) -> Tensor:
 def _tiling(gpu: Gpu, x: Tensor, spec: Latent) -> tuple[int, int]:
     """Tokens in a tile, and columns of the weight in a chunk, which lies within a group."""
     chunk = clamp(power_of_two(spec.rank), 32, 256 // x.itemsize)
+    if spec.plain > 128 and not gpu.large_tiles:
+        chunk = min(chunk, 128 // x.itemsize)
     if isinstance(spec.weight, Packed) and spec.weight.group < spec.rank:
         chunk = min(chunk, spec.weight.group)
     return 64 if x.itemsize == 2 and (len(x) > 16 or gpu.batch_invariant) else 16, chunk

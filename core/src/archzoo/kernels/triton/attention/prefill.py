@@ -33,7 +33,7 @@ def tiling(gpu: Gpu, block: int, item: int) -> Tiling:
         return Tiling(32, 16 if block > 128 else 32, 4, 1)
     if block > 128:
         return Tiling(64, 32, 4, 2)
-    return Tiling(64, 64, 4, 3 if gpu.hopper else 2)
+    return Tiling(64, 64, 4, 3 if gpu.large_tiles else 2)
 
 
 @triton.jit(do_not_specialize=["sequences"])

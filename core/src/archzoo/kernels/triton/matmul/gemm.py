@@ -56,7 +56,7 @@ def tiling(gpu: Gpu, tokens: int, rows: int, width: int, item: int, split: bool)
     The aim is one program for each processor with a deep pipeline, or else two that fit together.
     """
     tokens, tiles = min(power_of_two(tokens), 1024), cdiv(rows, 64)
-    if tokens >= 128 and item == 2 and gpu.hopper:
+    if tokens >= 128 and item == 2 and gpu.large_tiles:
         for tile_rows, stages in (256, 4), (128, 3):
             if cdiv(tokens, 128) * cdiv(rows, tile_rows) >= 1.5 * gpu.sm_count:
                 return Tiling(128, tile_rows, 64, 1, 8, stages)
@@ -64,9 +64,9 @@ def tiling(gpu: Gpu, tokens: int, rows: int, width: int, item: int, split: bool)
     tile_tokens = clamp(tokens, 16, 128 if roomy else 64)
     tiles *= cdiv(tokens, tile_tokens)
     splits = clamp(gpu.sm_count // tiles, 1, cdiv(width, 512)) if split else 1
-    narrow = not split and 2.1 * tiles < gpu.sm_count and gpu.compiles
+    narrow = not split and 2.1 * tiles < gpu.sm_count and not gpu.interpreted
     tile_rows = (16 if tile_tokens == 32 else 32) if narrow else 64
-    alone = tiles <= gpu.sm_count and gpu.hopper
+    alone = tiles <= gpu.sm_count and gpu.large_tiles
     chunk_bytes = 128 * (2 if alone else 1) * (2 if tile_tokens <= 32 or narrow else 1)
     room = min(gpu.shared_bytes, (200 if alone else 100) << 10)
     chunk_bytes, deepest = (128, 6) if tile_tokens == 128 else (chunk_bytes, 4)
@@ -79,7 +79,8 @@ def _for_packed(gpu: Gpu, tile: Tiling, weight: Packed, tokens: int, split: bool
     """Unpacking keeps a program from drawing its share of the bandwidth, so many work at once."""
     rows, width = weight.shape
     if weight.bits == 4:  # with fewer rows, they cannot be unpacked in place
-        tile = tile._replace(rows=max(tile.rows, 64))
+        stages = tile.stages if tile.rows >= 64 or gpu.large_tiles else min(tile.stages, 3)
+        tile = tile._replace(rows=max(tile.rows, 64), stages=stages)
     if not split or tokens > 32:
         return tile
     splits = clamp(6 * gpu.sm_count // cdiv(rows, tile.rows), 1, min(cdiv(width, 512), 8))

@@ -35,7 +35,7 @@ def tiling(gpu: Gpu, width: int, routed: bool, gated: bool) -> Tiling:
     whole = power_of_two(width)
     # An expert's first product cannot fetch ahead, so it asks for whole rows in one go.
     chunk = clamp(whole if routed and gated else whole // 4, min(whole, 512), 2048)
-    return Tiling(4 if gpu.compiles else 32, chunk, max(chunk // 256, 1), 8 if routed else 4)
+    return Tiling(32 if gpu.interpreted else 4, chunk, max(chunk // 256, 1), 8 if routed else 4)
 
 
 @triton.jit

@@ -121,7 +121,7 @@ def tiling(gpu: Gpu, spans: int, routed: bool) -> tuple[int, int, int]:
     # Unpacking is what takes the time, so few threads may idle in the last chunk.
     while threads > 32 and routed and cdiv(spans, threads) * threads > 1.15 * spans:
         threads //= 2
-    rows = (4 if routed else 8) if gpu.compiles else 32
+    rows = 32 if gpu.interpreted else 4 if routed else 8
     return rows, threads, min(cdiv(spans, threads), 3 if routed else 2)
 
 

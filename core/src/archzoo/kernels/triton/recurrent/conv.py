@@ -119,7 +119,7 @@ def convolve(gpu: Gpu, x: Tensor, spec: Convolution, state: Tensor, batch: Batch
     channels, _, taps = spec.weight.shape
     out, layout, shape = x.new_empty(len(x), channels), batch.device, batch.shape
     tile = _TILE if shape.prefills else 1
-    block = 256 if gpu.compiles else min(power_of_two(channels), 1024)
+    block = min(power_of_two(channels), 1024) if gpu.interpreted else 256
     gpu.launch(
         _convolve,
         (tiles(batch, tile) if shape.prefills else shape.sequences, cdiv(channels, block)),

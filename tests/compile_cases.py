@@ -1,0 +1,165 @@
+"""Compiling the Triton kernels for any GPU without one, and calls at real models' sizes."""
+
+from dataclasses import replace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import recurrent_cases
+from archzoo.kernels.specs import (
+    Act,
+    Add,
+    AttentionSpec,
+    Convolution,
+    DeltaRule,
+    Groups,
+    Latent,
+    LayerCache,
+    Norm,
+    Packed,
+    QKPrep,
+    Routing,
+    SamplingBatch,
+)
+from archzoo.kernels.triton.backend import TritonBackend
+from archzoo.kernels.triton.gpu import Gpu
+from attention_cases import batch_of
+
+# By compute capability: SMs, and the most shared memory for one thread block.
+GPUS = {
+    80: (108, 163 << 10),  # A100
+    86: (82, 99 << 10),  # RTX 3090
+    89: (128, 99 << 10),  # RTX 4090
+    90: (132, 227 << 10),  # H100
+    100: (148, 227 << 10),  # B200
+    120: (170, 99 << 10),  # RTX 5090
+}
+BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
+SWIGLU = Act("silu", gated=True)
+
+
+class CompilingGpu(Gpu):
+    """Compiles what it is asked to launch, into `compiled`. It stands in for Triton's driver."""
+
+    def launch(self, kernel, grid, *args, **options):
+        def compile_only(*args, **options):
+            self.compiled.append(kernel.warmup(*args, grid=grid, **options))
+
+        with mock.patch.object(triton.runtime.driver, "_active", self):
+            super().launch({grid: compile_only}, grid, *args, **options)
+
+    def get_current_device(self):
+        return f"sm_{self.capability}"
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def backend_for(capability, batch_invariant=False):
+    backend = TritonBackend(torch.device("cpu"), batch_invariant)
+    backend.gpu = CompilingGpu(capability, *GPUS[capability], backend.gpu.counters, batch_invariant)
+    backend.gpu.compiled = []
+    return backend
+
+
+def empty(*shape, dtype=BF16):
+    """Never written, so it takes no memory."""
+    return torch.empty(shape, dtype=dtype)
+
+
+def weight_of(kind, *shape, dtype=BF16):
+    *leading, width = shape
+    if kind == "dense":
+        return empty(*shape, dtype=dtype)
+    if kind == "mxfp4":
+        return Packed(*(empty(*leading, width // n, dtype=torch.uint8) for n in (2, 32)))
+    if kind in ("int4", "awq"):  # AWQ's scales are fp16 in any model, which takes another path
+        codes, scales = empty(*leading, width // 2, dtype=torch.uint8), (*leading, width // 128)
+        zeros = empty(*scales, dtype=torch.int8)
+        return Packed(codes, empty(*scales, dtype=FP16 if kind == "awq" else dtype), zeros)
+    if kind == "int8":
+        return Packed(empty(*shape, dtype=torch.int8), empty(*leading, 1, dtype=dtype))
+    return Packed(empty(*shape, dtype=FP8), empty(*leading, width // 128, dtype=FP32))
+
+
+def step(phase, sequences=1):
+    """A padded batch. `phase` is "decode", "verify" or "prefill"."""
+    decodes, prefills = ([], [(0, 64)]) if phase == "prefill" else ([(5, 1)] * sequences, [])
+    batch, _ = batch_of(torch.device("cpu"), decodes, prefills, padded=True)
+    return replace(batch, shape=batch.shape._replace(chained=phase == "verify"))
+
+
+def in_proj(backend, rows, outputs, width, kind="dense", dtype=BF16, norm=None, act=SWIGLU):
+    """`norm` is "rms" or "layer"."""
+    x, gain = empty(rows, width, dtype=dtype), empty(width, dtype=dtype)
+    norm = norm and Norm(gain, gain if norm == "layer" else None, 1e-5, norm == "layer")
+    backend.in_proj(x, weight_of(kind, outputs, width, dtype=dtype), None, norm, act, act is None)
+
+
+def out_proj(backend, rows, outputs, width, kind="dense", dtype=BF16):
+    weight, bias = weight_of(kind, outputs, width, dtype=dtype), empty(outputs, dtype=dtype)
+    add = Add(empty(rows, outputs, dtype=dtype))
+    backend.out_proj(empty(rows, width, dtype=dtype), weight, bias, add)
+
+
+def moe(backend, rows, kind="dense", dtype=BF16, experts=8, hidden=2048, width=768):
+    x, routing = empty(rows, hidden, dtype=dtype), (torch.int32, FP32)
+    routing = Routing(*(empty(rows, 2, dtype=d) for d in routing))
+    shapes = (experts, 2 * width, hidden), (experts, hidden, width)
+    weights = [weight_of(kind, *shape, dtype=dtype) for shape in shapes]
+    biases = tuple(empty(*shape[:2], dtype=dtype) for shape in shapes)
+    norm = Norm(empty(hidden, dtype=dtype), None, 1e-5)
+    backend.experts(x, norm, *weights, SWIGLU, routing, Add(x), biases)
+
+
+def attention(backend, phase, head_dim, dtype=BF16, cache=None, group=16, sequences=1, **scoring):
+    batch, norm = step(phase, sequences), Norm(empty(head_dim, dtype=dtype), None, 1e-5)
+    prep = QKPrep(norm, norm, None, empty(batch.shape.rows, head_dim, dtype=FP32))
+    spec = AttentionSpec(8 * group, 8, head_dim, 0.1, **scoring)
+    qkv = empty(batch.shape.rows, 8 * (group + 2) * head_dim, dtype=dtype)
+    kv = LayerCache(*empty(2, 8, 64, head_dim, dtype=cache or dtype))
+    backend.attention(qkv, prep, spec, kv, batch)
+
+
+def mla(backend, phase, heads, dtype=BF16, cache=None, kind="dense", dims=(128, 64, 128), lora=0):
+    """`dims` are a head's NoPE, RoPE and value sizes; by default DeepSeek-V3's."""
+    batch, (nope, rope, value) = step(phase), dims
+    rows, outputs = batch.shape.rows, heads * (nope + value)
+    norm, rotation = Norm(empty(512, dtype=dtype), None, 1e-5), empty(rows, rope, dtype=FP32)
+    weight = weight_of(kind, outputs, 512, dtype=dtype)
+    adapter = (empty(lora, 512, dtype=dtype), empty(outputs, lora, dtype=dtype)) if lora else None
+    spec = Latent(heads, nope, value, 0.1, norm, rotation, True, weight, adapter)
+    q, kv = empty(rows, heads * (nope + rope), dtype=dtype), empty(rows, 512 + rope, dtype=dtype)
+    memory = LayerCache(empty(1, 64, 512 + rope, dtype=cache or dtype), None)
+    backend.latent_attention(q, kv, spec, memory, batch)
+
+
+def delta_net(backend, size, dtype=BF16):
+    batch, heads = recurrent_cases.batch_of("cpu", [(1, 0, 0)], [(15, -1, 1)]), 32
+    channels, per_head = 2 * heads * size, empty(heads, dtype=FP32)
+    conv = Convolution(empty(channels, 1, 4, dtype=dtype), act=Act("silu"))
+    x, past = empty(16, channels, dtype=dtype), empty(2, 3, channels, dtype=dtype)
+    rule = DeltaRule(heads // 2, per_head, per_head, Norm(empty(size, dtype=dtype), None, 1e-6))
+    gates = empty(16, heads * size, dtype=dtype), empty(16, 2 * heads, dtype=dtype)
+    state = empty(2, heads, size, size, dtype=FP32)
+    backend.delta_rule(backend.convolve(x, conv, past, batch), *gates, rule, state, batch)
+
+
+def small_kernels(backend):
+    """Those without a matrix product."""
+    ids, floats = empty(16, dtype=torch.int32), empty(16, dtype=FP32)
+    backend.resolve_tokens(ids, ids)
+    for kind in "dense", "int4":
+        backend.embed(ids, weight_of(kind, 10, 4096), 1.0, BF16)
+    backend.rotation(ids, empty(64, dtype=FP32), 1.0)
+    backend.activate(empty(16, 8192), SWIGLU)
+    logits = empty(16, 256, dtype=FP32)
+    backend.route(logits, 8, True)
+    backend.route_groups(logits, Groups(logits[0], 8, 8, 4, True, 2.5))
+    draw = SamplingBatch(floats, ids, floats, floats, ids, ids, ids)
+    backend.sample(empty(16, 50000, dtype=FP32), draw, True, ids)
