@@ -51,6 +51,8 @@ def whole_interface(options, adapter):
         found["greedy"] = said(model.generate(PROMPTS, 9, top_logprobs=2))
         found["sampled"] = said(model.generate(PROMPTS, 5, temperature=1.0, top_k=40, n=2))
         found["edited"] = said(model.generate(PROMPTS, 6, repetition_penalty=1.7, logprobs=True))
+        held_back = {"logit_bias": {7: 30.0}, "stop_token_ids": [7], "min_new_tokens": 3}
+        found["masked"] = said(model.generate(PROMPTS, 6, frequency_penalty=0.5, **held_back))
         found["chat"] = said(model.chat(TALK, 8))
         found["stop"] = said(model.chat(TALK, 8, stop=found["chat"][0][0][2:4]))
         next(model.stream("dropped", 30))

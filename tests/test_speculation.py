@@ -9,6 +9,7 @@ import torch
 
 import archzoo
 import draft_models
+import sampler_cases
 import tiny_models
 from archzoo import ArchzooError, Sampling
 from draft_models import TARGET, acceptance, poison, prompts_of, rounds_of
@@ -43,6 +44,23 @@ def test_greedy_output_is_the_targets_and_the_drafts_cache_is_right(pair, kind, 
     assert 0.1 < acceptance(completions) < 1
     assert sum(c.drafted_tokens for c in completions) == sum(len(r.proposed) for r in rounds)
     assert max(rows, default=0) <= options.get("max_batch_tokens", 1024)
+
+
+@KINDS
+def test_requests_with_a_bias_penalties_or_a_bitmask_are_drafted_for(pair, kind):
+    samplings = sampler_cases.samplings(7)
+    with pair.load(kind) as model:
+        completions = model.generate(prompts_of(*range(3, 10)), sampling=samplings)
+        stats = model.stats()
+    sampler_cases.assert_best(completions, samplings, pair.target)
+    assert all(c.drafted_tokens for c in completions) and acceptance(completions) > 0.1
+    assert stats.accepted_tokens / stats.drafted_tokens == acceptance(completions)
+
+
+def test_a_draft_gets_the_targets_bias_and_penalties(pair):
+    samplings = [own for own in sampler_cases.samplings(7) if not own.min_new_tokens]
+    with pair.load("target") as model:
+        assert acceptance(model.generate(prompts_of(*range(3, 9)), sampling=samplings)) == 1
 
 
 @KINDS

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import archzoo
+import sampler_cases
 import tiny_models
 from archzoo import ArchzooError, ArchzooWarning, Sampling
 from archzoo.testing import poison_cache
@@ -106,6 +107,18 @@ def test_a_seed_gives_the_tokens_that_it_gives_on_the_cpu(saved, options):
     assert [c.token_ids for c in ours] == [c.token_ids for c in expected]
     for one, other in zip(ours, expected, strict=True):
         assert (one.logprobs or []) == pytest.approx(other.logprobs or [], abs=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_tokens": 1024, "max_batch_tokens": 100}], ids=str)
+def test_bias_penalties_and_bitmasks_run_in_graphs(saved, options):
+    samplings = sampler_cases.samplings(30, 70)
+    with load(saved, **options) as model:
+        for seed in range(2):
+            completions = model.generate(requests(30, 100, seed)[0], sampling=samplings)
+            sampler_cases.assert_best(completions, samplings, saved[1])
+        modes = [key[1] for key, _ in model._engine.runner.graphs.captured]
+    assert any(mode.masks for mode in modes)
+    assert any(mode.edits and not mode.waits_for_host for mode in modes)
 
 
 def test_two_models_and_several_threads_share_the_gpu(saved):

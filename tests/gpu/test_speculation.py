@@ -3,6 +3,7 @@
 import pytest
 
 import draft_models
+import sampler_cases
 from archzoo import Sampling
 from draft_models import acceptance, prompts_of, rounds_of
 from engine_watch import assert_idle
@@ -33,6 +34,14 @@ def test_greedy_output_is_the_targets_and_every_pass_is_a_graph(pair, kind):
             assert_greedy(completion, pair.target)
         pair.assert_proposes(kind, rounds)
         assert 0.1 < acceptance(completions) < 1
+
+
+def test_requests_with_a_bias_penalties_or_a_bitmask_are_drafted_for(pair, kind):
+    samplings = sampler_cases.samplings(14, 40)
+    with pair.load(kind, **ON_GPU) as model:
+        completions = model.generate(prompts_of(*range(3, 17)), sampling=samplings)
+    sampler_cases.assert_best(completions, samplings, pair.target)
+    assert all(c.drafted_tokens for c in completions) and acceptance(completions) > 0.1
 
 
 def test_deterministic_samples_in_16_bits_equal_the_targets_to_the_bit(pair, kind):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import archzoo
+import tiny_models
 from archzoo import ArchzooError
 from tiny_models import VOCAB, tokens
 
@@ -95,3 +96,14 @@ def test_generation_ends_at_max_length(checkpoint):
         (0, "length"),
     ]
     assert model.logits([tokens(20)])[0].shape == (20, VOCAB)
+
+
+def test_a_conversation_finishes_its_turn_unless_it_is_given_a_limit(model):
+    talk, script = [{"role": "user", "content": "hi"}], [70] * 99 + [model.tokenizer.eos_token_id]
+    [answer] = model.chat(talk, logits_processor=tiny_models.saying(script))
+    assert (answer.token_ids, answer.finish_reason) == (script, "stop")
+    assert "".join(model.stream(talk, logits_processor=tiny_models.saying(script))) == answer.text
+    [endless] = model.chat(talk, logit_bias={70: 50.0})
+    assert len(endless.prompt_token_ids + endless.token_ids) == model.max_length
+    assert len(model.chat(talk, 9, logit_bias={70: 50.0})[0].token_ids) == 9
+    assert len(model.generate("hi", logit_bias={70: 50.0})[0].token_ids) == 64

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from archzoo.kernels.reference.backend import TorchBackend
-from archzoo.kernels.specs import NO_TOKEN, SamplingBatch
+from archzoo.kernels.specs import NO_TOKEN, LogitEdits, SamplingBatch, cdiv
 
 pytestmark = [pytest.mark.one_dtype, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -58,3 +58,25 @@ def test_logits_that_are_not_finite_give_no_token(rig, options):
     logits[0, 4000], logits[1, 3], logits[2] = torch.nan, torch.inf, -torch.inf
     tokens = sample(rig.backend, logits, **options)
     assert tokens[:3] == [NO_TOKEN] * 3 and tokens[3] >= 0
+
+
+@pytest.mark.parametrize("tables", ["counts biases", "", "biases", "counts"])
+@pytest.mark.parametrize(("vocab", "spare"), [(4500, 3), (97, 0)])
+def test_bias_penalties_and_bitmask_are_torchs(rig, vocab, spare, tables):
+    def ints(low, high, *shape):
+        return torch.randint(low, high, shape, generator=rig.generator).int().to(rig.device)
+
+    rows, width = 16, vocab + spare
+    logits, bitmask = rig.random(rows, vocab, scale=3), ints(-(2**31), 2**31, 4, cdiv(width, 32))
+    edits = LogitEdits(
+        *ints(-1, 4, 3, rows),
+        rig.random(rows).abs() + 0.5,
+        *rig.random(2, rows),
+        unread=ints(-1, 8, 3, rows),
+        sampled=ints(-1, 6, 8),
+        counts=ints(-9, 8, 4, width).clamp(min=0) if "counts" in tables else None,
+        biases=rig.random(4, width) if "biases" in tables else None,
+        bitmask=bitmask,
+    )
+    expected = TorchBackend().edit_logits(logits, edits)
+    torch.testing.assert_close(rig.backend.edit_logits(logits, edits), expected)
