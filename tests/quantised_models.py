@@ -85,10 +85,10 @@ def gptq(weight, bits=4, group=32, symmetric=False, version=1, shuffle=None):
     return tensors, torch.cat(values)
 
 
-def awq(weight, group=32):
+def awq(weight, group=32, symmetric=False):
     from auto_round.export.export_to_awq.utils import WQLinear_GEMM, dequantize_gemm
 
-    scales, zeros = (part.T.contiguous() for part in _ranges(weight, 4, group, False))
+    scales, zeros = (part.T.contiguous() for part in _ranges(weight, 4, group, symmetric))
     layer = WQLinear_GEMM.from_linear(_linear(weight), 4, group, False, scales, zeros, "cpu")
     values = dequantize_gemm(layer.qweight, layer.qzeros, layer.scales.float(), 4, group)
     return layer.state_dict(), values.T
@@ -136,7 +136,10 @@ def bitsandbytes(folder, options, **config):
     model.save_pretrained(folder)
     for name, module in model.named_modules():
         if isinstance(module, bnb.nn.Linear4bit):
-            values = bnb.functional.dequantize_4bit(module.weight.data, module.weight.quant_state)
+            # As one row: on some CPUs it misreads blocks that straddle rows.
+            state = copy.copy(module.weight.quant_state)
+            shape, state.shape = state.shape, torch.Size([1, state.shape.numel()])
+            values = bnb.functional.dequantize_4bit(module.weight.data, state).view(shape)
         elif isinstance(module, bnb.nn.Linear8bitLt):
             values = bnb.functional.int8_vectorwise_dequant(module.weight.data, module.weight.SCB)
         else:

@@ -88,6 +88,35 @@ def test_fp8_as_transformers_dequantises_it(tmp_path, block):
     check(tmp_path, write.from_pretrained(tmp_path))
 
 
+def dividing(block, shape=None):
+    """As GPTQModel stores FP8: the weight is the codes over `weight_scale_inv`."""
+
+    def pack(module, weight):
+        tensors, values = fp8(block, shape=shape)(module, weight)
+        return tensors | {"weight_scale_inv": 1 / tensors["weight_scale_inv"]}, values
+
+    return pack
+
+
+@pytest.mark.parametrize(
+    ("method", "size", "pack", "model_type"),
+    [
+        ("tensor", None, dividing((0, 0), []), "llama"),
+        ("row", None, dividing((1, 0), [-1]), "llama"),
+        ("row", None, dividing((1, 0), [-1]), "gpt2"),
+        ("block", [16, 32], dividing((16, 32)), "llama"),
+        ("row", None, dividing((32, 64)), "llama"),
+    ],
+    ids=["tensor", "row", "stored transposed", "block", "overridden block"],
+)
+def test_gptqmodels_fp8_scales_divide(tmp_path, method, size, pack, model_type):
+    config = {"quant_method": "fp8", "bits": 8, "format": "float8_e4m3fn", "group_size": -1}
+    config |= {"weight_scale_method": method, "weight_block_size": size}
+    config |= {"weight_scale_semantics": "inverse"}
+    write.save(tmp_path, model_type=model_type, num_hidden_layers=1)
+    check(tmp_path, write.requantise(tmp_path, config, pack, model_type))
+
+
 def test_modelopt_with_its_own_config_file(tmp_path):
     write.save(tmp_path)
     reference = write.requantise(tmp_path, None, fp8((0, 0), "weight_scale", [], input_scale=1.0))
@@ -143,6 +172,59 @@ def test_gptq(tmp_path, options):
     weight = check(tmp_path, reference).blocks[0].mlp.down.weight
     assert (weight.zeros is None) == ("symmetric" in options)
     assert (weight.order is None) == ("shuffle" not in options)
+
+
+def in_words(fields, bits):
+    """Each row as one Python integer, lowest bits first, cut into unsigned 32-bit words."""
+    rows = [sum(field << bits * i for i, field in enumerate(row)) for row in fields.tolist()]
+    starts = range(0, fields.shape[1] * bits, 32)
+    return torch.tensor([[row >> start & 0xFFFFFFFF for start in starts] for row in rows])
+
+
+@pytest.mark.parametrize(
+    ("bits", "writer"), [(2, "5.0.0"), (4, "7.3.4"), (8, "7.3.4"), (3, "7.3.4"), (3, "5.8.0")]
+)
+def test_gptq_v1_with_zero_points_of_0(tmp_path, bits, writer):
+    """GPTQModel makes version 1 by subtracting from whole words, but at 3 bits since 6.1."""
+    generator = torch.Generator().manual_seed(0)
+
+    def pack(_, weight):
+        codes = torch.randint(1 << bits, weight.T.shape, generator=generator)
+        zeros = torch.randint(1 << bits, codes[::32].shape, generator=generator)
+        zeros *= torch.rand(zeros.shape, generator=generator) < 0.7
+        scales = torch.full(zeros.shape, 2.0 ** -(bits + 2))
+        if bits != 3:
+            qzeros = in_words(zeros, bits) - in_words(torch.ones_like(zeros), bits)
+        elif writer == "7.3.4":
+            qzeros = in_words((zeros - 1) % 8, bits)
+        else:
+            words = [int((pattern * 11)[:32], 2) for pattern in ("001", "100", "010")]
+            qzeros = in_words(zeros, bits) - torch.tensor(words).repeat(len(weight) // 32)
+        tensors = {"qweight": in_words(codes.T, bits).T.int(), "qzeros": qzeros.int()}
+        values = (codes - zeros.repeat_interleave(32, 0)) * scales.repeat_interleave(32, 0)
+        return tensors | {"scales": scales.half()}, values.T
+
+    write.save(tmp_path, num_hidden_layers=1)
+    config = GPTQ | {"bits": bits, "sym": False, "meta": {"quantizer": [f"gptqmodel:{writer}"]}}
+    check(tmp_path, write.requantise(tmp_path, config, pack))
+
+
+@pytest.mark.parametrize(("stored", "stated"), [(1, "gptq_v2"), (2, "gptq")])
+def test_symmetric_gptq_whose_config_names_the_other_version(tmp_path, stored, stated):
+    def pack(_, weight):
+        return write.gptq(weight, symmetric=True, version=stored)
+
+    write.save(tmp_path, num_hidden_layers=1)
+    check(tmp_path, write.requantise(tmp_path, GPTQ | {"sym": True, "format": stated}, pack))
+
+
+def test_symmetric_awq_with_overrides(tmp_path):
+    def pack(module, weight):
+        return write.awq(weight, 64 if "down_proj" in module else 32, symmetric=True)
+
+    write.save(tmp_path, num_hidden_layers=1)
+    config = AWQ | {"zero_point": False, "sym": True, "dynamic": {".*down": {"group_size": 64}}}
+    check(tmp_path, write.requantise(tmp_path, config, pack))
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "gpt_neox", "gpt2", "phi3"])
@@ -252,7 +334,16 @@ CT = {"quant_method": "compressed-tensors"}
         ({"bits": 4, "group_size": 64}, "quant_method=None"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
         (GPTQ | {"bits": 5}, "bits=5"),
+        (GPTQ | {"format": "gptq_p"}, "gptq_p"),
+        (GPTQ | {"format": "gptq", "checkpoint_format": "gptq_v2"}, "differ"),
+        (GPTQ | {"pack_dtype": "int16"}, "pack_dtype"),
+        (GPTQ | {"adapter": {"name": "lora", "path": "eora"}}, "adapter"),
+        (AWQ | {"rotation": "hadamard"}, "rotation"),
         (AWQ | {"version": "gemv"}, "gemv"),
+        (FP8 | {"expert_dtype": "fp4"}, "expert_dtype"),
+        (FP8 | {"weight_scale_semantics": "direct"}, "weight_scale_semantics"),
+        (FP8 | {"weight_scale_method": "row", "format": "float8_e5m2"}, "e5m2"),
+        (CT | {"config_groups": {"a": group(sub_block_structure=[1, 16])}}, "sub_block"),
         (FP8 | {"fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "modelopt", "quant_algo": "INT8_SQ"}, "INT8_SQ"),
         (CT | {"format": "nvfp4-pack-quantized"}, "nvfp4"),

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import torch
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadCheckpoint, BadRequest
 from archzoo.quant.stored import FLOATS, LazyTensor, checked, parsed
 
 Scales = dict[int, tuple[float, float]]
@@ -43,7 +43,7 @@ class _ScaleFile(BaseModel):
 def wants_fp8(kv_cache_dtype: str | torch.dtype) -> bool:
     name = str(kv_cache_dtype).removeprefix("torch.")
     if name != "auto" and name not in _NAMES:
-        raise ArchzooError(f"kv_cache_dtype={kv_cache_dtype!r} is not supported; use auto or fp8")
+        raise BadRequest(f"kv_cache_dtype={kv_cache_dtype!r} is not supported; use auto or fp8")
     return name != "auto"
 
 
@@ -59,7 +59,7 @@ def stored_scales(tensors: Mapping[str, LazyTensor]) -> Scales:
         if (match := _SCALE.search(name)) and not match[3] and match[2] in ("k", "v", "kv"):
             values = checked(tensor, *FLOATS).read().float()
             if not values.numel() or not 0 < values.min() <= values.max() < inf:
-                raise ArchzooError(f"{name} must be positive and finite to scale the cache")
+                raise BadCheckpoint(f"{name} must be positive and finite to scale the cache")
             found.setdefault(int(match[1]), {})[match[2]] = values.max().item()
     return {
         block: (own.get("k", max(own.values())), own.get("v", max(own.values())))
@@ -72,15 +72,13 @@ def file_scales(path: str | os.PathLike[str], model_type: str | None, blocks: in
     try:
         raw = json.loads(Path(path).expanduser().read_bytes())
     except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise ArchzooError(
-            f"kv_cache_scales={path!r} is not a readable JSON file: {error}"
-        ) from None
+        raise BadRequest(f"kv_cache_scales={path!r} is not a readable JSON file: {error}") from None
     file = parsed(_ScaleFile, raw, f"the scale file {path}")
     if file.model_type not in (None, model_type):
-        raise ArchzooError(f"{path} has scales for {file.model_type}, not for {model_type}")
+        raise BadCheckpoint(f"{path} has scales for {file.model_type}, not for {model_type}")
     ranks = file.kv_cache.scaling_factor
     for rank, factors in ranks.items():
         if factors.keys() != set(range(blocks)):
-            raise ArchzooError(f"{path}: rank {rank} needs a scale for layers 0 to {blocks - 1}")
+            raise BadCheckpoint(f"{path}: rank {rank} needs a scale for layers 0 to {blocks - 1}")
     largest = [max(factors[block] for factors in ranks.values()) for block in range(blocks)]
     return {block: (scale, scale) for block, scale in enumerate(largest)}

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadCheckpoint
 from archzoo.kernels.reference.elementwise import e2m1, power_scales
 from archzoo.kernels.specs import Packed, cdiv
 from archzoo.quant.layout import PackedLayout, pair_nibbles
@@ -149,5 +149,5 @@ def column_groups(g_idx: LazyTensor | None, columns: int, width: int) -> Tensor 
     if torch.equal(groups, torch.arange(columns) // width) or bool((groups == -1).all()):
         return None
     if groups.min() < 0 or groups.max() >= cdiv(columns, width):
-        raise ArchzooError(f"{g_idx.name} names groups that have no scale")
+        raise BadCheckpoint(f"{g_idx.name} names groups that have no scale")
     return groups

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadRequest
 from archzoo.kernels.reference.elementwise import power_scales
 from archzoo.kernels.specs import FP8_MAX, Packed
 from archzoo.quant.layout import PackedLayout, pair_nibbles
@@ -104,5 +104,5 @@ _NAMED = {
 
 def parse_quantize(name: str | None) -> Quantiser | None:
     if name is not None and not (isinstance(name, str) and name in _NAMED):
-        raise ArchzooError(f"quantize={name!r} is not supported; use {', '.join(_NAMED)}")
+        raise BadRequest(f"quantize={name!r} is not supported; use {', '.join(_NAMED)}")
     return None if name is None else _NAMED[name]

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, as a format sees them."""
+"""What a quantisation format reads: stored tensors and its config, with the checks of each."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol, TypeVar
@@ -8,10 +8,12 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from archzoo.errors import ArchzooError, describe
+from archzoo.errors import BadCheckpoint, Unsupported, describe
 
 M = TypeVar("M", bound=BaseModel)
 FLOATS = "F16", "BF16", "F32"
+_REFUSALS = "literal_error", "none_required", "value_error"
+"""The pydantic errors that mean a well-formed value which no format here can read."""
 
 
 class LazyTensor(Protocol):
@@ -45,7 +47,7 @@ class Unclaimed:
     def need(self, name: str, *dtypes: str, shape: tuple[int, ...] | None = None) -> LazyTensor:
         tensor = self.take(name)
         if tensor is None:
-            raise ArchzooError(f"the checkpoint lacks {name}, which its quantised weight needs")
+            raise BadCheckpoint(f"the checkpoint lacks {name}, which its quantised weight needs")
         return checked(tensor, *dtypes, shape=shape)
 
     def drop(self, *names: str) -> None:
@@ -54,12 +56,13 @@ class Unclaimed:
 
 
 def checked(tensor: LazyTensor, *dtypes: str, shape: tuple[int, ...] | None = None) -> LazyTensor:
+    """The tensor, if it has one of these dtypes and this shape."""
     if dtypes and tensor.dtype_name not in dtypes:
-        raise ArchzooError(
+        raise BadCheckpoint(
             f"{tensor.name} is {tensor.dtype_name}, but its format stores {' or '.join(dtypes)}"
         )
     if shape is not None and tensor.shape != shape:
-        raise ArchzooError(
+        raise BadCheckpoint(
             f"{tensor.name} is {list(tensor.shape)}, but the quantisation config and the tensors "
             f"beside it call for {list(shape)}"
         )
@@ -68,20 +71,23 @@ def checked(tensor: LazyTensor, *dtypes: str, shape: tuple[int, ...] | None = No
 
 def matrix_shape(tensor: LazyTensor) -> tuple[int, int]:
     if len(tensor.shape) != 2 or 0 in tensor.shape:
-        raise ArchzooError(f"{tensor.name} is {list(tensor.shape)}, but should be a matrix")
+        raise BadCheckpoint(f"{tensor.name} is {list(tensor.shape)}, but should be a matrix")
     return tensor.shape[0], tensor.shape[1]
 
 
 def parsed(kind: type[M], raw: Any, what: str) -> M:
+    """A quantisation config or another JSON object, validated. `what` names it in errors."""
     try:
         return kind.model_validate(raw)
     except ValidationError as error:
-        raise ArchzooError(f"{what} is not supported: {describe(error)}") from None
+        if any(item["type"] in _REFUSALS for item in error.errors()):
+            raise Unsupported(f"{what} is not supported: {describe(error)}") from None
+        raise BadCheckpoint(f"{what} is malformed: {describe(error)}") from None
 
 
 def matches(pattern: str, name: str) -> bool:
-    """Whether the start of a module's name matches. No pattern may take for ever."""
+    """Whether a config's regex matches the start of a module's name, within a time limit."""
     try:
         return regex.match(pattern, name, timeout=1.0) is not None
     except (regex.error, RecursionError, OverflowError, TimeoutError) as error:
-        raise ArchzooError(f"the config's pattern {pattern!r:.80} is unusable: {error}") from None
+        raise BadCheckpoint(f"the config's pattern {pattern!r:.80} is unusable: {error}") from None

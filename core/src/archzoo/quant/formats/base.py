@@ -1,13 +1,24 @@
 """The base class of the formats."""
 
 from collections.abc import Mapping
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
-from archzoo.errors import ArchzooError, some
+from archzoo.errors import BadCheckpoint, some
 from archzoo.quant.matrix import Quantised
 from archzoo.quant.quantiser import Quantiser
 from archzoo.quant.stored import LazyTensor, Unclaimed
+
+_REFUSED = {
+    **dict.fromkeys(
+        ("rotation", "rotation_config", "spinquant_config", "hadamard_config", "transform_config"),
+        "the weights are rotated, and the activations would have to be as well",
+    ),
+    "moe_sparsity_config": "the layers keep different experts",
+    "adapter": "an adapter is part of the weights; remove this key, and pass it as adapter=",
+}
+"""Keys that change what the tensors mean, whichever the method."""
 
 
 class Format(BaseModel):
@@ -17,6 +28,14 @@ class Format(BaseModel):
     """
 
     model_config = ConfigDict(extra="ignore", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_transforms(cls, raw: Any) -> Any:
+        for key, reason in _REFUSED.items():
+            if isinstance(raw, Mapping) and raw.get(key):
+                raise ValueError(f"{key}: {reason}")
+        return raw
 
     def claim(self, tensor: LazyTensor, unclaimed: Unclaimed) -> Quantised | None:
         """If this tensor holds a weight's codes, take its companions and return the weight."""
@@ -34,5 +53,5 @@ class Format(BaseModel):
                 del unclaimed.left[name]
                 found[weight.name] = weight
         if twice := sorted(found.keys() & unclaimed.left.keys()):
-            raise ArchzooError(f"the checkpoint holds {some(twice)} both quantised and not")
+            raise BadCheckpoint(f"the checkpoint holds {some(twice)} both quantised and not")
         return unclaimed.left | found

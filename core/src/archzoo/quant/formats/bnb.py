@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel, FiniteFloat, PositiveInt
 from torch import Tensor
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadCheckpoint, Unsupported
 from archzoo.kernels.specs import cdiv
 from archzoo.quant.bits import Window
 from archzoo.quant.formats.base import Format
@@ -71,7 +71,7 @@ class BitsAndBytes(Format):
         try:
             raw = json.loads(checked(stored, "U8").read().numpy().tobytes())
         except (ValueError, RecursionError) as error:
-            raise ArchzooError(f"{stored.name} is not readable JSON: {error}") from None
+            raise BadCheckpoint(f"{stored.name} is not readable JSON: {error}") from None
         state = parsed(State, raw, stored.name)
         count, width = prod(state.shape), _WIDTHS[checked(tensor, *_WIDTHS).dtype_name]
         checked(tensor, shape=(cdiv(count, 2 * width), 1))
@@ -92,7 +92,7 @@ def _int8(tensor: LazyTensor, module: str, unclaimed: Unclaimed) -> Affine:
     peaks = unclaimed.need(f"{module}.SCB", *FLOATS, shape=(rows,))
     order = unclaimed.take(f"{module}.weight_format")
     if order is not None and order.read().float().any():
-        raise ArchzooError(f"{order.name} asks for a tiled layout, which is not supported")
+        raise Unsupported(f"{order.name} asks for a tiled layout, which is not supported")
 
     def decode(device: torch.device) -> Codes:
         return Codes(tensor.read(device), peaks.read(device).float()[:, None] / 127)

@@ -6,7 +6,7 @@ import torch
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, model_validator
 from torch import Tensor
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import ArchzooError, BadCheckpoint
 from archzoo.quant.bits import Window, code_dtype, recentred, unpack, unpack_window, words
 from archzoo.quant.formats.base import Format
 from archzoo.quant.matrix import Affine, Codes, column_groups, fills, grid_of
@@ -37,6 +37,7 @@ class Scheme(BaseModel):
     block_structure: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_pair)] = (
         None
     )
+    sub_block_structure: None = None
     actorder: bool | str | None = None
 
     @model_validator(mode="after")
@@ -71,7 +72,6 @@ class CompressedTensors(Format):
     format: Storage = "dense"
     config_groups: dict[str, Group] | None = None
     sparsity_config: Sparsity | None = None
-    transform_config: dict[str, Any] | None = Field(None, max_length=0)
 
     def claim(self, tensor: LazyTensor, unclaimed: Unclaimed) -> Affine | None:
         in_words = tensor.name.endswith(".weight_packed")
@@ -84,14 +84,14 @@ class CompressedTensors(Format):
         stated = unclaimed.take(f"{name}_shape")
         shape = _unpacked_shape(tensor, stated) if in_words else tensor.shape
         scale = unclaimed.need(f"{name}_scale", *FLOATS)
-        beside = unclaimed.take(f"{name}_zero_point"), unclaimed.take(f"{name}_g_idx")
+        zero_and_order = unclaimed.take(f"{name}_zero_point"), unclaimed.take(f"{name}_g_idx")
         errors = []
         for scheme in self._schemes(module):
             try:
-                return _weight(name, shape, scheme, tensor, scale, *beside)
+                return _weight(name, shape, scheme, tensor, scale, *zero_and_order)
             except ArchzooError as error:
                 errors.append(error)
-        raise errors[0] if errors else ArchzooError(f"no config group has weights for {module}")
+        raise errors[0] if errors else BadCheckpoint(f"no config group has weights for {module}")
 
     def _schemes(self, module: str) -> list[Scheme]:
         """By exact name, else by pattern, else by class: there the tensors must decide."""
@@ -110,10 +110,10 @@ class CompressedTensors(Format):
 
 def _unpacked_shape(codes: LazyTensor, stated: LazyTensor | None) -> tuple[int, ...]:
     if stated is None:
-        raise ArchzooError(f"the checkpoint lacks the weight_shape of {codes.name}")
+        raise BadCheckpoint(f"the checkpoint lacks the weight_shape of {codes.name}")
     shape = tuple(checked(stated, "I64", "I32", shape=(2,)).read().tolist())
     if min(shape) < 1 or shape[0] != matrix_shape(codes)[0]:
-        raise ArchzooError(f"{stated.name} says {list(shape)}, which does not fit {codes.name}")
+        raise BadCheckpoint(f"{stated.name} says {list(shape)}, which does not fit {codes.name}")
     return shape
 
 
@@ -137,21 +137,21 @@ def _weight(
     if not fills(scale.shape, grid):
         checked(scale, shape=grid)
     if scheme.actorder in (True, "group", "dynamic") and g_idx is None:
-        raise ArchzooError(f"the checkpoint lacks {name}_g_idx, which actorder needs")
+        raise BadCheckpoint(f"the checkpoint lacks {name}_g_idx, which actorder needs")
     if zero is not None and in_words and zero.dtype_name == "I32":
         checked(zero, shape=(words(grid[0], bits), grid[1]))
     elif zero is not None and not fills(zero.shape, grid):
         checked(zero, shape=grid)
     if scheme.symmetric:
         if zero is not None and _signed_zeros(zero, bits, grid).any():
-            raise ArchzooError(f"{zero.name} is not zero, though its scheme is symmetric")
+            raise BadCheckpoint(f"{zero.name} is not zero, though its scheme is symmetric")
         zero = None
     elif zero is None:
-        raise ArchzooError(f"the checkpoint lacks {name}_zero_point, which its scheme needs")
+        raise BadCheckpoint(f"the checkpoint lacks {name}_zero_point, which its scheme needs")
     else:
         checked(zero, "I8", *["I32"] * in_words)
 
-    def beside(stored: Tensor, device: torch.device | None) -> Codes:
+    def with_scales(stored: Tensor, device: torch.device | None) -> Codes:
         zeros = None
         if zero is not None:
             zeros = (_signed_zeros(zero, bits, grid) + 8 * (dtype == torch.uint8)).to(device)
@@ -160,10 +160,10 @@ def _weight(
 
     def decode(device: torch.device) -> Codes:
         stored = codes.read(device)
-        return beside(unpack(stored, bits, columns) if in_words else stored, device)
+        return with_scales(unpack(stored, bits, columns) if in_words else stored, device)
 
     def decode_part(device: torch.device, window: Window) -> Codes:
-        return beside(unpack_window(codes.read(), bits, window, device), None)
+        return with_scales(unpack_window(codes.read(), bits, window, device), None)
 
     groups, scales = column_groups(g_idx, columns, block[1]), scale.dtype or torch.float32
     part = decode_part if in_words else None

@@ -3,16 +3,20 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadCheckpoint, Unsupported
 from archzoo.quant.formats.base import Format
 from archzoo.quant.formats.bnb import BitsAndBytes
 from archzoo.quant.formats.compressed import CompressedTensors
-from archzoo.quant.formats.fp8 import Fp8, ModelOpt
+from archzoo.quant.formats.fp8 import Fp8, GptqModelFp8, ModelOpt
 from archzoo.quant.formats.gptq import Awq, Gptq
 from archzoo.quant.formats.mxfp4 import Mxfp4
 from archzoo.quant.stored import LazyTensor, parsed
 
 KEYS = "quantization_config", "compression_config"
+MLX_REFUSAL = (
+    "MLX's quantised format is not supported; load the checkpoint that it was converted from, or "
+    "unpack it with `mlx_lm.convert --hf-path FOLDER --mlx-path NEW --dequantize`"
+)
 _METHODS: dict[str, type[Format]] = {
     "fp8": Fp8,
     "fbgemm_fp8": Fp8,
@@ -52,17 +56,22 @@ def side_format(
 
 def _format(settings: Any, where: str, default: str | None) -> Format:
     if not isinstance(settings, dict):
-        raise ArchzooError(f"{where} must be an object, not {settings!r:.80}")
+        raise BadCheckpoint(f"{where} must be an object, not {settings!r:.80}")
     if isinstance(inner := settings.get("quantization"), dict):  # ModelOpt's nested spelling
         settings = inner
     if "quant_algo" in settings:
         default = "modelopt"
     elif settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         default = "bitsandbytes"
-    method = settings.get("quant_method") or default
+    method = settings.get("quant_method") or settings.get("method") or default
+    if method is None and settings.keys() - {"mode"} == {"bits", "group_size"}:
+        raise Unsupported(f"{where} has quant_method=None, as MLX writes it: {MLX_REFUSAL}")
     if not isinstance(method, str) or method.lower() not in _METHODS:
-        raise ArchzooError(
+        raise Unsupported(
             f"{where} has quant_method={method!s:.80}, which is not supported; "
             f"use a checkpoint in 16 bits or in {', '.join(_METHODS)}"
         )
-    return parsed(_METHODS[method.lower()], settings, f"{where} ({method})")
+    kind = _METHODS[method.lower()]
+    if kind is Fp8 and settings.keys() & {"weight_scale_semantics", "weight_scale_method"}:
+        kind = GptqModelFp8
+    return parsed(kind, settings, f"{where} ({method})")

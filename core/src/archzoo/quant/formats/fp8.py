@@ -1,22 +1,31 @@
-"""FP8 with a scale for each tensor, row or block, as transformers, vLLM and ModelOpt store it."""
+"""FP8 with a scale for each tensor, row or block, as each of its writers stores it."""
 
 from math import prod
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import PositiveInt
+from torch import Tensor
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadCheckpoint
 from archzoo.quant.formats.base import Format
 from archzoo.quant.matrix import Affine, Codes, fills, grid_of
 from archzoo.quant.quantiser import Quantiser
 from archzoo.quant.stored import FLOATS, LazyTensor, Unclaimed, checked
 
+_INPUT_SCALES = "input_scale", "activation_scale", "input_scale_ub"
+
 
 class Fp8(Format):
+    """transformers', vLLM's and DeepSeek's. The scales multiply, even those named `_inv`."""
+
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
     activation_scheme: Literal["static", "dynamic"] | None = None
     fmt: Literal["e4m3"] = "e4m3"
+    expert_dtype: Literal["fp8"] | None = None
+
+    _keeps_orientation: ClassVar[bool] = True
+    """Whether a module that is stored [in, out] when unquantised still is."""
 
     def claim(self, tensor: LazyTensor, unclaimed: Unclaimed) -> Affine | None:
         if tensor.dtype_name != "F8_E4M3" or len(tensor.shape) < 2 or 0 in tensor.shape:
@@ -27,20 +36,27 @@ class Fp8(Format):
             return None
         checked(scale, *FLOATS, "F8_E8M0")
         unclaimed.drop(*(module + joint + kind for joint in "._" for kind in _INPUT_SCALES))
-        block, dtype = self._block(tensor.shape, scale), scale.dtype or torch.float32
+        block, dtype = self._block(tensor.shape, scale), self._scale_dtype(scale)
         grid = grid_of(tensor.shape, block)
 
         def decode(device: torch.device) -> Codes:
-            scales = scale.read().to(dtype).to(device)
+            scales = self._multipliers(scale.read().to(dtype)).to(device)
             scales = scales.reshape(()).expand(grid) if scales.numel() == 1 else scales
             return Codes(tensor.read(device), scales.reshape(grid))
 
-        return Affine(name, tensor.shape, torch.float8_e4m3fn, dtype, block, decode, in_place=True)
+        codes, in_place = torch.float8_e4m3fn, self._keeps_orientation
+        return Affine(name, tensor.shape, codes, dtype, block, decode, in_place=in_place)
 
     def imitation(self) -> Quantiser | None:
         """In memory every row has its own copy of its blocks' scales."""
         block = self.weight_block_size
         return None if block is None else Quantiser(torch.float8_e4m3fn, block[1])
+
+    def _scale_dtype(self, scale: LazyTensor) -> torch.dtype:
+        return scale.dtype or torch.float32
+
+    def _multipliers(self, scales: Tensor) -> Tensor:
+        return scales
 
     def _block(self, shape: tuple[int, ...], scale: LazyTensor) -> tuple[int, int]:
         """What one scale covers."""
@@ -51,19 +67,43 @@ class Fp8(Format):
                 return block
         if prod(scale.shape) == 1:
             return rows, columns
-        raise ArchzooError(
+        raise BadCheckpoint(
             f"{scale.name} is {list(scale.shape)}, which does not fit a weight {list(shape)} "
             f"with weight_block_size={stated and list(stated)}"
         )
 
 
-class ModelOpt(Fp8):
-    quant_algo: Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"] | None
-    """None where only the cache is quantised."""
+class GptqModelFp8(Fp8):
+    """GPTQModel's. It has the same method and tensor names, but its scales divide."""
+
+    weight_scale_semantics: Literal["inverse"] | None = None
+    format: Literal["float8_e4m3fn", "float8_e4m3", "e4m3", "fp8"] = "float8_e4m3fn"
+
+    _keeps_orientation = False
+
+    def _scale_dtype(self, scale: LazyTensor) -> torch.dtype:
+        return torch.float32
+
+    def _multipliers(self, scales: Tensor) -> Tensor:
+        return scales.reciprocal()
 
     def _block(self, shape: tuple[int, ...], scale: LazyTensor) -> tuple[int, int]:
-        blocked = self.quant_algo == "FP8_PB_WO"
-        return Fp8(weight_block_size=(128, 128) if blocked else None)._block(shape, scale)
+        """Modules may override the block. Blocks always divide the weight, so the grid tells."""
+        if len(scale.shape) != 2 or 0 in scale.shape:
+            return Fp8()._block(shape, scale)
+        (height, spare_rows), (width, spare_columns) = map(divmod, shape[-2:], scale.shape)
+        if spare_rows or spare_columns or len(shape) != 2:
+            return super()._block(shape, scale)
+        return height, width
 
 
-_INPUT_SCALES = "input_scale", "activation_scale", "input_scale_ub"
+class ModelOpt(Fp8):
+    quant_algo: Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"] | None
+    """None where only the KV cache is quantised."""
+    group_size: int | None = None
+
+    def _block(self, shape: tuple[int, ...], scale: LazyTensor) -> tuple[int, int]:
+        if self.quant_algo != "FP8_PB_WO":
+            return Fp8()._block(shape, scale)
+        size = max(self.group_size or 0, 0) or 128
+        return Fp8(weight_block_size=(size, size))._block(shape, scale)

@@ -1,12 +1,13 @@
 """GPTQ and AWQ: unsigned codes in `qweight`, with `scales` and `qzeros` for groups of inputs."""
 
-from typing import Any, Literal
+import re
+from typing import Any, Literal, Self
 
 import torch
-from pydantic import AliasChoices, Field, PositiveInt, field_validator
+from pydantic import AliasChoices, Field, PositiveInt, field_validator, model_validator
 from torch import Tensor
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadCheckpoint
 from archzoo.kernels.specs import cdiv
 from archzoo.quant.bits import Window, code_dtype, recentred, unpack, unpack_window, words
 from archzoo.quant.formats.base import Format
@@ -23,19 +24,45 @@ from archzoo.quant.stored import (
 
 GroupSize = PositiveInt | Literal[-1]
 """-1 is a whole row."""
+_ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
+"""A word with a 1 in each field."""
+_OLD_3_BIT_OFFSETS = 0x24924924, 0x92492492, 0x49249249
+"""What GPTQModel before 6.1 subtracted from each three words of 3-bit zero points."""
+_GPTQMODEL = re.compile(r"gptqmodel:(\d{1,9})\.(\d{1,9})", re.IGNORECASE)
 
 
-class Gptq(Format):
-    bits: Literal[2, 3, 4, 8]
-    group_size: GroupSize = 128
-    desc_act: bool = False
-    checkpoint_format: Literal["gptq", "gptq_v2"] = Field(
-        "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
-    )
-    is_marlin_format: Literal[False] = False
-    rotation: None = None
+class _Grouped(Format):
+    """What GPTQ's and AWQ's configs share."""
+
+    group_size: GroupSize = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
+    pack_dtype: Literal["int32", "torch.int32"] | None = None
     dynamic: dict[str, dict[str, Any] | bool] | None = None
     """Overrides by pattern; the first that matches wins."""
+
+    def _overridden(self, module: str) -> Self:
+        for pattern, changes in (self.dynamic or {}).items():
+            if matches(pattern.removeprefix("+:").removeprefix("-:"), module):
+                own = self.model_dump(exclude={"dynamic"})
+                own |= changes if isinstance(changes, dict) else {}
+                return parsed(type(self), own, f"the override {pattern!r} in `dynamic`")
+        return self
+
+
+class Gptq(_Grouped):
+    bits: Literal[2, 3, 4, 8] = Field(validation_alias=AliasChoices("bits", "w_bit", "wbits"))
+    desc_act: bool = False
+    sym: bool | None = None
+    checkpoint_format: Literal["gptq", "gptq_v2"] | None = None
+    format: Literal["gptq", "gptq_v2"] | None = None
+    """The newer name of `checkpoint_format`."""
+    is_marlin_format: Literal[False] = False
+    meta: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _one_version(self) -> Self:
+        if self.format and self.checkpoint_format and self.format != self.checkpoint_format:
+            raise ValueError("format and checkpoint_format differ; remove the wrong one")
+        return self
 
     def claim(self, tensor: LazyTensor, unclaimed: Unclaimed) -> Affine | None:
         if not tensor.name.endswith(".qweight"):
@@ -51,25 +78,21 @@ class Gptq(Format):
         scales = unclaimed.need(f"{module}.scales", *FLOATS, shape=(count, rows))
         qzeros = unclaimed.need(f"{module}.qzeros", "I32", shape=(count, words(rows, bits)))
         if own.desc_act and g_idx is None and count > 1:
-            raise ArchzooError(f"the checkpoint lacks {module}.g_idx, which desc_act needs")
-        less = int(self.checkpoint_format == "gptq")  # the first version stores each zero less one
-        middle = {4: 0x88 - 0x11 * less, 8: 0x80 - less}.get(bits)
-        plain = middle is not None and bool(
-            qzeros.read().flatten().view(torch.uint8).eq(middle).all()
-        )
+            raise BadCheckpoint(f"the checkpoint lacks {module}.g_idx, which desc_act needs")
+        symmetric = own._is_centred(qzeros, rows)
 
-        def beside(codes: Tensor, device: torch.device | None) -> Codes:
+        def with_scales(codes: Tensor, device: torch.device | None) -> Codes:
             zeros = None
-            if not plain:
-                zeros = unpack(qzeros.read(device), bits, rows) + less & (1 << bits) - 1
+            if not symmetric:
+                zeros = own._zero_points(qzeros.read(device), rows)
                 zeros = recentred(zeros, bits).view(torch.int8).T
             return Codes(recentred(codes, bits), scales.read(device).T, zeros)
 
         def decode(device: torch.device) -> Codes:
-            return beside(unpack(tensor.read(device).T, bits, columns), device)
+            return with_scales(unpack(tensor.read(device).T, bits, columns), device)
 
         def decode_part(device: torch.device, window: Window) -> Codes:
-            return beside(unpack_window(tensor.read().T, bits, window, device), None)
+            return with_scales(unpack_window(tensor.read().T, bits, window, device), None)
 
         return Affine(
             f"{module}.weight",
@@ -78,25 +101,50 @@ class Gptq(Format):
             scales.dtype or torch.float32,
             (1, width),
             decode,
-            zeros=not plain,
+            zeros=not symmetric,
             groups=column_groups(g_idx, columns, width),
             decode_part=decode_part,
         )
 
-    def _overridden(self, module: str) -> "Gptq":
-        for pattern, changes in (self.dynamic or {}).items():
-            if matches(pattern.removeprefix("+:").removeprefix("-:"), module):
-                own = self.model_dump(exclude={"dynamic"})
-                own |= changes if isinstance(changes, dict) else {}
-                return parsed(Gptq, own, f"the GPTQ override {pattern!r}")
-        return self
+    def _zero_points(self, qzeros: Tensor, count: int) -> Tensor:
+        """Version 1 stores each less one, and a zero point of 0 borrows from the next in its word.
+
+        Only at 3 bits, where fields straddle words, does each field wrap around by itself.
+        """
+        bits = self.bits
+        if "gptq_v2" in (self.format, self.checkpoint_format):
+            return unpack(qzeros, bits, count)
+        if bits != 3:
+            return unpack((qzeros.long() + _ONES[bits]).int(), bits, count)
+        writer = _GPTQMODEL.search(str((self.meta or {}).get("quantizer")))
+        if writer and (int(writer[1]), int(writer[2])) < (6, 1):
+            offsets = torch.tensor(_OLD_3_BIT_OFFSETS, device=qzeros.device)
+            offsets = offsets.repeat(cdiv(qzeros.shape[1], 3))[: qzeros.shape[1]]
+            return unpack((qzeros + offsets).int(), bits, count)
+        return unpack(qzeros, bits, count) + 1 & 7
+
+    def _is_centred(self, qzeros: LazyTensor, count: int) -> bool:
+        """Whether every zero point is the middle code.
+
+        With `sym` it is, even if the config names the other version than the one that was stored.
+        """
+        stored, middle = qzeros.read(), 1 << self.bits - 1
+        first = stored[:1]
+        if not stored.eq(first).all():
+            return False
+        fields = set(unpack(first, self.bits, count)[0].tolist())
+        if self.sym and fields in ({middle - 1}, {middle}):
+            return True
+        return bool(self._zero_points(first, count).eq(middle).all())
 
 
-class Awq(Format):
+class Awq(_Grouped):
+    """Symmetric checkpoints (`zero_point: false`) store their zero points too, all 8."""
+
     bits: Literal[4] = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
-    group_size: GroupSize = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
-    zero_point: Literal[True] = True
-    version: Literal["gemm"] = Field("gemm", validation_alias=AliasChoices("version", "format"))
+    version: Literal["gemm"] = Field(
+        "gemm", validation_alias=AliasChoices("version", "format", "checkpoint_format")
+    )
     backend: str | None = None
 
     @field_validator("version", mode="before")
@@ -116,7 +164,8 @@ class Awq(Format):
             return None
         module = tensor.name.removesuffix(".qweight")
         columns, eighth = matrix_shape(checked(tensor, "I32"))
-        width = columns if self.group_size == -1 else self.group_size
+        group_size = self._overridden(module).group_size
+        width = columns if group_size == -1 else group_size
         count, rows = cdiv(columns, width), 8 * eighth
         scales = unclaimed.need(f"{module}.scales", *FLOATS, shape=(count, rows))
         qzeros = unclaimed.need(f"{module}.qzeros", "I32", shape=(count, eighth))

@@ -2,7 +2,7 @@
 
 import torch
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadCheckpoint
 from archzoo.quant.bits import Window, unpack, unpack_window
 from archzoo.quant.formats.base import Format
 from archzoo.quant.matrix import Affine, Codes
@@ -19,7 +19,7 @@ class Mxfp4(Format):
             return None
         grid = checked(tensor, "U8").shape[:-1]
         if len(grid) not in (2, 3) or 0 in grid or tensor.shape[-1] != 16:
-            raise ArchzooError(
+            raise BadCheckpoint(
                 f"{tensor.name} is {list(tensor.shape)}, but MXFP4 is stored as "
                 "[experts, outputs, inputs / 32, 16]"
             )
@@ -28,7 +28,7 @@ class Mxfp4(Format):
         def scales(device: torch.device | None, window: Window = ()) -> torch.Tensor:
             found = scale.read(device)
             if bool((found[window] == _NOT_A_NUMBER).any()):
-                raise ArchzooError(f"{scale.name} holds {_NOT_A_NUMBER}, which stands for NaN")
+                raise BadCheckpoint(f"{scale.name} holds {_NOT_A_NUMBER}, which stands for NaN")
             return found
 
         def decode(device: torch.device) -> Codes:
