@@ -127,6 +127,30 @@ def test_an_unknown_class_of_a_known_model_type_warns(folder):
         chosen(folder, "llama", ["OtterForCausalLM"])
 
 
+def test_an_unknown_class_with_code_of_its_own_is_not_run_as_another(folder):
+    code = {"AutoModelForCausalLM": "modeling_otter.OtterForCausalLM"}
+    edit_json(folder / "config.json", auto_map=code)
+    with pytest.raises(archzoo.Unsupported, match=r"OtterForCausalLM.*auto_map"):
+        chosen(folder, "llama", ["OtterForCausalLM"])
+    assert chosen(folder, "llama", ["LlamaForCausalLM"]).plugin == "llama"
+
+
+@pytest.mark.filterwarnings("error::archzoo.ArchzooWarning")
+@pytest.mark.parametrize(
+    ("model_type", "name", "family"),
+    [
+        ("llama", "LlamaForCausalLM", "llama"),
+        ("gemma3", "Gemma3ForConditionalGeneration", "gemma3_text"),
+        ("qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+        ("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
+    ],
+)
+def test_a_class_that_fsdp_renamed_or_that_is_not_stated(model_type, name, family):
+    for classes in [f"FSDP{name}"], [], None:
+        config = {"model_type": model_type, "architectures": classes}
+        assert archzoo.architectures()._choose(config, None).model_type == family
+
+
 def test_rivals_are_both_named_and_the_user_chooses(site, checkpoint):
     install(site, "rival", PLUGIN.format("[LLAMA]"))
     with pytest.raises(ArchzooError, match=r"'llama'.* and 'rival'.*plugin=NAME"):

@@ -15,7 +15,7 @@ Size = int | tuple[int, ...]
 class Norm(Module):
     def __init__(self, size: Size, eps: float, centered: bool, bias: bool, offset: float) -> None:
         super().__init__()
-        if not eps >= 0:
+        if not 0 <= eps < float("inf"):
             raise ArchzooError(f"a norm's epsilon cannot be {eps}")
         shape = size if isinstance(size, tuple) else (size,)
         self.weight = parameter(*shape)

@@ -1,4 +1,4 @@
-"""Rotary settings, read from the old and the new config spellings."""
+"""RoPE settings, read from the old and the new config spellings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -49,6 +49,10 @@ class RopeSpec(BaseModel):
     factor: PositiveFloat | None = None
     original_length: PositiveInt | None = None
     attention_factor: PositiveFloat | None = None
+    attn_factor: PositiveFloat = 1.0
+    """YaRN's: it multiplies the default `attention_factor`. transformers ignores this key."""
+    extrapolation_factor: float = Field(default=1.0, ge=0, le=1)
+    """YaRN's: how much of the unscaled frequency the fast dimensions keep."""
     beta_fast: PositiveFloat = 32.0
     beta_slow: PositiveFloat = 1.0
     mscale: float | None = None
@@ -63,6 +67,8 @@ class RopeSpec(BaseModel):
     def _complete(self) -> Self:
         if missing := [name for name in _NEEDS[self.kind] if getattr(self, name) is None]:
             raise ValueError(f"{self.kind} scaling needs {', '.join(missing)}")
+        if self.kind != "yarn" and (self.attn_factor, self.extrapolation_factor) != (1, 1):
+            raise ValueError("attn_factor and extrapolation_factor belong to yarn scaling")
         return self
 
 

@@ -128,6 +128,7 @@ def _scaled(spec: RopeSpec, periods: Tensor) -> Tensor:
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, 2 * len(periods) - 1)
         kept = 1 - ((torch.arange(len(periods)) - low) / (high - low or 1e-3)).clamp(0, 1)
+        kept *= spec.extrapolation_factor
     else:
         return plain
     return (1 - kept) * plain / factor + kept * plain
@@ -150,6 +151,7 @@ def _gain(spec: RopeSpec) -> float:
     growth = math.log(max(spec.factor or 1.0, 1.0))
     if spec.kind == "longrope":
         return math.sqrt(1 + growth / math.log(spec.original_length or 2))
+    gain = 1 + 0.1 * growth
     if spec.mscale and spec.mscale_all_dim:
-        return (1 + 0.1 * spec.mscale * growth) / (1 + 0.1 * spec.mscale_all_dim * growth)
-    return 1 + 0.1 * growth
+        gain = (1 + 0.1 * spec.mscale * growth) / (1 + 0.1 * spec.mscale_all_dim * growth)
+    return gain * spec.attn_factor

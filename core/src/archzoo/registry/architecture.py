@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from torch import Tensor
 
-from archzoo.errors import ArchzooError, describe
+from archzoo.errors import ArchzooError, BadCheckpoint, BadRequest, Unsupported, describe
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.draft_lm import DraftLM
 from archzoo.registry.config import Config
@@ -34,7 +34,10 @@ class Architecture:
     class_names: Sequence[str] = ()
     """Further names under which `architectures` lists this family."""
     model_types: Sequence[str] = ()
-    """Further values of `model_type`; these count only along with one of the class names."""
+    """Further values of `model_type`, such as a multimodal wrapper's.
+
+    One that the entry class is not named after counts only along with one of the class names.
+    """
     reference: str | None = None
     """`module:function`, for a family that transformers lacks. Only conformance imports it."""
     api_version: int = 1
@@ -44,20 +47,20 @@ class Architecture:
 
     def __post_init__(self) -> None:
         if self.api_version > API_VERSION:
-            raise ArchzooError(
+            raise Unsupported(
                 f"{self.model_type} needs plugin API {self.api_version}, but this archzoo-core "
                 f"speaks {API_VERSION}; upgrade archzoo-core"
             )
         for name, base in ("entry_class", CausalLM), ("config", Config):
             value = getattr(self, name)
             if not (isinstance(value, type) and issubclass(value, base)):
-                raise ArchzooError(f"{name} must be a subclass of {base.__name__}, not {value!r}")
+                raise BadRequest(f"{name} must be a subclass of {base.__name__}, not {value!r}")
         if not (isinstance(self.weights, WeightMap) or callable(self.weights)):
-            raise ArchzooError(f"weights must be a WeightMap, not {self.weights!r}")
+            raise BadRequest(f"weights must be a WeightMap, not {self.weights!r}")
         if not (isinstance(self.model_type, str) and self.model_type):
-            raise ArchzooError(f"model_type must be a name, not {self.model_type!r}")
+            raise BadRequest(f"model_type must be a name, not {self.model_type!r}")
         if isinstance(self.class_names, str) or isinstance(self.model_types, str):
-            raise ArchzooError("class_names and model_types take lists of names")
+            raise BadRequest("class_names and model_types take lists of names")
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -68,14 +71,17 @@ class Architecture:
         """The model's structure, with no memory for weights."""
         construct: Callable[..., CausalLM] = self.entry_class
         try:
-            check_limits(dict(config))
+            for own in config, *config._layers.values():
+                check_limits(dict(own))
             return construct(config)
         except ValidationError as error:
-            raise ArchzooError(
+            raise BadCheckpoint(
                 f"config.json does not fit {self.names[0]}: {describe(error)}"
             ) from error
         except (ArchzooError, ArithmeticError, RuntimeError) as error:  # torch raises the last
-            raise ArchzooError(f"config.json does not fit {self.names[0]}: {error}") from error
+            specific = isinstance(error, ArchzooError) and type(error) is not ArchzooError
+            kind = type(error) if specific else BadCheckpoint
+            raise kind(f"config.json does not fit {self.names[0]}: {error}") from error
 
     def _weight_map(self, config: Config) -> WeightMap:
         return self.weights if isinstance(self.weights, WeightMap) else self.weights(config)
@@ -96,6 +102,6 @@ class Draft(Architecture):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not issubclass(self.entry_class, DraftLM):
-            raise ArchzooError(f"entry_class must be a subclass of DraftLM, not {self.entry_class}")
+            raise BadRequest(f"entry_class must be a subclass of DraftLM, not {self.entry_class}")
         if not callable(self.claims) or not (self.token_ids is None or callable(self.token_ids)):
-            raise ArchzooError("a Draft's claims and token_ids must be functions")
+            raise BadRequest("a Draft's claims and token_ids must be functions")

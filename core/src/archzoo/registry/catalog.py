@@ -4,21 +4,21 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from archzoo.errors import ArchzooError, warn
+from archzoo.errors import BadCheckpoint, BadRequest, Unsupported, warn
 from archzoo.registry.architecture import Architecture, Draft
 
 _ROLE = re.compile(r"(Model)?(For[A-Z]\w*|LMHeadModel|Model)$")
 
 
-class UnknownArchitecture(ArchzooError, KeyError):
-    __str__ = ArchzooError.__str__
+class UnknownArchitecture(Unsupported, KeyError):
+    __str__ = Unsupported.__str__
 
 
 class Catalog(Mapping[str, Architecture]):
     """Architectures by `model_type`; a class name finds one too.
 
-    One that reuses another's `model_type` is listed under its class name, and rivals for both
-    are listed as `plugin:ClassName`. `failures` holds the exception of each plugin that broke.
+    One that reuses another's `model_type` is listed under its class name, and two that share
+    both are listed as `plugin:ClassName`. `failures` holds the exception of each plugin that broke.
     `drafts` lists the families of drafts, which are no models in their own right.
     """
 
@@ -53,7 +53,7 @@ class Catalog(Mapping[str, Architecture]):
         """The architecture for a config: by both of its names, or else by `model_type`."""
         chosen = self if plugin is None else self._of_plugin(plugin)
         if (draft := chosen._draft(raw)) is not None:
-            raise ArchzooError(
+            raise BadRequest(
                 f"this checkpoint is a draft ({draft.model_type}), which cannot run alone; load "
                 "the model that it was trained for, and pass it as draft= (--draft on the "
                 "command line)"
@@ -65,31 +65,41 @@ class Catalog(Mapping[str, Architecture]):
         claimants = [item for item in self.drafts if item.claims(raw)]
         if len(claimants) > 1:
             names = " and ".join(repr(item.plugin) for item in claimants)
-            raise ArchzooError(f"the plugins {names} each claim this draft; uninstall one")
+            raise Unsupported(f"the plugins {names} each claim this draft; uninstall one")
         return claimants[0] if claimants else None
 
     def _by_names(self, raw: Mapping[str, Any]) -> Architecture:
         model_type, classes = raw.get("model_type"), raw.get("architectures") or []
         listed = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
         if not listed or not isinstance(model_type, str | None):
-            raise ArchzooError(
+            raise BadCheckpoint(
                 "config.json: model_type must be a name and architectures a list of names, "
                 f"not {model_type!r} and {classes!r}"
             )
         if not model_type and not classes:
-            raise ArchzooError("config.json has neither model_type nor architectures")
+            raise BadCheckpoint("config.json has neither model_type nor architectures")
         wanted = f"model_type {model_type!r} with architectures {classes}"
+        classes = [name.removeprefix("FSDP") for name in classes]  # FSDP2 renames the class
         if not model_type:
             return self._only([item for name in classes for item in self._of_class(name)], wanted)
         stems = {_stem(name) for name in classes}
         typed = [item for item in self._found if model_type in (item.model_type, *item.model_types)]
         named = [item for item in typed if set(classes) & set(item.names)]
         named = named or [item for item in typed if stems & {_stem(name) for name in item.names}]
-        if named or not classes:
-            return self._only(named or self._of_type(model_type), wanted)
+        if named:
+            return self._only(named, wanted)
         # A plugin that merely reuses a model_type must not get the original family's checkpoints.
-        original = _stem(model_type) in stems
-        chosen = self._only([] if original else self._of_type(model_type), wanted)
+        namesakes = [item for item in typed if _is_namesake(item, model_type)]
+        by_type = self._of_type(model_type) or namesakes
+        if not classes:
+            return self._only(by_type, wanted)
+        chosen = self._only([] if _stem(model_type) in stems else by_type, wanted)
+        if _has_own_code(raw, classes):
+            raise UnknownArchitecture(
+                f"no plugin knows {wanted}, whose auto_map names code of its own; write a plugin "
+                f"for it, or if it computes what {chosen.names[0]} does, put that name in "
+                "config.json's architectures"
+            )
         warn(f"no plugin knows {wanted}; going by model_type and running it as {chosen.names[0]}")
         return chosen
 
@@ -105,16 +115,16 @@ class Catalog(Mapping[str, Architecture]):
         """One plugin's architectures. Its distribution's name will do for its own."""
         name = re.sub(r"^archzoo[-_]", "", str(plugin))
         if name in self.failures:
-            raise ArchzooError(self._failure(name)) from self.failures[name]
+            raise Unsupported(self._failure(name)) from self.failures[name]
         found = [item for item in self._found if item.plugin in (plugin, name)]
         if not found and any(item.plugin in (plugin, name) for item in self.drafts):
-            raise ArchzooError(
+            raise BadRequest(
                 f"the plugin {name!r} has only drafts, which cannot run or be checked alone; "
                 "pass a draft's checkpoint as draft= (--draft on the command line)"
             )
         if not found:
             known = ", ".join(sorted({item.plugin for item in self._found})) or "none"
-            raise ArchzooError(f"no plugin is named {plugin!r}; installed plugins: {known}")
+            raise BadRequest(f"no plugin is named {plugin!r}; installed plugins: {known}")
         return Catalog(found, {})
 
     def _failure(self, name: str) -> str:
@@ -126,9 +136,9 @@ class Catalog(Mapping[str, Architecture]):
         if len(candidates) == 1:
             return candidates[0]
         if candidates:
-            rivals = " and ".join(f"{item.plugin!r} ({item.names[0]})" for item in candidates)
+            claimants = " and ".join(f"{item.plugin!r} ({item.names[0]})" for item in candidates)
             raise UnknownArchitecture(
-                f"the plugins {rivals} each claim {wanted}; choose one with plugin=NAME "
+                f"the plugins {claimants} each claim {wanted}; choose one with plugin=NAME "
                 "(--plugin NAME on the command line)"
             )
         failures = "".join(f" Note that {self._failure(name)}." for name in self.failures)
@@ -137,6 +147,13 @@ class Catalog(Mapping[str, Architecture]):
             "Install the plugin for this family with pip (`pip install ./plugins/NAME` in an "
             f"archzoo checkout), or write one, starting from `archzoo new NAME`.{failures}"
         )
+
+
+def _has_own_code(raw: Mapping[str, Any], classes: Sequence[str]) -> bool:
+    """Whether one of the classes is remote code, which may compute anything."""
+    code = raw.get("auto_map")
+    targets = code.values() if isinstance(code, Mapping) else ()
+    return any(str(target).rpartition(".")[2] in classes for target in targets)
 
 
 def _stem(name: str) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import Unsupported
 
 MAX_LAYERS, MAX_HEADS, MAX_WIDTH, MAX_SIZE, MAX_EXPERT_BLOCKS = 2**12, 2**16, 2**20, 2**24, 2**19
 _LAYERS = r"(n|num)_(hidden_)?(layer|block)s?"
@@ -24,12 +24,12 @@ def check_limits(fields: Mapping[str, Any]) -> None:
     for name, value in counts.items():
         limit = next(limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, name))
         if abs(value) > limit:
-            raise ArchzooError(f"{name}={value!r:.30} is past the limit of {limit:,}")
+            raise Unsupported(f"{name}={value!r:.30} is past the limit of {limit:,}")
     layers, experts = (
         max((value for name, value in counts.items() if re.fullmatch(pattern, name)), default=1)
         for pattern in (_LAYERS, _EXPERTS)
     )
     if layers * experts > MAX_EXPERT_BLOCKS:
-        raise ArchzooError(
+        raise Unsupported(
             f"{layers} layers of {experts} experts are past the limit of {MAX_EXPERT_BLOCKS:,}"
         )

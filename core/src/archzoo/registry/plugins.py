@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pluggy
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadRequest
 from archzoo.registry.architecture import Architecture, Draft
 from archzoo.registry.catalog import Catalog
 from archzoo.registry.reader import Reader
@@ -69,7 +69,7 @@ class _Plugins:
     def add(self, plugin: object, name: str) -> None:
         """Ask this plugin alone, so that its failure is its own."""
         if self.manager.is_registered(plugin):
-            raise ArchzooError(f"already registered as {self.manager.get_name(plugin)!r}")
+            raise BadRequest(f"already registered as {self.manager.get_name(plugin)!r}")
         others = self.manager.get_plugins()
         try:
             self.manager.register(plugin, name)
@@ -77,7 +77,7 @@ class _Plugins:
             calls = {hook: self.manager.subset_hook_caller(hook, others) for hook in _KINDS}
             answers = [(hook, items) for hook, call in calls.items() for items in call()]
             if not answers or not all(isinstance(items, list | tuple) for _, items in answers):
-                raise ArchzooError(
+                raise BadRequest(
                     "it needs a function archzoo_architectures(), marked with @archzoo.hookimpl, "
                     "that returns a list of Architecture, or archzoo_readers() for a list of "
                     "Reader, or archzoo_drafts() for a list of Draft"
@@ -85,7 +85,7 @@ class _Plugins:
             listed = [(hook, item) for hook, items in answers for item in items]
             for hook, item in listed:
                 if not isinstance(item, _KINDS[hook]):
-                    raise ArchzooError(f"{hook}() listed {item!r}")
+                    raise BadRequest(f"{hook}() listed {item!r}")
             self.provided[name] = [replace(item, plugin=name) for _, item in listed]
         except BaseException:
             self.remove(name)
@@ -145,7 +145,7 @@ def register(plugin: object, name: str = "script") -> None:
         except Exception as error:
             if old is not None:
                 _plugins.add(old, name)
-            raise ArchzooError(f"cannot register the plugin {name!r}: {error}") from error
+            raise BadRequest(f"cannot register the plugin {name!r}: {error}") from error
         _plugins.failures.pop(name, None)
 
 
@@ -154,7 +154,7 @@ def unregister(name: str = "script") -> None:
     with _plugins.lock:
         _plugins.discover()
         if name not in _plugins.provided:
-            raise ArchzooError(f"no plugin is named {name!r}")
+            raise BadRequest(f"no plugin is named {name!r}")
         _plugins.remove(name)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadRequest
 
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 
@@ -53,6 +53,6 @@ class Reader:
     def __post_init__(self) -> None:
         listed = () if isinstance(self.suffixes, str) else self.suffixes
         if not listed or not all(isinstance(s, str) and s.startswith(".") for s in listed):
-            raise ArchzooError(f"suffixes must be a list like ['.npz'], not {self.suffixes!r}")
+            raise BadRequest(f"suffixes must be a list like ['.npz'], not {self.suffixes!r}")
         if not callable(self.tensors) or not (self.files is None or callable(self.files)):
-            raise ArchzooError("a Reader's tensors and files must be functions")
+            raise BadRequest("a Reader's tensors and files must be functions")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadRequest
 
 _LIST = re.compile(r"\{([^{}]*,[^{}]*)\}")
 _PLACEHOLDER = re.compile(r"\{[ie]\}")
@@ -75,7 +75,7 @@ class WeightMap:
     ) -> None:
         self._places = _listed(blocks, str, "blocks")
         if not self._places or not all("{i}" in place for place in self._places):
-            raise ArchzooError(f"weight map: blocks={blocks!r} needs {{i}} for the block's number")
+            raise BadRequest(f"weight map: blocks={blocks!r} needs {{i}} for the block's number")
         self.model = dict(model)
         self.blocks = self._places[0]
         self.block = dict(block)
@@ -96,7 +96,7 @@ def _listed(given: object, kind: Any, what: str) -> list[Any]:
     """One value or a list of them, as a list."""
     items = [given] if isinstance(given, kind) or not isinstance(given, Iterable) else list(given)
     if not all(isinstance(item, kind) for item in items):
-        raise ArchzooError(f"weight map: {what} takes a name or a list of names, not {given!r}")
+        raise BadRequest(f"weight map: {what} takes a name or a list of names, not {given!r}")
     return items
 
 
@@ -113,11 +113,11 @@ def _in_block(entry: Entry, place: str, i: int) -> Entry:
 
 def _rule(ours: str, theirs: Sources) -> Rule:
     if not isinstance(ours, str):
-        raise ArchzooError(f"weight map: {ours!r} is not a module's name")
+        raise BadRequest(f"weight map: {ours!r} is not a module's name")
     modules, words = _expand(ours)
     sources = _listed(theirs, Source, f"the entry for {ours!r}")
     if not sources or any(brace in name for name in modules for brace in "{}"):
-        raise ArchzooError(f"weight map: cannot read the entry for {ours!r}")
+        raise BadRequest(f"weight map: cannot read the entry for {ours!r}")
     rule = []
     for source in sources:
         stored = Stored(source) if isinstance(source, str) else source
@@ -126,7 +126,7 @@ def _rule(ours: str, theirs: Sources) -> Rule:
             names = [stored.name.replace("{}", word) for word in words]
         bare = _PLACEHOLDER.sub("", "".join(names))
         if len(names) not in (1, len(modules)) or "{" in bare or "}" in bare or stored.groups < 1:
-            raise ArchzooError(f"weight map: {stored.name!r} does not fit {ours!r}")
+            raise BadRequest(f"weight map: {stored.name!r} does not fit {ours!r}")
         parts = [tuple(modules)] if len(names) == 1 else [(module,) for module in modules]
         rule.append([Entry(p, replace(stored, name=n)) for p, n in zip(parts, names, strict=True)])
     return rule
