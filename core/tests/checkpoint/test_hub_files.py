@@ -3,12 +3,13 @@
 import hashlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 import archzoo
 import tiny_models
@@ -20,6 +21,8 @@ NAME = "otters/tiny"
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        if status := hub.outage(self.command, path):
+            return self.answer(status)
         listing = path.startswith("/api/models/")
         path = path.removeprefix("/api/models")
         if not f"{path}/".startswith(f"/{NAME}/"):
@@ -67,6 +70,8 @@ def hub(folder, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.revisions, server.fetched = {"main": folder}, set()
         server.token = server.failing = None
+        server.outage = lambda method, path: None
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)
         address = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -137,3 +142,41 @@ def test_without_the_hub_the_cache_serves(hub, tmp_path, monkeypatch, outage):
     refused("otters/other", "not a local folder", outage)
     next((tmp_path / "cache").glob("*/snapshots/*/model.safetensors")).unlink()
     refused(NAME, "only the cache was searched", outage)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_every_request_may_fail_once(hub, reference, status):
+    seen = set()
+
+    def outage(*request):
+        first = request not in seen
+        seen.add(request)
+        return first and status
+
+    hub.outage, hub.token = outage, "sesame"
+    for _ in "empty cache", "full cache":
+        seen.clear()
+        assert_logits_match(archzoo.load(NAME, "cpu", token="sesame"), reference)
+
+
+def test_a_lasting_rate_limit_is_named_unless_the_cache_serves(hub, reference):
+    archzoo.load(NAME, "cpu")
+    hub.outage = lambda method, path: 429
+    assert_logits_match(archzoo.load(NAME, "cpu"), reference)
+    refused("otters/other", "HTTP 429", "try again")
+
+
+def test_a_partial_snapshot_serves_offline_and_is_completed_online(
+    hub, folder, reference, monkeypatch
+):
+    (folder / "pytorch_model.bin").write_bytes(b"never fetched")
+    hf_hub_download(NAME, "config.json")
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        refused(NAME, "no model.safetensors", "only the cache was searched")
+    assert_logits_match(archzoo.load(NAME, "cpu"), reference)
+    assert "pytorch_model.bin" not in hub.fetched
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for revision in None, "main", commit_of("main"):
+        assert_logits_match(archzoo.load(NAME, "cpu", revision=revision), reference)
+    refused(NAME, "offline mode", revision="v2")
