@@ -134,6 +134,34 @@ def test_a_named_file_is_not_taken_for_one_rank_of_its_neighbours(folder, state,
     refused(folder, "hold different ones")
 
 
+@pytest.mark.parametrize("name", ["tuned.safetensors", "tuned/all.safetensors.index.json"])
+def test_the_weights_that_the_config_names_win_as_in_transformers(folder, reference, name):
+    from transformers import AutoModelForCausalLM
+
+    tuned = tiny_models.build(seed=1).state_dict()
+    if name.endswith(".json"):
+        (folder / "tuned").mkdir()
+        index = save_shards(folder, tuned, pattern="tuned/part-{}-{}.safetensors")
+        edit_json(folder / name, weight_map=index, metadata={})
+    else:
+        save_file(tuned, folder / name)
+    edit_json(folder / "config.json", transformers_weights=name)
+    theirs = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    assert torch.equal(theirs.state_dict()[KEYS], tuned[KEYS])
+    loads(folder, theirs)
+    loads(folder / SINGLE, reference)
+    assert "transformers_weights" not in Source(folder).config()
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("gone.safetensors", "is missing"), ("../a.safetensors", "outside"), (3, "a file name")],
+)
+def test_a_config_that_names_no_usable_weights(folder, name, words):
+    edit_json(folder / "config.json", transformers_weights=name)
+    refused(folder, words)
+
+
 def test_shards_without_their_index(folder, state, reference):
     places = save_shards(folder, state)
     loads(folder, reference)
@@ -174,7 +202,7 @@ def test_an_index_written_on_windows_into_a_subfolder(folder, state, reference):
         ("mp_rank_00_model_states.pt", "zero_to_fp32"),
         ("bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt", "zero_to_fp32"),
         ("__0_0.distcp", "merge-weights"),
-        ("model_world_size_8_rank_0.pt", "merge-weights"),
+        ("model_world_size_8_rank_0.pt", "verl.model_merger"),
         ("model-rank-0-part-0.safetensors", "serving engine"),
         ("model.safetensors.crdownload", "model.safetensors.crdownload"),
         ("training_args.bin", "no model.safetensors"),
@@ -227,6 +255,61 @@ def test_a_config_that_is_misnamed_or_deeper(folder):
     (folder / "Config.json.txt").rename(folder / "checkpoint-500" / "config.json")
     refused(folder, "subfolders: checkpoint-500")
     refused(folder, "no subfolder 'checkpoint-600'", subfolder="checkpoint-600")
+
+
+def test_every_path_into_a_verl_checkpoint_gives_its_merge_command(folder, state, tmp_path):
+    actor = tmp_path / "global_step_5" / "actor"
+    shutil.copytree(folder, actor / "huggingface")
+    for rank in range(2):
+        for kind in "model", "optim", "extra_state":
+            (actor / f"{kind}_world_size_2_rank_{rank}.pt").write_bytes(b"never opened")
+    command = f"verl.model_merger merge --backend fsdp --local_dir {actor} "
+    sources = actor.parent, actor, actor / "huggingface", actor / "model_world_size_2_rank_0.pt"
+    for source in sources:
+        refused(source, command)
+    shutil.copy(folder / "config.json", actor)  # where older versions put it
+    for source in sources[1:]:
+        refused(source, command)
+
+
+def test_mistrals_native_format_is_named(folder, state):
+    save_file({"tok_embeddings.weight": state[KEYS]}, folder / "consolidated.safetensors")
+    edit_json(folder / "params.json", dim=32)
+    refused(folder, "Mistral's", "convert_mistral_weights_to_hf.py")
+    (folder / "config.json").unlink()
+    for source in folder, folder / "consolidated.safetensors":
+        refused(source, "Mistral's", "convert_mistral_weights_to_hf.py")
+
+
+def test_an_mlx_save_loads_if_its_layout_is_the_same_and_is_named_if_not(folder, state, reference):
+    save_file(state, folder / SINGLE, {"format": "mlx"})
+    loads(folder, reference)
+    state["model.layers.1.mlp.switch_mlp.up_proj.weight"] = state.pop(KEYS)
+    save_file(state, folder / SINGLE, {"format": "mlx"})
+    refused(folder, "saved by MLX", "converted from")
+    for key in "quantization_config", "quantization":
+        edit_json(folder / "config.json", **{key: {"group_size": 64, "bits": 4, "mode": "affine"}})
+        refused(folder, "MLX", "--dequantize")
+
+
+@pytest.mark.parametrize("prefix", ["", "pretrained_model."])
+@pytest.mark.parametrize("head", ["v_head.summary", "value_head"])
+def test_a_value_head_beside_a_policy(folder, state, reference, prefix, head):
+    critic = {f"{head}.weight": torch.ones(1, 32), f"{head}.bias": torch.ones(1)}
+    save_file({prefix + name: tensor for name, tensor in state.items()} | critic, folder / SINGLE)
+    save_file(critic, folder / "value_head.safetensors")
+    loads(folder, reference)
+
+
+@pytest.mark.parametrize("classes", [["LlamaForCausalLM"], None], ids=str)
+def test_an_embedder_without_a_head_whatever_its_class(tmp_path, reference, classes):
+    reference.model.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", architectures=classes)
+    model, ids = archzoo.load(tmp_path, "cpu"), tiny_models.tokens(9)
+    expected = reference.model(torch.tensor([ids])).last_hidden_state[:, -1]
+    tiny_models.close(model.embed([ids], normalize=False), expected)
+    with pytest.raises(ArchzooError, match="saved without"):
+        model.generate([ids])
 
 
 def test_an_empty_folder(tmp_path):

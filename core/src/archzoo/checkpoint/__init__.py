@@ -1,1 +1,1 @@
-"""Finding a checkpoint's files, reading its tensors and accounting for every one of them."""
+"""A checkpoint's files, on disk or on the Hugging Face Hub. Nothing here knows a model."""

@@ -2,22 +2,20 @@
 
 import re
 from collections.abc import Collection, Iterator
+from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
+from archzoo.checkpoint.foreign import is_foreign, is_verl_shard, refuse_foreign
 from archzoo.checkpoint.readers import Readers
-from archzoo.errors import ArchzooError, some
+from archzoo.errors import BadCheckpoint, BadRequest, some
 
 INDEX = ".index.json"
 _USUAL = ("model", "pytorch_model")
 _SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\..+)")
 _RANK = re.compile(r"-TP-(\d{1,4}|common)\.|-(0\d\d)\.bin$|^consolidated\.(\d\d)\.")
-_UNMERGED = {
-    r"zero_pp_rank_|mp_rank_\d": "DeepSpeed's or Megatron's; merge them (as with zero_to_fp32.py)",
-    r"\.distcp$|_fsdp_\d|world_size_\d+_rank_\d": "FSDP's; use `accelerate merge-weights`",
-    r"-rank-\d+-part-\d": "a serving engine's saved state; use the checkpoint that it came from",
-}
 _NOT_WEIGHTS = re.compile(
-    r"\.|training_args|optimizer|scheduler|scaler|rng_state|random_states|sampler|adapter_|.*mmproj"
+    r"\.|training_args|optimizer|scheduler|scaler|rng_state|random_states|sampler|adapter_"
+    r"|value_head|.*mmproj"
 )
 
 
@@ -27,13 +25,15 @@ class WeightFiles(NamedTuple):
 
 
 def choose(names: Collection[str], named: str | None, readers: Readers, where: str) -> WeightFiles:
-    """The file that the user named, or else the first in transformers' order, or the only set."""
+    """The file that was named, or else the first in transformers' order, or the only set."""
     if named is not None:
+        if is_verl_shard(named):
+            refuse_foreign([named], where.removesuffix(named).rstrip("/") or ".")
         if named.endswith(INDEX):
             return WeightFiles("index", [named])
         if not _SHARD.fullmatch(named) and "-TP-" not in named:  # epoch-001.bin is no rank
             return WeightFiles("files", [named])
-        return _whole(next(s for s in _sets({*names, named}) if named in s.files), where)
+        return _complete(next(s for s in _sets({*names, named}) if named in s.files), where)
     for suffix in readers.suffixes:
         for stem in _USUAL:
             if stem + suffix in names:
@@ -43,16 +43,14 @@ def choose(names: Collection[str], named: str | None, readers: Readers, where: s
     sets = list(_sets(candidates(names, readers)))
     sets = [found for found in sets if _stem(found.files[0]) in _USUAL] or sets
     if len(sets) == 1:
-        return _whole(sets[0], where)
+        return _complete(sets[0], where)
     if sets:
-        raise ArchzooError(
+        raise BadRequest(
             f"{where} has {len(sets)} sets of weights ({some(s.files[0] for s in sets)}); "
             f"name one, as in {where.rstrip('/')}/{sets[0].files[0]}"
         )
-    for pattern, remedy in _UNMERGED.items():
-        if parts := sorted(name for name in names if re.search(pattern, name)):
-            raise ArchzooError(f"{where} holds shards ({some(parts, 2)}) that are {remedy}")
-    raise ArchzooError(
+    refuse_foreign(names, where)
+    raise BadCheckpoint(
         f"{where} has no model.safetensors or other weights; it has {some(sorted(names), 12)}, "
         f"and {readers.installed()}"
     )
@@ -63,14 +61,20 @@ def candidates(names: Collection[str], readers: Readers) -> list[str]:
     return sorted(
         name
         for name in names
-        if readers.suffix(name)
-        and not _NOT_WEIGHTS.match(name)
-        and not any(re.search(pattern, name) for pattern in _UNMERGED)
+        if readers.suffix(name) and not _NOT_WEIGHTS.match(name) and not is_foreign(name)
     )
 
 
+def inner_path(file: str, where: object) -> str:
+    """A file name that `where` gives, normalised. It may not lead out of the checkpoint."""
+    path = PurePosixPath(file.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or ":" in file:
+        raise BadCheckpoint(f"{where} names {file!r:.200}, which is outside the checkpoint")
+    return str(path)
+
+
 def rank(name: str) -> int | None:
-    """The tensor-parallel rank that a file of a set split by rank is for; None means all."""
+    """The TP rank whose shard this file is; None for the file that all ranks share."""
     found = _RANK.search(name)
     assert found is not None and found.lastindex is not None
     return None if found[found.lastindex] == "common" else int(found[found.lastindex])
@@ -95,17 +99,17 @@ def _sets(names: Collection[str]) -> Iterator[WeightFiles]:
     yield from sets.values()
 
 
-def _whole(found: WeightFiles, where: str) -> WeightFiles:
+def _complete(found: WeightFiles, where: str) -> WeightFiles:
     if found.kind == "ranks":
         ranks = {rank(name) for name in found.files} - {None}
         if len(found.files) == 1:
             return WeightFiles("files", found.files)
         if absent := set(range(len(ranks))) - ranks:
-            raise ArchzooError(f"{where} lacks the files of rank {min(absent)}")
+            raise BadCheckpoint(f"{where} lacks the files of rank {min(absent)}")
     elif shard := _SHARD.fullmatch(found.files[0]):
         stem, number, count, suffix = shard.groups()
         first = min(int(number), 1)  # a few tools count from 0
         for n in range(first, first + int(count)):
             if (name := f"{stem}-{n:0{len(number)}}-of-{count}{suffix}") not in found.files:
-                raise ArchzooError(f"{name} is missing from {where}; fetch it again")
+                raise BadCheckpoint(f"{name} is missing from {where}; fetch it again")
     return found

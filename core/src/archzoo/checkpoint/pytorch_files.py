@@ -11,19 +11,23 @@ import torch
 from torch import Tensor, nn
 
 from archzoo.checkpoint.safetensors_files import DTYPES
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadCheckpoint, Unsupported
 from archzoo.registry.reader import StoredTensor
 
-_NESTS = ("state_dict", "model_state_dict", "model", "module")
+_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "module")
 """Where trainers keep the weights, beside their optimiser and their counters."""
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def tensors(path: Path, options: Mapping[str, Any]) -> Iterator[StoredTensor]:
     state = _load(path)
-    nests = [key for key in _NESTS if isinstance(state, dict) and isinstance(state.get(key), dict)]
-    if nests:
-        state = state[nests[0]]
+    nested = [
+        key
+        for key in _STATE_DICT_KEYS
+        if isinstance(state, dict) and isinstance(state.get(key), dict)
+    ]
+    if nested:
+        state = state[nested[0]]
     entries = state.items() if isinstance(state, dict) else ()
     found = {
         name: value
@@ -31,11 +35,13 @@ def tensors(path: Path, options: Mapping[str, Any]) -> Iterator[StoredTensor]:
         if isinstance(name, str) and isinstance(value, Tensor) and not name.endswith("_extra_state")
     }
     if not found:
-        raise ArchzooError(f"{path} holds no state dict, by itself or under {', '.join(_NESTS)}")
+        raise BadCheckpoint(
+            f"{path} holds no state dict, by itself or under {', '.join(_STATE_DICT_KEYS)}"
+        )
     for name, tensor in found.items():
         plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
         if not plain or tensor.is_meta or tensor.is_quantized:
-            raise ArchzooError(
+            raise BadCheckpoint(
                 f"{path}: {name} is not a plain tensor with data; save the full state dict"
             )
         dtype = _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
@@ -47,13 +53,13 @@ def _load(path: Path) -> Any:
         return torch.load(path, "cpu", weights_only=True, mmap=_is_archive(path))
     except pickle.UnpicklingError as error:
         if named := re.search(r"GLOBAL (\S+)", str(error)):
-            raise ArchzooError(
+            raise Unsupported(
                 f"{path} holds a Python object ({named[1]}), and opening it could run code; "
                 "save the weights alone, with torch.save(model.state_dict(), path)"
             ) from None
     except (RuntimeError, EOFError, zipfile.BadZipFile):
         pass  # torch's own messages advise turning weights_only off
-    raise ArchzooError(f"{path} is cut short or is not a PyTorch state dict; fetch it again")
+    raise BadCheckpoint(f"{path} is cut short or is not a PyTorch state dict; fetch it again")
 
 
 def _is_archive(path: Path) -> bool:
@@ -64,7 +70,7 @@ def _is_archive(path: Path) -> bool:
         with zipfile.ZipFile(file) as archive:
             # Mapped, compressed bytes would pass for weights.
             if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
-                raise ArchzooError(
+                raise BadCheckpoint(
                     f"{path} was compressed after it was saved; use the file that torch.save wrote"
                 )
     return True

@@ -1,4 +1,4 @@
-"""Which reader takes a file, and what is said when it fails."""
+"""Choosing the reader of a weights file by its suffix, and wrapping its errors."""
 
 import re
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from archzoo.checkpoint import pytorch_files, safetensors_files
 from archzoo.checkpoint.text_files import diagnose
-from archzoo.errors import ArchzooError
+from archzoo.errors import ArchzooError, BadCheckpoint, Unsupported
 from archzoo.registry import plugins
 from archzoo.registry.reader import Reader
 
@@ -37,11 +37,11 @@ class Readers:
     def of(self, name: str) -> Reader:
         suffix = self.suffix(name)
         if suffix is None:
-            raise ArchzooError(f"no reader takes {name}; {self.installed()}")
-        reader, *rivals = self._claims[suffix]
-        if rivals:
-            names = " and ".join(repr(item.plugin) for item in (reader, *rivals))
-            raise ArchzooError(f"the plugins {names} each read {suffix} files; uninstall one")
+            raise Unsupported(f"no reader takes {name}; {self.installed()}")
+        reader, *others = self._claims[suffix]
+        if others:
+            names = " and ".join(repr(item.plugin) for item in (reader, *others))
+            raise Unsupported(f"the plugins {names} each read {suffix} files; uninstall one")
         return reader
 
     def holds_files(self, name: str) -> bool:
@@ -60,8 +60,8 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except Exception as error:
         if damage := diagnose(path):
-            raise ArchzooError(f"{path} {damage}") from error
+            raise BadCheckpoint(f"{path} {damage}") from error
         if isinstance(error, ArchzooError):
             raise
         detail = re.sub(r"\s+", " ", f"{type(error).__name__}: {error}")
-        raise ArchzooError(f"cannot read {path}: {detail:.300}") from error
+        raise BadCheckpoint(f"cannot read {path}: {detail:.300}") from error

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from archzoo.checkpoint.upload import uploader
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadCheckpoint
 from archzoo.registry.reader import StoredTensor
 
 MAX_HEADER = 100_000_000
@@ -49,7 +49,7 @@ class _Data:
         try:
             tensor: Tensor = self.file.get_tensor(self.name)
         except (SafetensorError, RuntimeError, TypeError, ValueError) as error:
-            raise ArchzooError(f"cannot read {self.name} from {self.path}: {error}") from None
+            raise BadCheckpoint(f"cannot read {self.name} from {self.path}: {error}") from None
         return tensor if self.only is None else tensor[self.only]
 
     def rows(self, only: slice) -> "_Data":
@@ -71,13 +71,13 @@ def tensors(path: Path, options: Mapping[str, Any]) -> Iterator[StoredTensor]:
     with path.open("rb") as raw:
         length, size = int.from_bytes(raw.read(8), "little"), path.stat().st_size
         if MAX_HEADER < length < size:
-            raise ArchzooError(
+            raise BadCheckpoint(
                 f"{path} has a header of {length:,} bytes; the limit is {MAX_HEADER:,}"
             )
         try:
             file = safe_open(path, framework="pt")  # it checks the header against the file's size
         except SafetensorError as error:
-            raise ArchzooError(
+            raise BadCheckpoint(
                 f"{path} ({size:,} bytes) is cut short or is not a safetensors file; "
                 f"fetch it again ({error})"
             ) from None
@@ -86,3 +86,12 @@ def tensors(path: Path, options: Mapping[str, Any]) -> Iterator[StoredTensor]:
     for name, entry in header.items():
         data = _Data(file, path, name, 8 + length, entry)
         yield StoredTensor(name, tuple(entry["shape"]), entry["dtype"], data)
+
+
+def saved_by_mlx(path: Path) -> bool:
+    if path.suffix != ".safetensors":
+        return False
+    try:
+        return (safe_open(path, framework="pt").metadata() or {}).get("format") == "mlx"
+    except SafetensorError:  # another plugin's reader took it
+        return False

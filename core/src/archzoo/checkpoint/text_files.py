@@ -1,14 +1,31 @@
-"""Text and JSON as editors save them, within limits."""
+"""Reading a checkpoint's text and JSON within size limits, and diagnosing unreadable files."""
 
 import json
 import re
 from pathlib import Path
 from typing import Any
 
-from archzoo.errors import ArchzooError, warn
+from archzoo.errors import BadCheckpoint, warn
 
 MAX_SETTINGS, MAX_TABLE, MAX_DEPTH = 16 << 20, 256 << 20, 32
 _TABLES = (".index.json", "tokenizer.json", "tekken.json", "vocab.json", "merges.txt")
+_SIGNATURES = {
+    rb"version https://git-lfs": "is a Git LFS pointer; run `git lfs pull`",
+    rb"/annex/objects/": "is a git-annex pointer; run `git annex get`",
+    rb"(\.\.[/\\])+blobs[/\\]|XSym\n|IntxLNK": (
+        "is a link that was copied as a file; copy the folder again, following links (`cp -rL`)"
+    ),
+    rb"(?i)\s*<(!doctype|html|\?xml)": "is a web page; download the file itself",
+    rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ": "is compressed; unpack it first",
+    rb"\0{64}": "starts with zeros, as an unfinished download does; fetch it again",
+    rb"\Z": "is empty or cut short; fetch it again",
+}
+"""By its first bytes, what a file is that was meant to be something else, and the remedy."""
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, less any byte order mark. Otherwise it raises UnicodeDecodeError."""
+    return data.decode(json.detect_encoding(data))
 
 
 def read_text(path: Path) -> str:
@@ -16,17 +33,16 @@ def read_text(path: Path) -> str:
     limit = MAX_TABLE if path.name.endswith(_TABLES) else MAX_SETTINGS
     try:
         if (size := path.stat().st_size) > limit:
-            raise ArchzooError(f"{path} has {size:,} bytes; the limit is {limit:,}")
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+            raise BadCheckpoint(f"{path} has {size:,} bytes; the limit is {limit:,}")
+        text = decode_text(path.read_bytes())
     except OSError as error:
-        raise ArchzooError(f"cannot read {path}: {error.strerror}") from None
+        raise BadCheckpoint(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         damage = diagnose(path) or f"is not UTF-8 (at byte {error.start}); save it as UTF-8"
-        raise ArchzooError(f"{path} {damage}") from None
+        raise BadCheckpoint(f"{path} {damage}") from None
     # A template may start with anything at all.
     if not text.startswith("{") and path.suffix == ".json" and (found := diagnose(path)):
-        raise ArchzooError(f"{path} {found}")
+        raise BadCheckpoint(f"{path} {found}")
     return text
 
 
@@ -45,40 +61,27 @@ def parse_object(text: str, where: object) -> dict[str, Any]:
         value = json.loads(text, object_pairs_hook=as_dict)
     except json.JSONDecodeError as error:
         near = text[max(error.pos - 20, 0) : error.pos + 20]
-        raise ArchzooError(f"{where} is not valid JSON: {error}, near {near!r}") from None
+        raise BadCheckpoint(f"{where} is not valid JSON: {error}, near {near!r}") from None
     except ValueError as error:
-        raise ArchzooError(f"{where} is not valid JSON: {error}") from None
+        raise BadCheckpoint(f"{where} is not valid JSON: {error}") from None
     except RecursionError:
-        raise ArchzooError(too_deep) from None
+        raise BadCheckpoint(too_deep) from None
     if not isinstance(value, dict):
-        raise ArchzooError(f"{where} must hold a JSON object, not {type(value).__name__}")
+        raise BadCheckpoint(f"{where} must hold a JSON object, not {type(value).__name__}")
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
         inner = (item for at in level for item in (at.values() if isinstance(at, dict) else at))
         level = [item for item in inner if isinstance(item, dict | list)]
     if level:
-        raise ArchzooError(too_deep)
+        raise BadCheckpoint(too_deep)
     return value
 
 
-_SIGNS = {
-    rb"version https://git-lfs": "is a Git LFS pointer; run `git lfs pull`",
-    rb"/annex/objects/": "is a git-annex pointer; run `git annex get`",
-    rb"(\.\.[/\\])+blobs[/\\]|XSym\n|IntxLNK": (
-        "is a link that was copied as a file; copy the folder again, following links (`cp -rL`)"
-    ),
-    rb"(?i)\s*<(!doctype|html|\?xml)": "is a web page; download the file itself",
-    rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ": "is compressed; unpack it first",
-    rb"\0{64}": "starts with zeros, as an unfinished download does; fetch it again",
-    rb"\Z": "is empty or cut short; fetch it again",
-}
-
-
 def diagnose(path: Path) -> str | None:
-    """The rest of a sentence about a file that could not be read, if its start gives it away."""
+    """The rest of a sentence about an unreadable file, if its first bytes explain why."""
     try:
         with path.open("rb") as file:
             start = file.read(256)
     except OSError as error:
         return f"cannot be opened: {error.strerror}"
-    return next((damage for sign, damage in _SIGNS.items() if re.match(sign, start)), None)
+    return next((damage for magic, damage in _SIGNATURES.items() if re.match(magic, start)), None)

@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadCheckpoint
+from archzoo.kernels.specs import cdiv
 
 
 class Uploader:
@@ -33,7 +34,7 @@ class Uploader:
     def read(self, path: Path, offset: int, size: int) -> Tensor:
         """`size` bytes of a file, as uint8 on the device."""
         data = torch.empty(size, dtype=torch.uint8, device=self._device)
-        step = min(self._chunk, max(self._chunk // 4, -(-size // self._threads)))
+        step = min(self._chunk, max(self._chunk // 4, cdiv(size, self._threads)))
         pending: deque[tuple[Future[None], int, Tensor]] = deque()
         try:
             with self._lock, path.open("rb", buffering=0) as file:
@@ -50,7 +51,7 @@ class Uploader:
                 finally:  # no thread may outlive the file, or write to a buffer that is reused
                     wait([filled for filled, _, _ in pending])
         except OSError as error:
-            raise ArchzooError(f"cannot read {path}: {error}") from None
+            raise BadCheckpoint(f"cannot read {path}: {error}") from None
         return data
 
     def _fill(self, descriptor: int, slot: int, offset: int, size: int) -> None:

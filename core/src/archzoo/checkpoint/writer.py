@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadRequest
 
 
 @contextmanager
@@ -24,58 +24,58 @@ def new_folder(path: Path, source: Path) -> Iterator[Path]:
     try:
         path = path.expanduser().resolve()
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise ArchzooError(f"{path} already exists; name a new or empty folder")
-        draft = path.with_name(f".{path.name}.archzoo-partial")
-        if source.resolve().is_relative_to(draft):
-            raise ArchzooError(f"{draft} is left from an unfinished conversion, and is no source")
+            raise BadRequest(f"{path} already exists; name a new or empty folder")
+        staging = path.with_name(f".{path.name}.archzoo-partial")
+        if source.resolve().is_relative_to(staging):
+            raise BadRequest(f"{staging} is left from an unfinished conversion, and is no source")
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{draft}.lock", timeout=0) as lock:
+        with FileLock(f"{staging}.lock", timeout=0) as lock:
             try:
-                shutil.rmtree(draft, ignore_errors=True)
-                draft.mkdir()
-                yield draft
-                for file in draft.iterdir():
-                    file.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask
+                shutil.rmtree(staging, ignore_errors=True)
+                staging.mkdir()
+                yield staging
+                for file in staging.iterdir():
+                    file.chmod(staging.stat().st_mode & 0o666)  # safetensors ignores the umask
                     with file.open("r+b") as written:
                         os.fsync(written.fileno())
                 if path.exists():
                     path.rmdir()
-                draft.rename(path)
+                staging.rename(path)
             finally:
-                shutil.rmtree(draft, ignore_errors=True)
+                shutil.rmtree(staging, ignore_errors=True)
                 with suppress(OSError):
                     os.unlink(lock.lock_file)
     except Timeout:
-        raise ArchzooError(f"another process is writing {path}") from None
+        raise BadRequest(f"another process is writing {path}") from None
     except (OSError, SafetensorError) as error:
-        raise ArchzooError(f"cannot write {path}: {error}") from None
+        raise BadRequest(f"cannot write {path}: {error}") from None
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], limit: int) -> None:
     """As transformers names them. One shard is in memory at a time."""
     shards: list[list[str]] = []
-    held: dict[str, Tensor] = {}
+    shard: dict[str, Tensor] = {}
     size = total = 0
 
     def flush() -> None:
-        save_file(held, folder / str(len(shards)), {"format": "pt"})
-        shards.append(list(held))
-        held.clear()
+        save_file(shard, folder / str(len(shards)), {"format": "pt"})
+        shards.append(list(shard))
+        shard.clear()
 
     for name, tensor in tensors:
-        if held and size + tensor.nbytes > limit:
+        if shard and size + tensor.nbytes > limit:
             flush()
             size = 0
-        held[name] = tensor
+        shard[name] = tensor
         size, total = size + tensor.nbytes, total + tensor.nbytes
     flush()
     if len(shards) == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for i, names in enumerate(shards):
         file = f"model-{i + 1:05}-of-{len(shards):05}.safetensors"
         (folder / str(i)).rename(folder / file)
-        places |= dict.fromkeys(names, file)
-    index = {"metadata": {"total_size": total}, "weight_map": places}
+        weight_map |= dict.fromkeys(names, file)
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from archzoo.device import free_bytes
-from archzoo.errors import ArchzooError
+from archzoo.errors import Unsupported
 from archzoo.kernels.specs import Weight
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.linear import Linear
@@ -84,10 +84,10 @@ def allocate(
 
 def _too_large(
     needed: int, free: int, device: torch.device, dtype: torch.dtype, packed: bool
-) -> ArchzooError:
+) -> Unsupported:
     options = ["dtype='bfloat16'"] * (dtype.itemsize > 2)
     options += ["a 4-bit model"] if packed else ["quantize='fp8'", "quantize='int4'"]
-    return ArchzooError(
+    return Unsupported(
         f"the weights need {needed / 1e9:.1f} GB, but {device} has {free / 1e9:.1f} GB to give; "
         f"use {', '.join(options)} or a larger device"
     )

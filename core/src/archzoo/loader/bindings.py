@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from archzoo.distributed.group import Group
-from archzoo.errors import ArchzooError, some
+from archzoo.errors import BadCheckpoint, BadRequest, Unsupported, some
 from archzoo.kernels.reference.elementwise import dense
 from archzoo.kernels.specs import Packed
 from archzoo.layers.causal_lm import CausalLM
@@ -51,7 +51,7 @@ class Binding:
 
     def load(self, tensor: Tensor) -> None:
         if any(isinstance(slot.weight, Packed) for slot in self.slots):
-            raise ArchzooError(f"{self.name} is quantised in this model, so it cannot be written")
+            raise Unsupported(f"{self.name} is quantised in this model, so it cannot be written")
         values = self.to_out_in(tensor)
         if (place := self.slots[0].place) is not None and isinstance(place.cut, Shuffled):
             values = values[..., place.cut.order.to(values.device)]
@@ -176,7 +176,9 @@ class Binding:
             return shapes[0]
         sizes = [shape[axis] for shape in shapes]
         if any(size % self.stored.groups for size in sizes):
-            raise ArchzooError(f"{self.name}: {sizes} rows do not form {self.stored.groups} groups")
+            raise BadCheckpoint(
+                f"{self.name}: {sizes} rows do not form {self.stored.groups} groups"
+            )
         return (*shapes[0][:axis], sum(sizes), *shapes[0][axis + 1 :])
 
 
@@ -205,9 +207,9 @@ def bind(model: CausalLM, weight_map: WeightMap) -> list[Alternatives]:
     uses = Counter(slot.name for ways in found for b in ways[0] if not b.expert for slot in b.slots)
     optional = {"head.weight"} if model.head.tied else set()
     if unmapped := [s.name for s in slots if not uses[s.name] and s.name not in optional]:
-        raise ArchzooError(f"the weight map does not say where to find {some(unmapped)}")
+        raise BadRequest(f"the weight map does not say where to find {some(unmapped)}")
     if twice := [name for name, count in uses.items() if count > 1]:
-        raise ArchzooError(f"the weight map fills {some(twice)} more than once")
+        raise BadRequest(f"the weight map fills {some(twice)} more than once")
     return found
 
 
@@ -234,5 +236,5 @@ def _bind(
     if "{e}" not in name:
         return [Binding(name, slots, stored, None)]
     if stack is None:
-        raise ArchzooError(f"weight map: {name} has {{e}}, but {slots[0].name} is no stack")
+        raise BadRequest(f"weight map: {name} has {{e}}, but {slots[0].name} is no stack")
     return [Binding(name.replace("{e}", str(e)), slots, stored, e) for e in range(stack)]

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor
 
-from archzoo.errors import ArchzooError, warn
+from archzoo.errors import BadRequest, warn
 from archzoo.kernels.specs import Packed
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding, Head
@@ -45,7 +45,7 @@ def load_weights(
     if model.head.tied:
         matches = _settle_tie(model, matches)
     if quantiser and any(isinstance(tensor, Quantised) for _, tensor in matches):
-        raise ArchzooError("this checkpoint is quantised already; load it without quantize")
+        raise BadRequest("this checkpoint is quantised already; load it without quantize")
     matches = [
         part
         for match in matches

@@ -1,4 +1,8 @@
-"""Holding a checkpoint's headers against a model's bindings, before any memory is spent."""
+"""Matching a checkpoint's tensors to a model's bindings, from the headers alone.
+
+Every binding needs a tensor of its shape, and every tensor must be used or known to be unneeded.
+Only the LM head may be absent: if it is tied, or if the checkpoint is a bare backbone.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,10 +10,10 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from archzoo.errors import ArchzooError, some, warn
+from archzoo.errors import BadCheckpoint, some, warn
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.loader.bindings import Alternatives, Binding
-from archzoo.loader.names import settle_names
+from archzoo.loader.names import settle_names, unwrap
 from archzoo.quant.kv_scales import is_cache_scale
 from archzoo.quant.matrix import Quantised
 from archzoo.quant.stored import LazyTensor
@@ -24,9 +28,14 @@ _BUFFERS = (
     ".masked_bias",
 )
 _VISION = re.compile(r"(model\.)?(vision_tower|vision_model|multi_modal_projector|projector)[._]")
+_VALUE_HEAD = re.compile(r"(v_head|value_head)\.")
 TIED = ("embed.weight", "head.weight")
 
 Match = tuple[Binding, LazyTensor]
+
+
+class TensorMismatch(BadCheckpoint):
+    """The tensors' names, shapes or dtypes are not those that the architecture expects."""
 
 
 def match(
@@ -51,6 +60,7 @@ def match(
         for name in held
         if name not in used
         and not is_spare(name, held[name].name, ignore)
+        and not is_value_head(held[name].name)
         and not is_cache_scale(name)
         and not is_spare_bias(name, held)
     ]
@@ -69,20 +79,10 @@ def match(
         "shapes that differ from config.json's": misshapen,
     }
     if problems := [f"{what}: {some(names)}" for what, names in findings.items() if names]:
-        raise ArchzooError(f"the checkpoint does not fit its architecture; {'; '.join(problems)}")
+        raise TensorMismatch(f"the checkpoint does not fit its architecture; {'; '.join(problems)}")
     if unused:
         warn(f"loading the language model alone, without {len(unused)} vision tensors")
     return matches
-
-
-def _paired(binding: Binding, tensor: LazyTensor) -> Match:
-    """A quantised weight is read [out, in] where it can be, however the module is stored."""
-    stored = binding.stored
-    if isinstance(tensor, Quantised) and stored.transposed and not stored.flat:
-        turned = tensor.turned()
-        if turned is not None:
-            return replace(binding, stored=replace(stored, transposed=False)), turned
-    return binding, tensor
 
 
 def is_spare_bias(name: str, held: Mapping[str, LazyTensor]) -> bool:
@@ -98,23 +98,46 @@ def is_spare(name: str, as_stored: str, ignore: Sequence[str]) -> bool:
     )
 
 
+def is_value_head(as_stored: str) -> bool:
+    """RLHF trainers save a critic's head beside the policy. The logits do not depend on it."""
+    return _VALUE_HEAD.match(unwrap(as_stored)) is not None
+
+
 def drop_absent_head(
     model: CausalLM,
     config: Mapping[str, Any],
     rules: list[Alternatives],
     tensors: Mapping[str, LazyTensor],
 ) -> list[Alternatives]:
-    """The rules left to match. A head may be absent only if the config names a bare backbone."""
-    classes = config.get("architectures")
-    name = str(classes[0]) if isinstance(classes, list) and classes else ""
-    if not name.endswith("Model") or name.endswith("HeadModel"):
-        return rules
+    """The rules left to match. If a bare backbone lacks its LM head, the model runs without one."""
     head = [ways for ways in rules if ways[0][0].slots[0].name.startswith("head.")]
-    held = settle_names({b.name for ways in rules for way in ways for b in way}, tensors)
-    stored = any(b.name in held for ways in head for way in ways for b in way)
-    if stored or (model.head.tied and model.head.bias is None):
+    if not head or (model.head.tied and model.head.bias is None):
+        return rules
+    wanted = {b.name for ways in rules for way in ways for b in way}
+    held = settle_names(wanted, tensors)
+    if any(b.name in held for ways in head for way in ways for b in way):
+        return rules
+    # Whatever its config says, a backbone that was saved alone lacks the prefix of its names.
+    unprefixed = any(n.endswith(f".{unwrap(t.name)}") for n, t in held.items() if n in wanted)
+    if not unprefixed and not _names_a_backbone(config):
         return rules
     # Tied, it takes no memory. Nothing that needs it is allowed to run.
     model._headless = model.head.tied = True
     model.head.weight, model.head.bias = model.embed.weight, None
     return [ways for ways in rules if not any(ways is other for other in head)]
+
+
+def _names_a_backbone(config: Mapping[str, Any]) -> bool:
+    classes = config.get("architectures")
+    name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    return name.endswith("Model") and not name.endswith("HeadModel")
+
+
+def _paired(binding: Binding, tensor: LazyTensor) -> Match:
+    """A quantised weight is read [out, in] where it can be, however the module is stored."""
+    stored = binding.stored
+    if isinstance(tensor, Quantised) and stored.transposed and not stored.flat:
+        turned = tensor.turned()
+        if turned is not None:
+            return replace(binding, stored=replace(stored, transposed=False)), turned
+    return binding, tensor

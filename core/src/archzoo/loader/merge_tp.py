@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadCheckpoint, Unsupported
 from archzoo.loader.bindings import Alternatives, Binding
 from archzoo.loader.names import settle_names
 from archzoo.registry.reader import StoredTensor
@@ -17,7 +17,7 @@ def join(
 ) -> dict[str, StoredTensor]:
     """The files do not say along which axis a tensor was cut; the shape that it must have does."""
     if not rules:
-        raise ArchzooError("the checkpoint is split by rank; join it first with `archzoo convert`")
+        raise Unsupported("the checkpoint is split by rank; join it first with `archzoo convert`")
     bindings = {binding.name: binding for ways in rules for way in ways for binding in way}
     every = {name: tensor for rank in ranks for name, tensor in rank.items()}
     joined = {}
@@ -32,7 +32,7 @@ def _joined(parts: list[StoredTensor], binding: Binding | None) -> StoredTensor:
     if all(part is first for part in parts):
         return first
     if len({(part.shape, part.dtype_name) for part in parts}) > 1:
-        raise ArchzooError(f"the ranks hold {first.name} in different shapes or dtypes")
+        raise BadCheckpoint(f"the ranks hold {first.name} in different shapes or dtypes")
     whole = first.shape if binding is None else binding.shape()
     if whole == first.shape:
         return first._replace(fetch=partial(_concatenate, parts, len(parts), 0))
@@ -47,13 +47,13 @@ def _joined(parts: list[StoredTensor], binding: Binding | None) -> StoredTensor:
     # With fewer key-value heads than ranks, neighbours hold the same head.
     copies, rest = divmod(len(parts) * first.shape[axis], whole[axis])
     if rest or len(parts) % copies:
-        raise ArchzooError(
+        raise BadCheckpoint(
             f"{len(parts)} slices of {list(first.shape)} do not make {first.name}, which should "
             f"be {list(whole)}; the files of a rank may be missing"
         )
     assert binding is not None
     if binding.stored.flat or (len(binding.slots) > 1 and binding.stored.groups == 1):
-        raise ArchzooError(
+        raise Unsupported(
             f"{first.name} packs several weights and is split by rank, so the order of its rows is "
             "unknown; merge the ranks with the tool that split them"
         )
@@ -63,5 +63,5 @@ def _joined(parts: list[StoredTensor], binding: Binding | None) -> StoredTensor:
 def _concatenate(parts: list[StoredTensor], copies: int, axis: int) -> Tensor:
     slices = [part.read() for part in parts]
     if not all(torch.equal(x, slices[i - i % copies]) for i, x in enumerate(slices) if i % copies):
-        raise ArchzooError(f"ranks that should hold the same {parts[0].name} hold different ones")
+        raise BadCheckpoint(f"ranks that should hold the same {parts[0].name} hold different ones")
     return slices[0] if copies == len(parts) else torch.cat(slices[::copies], axis)

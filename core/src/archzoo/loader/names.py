@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Set
 from typing import Protocol, TypeVar
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadCheckpoint
 
 _WRAPPER = r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module|_module)\."
-_WRAPPERS = re.compile(rf"^(module\.|{_WRAPPER})+|(?<=\.)({_WRAPPER})+")
+_WRAPPERS = re.compile(rf"^(module\.|pretrained_model\.|{_WRAPPER})+|(?<=\.)({_WRAPPER})+")
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.")
 
 
@@ -20,7 +20,7 @@ T = TypeVar("T", bound=_Named)
 
 
 def unwrap(name: str) -> str:
-    """A name without what DDP, FSDP, Lightning, Opacus and torch.compile add to it."""
+    """A name without what DDP, FSDP, Lightning, Opacus, TRL and torch.compile add to it."""
     return _WRAPPERS.sub("", name)
 
 
@@ -45,5 +45,5 @@ def settle_names(wanted: Set[str], tensors: Mapping[str, T]) -> dict[str, T]:
     held: dict[str, T] = {}
     for name, tensor in tensors.items():
         if (rival := held.setdefault(settle(bare[name], prefix), tensor)) is not tensor:
-            raise ArchzooError(f"the checkpoint holds one weight twice: {rival.name} and {name}")
+            raise BadCheckpoint(f"the checkpoint holds one weight twice: {rival.name} and {name}")
     return held

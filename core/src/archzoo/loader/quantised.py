@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from archzoo.errors import ArchzooError, some, warn
+from archzoo.errors import BadRequest, some, warn
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding, Head
 from archzoo.layers.linear import Linear
@@ -30,7 +30,7 @@ def quantised_layouts(
     if quantiser is None:
         return {}
     if quantiser.experts_only and not any(isinstance(m, Experts) for m in model.modules()):
-        raise ArchzooError("quantize='mxfp4-experts' needs a model with routed experts")
+        raise BadRequest("quantize='mxfp4-experts' needs a model with routed experts")
     layouts: dict[Tensor, PackedLayout] = {}
     left = {}
     for name, module in model.named_modules():

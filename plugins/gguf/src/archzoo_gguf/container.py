@@ -15,7 +15,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 from numpy.typing import NDArray
 
-from archzoo import ArchzooError
+from archzoo import BadCheckpoint, Unsupported
 
 MAX_HEADER, MAX_ITEMS = 100_000_000, 2_000_000
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -44,12 +44,12 @@ def read(path: Path) -> Contents:
         paths = [path.with_name(f"{split[1]}-{n:05}-of-{split[2]}{split[3]}") for n in numbers]
     first, *rest = map(_read_one, paths)
     if (count := first.metadata.get("split.count") or 1) != len(paths):
-        raise ArchzooError(
+        raise BadCheckpoint(
             f"{path} is one of {count} splits, which must keep their names (-00001-of-{count:05})"
         )
     for other in rest:
         if twice := first.entries.keys() & other.entries.keys():
-            raise ArchzooError(f"the splits of {path} hold {min(twice)} twice")
+            raise BadCheckpoint(f"the splits of {path} hold {min(twice)} twice")
         first.entries.update(other.entries)
     return first
 
@@ -57,12 +57,12 @@ def read(path: Path) -> Contents:
 def _read_one(path: Path) -> Contents:
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
-            raise ArchzooError(f"{path} is not a GGUF file")
+            raise BadCheckpoint(f"{path} is not a GGUF file")
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     cursor = _Cursor(path, data)
     _, version, tensors, keys = cursor.unpack("IIQQ")
     if version not in (2, 3):
-        raise ArchzooError(f"{path} is not in little-endian GGUF version 2 or 3; convert it again")
+        raise Unsupported(f"{path} is not in little-endian GGUF version 2 or 3; convert it again")
     metadata = {cursor.string(): cursor.value(*cursor.unpack("I")) for _ in cursor.times(keys)}
     table: list[tuple[Any, ...]] = []
     for _ in cursor.times(tensors):
@@ -73,10 +73,10 @@ def _read_one(path: Path) -> Contents:
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:
         raise cursor.damaged(f"its alignment is {alignment!r:.80}")
-    start, entries = -(-cursor.at // alignment) * alignment, {}
+    start, entries = cursor.at + -cursor.at % alignment, {}
     for name, shape, code, offset in table:
         if code not in GGML_QUANT_SIZES:
-            raise ArchzooError(f"{path}: {name:.80} has the unknown type {code}; upgrade `gguf`")
+            raise Unsupported(f"{path}: {name:.80} has the unknown type {code}; upgrade `gguf`")
         block, size = GGML_QUANT_SIZES[code]
         in_bytes = (*shape[:-1], shape[-1] // block * size)
         if shape[-1] % block or 0 in shape or name in entries:
@@ -93,8 +93,8 @@ class _Cursor:
         self.at, self._path, self._data = 0, path, data
         self._end, self._items = min(len(data), MAX_HEADER), 0
 
-    def damaged(self, sign: str) -> ArchzooError:
-        return ArchzooError(f"{self._path} is cut short or damaged ({sign}); fetch it again")
+    def damaged(self, sign: str) -> BadCheckpoint:
+        return BadCheckpoint(f"{self._path} is cut short or damaged ({sign}); fetch it again")
 
     def take(self, size: int) -> bytes:
         start, self.at = self.at, self.at + size

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gguf import dequantize
 
-from archzoo import ArchzooError
+from archzoo import BadCheckpoint, Unsupported
 from archzoo_gguf.container import Contents
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -46,9 +46,9 @@ class Keys:
     def __call__(self, key: str, default: Any = _REQUIRED) -> Any:
         value = self.model.metadata.get(f"{self.prefix}.{key}", default)
         if value is _REQUIRED:
-            raise ArchzooError(f"the GGUF file lacks {self.prefix}.{key}")
+            raise BadCheckpoint(f"the GGUF file lacks {self.prefix}.{key}")
         if isinstance(value, list):
-            raise ArchzooError(f"{self.prefix}.{key} differs by layer, which is not supported")
+            raise Unsupported(f"{self.prefix}.{key} differs by layer, which is not supported")
         # 1e-6 is stored in 32 bits.
         return float(str(np.float32(value))) if isinstance(value, float) else value
 
@@ -57,7 +57,7 @@ class Keys:
 
     def shape(self, tensor: str) -> tuple[int, ...]:
         if not self.has(tensor):
-            raise ArchzooError(f"the GGUF file lacks {tensor}")
+            raise BadCheckpoint(f"the GGUF file lacks {tensor}")
         return self.model.entries[tensor].shape
 
     @property
@@ -149,11 +149,11 @@ _FAMILIES = {
 def family_of(model: Contents) -> Family:
     keys = Keys(model)
     if (kind := model.metadata.get("general.type", "model")) != "model":
-        raise ArchzooError(f"this GGUF file holds no model: its general.type is {kind!r:.80}")
+        raise Unsupported(f"this GGUF file holds no model: its general.type is {kind!r:.80}")
     if keys.prefix == "llama" and keys("expert_count", 0):
         return Family("mixtral", "MixtralForCausalLM", _mixtral, _MIXTRAL, interleaved=True)
     if not isinstance(keys.prefix, str) or keys.prefix not in _FAMILIES:
-        raise ArchzooError(
+        raise Unsupported(
             f"GGUF files of the architecture {keys.prefix!r:.80} are not supported, only those of "
             f"{', '.join(_FAMILIES)}; use the model's safetensors"
         )
@@ -164,7 +164,7 @@ def config(model: Contents) -> dict[str, Any]:
     family, keys = family_of(model), Keys(model)
     heads = keys("attention.head_count")
     if keys("rope.dimension_count", keys.head_dim) != keys.head_dim:
-        raise ArchzooError(f"{keys.prefix}.rope.dimension_count must be the size of a head")
+        raise Unsupported(f"{keys.prefix}.rope.dimension_count must be the size of a head")
     return {
         "model_type": family.model_type,
         "architectures": [family.class_name],
@@ -192,13 +192,13 @@ def _rope_scaling(keys: Keys) -> dict[str, Any] | None:
     if kind == "none" or factor in (0, 1):
         return _from_divisors(keys) if keys.has(ROPE_DIVISORS) else None
     if keys.has(ROPE_DIVISORS) or kind not in ("linear", "yarn"):
-        raise ArchzooError(f"this file's {keys.prefix}.rope.scaling ({kind}) is not supported")
+        raise Unsupported(f"this file's {keys.prefix}.rope.scaling ({kind}) is not supported")
     scaling = {"rope_type": kind, "factor": factor}
     if kind == "linear":
         return scaling
     for key in "attn_factor", "yarn_attn_factor", "yarn_ext_factor", "yarn_log_multiplier":
         if keys(f"rope.scaling.{key}", 1) != 1:
-            raise ArchzooError(f"{keys.prefix}.rope.scaling.{key} is not supported")
+            raise Unsupported(f"{keys.prefix}.rope.scaling.{key} is not supported")
     length = keys("rope.scaling.original_context_length", keys("context_length"))
     return scaling | {
         "original_max_position_embeddings": length,

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 
-from archzoo import ArchzooError, ArchzooWarning
+from archzoo import ArchzooWarning, BadCheckpoint
 
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|" + _LEAD + r"\p{L}+"
@@ -44,7 +44,7 @@ def files(metadata: Mapping[str, Any]) -> dict[str, str]:
     tokens = keys.get("tokens", [])
     types = keys.get("token_type") or [TokenType.NORMAL] * len(tokens)
     if len(types) != len(tokens) or len(keys.get("scores") or tokens) != len(tokens):
-        raise ArchzooError("the GGUF file's tokens, token types and scores differ in number")
+        raise BadCheckpoint("the GGUF file's tokens, token types and scores differ in number")
     ends = {keys.get(f"{role}_token_id") for role in ("eos", "eot", "eom")} - {None}
     ends |= {i for i, token in enumerate(tokens) if token in _ENDS}
     found = {"generation_config.json": json.dumps({"eos_token_id": sorted(ends)})}
@@ -101,7 +101,7 @@ def _byte_level(keys: Mapping[str, Any], pre: str) -> Tokenizer:
     merges = [tuple(merge.split(" ", 1)) for merge in keys.get("merges", [])]
     vocabulary = _vocabulary(keys["tokens"])
     if not all(len(m) == 2 and m[0] + m[1] in vocabulary for m in merges):
-        raise ArchzooError("the GGUF file has a merge that makes no token")
+        raise BadCheckpoint("the GGUF file has a merge that makes no token")
     tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=pre in _WHOLE_WORDS))
     pattern = _SPLITS[pre]
     steps: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []

@@ -19,7 +19,12 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 from torch import Tensor
 
-from archzoo import ArchzooError, ArchzooWarning, StoredTensor
+from archzoo import (
+    ArchzooWarning,
+    BadCheckpoint,
+    StoredTensor,
+    Unsupported,
+)
 from archzoo_gguf.container import Contents, Entry
 from archzoo_gguf.families import ROPE_DIVISORS, Family, Keys, family_of
 
@@ -66,7 +71,7 @@ def stored_tensors(model: Contents, path: Path, packed: bool) -> Iterator[Stored
         if rotated and len(entry.shape) == 1:  # a bias: make each value a row
             entry = entry._replace(data=entry.data.reshape(entry.shape[0], -1))
         if rotated and (keys.head_dim % 2 or entry.shape[0] % keys.head_dim):
-            raise ArchzooError(f"{path}: {name} does not hold heads of {keys.head_dim} rows")
+            raise BadCheckpoint(f"{path}: {name} does not hold heads of {keys.head_dim} rows")
         parts, shape = {ours: entry.data}, entry.shape
         if "{e}" in ours:
             parts = {ours.replace("{e}", str(e)): part for e, part in enumerate(entry.data)}
@@ -130,7 +135,7 @@ def _values(raw: Bytes, kind: GGMLQuantizationType, shape: tuple[int, ...], offs
         try:
             values = torch.from_numpy(dequantize(raw(), kind))
         except NotImplementedError:
-            raise ArchzooError(f"the gguf package cannot dequantise {kind.name}") from None
+            raise Unsupported(f"the gguf package cannot dequantise {kind.name}") from None
     return (values.float() - offset if offset else values).reshape(shape)
 
 
