@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import quantised_models
 from archzoo import CausalLM
-from archzoo.kernels import backend
+from archzoo.kernels.reference import backend
 from archzoo.quant import matrix
 from archzoo_conformance import checkpoint as checking
 

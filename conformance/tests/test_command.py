@@ -18,7 +18,7 @@ from archzoo.registry.plugins import _plugins
 from archzoo_conformance import router_ties
 from archzoo_conformance.comparison import PLAIN
 from archzoo_conformance.results import Report
-from archzoo_conformance.scenarios import Drive
+from archzoo_conformance.scenarios import Scenario
 
 QUICK = "--device", "cpu", "--backend", "torch", "--dtype", "fp32", "--check", "prefill"
 HOSTILE = "<script>document.title='run'</script>[bold red]x[/] \x1b[31m"
@@ -125,8 +125,8 @@ def test_one_unlucky_sample_does_not_decide_sixteen_bits(
     def run(self, model):
         return [logits * (1.1 if i < wrong else 1) for i, logits in enumerate(right(self, model))]
 
-    right = Drive.run
-    monkeypatch.setattr(Drive, "run", run)
+    right = Scenario.run
+    monkeypatch.setattr(Scenario, "run", run)
     (found,) = results(family("llama"), "prefill", targets=[PLAIN._replace(dtype=torch.bfloat16)])
     assert found.status == status and "12 samples" in found.notes[-1]
     assert found.verdict.bound == 1.5 * found.verdict.reference_error

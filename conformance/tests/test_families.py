@@ -4,12 +4,13 @@ import pytest
 import torch
 
 import archzoo
+from archzoo import testing
 from archzoo.layers.linear import Linear, RowLinear
 from archzoo.layers.norm import Norm
 from archzoo.layers.stateful import KVLayer, StateLayer
 from archzoo_conformance.checks.variants import one_prefill
 from archzoo_conformance.comparison import PLAIN
-from archzoo_conformance.tiny_checkpoint import Tiny
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 
@@ -31,8 +32,8 @@ def weight_of(part, block):
 @pytest.mark.parametrize("name", archzoo.architectures())
 def test_a_spoilt_weight_is_placed(name):
     architecture = archzoo.architectures()[name]
-    with Tiny(architecture, architecture.examples[-1], seed=0) as tiny:
-        block = tiny.load(PLAIN)._engine.runner.model.blocks[1]
+    with TinyCheckpoint(architecture, architecture.examples[-1], seed=0) as tiny:
+        block = testing.module_of(tiny.load(PLAIN)).blocks[1]
         for part in "norm", "attention", "mlp":
             weight = weight_of(part, block)
             kept = weight.clone()

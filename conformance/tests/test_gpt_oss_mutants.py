@@ -3,13 +3,11 @@
 from dataclasses import replace
 
 import pytest
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 import archzoo
 from archzoo import WeightMap
 from archzoo.kernels.reference import attention
 from archzoo.kernels.reference.backend import TorchBackend
-from archzoo_conformance.oracles import library
 
 
 def without_sinks(architecture, patch):
@@ -65,20 +63,3 @@ def test_mutant_is_caught_and_placed(name, family, results, monkeypatch):
     (found,) = results(mutate(right, monkeypatch), "prefill")
     assert found.status == "failed"
     assert (found.first_divergence.block, found.first_divergence.part) == (0, part), found
-
-
-def test_an_older_transformers_gets_the_constants_that_it_would_ignore(
-    family, results, monkeypatch
-):
-    build = GptOssExperts.__init__
-
-    def as_of_old(experts, config):
-        build(experts, config)
-        experts.alpha, experts.limit = 1.702, 7.0
-
-    monkeypatch.setattr(GptOssExperts, "__init__", as_of_old)
-    example = archzoo.architectures()["gpt_oss"].examples[1] | {"swiglu_alpha": 0.9}
-    for version, status in ("5.17.0", "passed"), ("5.27.1", "failed"):
-        monkeypatch.setattr(library, "VERSION", version)
-        (found,) = results(family("gpt_oss", examples=[example]), "prefill")
-        assert found.status == status

@@ -1,4 +1,4 @@
-"""Recurrent state under the suite: mutants, what the drives reach, and an author's own layer."""
+"""Recurrent state under the suite: mutants, what the scenarios reach, and an author's own layer."""
 
 import re
 from dataclasses import replace
@@ -17,8 +17,8 @@ from archzoo.layers import Embedding, Head
 from archzoo_conformance import Plain
 from archzoo_conformance.checks import engine
 from archzoo_conformance.comparison import PLAIN
-from archzoo_conformance.oracles import opening
-from archzoo_conformance.tiny_checkpoint import Tiny
+from archzoo_conformance.oracles import select
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 ENGINE = "prefill", "decode", "chunked", "ragged", "prefix"
 
@@ -128,7 +128,7 @@ def test_the_scenarios_reach_every_way_in_which_a_state_moves(monkeypatch):
 
     wrapping(monkeypatch, Scheduler, "plan", watch)
     architecture = first_example("lfm2")
-    with Tiny(architecture, architecture.examples[0], seed=0) as tiny:
+    with TinyCheckpoint(architecture, architecture.examples[0], seed=0) as tiny:
         for check in "ragged", "prefix":
             written.clear()
             assert engine.run(check, tiny, PLAIN).status == "passed"
@@ -196,7 +196,7 @@ def test_the_guides_own_layer_passes_in_a_model_with_no_attention(results, monke
         blocks="layers.{i}",
         block={"gru.{value,gate,average,out}": "{}"},
     )
-    monkeypatch.setattr(opening, "_import", lambda path: (Unrolled, []))
+    monkeypatch.setattr(select, "_import", lambda path: (Unrolled, []))
     architecture = Architecture(
         entry_class=GruForCausalLM,
         config=Config,

@@ -14,13 +14,13 @@ import torch
 import archzoo
 from archzoo import ArchzooError, Model, testing
 from archzoo_conformance import tolerance
-from archzoo_conformance.comparison import compare, settled
+from archzoo_conformance.comparison import compare, with_resampling
 from archzoo_conformance.errors import Mismatch, Skip, one_line
-from archzoo_conformance.oracles import opening
+from archzoo_conformance.oracles import select
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.oracles.library import commonest_dtype
 from archzoo_conformance.results import Curve, Result, Subject, Verdict
-from archzoo_conformance.scenarios import Drive, Tokens
+from archzoo_conformance.scenarios import Scenario, Tokens
 
 _TOKENS = 128
 _DECODED = 32
@@ -100,11 +100,11 @@ class _Run:
 
     def _compare(self, oracle: Oracle, prompt: int | None, trace: bool | None) -> Result:
         def attempt(samples: int, trace: bool | None) -> Result:
-            waves = [[Tokens(self._ids(sample), prompt)] for sample in range(samples)]
-            return compare(self.model, oracle, Drive(waves), trace)
+            batches = [[Tokens(self._ids(sample), prompt)] for sample in range(samples)]
+            return compare(self.model, oracle, Scenario(batches), trace)
 
         if self.options.text is None and testing.routers(self.model):
-            return settled(attempt, self.model.dtype, trace)
+            return with_resampling(attempt, self.model.dtype, trace)
         return attempt(1, trace)
 
     def _distance(self, original: Oracle) -> Result:
@@ -188,10 +188,10 @@ class _Run:
         try:
             if has_code and self.options.trust_remote_code:
                 source.fetch(["*.py"])
-                oracle = opening.own_code(str(source.folder), stored if narrowed else None)
+                oracle = select.own_code(str(source.folder), stored if narrowed else None)
             else:
                 architecture = self.plan.architecture if own else testing.claimant(raw, self.plan)
-                oracle = opening.Reference(architecture, raw, tensors).open(tensors, self.by_block)
+                oracle = select.Reference(architecture, raw, tensors).open(tensors, self.by_block)
             vocabulary = oracle.logits(Tokens((0,))).shape[-1]
             if vocabulary != (ours := self.plan.module.head.outputs):
                 raise Mismatch(f"its vocabulary has {vocabulary} tokens, and the model's {ours}")

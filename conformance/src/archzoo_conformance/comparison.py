@@ -1,4 +1,4 @@
-"""One drive of one model against its reference."""
+"""One scenario of one model against its reference."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from archzoo_conformance.errors import Skip, one_line
 from archzoo_conformance.localise import localise
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.results import Result
-from archzoo_conformance.scenarios import Drive
+from archzoo_conformance.scenarios import Scenario
 
 
 class Target(NamedTuple):
@@ -29,31 +29,31 @@ PLAIN = Target(torch.device("cpu"), "torch", torch.float32)
 _SAMPLES = 12
 
 
-def compare(model: Model, oracle: Oracle, drive: Drive, trace: bool | None = None) -> Result:
+def compare(model: Model, oracle: Oracle, scenario: Scenario, trace: bool | None = None) -> Result:
     """`trace` says whether to go through the blocks; by default only a failure does."""
     result = Result(status="failed", reference=oracle.name)
     try:
-        logits = drive.run(model)
+        logits = scenario.run(model)
     except Exception as error:  # the plugin's code
         result.reason = one_line(error)
     else:
-        wanted = oracle.logits(drive.sequences[0]).shape[-1]
+        wanted = oracle.logits(scenario.sequences[0]).shape[-1]
         if (found := logits[0].shape[-1]) != wanted:
             result.reason = f"the model has {found} logits a token, and the reference {wanted}"
             return result
-        judged = tolerance.judge(logits, oracle, drive.sequences, model.dtype)
+        judged = tolerance.judge(logits, oracle, scenario.sequences, model.dtype)
         if not judged[1].holds and model.dtype == torch.float32 and testing.routers(model):
-            expected = torch.cat([oracle.logits(tokens) for tokens in drive.sequences])
-            logits, swaps = router_ties.rebroken(model, drive, expected)
+            expected = torch.cat([oracle.logits(tokens) for tokens in scenario.sequences])
+            logits, swaps = router_ties.match_ties(model, scenario, expected)
             if swaps:
-                judged = tolerance.judge(logits, oracle, drive.sequences, model.dtype)
+                judged = tolerance.judge(logits, oracle, scenario.sequences, model.dtype)
                 result.notes.append(f"{swaps} ties between experts were broken as in the reference")
         result.measures, result.verdict, result.by_position = judged
         result.status = result.verdict.status
     result.notes += oracle.notes
     if result.status == "failed" if trace is None else trace:
         try:
-            divergence, result.by_block = localise(model, oracle, drive)
+            divergence, result.by_block = localise(model, oracle, scenario)
         except Exception as error:  # the verdict stands, whatever a faulty model does to the trace
             result.notes.append(f"the blocks could not be traced: {one_line(error)}")
         else:
@@ -64,7 +64,7 @@ def compare(model: Model, oracle: Oracle, drive: Drive, trace: bool | None = Non
     return result
 
 
-def settled(
+def with_resampling(
     attempt: Callable[[int, bool | None], Result], dtype: torch.dtype, trace: bool | None
 ) -> Result:
     """In 16 bits, a result above the bound is decided on a larger sample that includes it.

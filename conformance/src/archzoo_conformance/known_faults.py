@@ -8,11 +8,6 @@ from packaging.specifiers import SpecifierSet
 from archzoo_conformance.errors import Skip
 from archzoo_conformance.references import KnownFault
 
-UNCACHED = "archzoo_uncached"
-"""A key that a mended config sets to have the reference decode without its cache."""
-ATTRIBUTES = "archzoo_attributes"
-"""Another, for constants in the reference's code: {class name: {attribute: value}}."""
-
 
 def _dbrx_base(config: Mapping[str, Any]) -> Any:
     return (config.get("attn_config") or {}).get("rope_theta")
@@ -41,52 +36,7 @@ def _olmo3_tables(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _phi3_scaling(config: Mapping[str, Any]) -> Any:
-    table = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    return table.get("rope_type", table.get("type"))
-
-
-def _phi3_longrope(config: Mapping[str, Any]) -> dict[str, Any]:
-    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    return {**config, name: config[name] | {"rope_type": "longrope"}}
-
-
-def _gpt_oss_gate(config: Mapping[str, Any]) -> dict[str, float]:
-    """What the config states, where it is not what the code has."""
-    fixed = {"alpha": 1.702, "limit": 7.0}
-    stated = {name: config.get(f"swiglu_{name}", value) for name, value in fixed.items()}
-    return {name: value for name, value in stated.items() if value != fixed[name]}
-
-
 TRANSFORMERS = [
-    KnownFault(
-        "gemma",
-        'it takes hidden_act "gelu" for the exact form, where the family means tanh',
-        versions=">=5,<5.27.1",
-        when=lambda c: c.get("hidden_act") == "gelu",
-        mend=lambda c: {**c, "hidden_act": "gelu_pytorch_tanh"},
-    ),
-    KnownFault(
-        "phi3",
-        'it refuses LongRoPE under its first name, "su"',
-        versions=">=5,<5.27.1",
-        when=lambda c: _phi3_scaling(c) == "su",
-        mend=_phi3_longrope,
-    ),
-    KnownFault(
-        "phi3",
-        "its generate forgets the earlier tokens when LongRoPE turns to the long factors",
-        versions=">=5,<5.27.1",
-        when=lambda c: _phi3_scaling(c) in ("longrope", "yarn"),
-        mend=lambda c: {**c, UNCACHED: True},
-    ),
-    KnownFault(
-        "gpt_oss",
-        "it ignores swiglu_limit and swiglu_alpha",
-        versions=">=5,<5.27.1",
-        when=_gpt_oss_gate,
-        mend=lambda c: {**c, ATTRIBUTES: {"GptOssExperts": _gpt_oss_gate(c)}},
-    ),
     KnownFault(
         "dbrx",
         "it ignores attn_config.rope_theta and turns with base 10000",

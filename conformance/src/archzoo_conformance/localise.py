@@ -15,7 +15,7 @@ from archzoo import Model, testing
 from archzoo_conformance import probe, tolerance
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.results import Curve, Divergence, Part
-from archzoo_conformance.scenarios import Drive, Tokens
+from archzoo_conformance.scenarios import Scenario, Tokens
 from archzoo_conformance.traces import Call, Stage, Trace, joined
 
 _FP32_FLOOR = 1e-5
@@ -58,11 +58,13 @@ class _Value(NamedTuple):
         return self.ours.shape != self.expected.shape or self.size(self.errors()) > self.bound()
 
 
-def localise(model: Model, oracle: Oracle, drive: Drive) -> tuple[Divergence | None, Curve]:
+def localise(model: Model, oracle: Oracle, scenario: Scenario) -> tuple[Divergence | None, Curve]:
     """The first divergence, and each stage's own error: embedding, blocks, head."""
     if oracle.decodes_stepwise:  # one pass of this reference is a prefill and nothing else
-        drive = Drive([[Tokens(tokens.ids) for tokens in wave] for wave in drive.waves])
-    sequences, dtype = drive.sequences, model.dtype
+        scenario = Scenario(
+            [[Tokens(tokens.ids) for tokens in batch] for batch in scenario.batches]
+        )
+    sequences, dtype = scenario.sequences, model.dtype
     exact = rounded = [oracle.trace(tokens, torch.float32) for tokens in sequences]
     with suppress(RuntimeError, TypeError):  # it may not run in the control dtype
         pairs = zip(sequences, exact, strict=True)
@@ -72,7 +74,7 @@ def localise(model: Model, oracle: Oracle, drive: Drive) -> tuple[Divergence | N
         why = f"the model has {count} blocks and the reference {len(expected) - 2}"
         first = min(count, len(expected) - 2)
         return Divergence(block=first, part="unknown", hint=why), Curve(ours=[])
-    ours, rows = probe.trace(model, drive, expected)
+    ours, rows = probe.trace(model, scenario, expected)
     positions = torch.cat([torch.arange(len(tokens.ids)) for tokens in sequences])[rows]
     stages = list(zip(ours, _rows(expected, rows), _rows(joined(rounded), rows), strict=True))
     outputs = [_Value(a.output, b.output, c.output, dtype) for a, b, c in stages]

@@ -14,8 +14,8 @@ from archzoo_conformance import tolerance
 from archzoo_conformance.comparison import Target
 from archzoo_conformance.errors import Mismatch, Skip
 from archzoo_conformance.results import Result
-from archzoo_conformance.scenarios import Drive
-from archzoo_conformance.tiny_checkpoint import Tiny
+from archzoo_conformance.scenarios import Scenario
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 T = TypeVar("T", list[Tensor], list[int])
 
@@ -31,7 +31,7 @@ class Split(NamedTuple):
         return self.tensor_parallel * self.pipeline_parallel
 
 
-class Across(Tiny):
+class MultiRankCheckpoint(TinyCheckpoint):
     """Every rank must get the same bits. Other processes find the architecture by `name`."""
 
     def __init__(self, name: str, split: Split, ranks: LocalRanks, *arguments: Any) -> None:
@@ -45,16 +45,16 @@ class Across(Tiny):
             raise Skip(str(error)) from None
 
     def greedy(self, target: Target, prompt: Sequence[int], count: int) -> list[int]:
-        return self._everywhere(target, Drive([]), partial(_greedy, prompt, count))
+        return self._on_all_ranks(target, Scenario([]), partial(_greedy, prompt, count))
 
-    def compare(self, target: Target, drive: Drive, trace: bool | None = None) -> Result:
-        logits, oracle = self._everywhere(target, drive, drive.run), self.oracle
-        measures, verdict, curve = tolerance.judge(logits, oracle, drive.sequences, target.dtype)
+    def compare(self, target: Target, scenario: Scenario, trace: bool | None = None) -> Result:
+        logits, oracle = self._on_all_ranks(target, scenario, scenario.run), self.oracle
+        measures, verdict, curve = tolerance.judge(logits, oracle, scenario.sequences, target.dtype)
         found: dict[str, Any] = {"measures": measures, "verdict": verdict, "by_position": curve}
         return Result(status=verdict.status, reference=oracle.name, **found)
 
-    def _everywhere(self, target: Target, drive: Drive, work: Callable[[Model], T]) -> T:
-        options = self.options(target, drive) | self._split._asdict()
+    def _on_all_ranks(self, target: Target, scenario: Scenario, work: Callable[[Model], T]) -> T:
+        options = self.options(target, scenario) | self._split._asdict()
         architecture = self.architecture.plugin, self._name
         task = partial(_on_rank, architecture, options | {"plugin": None}, work)
         results: list[T] = self._ranks.run(task, count=self._split.size)

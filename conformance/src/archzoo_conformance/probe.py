@@ -11,20 +11,20 @@ from torch import Tensor, nn
 
 from archzoo import Model, Stream, testing
 from archzoo_conformance.results import Part
-from archzoo_conformance.scenarios import Drive
+from archzoo_conformance.scenarios import Scenario
 from archzoo_conformance.traces import Call, Stage, Trace, joined
 
 
-def trace(model: Model, drive: Drive, feed: Trace) -> tuple[Trace, Tensor]:
-    """Run a drive with every stage starting from the input that `feed` has for it.
+def trace(model: Model, scenario: Scenario, feed: Trace) -> tuple[Trace, Tensor]:
+    """Run a scenario with every stage starting from the input that `feed` has for it.
 
-    The rows of `feed` are the drive's sequences, one after another. Returns the values of the
+    The rows of `feed` are the scenario's sequences, one after another. Returns the values of the
     rows that were computed, and which row of `feed` each of them is.
     """
     module = testing.module_of(model)
     last = len(module.blocks)
-    firsts = accumulate((len(tokens.ids) for tokens in drive.sequences), initial=0)
-    starts = [[next(firsts) for _ in wave] for wave in drive.waves]
+    firsts = accumulate((len(tokens.ids) for tokens in scenario.sequences), initial=0)
+    starts = [[next(firsts) for _ in batch] for batch in scenario.batches]
     rows: list[Tensor] = []
     steps: list[Trace] = []
     calls: list[tuple[Part, str, Stream, Stream]] = []
@@ -62,7 +62,7 @@ def trace(model: Model, drive: Drive, feed: Trace) -> tuple[Trace, Tensor]:
         for block in module.blocks:
             for name, child in _children(block):
                 stack.enter_context(child.register_forward_hook(partial(note, _part(child), name)))
-        drive.run(model)
+        scenario.run(model)
     return joined(steps), torch.cat(rows)
 
 

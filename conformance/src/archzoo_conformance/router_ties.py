@@ -8,7 +8,7 @@ from torch import Tensor
 
 from archzoo import Model, testing
 from archzoo_conformance import tolerance
-from archzoo_conformance.scenarios import Drive
+from archzoo_conformance.scenarios import Scenario
 
 MARGIN = 1e-4
 """Between the ranks of the last expert or group chosen and the first left out."""
@@ -18,15 +18,15 @@ _Place = tuple[int, int]
 """Which use of a router, and which of its rows."""
 
 
-def rebroken(model: Model, drive: Drive, expected: Tensor) -> tuple[list[Tensor], int]:
+def match_ties(model: Model, scenario: Scenario, expected: Tensor) -> tuple[list[Tensor], int]:
     """The logits with ties broken as the reference broke them, and how many that changed.
 
     Nothing is forgiven: these logits are held to the same bound, at every position.
     """
     swaps: list[_Place] = []
-    logits, ties = _run(model, drive, swaps)
+    logits, ties = _run(model, scenario, swaps)
     for place in sorted(sorted(ties, key=ties.__getitem__)[:_TRIES]):
-        other, _ = _run(model, drive, [*swaps, place])
+        other, _ = _run(model, scenario, [*swaps, place])
         if _distance(other, expected) < 0.99 * _distance(logits, expected):
             logits = other
             swaps.append(place)
@@ -34,7 +34,7 @@ def rebroken(model: Model, drive: Drive, expected: Tensor) -> tuple[list[Tensor]
 
 
 def _run(
-    model: Model, drive: Drive, swaps: Sequence[_Place]
+    model: Model, scenario: Scenario, swaps: Sequence[_Place]
 ) -> tuple[list[Tensor], dict[_Place, float]]:
     ties: dict[_Place, float] = {}
     uses = count()
@@ -54,7 +54,7 @@ def _run(
         return logits
 
     with testing.edit_routing(model, edit):
-        return drive.run(model), ties
+        return scenario.run(model), ties
 
 
 def _distance(logits: list[Tensor], expected: Tensor) -> float:

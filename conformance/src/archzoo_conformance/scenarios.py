@@ -23,21 +23,21 @@ class Tokens(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Drive:
-    """Waves run one after another; the sequences of a wave, all decoded or none, run together."""
+class Scenario:
+    """Batches that run one after another. In each, all sequences are decoded or none is."""
 
-    waves: list[list[Tokens]]
+    batches: list[list[Tokens]]
     max_batch_tokens: int | None = None
     cache_tokens: int | None = None
     deterministic: bool = False
 
     @property
     def sequences(self) -> list[Tokens]:
-        return [tokens for wave in self.waves for tokens in wave]
+        return [tokens for batch in self.batches for tokens in batch]
 
     def run(self, model: Model) -> list[Tensor]:
         """For each sequence, its logits from position `first` on, on the CPU."""
-        return [logits.cpu() for wave in self.waves for logits in _run(model, wave)]
+        return [logits.cpu() for batch in self.batches for logits in _run(model, batch)]
 
 
 def forcing(tokens: Tokens, seen: list[Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
@@ -52,17 +52,17 @@ def forcing(tokens: Tokens, seen: list[Tensor]) -> Callable[[Tensor, Tensor], Te
     return force
 
 
-def _run(model: Model, wave: list[Tokens]) -> list[Tensor]:
-    if wave[0].prompt is None:
-        return model.logits([tokens.ids for tokens in wave])
-    seen: list[list[Tensor]] = [[] for _ in wave]
+def _run(model: Model, batch: list[Tokens]) -> list[Tensor]:
+    if batch[0].prompt is None:
+        return model.logits([tokens.ids for tokens in batch])
+    seen: list[list[Tensor]] = [[] for _ in batch]
     sampling = [
         Sampling(
             max_new_tokens=len(tokens.ids) - tokens.first,
             ignore_eos=True,
             logits_processor=forcing(tokens, rows),
         )
-        for tokens, rows in zip(wave, seen, strict=True)
+        for tokens, rows in zip(batch, seen, strict=True)
     ]
-    model.generate([tokens.ids[: tokens.prompt] for tokens in wave], sampling=sampling)
+    model.generate([tokens.ids[: tokens.prompt] for tokens in batch], sampling=sampling)
     return [torch.stack(rows) for rows in seen]

@@ -17,10 +17,10 @@ from archzoo_conformance.checks import config, deterministic, engine, quantised,
 from archzoo_conformance.checks.case import Case
 from archzoo_conformance.comparison import PLAIN, Target, outcome
 from archzoo_conformance.errors import one_line
-from archzoo_conformance.multi_rank import Across, Split
+from archzoo_conformance.multi_rank import MultiRankCheckpoint, Split
 from archzoo_conformance.results import Result
 from archzoo_conformance.scenarios import Tokens
-from archzoo_conformance.tiny_checkpoint import Tiny
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 _CONFIG_CHECKS = {
@@ -85,14 +85,14 @@ def run(name: str, architecture: Architecture, options: Options) -> Iterator[Res
 class _Suite:
     def __init__(self, name: str, architecture: Architecture, options: Options) -> None:
         self.name, self.architecture, self.options = name, architecture, options
-        self.examples: list[tuple[str, Tiny]] = []
+        self.examples: list[tuple[str, TinyCheckpoint]] = []
 
     def build(self, stack: ExitStack) -> Iterator[Result]:
         """Make the examples' checkpoints. One that cannot be made stands in for all its checks."""
         options = self.options
-        make: Callable[..., Tiny] = Tiny
+        make: Callable[..., TinyCheckpoint] = TinyCheckpoint
         if options.ranks is not None:
-            make = partial(Across, self.name, options.split, options.ranks)
+            make = partial(MultiRankCheckpoint, self.name, options.split, options.ranks)
 
         def add(label: str, example: Mapping[str, Any]) -> Result:
             tiny = stack.enter_context(make(self.architecture, example, options.seed))
@@ -108,7 +108,7 @@ class _Suite:
             if (result := outcome(partial(add, label, example))).status != "passed":
                 obstacles[label] = result
         for (label, result), check in product(obstacles.items(), self.options.only):
-            yield self._filed(result, check, label)
+            yield self._labelled(result, check, label)
 
     def engine(self) -> Iterator[Result]:
         if not (chosen := self._among(checks.ENGINE)):
@@ -121,7 +121,7 @@ class _Suite:
                 trace = (self.options.trace and check == "prefill") or None
                 result = outcome(partial(engine.run, check, tiny, target, trace))
                 result.config = tiny.config
-                yield self._filed(result, check, label, target)
+                yield self._labelled(result, check, label, target)
             tiny.unload()
         for backend, why in self.options.absent.items():
             yield Result(check="backends", status="skipped", backend=backend, reason=why)
@@ -130,9 +130,9 @@ class _Suite:
         for check in self._among(checks.CONFIG):
             try:
                 for label, case in _CONFIG_CHECKS[check](self.examples):
-                    yield self._filed(outcome(case), check, label, PLAIN)
+                    yield self._labelled(outcome(case), check, label, PLAIN)
             except Exception as error:  # in listing the cases, which runs the plugin's code too
-                yield self._filed(Result(status="failed", reason=one_line(error)), check, "")
+                yield self._labelled(Result(status="failed", reason=one_line(error)), check, "")
 
     def drawn(self) -> Iterator[Result]:
         options, examples = self.options, [tiny for _, tiny in self.examples]
@@ -150,12 +150,12 @@ class _Suite:
                 from archzoo_conformance.checks import drawn  # Hypothesis is slow to import
 
                 result, case = drawn.search(examples, target, options.budget)
-            yield self._filed(result, "drawn", result.case, target, case)
+            yield self._labelled(result, "drawn", result.case, target, case)
 
     def _among(self, group: Sequence[str]) -> list[str]:
         return [check for check in group if check in self.options.only]
 
-    def _filed(
+    def _labelled(
         self,
         result: Result,
         check: str,
@@ -165,11 +165,11 @@ class _Suite:
     ) -> Result:
         """The result with its place in the report, and on a failure the command to repeat it."""
         labels = {} if target is None else target.labels()
-        filed = result.model_copy(update={"check": check, "case": label, **labels})
+        labelled = result.model_copy(update={"check": check, "case": label, **labels})
         if result.status != "failed":
-            filed.config = None
-            filed.by_position = filed.by_block and filed.by_position
-            return filed
+            labelled.config = None
+            labelled.by_position = labelled.by_block and labelled.by_position
+            return labelled
         flags = {
             "plugin": self.architecture.plugin,
             "architecture": self.name,
@@ -185,5 +185,5 @@ class _Suite:
             "replay": case and case.model_dump_json(),
         }
         words = (word for flag, value in flags.items() if value for word in (f"--{flag}", value))
-        filed.replay = shlex.join(["archzoo", "check", *words])
-        return filed
+        labelled.replay = shlex.join(["archzoo", "check", *words])
+        return labelled

@@ -19,9 +19,9 @@ from archzoo_conformance.comparison import Target, compare
 from archzoo_conformance.errors import Skip
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.base import Oracle
-from archzoo_conformance.oracles.opening import Reference
+from archzoo_conformance.oracles.select import Reference
 from archzoo_conformance.results import Result
-from archzoo_conformance.scenarios import Drive, Tokens
+from archzoo_conformance.scenarios import Scenario, Tokens
 
 MAX_PARAMETERS = 5_000_000
 _MAX_LENGTH = 256
@@ -35,7 +35,7 @@ class Refused(ArchzooError):
     """The plugin declines a config, as it may any but its examples."""
 
 
-class Tiny:
+class TinyCheckpoint:
     """Where the reference is transformers' own class, that class says which tensors are stored."""
 
     def __init__(
@@ -97,7 +97,7 @@ class Tiny:
                 return stated
         return length
 
-    def options(self, target: Target, drive: Drive) -> dict[str, Any]:
+    def options(self, target: Target, scenario: Scenario) -> dict[str, Any]:
         """The arguments of `archzoo.load`."""
         return {
             "source": self.folder,
@@ -105,25 +105,25 @@ class Tiny:
             "dtype": target.dtype,
             "plugin": self.architecture,
             "backend": target.backend,
-            "max_batch_tokens": drive.max_batch_tokens,
-            "cache_tokens": drive.cache_tokens or _CACHE_TOKENS,
+            "max_batch_tokens": scenario.max_batch_tokens,
+            "cache_tokens": scenario.cache_tokens or _CACHE_TOKENS,
             "max_length": self._max_length,
-            "deterministic": drive.deterministic,
+            "deterministic": scenario.deterministic,
         }
 
-    def load(self, target: Target, drive: Drive | None = None) -> Model:
+    def load(self, target: Target, scenario: Scenario | None = None) -> Model:
         """One model for each set of options, kept until `unload`."""
-        drive = drive or Drive([])
-        key = target, drive.max_batch_tokens, drive.cache_tokens, drive.deterministic
+        scenario = scenario or Scenario([])
+        key = target, scenario.max_batch_tokens, scenario.cache_tokens, scenario.deterministic
         if key not in self._models:
-            self._models[key] = model = archzoo.load(**self.options(target, drive))
+            self._models[key] = model = archzoo.load(**self.options(target, scenario))
             testing.poison_cache(model)
         return self._models[key]
 
-    def compare(self, target: Target, drive: Drive, trace: bool | None = None) -> Result:
-        for tokens in drive.sequences:  # first, so that nothing is run that cannot be judged
+    def compare(self, target: Target, scenario: Scenario, trace: bool | None = None) -> Result:
+        for tokens in scenario.sequences:  # first, so that nothing is run that cannot be judged
             self.oracle.logits(tokens)
-        return compare(self.load(target, drive), self.oracle, drive, trace)
+        return compare(self.load(target, scenario), self.oracle, scenario, trace)
 
     def greedy(self, target: Target, prompt: Sequence[int], count: int) -> list[int]:
         return self.load(target).generate([prompt], count, ignore_eos=True)[0].token_ids

@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 from archzoo_conformance.checks import variants
 from archzoo_conformance.comparison import Target, outcome
 from archzoo_conformance.results import Result
-from archzoo_conformance.scenarios import Drive, Tokens
-from archzoo_conformance.tiny_checkpoint import Tiny
+from archzoo_conformance.scenarios import Scenario, Tokens
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 _Count = Annotated[int, Field(ge=0, le=256)]
 
@@ -24,13 +24,13 @@ class Case(BaseModel):
     """Each request's prompt length, and how many tokens it decodes."""
     max_batch_tokens: PositiveInt | None = None
 
-    def drive(self, tiny: Tiny) -> Drive:
-        wave = []
+    def scenario(self, tiny: TinyCheckpoint) -> Scenario:
+        batch = []
         for index, (prompt, decoded) in enumerate(self.batch):
             ids = tiny.tokens(("drawn", index), tiny.room(prompt + decoded))
-            wave.append(Tokens(ids, min(prompt, len(ids))))
-        return Drive([[Tokens(t.ids) for t in wave], wave], self.max_batch_tokens)
+            batch.append(Tokens(ids, min(prompt, len(ids))))
+        return Scenario([[Tokens(t.ids) for t in batch], batch], self.max_batch_tokens)
 
-    def run(self, base: Tiny, target: Target, trace: bool | None = None) -> Result:
-        options: dict[str, Any] = {"target": target, "make_drive": self.drive, "trace": trace}
+    def run(self, base: TinyCheckpoint, target: Target, trace: bool | None = None) -> Result:
+        options: dict[str, Any] = {"target": target, "make_scenario": self.scenario, "trace": trace}
         return outcome(partial(variants.compare, base, self.config, **options))

@@ -13,9 +13,9 @@ from archzoo_conformance.comparison import PLAIN, compare
 from archzoo_conformance.errors import Skip
 from archzoo_conformance.oracles import library
 from archzoo_conformance.results import Result
-from archzoo_conformance.tiny_checkpoint import MAX_PARAMETERS, Tiny
+from archzoo_conformance.tiny_checkpoint import MAX_PARAMETERS, TinyCheckpoint
 
-Examples = Sequence[tuple[str, Tiny]]
+Examples = Sequence[tuple[str, TinyCheckpoint]]
 
 
 def defaults(examples: Examples) -> variants.Cases:
@@ -35,7 +35,7 @@ def defaults(examples: Examples) -> variants.Cases:
 
 def keys(examples: Examples) -> variants.Cases:
     """Each switch, constant and activation is changed in turn, even if the plugin ignores it."""
-    tried: dict[str, tuple[str, Tiny, Any]] = {}
+    tried: dict[str, tuple[str, TinyCheckpoint, Any]] = {}
     for label, tiny in reversed(examples):
         stated = dict(edits.leaves(tiny.config))
         for key, values in edits.alternatives(tiny).items():
@@ -59,10 +59,10 @@ def spellings(examples: Examples) -> variants.Cases:
             yield f"{label} with the old rotary keys", partial(variants.compare, tiny, old)
 
 
-def _as_saved(tiny: Tiny) -> Result:
+def _as_saved(tiny: TinyCheckpoint) -> Result:
     """It is the same model as the example, so the plugin may not refuse it."""
     saved = json.loads((tiny.native or library.parse(tiny.raw)).to_json_string())
-    with Tiny(tiny.architecture, saved, tiny.seed, tiny.tensors) as respelt:
+    with TinyCheckpoint(tiny.architecture, saved, tiny.seed, tiny.tensors) as respelt:
         result = compare(respelt.load(PLAIN), tiny.oracle, variants.one_prefill(tiny))
     return result.model_copy(update={"config": saved})
 
@@ -78,7 +78,7 @@ def _old_rotary(config: Mapping[str, Any], rope: dict[str, Any]) -> dict[str, An
     return old | {"rope_scaling": None if kind == "default" else {"type": kind, **rope}}
 
 
-def _can_go(tiny: Tiny, key: str, value: Any, without: Mapping[str, Any]) -> bool:
+def _can_go(tiny: TinyCheckpoint, key: str, value: Any, without: Mapping[str, Any]) -> bool:
     """Sizes stay, and so do the keys that a kind of rotary scaling cannot do without."""
     if type(value) is not int and not re.search(r"rope_\w+\.", key):
         return True
@@ -90,16 +90,16 @@ def _can_go(tiny: Tiny, key: str, value: Any, without: Mapping[str, Any]) -> boo
     return after <= min(2 * before, MAX_PARAMETERS)
 
 
-def _declared_defaults(tiny: Tiny) -> Result:
+def _declared_defaults(tiny: TinyCheckpoint) -> Result:
     """Stating transformers' default must change nothing in the model's structure.
 
     This finds what no short sequence can show, such as a window of 4096 or the default sizes.
     """
-    wrong, spelt = [], testing.spellings(tiny.architecture)
+    wrong, spellings = [], testing.spellings(tiny.architecture)
     for name, field in edits.reference_fields(tiny).items():
         if field.default is dataclasses.MISSING or field.default is None:
             continue
-        names = next((names for names in spelt.values() if name in names), [])
+        names = next((names for names in spellings.values() if name in names), [])
         absent = edits.edited(tiny.raw, dict.fromkeys({*names} & {*tiny.raw}, edits.DELETED))
         if names and not _same_model(tiny, absent, absent | {name: field.default}):
             wrong.append(f"{name}={field.default!r}")
@@ -111,7 +111,7 @@ def _declared_defaults(tiny: Tiny) -> Result:
     )
 
 
-def _same_model(tiny: Tiny, *configs: Mapping[str, Any]) -> bool:
+def _same_model(tiny: TinyCheckpoint, *configs: Mapping[str, Any]) -> bool:
     try:
         first, second = (testing.parse(tiny.architecture, config) for config in configs)
         if first == second:

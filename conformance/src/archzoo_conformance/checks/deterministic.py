@@ -10,28 +10,28 @@ from archzoo_conformance.checks import variants
 from archzoo_conformance.comparison import PLAIN
 from archzoo_conformance.errors import Skip
 from archzoo_conformance.results import Result
-from archzoo_conformance.scenarios import Drive, Tokens
-from archzoo_conformance.tiny_checkpoint import Tiny
+from archzoo_conformance.scenarios import Scenario, Tokens
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 
-def cases(examples: Sequence[tuple[str, Tiny]]) -> variants.Cases:
+def cases(examples: Sequence[tuple[str, TinyCheckpoint]]) -> variants.Cases:
     for label, tiny in examples:
         yield label, partial(_same_bits, tiny)
 
 
-def _same_bits(tiny: Tiny) -> Result:
+def _same_bits(tiny: TinyCheckpoint) -> Result:
     own, other = (tiny.tokens(("deterministic", n), tiny.room(n)) for n in (11, 4))
-    waves = [[Tokens(own)], [Tokens(own, max(1, len(own) - 1))]]
-    alone = Drive(waves, deterministic=True)
-    shared = [[Tokens(other, wave[0].prompt and 1), *wave] for wave in waves]
-    crowded = Drive(shared, max_batch_tokens=7, deterministic=True)
+    batches = [[Tokens(own)], [Tokens(own, max(1, len(own) - 1))]]
+    alone = Scenario(batches, deterministic=True)
+    shared = [[Tokens(other, batch[0].prompt and 1), *batch] for batch in batches]
+    crowded = Scenario(shared, max_batch_tokens=7, deterministic=True)
     try:
         tiny.load(PLAIN, alone)
     except ArchzooError as error:
         if "deterministic=True" not in str(error):
             raise
         raise Skip(f"the mode is refused by name: {error}") from error
-    expected, found = (drive.run(tiny.load(PLAIN, drive)) for drive in (alone, crowded))
+    expected, found = (scenario.run(tiny.load(PLAIN, scenario)) for scenario in (alone, crowded))
     tiny.unload()
     ours, theirs = torch.cat(found[1::2]), torch.cat(expected)
     if torch.equal(ours, theirs):

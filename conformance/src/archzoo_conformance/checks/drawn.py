@@ -12,7 +12,7 @@ from archzoo_conformance.checks import edits
 from archzoo_conformance.checks.case import Case
 from archzoo_conformance.comparison import Target
 from archzoo_conformance.results import Result
-from archzoo_conformance.tiny_checkpoint import Tiny
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 _SHRINKS = 80
 """The most cases to run in search of a smaller failure."""
@@ -26,7 +26,9 @@ _SCALINGS = [
 ]
 
 
-def search(examples: Sequence[Tiny], target: Target, budget: int) -> tuple[Result, Case | None]:
+def search(
+    examples: Sequence[TinyCheckpoint], target: Target, budget: int
+) -> tuple[Result, Case | None]:
     """One result for the whole budget: on a failure, that of the smallest failing case."""
     results: dict[str, Result] = {}
     failures: list[Case] = []
@@ -72,7 +74,7 @@ class _Found(Exception):
     pass
 
 
-def _cases(tiny: Tiny) -> st.SearchStrategy[Case]:
+def _cases(tiny: TinyCheckpoint) -> st.SearchStrategy[Case]:
     options = {k: st.sampled_from(values) for k, values in edits.alternatives(tiny).items()}
     for key, value in edits.leaves(tiny.config):
         if type(value) is int and _FREE_SIZES.search(key):
@@ -97,7 +99,7 @@ def _cases(tiny: Tiny) -> st.SearchStrategy[Case]:
     )
 
 
-def _head_sizes(tiny: Tiny, kv_heads: int, group: int, size: int) -> dict[str, int]:
+def _head_sizes(tiny: TinyCheckpoint, kv_heads: int, group: int, size: int) -> dict[str, int]:
     """Sizes that fit together, for a plugin whose fields have the usual names."""
     sizes = {
         "hidden_size": kv_heads * group * size,

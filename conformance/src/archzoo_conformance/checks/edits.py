@@ -8,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from archzoo import testing
-from archzoo_conformance.tiny_checkpoint import Tiny
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 DELETED = object()
 _NO_MATHS = re.compile(
@@ -38,7 +38,7 @@ def edited(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
     return result
 
 
-def reference_fields(tiny: Tiny) -> dict[str, dataclasses.Field[Any]]:
+def reference_fields(tiny: TinyCheckpoint) -> dict[str, dataclasses.Field[Any]]:
     """The keys that transformers declares for this family in particular."""
     if tiny.native is None:
         return {}
@@ -47,14 +47,14 @@ def reference_fields(tiny: Tiny) -> dict[str, dataclasses.Field[Any]]:
     return {f.name: f for f in fields if f.name not in common and not _NO_MATHS.search(f.name)}
 
 
-def spelling(tiny: Tiny, field: str) -> str | None:
+def spelling(tiny: TinyCheckpoint, field: str) -> str | None:
     """The key under which the config states one of the plugin's fields, if it does."""
     stated = dict(leaves(tiny.config))
     names = testing.spellings(tiny.architecture).get(field, ())
     return next((name for name in names if name in stated), None)
 
 
-def alternatives(tiny: Tiny) -> dict[str, list[Any]]:
+def alternatives(tiny: TinyCheckpoint) -> dict[str, list[Any]]:
     """Other values for the keys of the config and of the reference, the most telling first."""
     current = dict(leaves(tiny.config))
     aliases = testing.spellings(tiny.architecture).values()

@@ -7,19 +7,19 @@ import torch
 
 from archzoo import testing
 from archzoo_conformance import tolerance
-from archzoo_conformance.comparison import Target, settled
+from archzoo_conformance.comparison import Target, with_resampling
 from archzoo_conformance.results import Result, Verdict
-from archzoo_conformance.scenarios import Drive, Tokens
-from archzoo_conformance.tiny_checkpoint import Tiny
+from archzoo_conformance.scenarios import Scenario, Tokens
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 _PAGES = 3
 _GREEDY_TOKENS = 16
 
 
-class _Cutter:
+class _Sequences:
     """Sequences that fit one model. Those of one label share their first tokens."""
 
-    def __init__(self, tiny: Tiny, page: int, draw: object) -> None:
+    def __init__(self, tiny: TinyCheckpoint, page: int, draw: object) -> None:
         self._tiny, self._draw = tiny, draw
         self.page, self.span = page, tiny.room(_PAGES * page)
         self.recurrent = testing.keeps_state(tiny.plan.module)
@@ -30,47 +30,47 @@ class _Cutter:
         return Tokens(ids, None if decoded is None else max(1, length - decoded))
 
 
-def _prefill(cut: _Cutter) -> Drive:
-    return Drive([[cut(0, cut.span)]])
+def _prefill(seq: _Sequences) -> Scenario:
+    return Scenario([[seq(0, seq.span)]])
 
 
-def _decode(cut: _Cutter) -> Drive:
+def _decode(seq: _Sequences) -> Scenario:
     """One request alone, so that every step has one row."""
-    return Drive([[cut(0, cut.span, cut.span - 2)]])
+    return Scenario([[seq(0, seq.span, seq.span - 2)]])
 
 
-def _chunked(cut: _Cutter) -> Drive:
+def _chunked(seq: _Sequences) -> Scenario:
     """Chunks divide no page, and later ones share their steps with a decoding request."""
-    mixed = [cut(1, 12, 9), cut(2, 2 * cut.page + 3, 2)]
-    return Drive([[cut(0, cut.span)], mixed], max_batch_tokens=cut.page // 2 - 3)
+    mixed = [seq(1, 12, 9), seq(2, 2 * seq.page + 3, 2)]
+    return Scenario([[seq(0, seq.span)], mixed], max_batch_tokens=seq.page // 2 - 3)
 
 
-def _ragged(cut: _Cutter) -> Drive:
+def _ragged(seq: _Sequences) -> Scenario:
     """Batches of sizes that need padding. The last outgrows the cache, which preempts a request."""
-    page = cut.page
-    whole = [cut(i, length) for i, length in enumerate([1, page + 1, 2 * page - 1, 7, page])]
-    decoded = [cut(5, 2 * page + 4, 7), cut(6, page + 3, 7), cut(7, 11, 10)]
+    page = seq.page
+    whole = [seq(i, length) for i, length in enumerate([1, page + 1, 2 * page - 1, 7, page])]
+    decoded = [seq(5, 2 * page + 4, 7), seq(6, page + 3, 7), seq(7, 11, 10)]
     # These have nothing of their own yet, and get slots that other requests have written.
-    after = [[cut(8, 1)], [cut(9, 3, 2)]] if cut.recurrent else []
-    return Drive([whole, decoded, *after], cache_tokens=5 * page)
+    after = [[seq(8, 1)], [seq(9, 3, 2)]] if seq.recurrent else []
+    return Scenario([whole, decoded, *after], cache_tokens=5 * page)
 
 
-def _prefix(cut: _Cutter) -> Drive:
+def _prefix(seq: _Sequences) -> Scenario:
     """Prompts that end just before, on and after the edge of a page that is in the cache."""
-    page = cut.page
+    page = seq.page
     ends = page - 1, page, page + 1, page + 5, 2 * page, 2 * page + 1
-    fork = cut(0, page).ids + cut(1, cut.span).ids[page : 2 * page + 5]
+    fork = seq(0, page).ids + seq(1, seq.span).ids[page : 2 * page + 5]
     # The same tokens in the second page, after another cached first page, must not be a hit.
-    graft = cut(2, page).ids + cut(0, 2 * page + 5).ids[page:]
+    graft = seq(2, page).ids + seq(0, 2 * page + 5).ids[page:]
     others = [Tokens(ids, max(1, len(ids) - 3)) for ids in (fork, graft)]
-    cached = [cut(0, 2 * page + 4, 2), cut(2, page + 3, 2)]
-    if cut.recurrent:  # one saves its state as it decodes, and the other goes on from there
-        cached.append(cut(3, page + 2, 4))
-        others.append(cut(3, page + 6, 2))
-    return Drive([cached, [cut(0, end + 3, 3) for end in ends], others])
+    cached = [seq(0, 2 * page + 4, 2), seq(2, page + 3, 2)]
+    if seq.recurrent:  # one saves its state as it decodes, and the other goes on from there
+        cached.append(seq(3, page + 2, 4))
+        others.append(seq(3, page + 6, 2))
+    return Scenario([cached, [seq(0, end + 3, 3) for end in ends], others])
 
 
-_DRIVES: dict[str, Callable[[_Cutter], Drive]] = {
+_SCENARIOS: dict[str, Callable[[_Sequences], Scenario]] = {
     "prefill": _prefill,
     "decode": _decode,
     "chunked": _chunked,
@@ -79,28 +79,28 @@ _DRIVES: dict[str, Callable[[_Cutter], Drive]] = {
 }
 
 
-def run(check: str, tiny: Tiny, target: Target, trace: bool | None = None) -> Result:
+def run(check: str, tiny: TinyCheckpoint, target: Target, trace: bool | None = None) -> Result:
     page = testing.page_size(tiny.load(target))
 
     def attempt(samples: int, trace: bool | None) -> Result:
-        cuts = [_Cutter(tiny, page, (check, sample)) for sample in range(samples)]
+        sources = [_Sequences(tiny, page, (check, sample)) for sample in range(samples)]
         if check == "greedy":
-            return _greedy(tiny, target, cuts)
-        drives = [_DRIVES[check](cut) for cut in cuts]
-        waves = [wave for drive in drives for wave in drive.waves]
-        return tiny.compare(target, replace(drives[0], waves=waves), trace)
+            return _greedy(tiny, target, sources)
+        scenarios = [_SCENARIOS[check](seq) for seq in sources]
+        batches = [batch for scenario in scenarios for batch in scenario.batches]
+        return tiny.compare(target, replace(scenarios[0], batches=batches), trace)
 
-    return settled(attempt, target.dtype, trace)
+    return with_resampling(attempt, target.dtype, trace)
 
 
-def _greedy(tiny: Tiny, target: Target, cuts: Sequence[_Cutter]) -> Result:
+def _greedy(tiny: TinyCheckpoint, target: Target, sources: Sequence[_Sequences]) -> Result:
     """With nothing forced, tokens go from step to step on the device, past the host.
 
     Near ties may fall either way, so a token counts by how far it is from the reference's best.
     """
     sequences, chosen = [], []
-    for cut in cuts:
-        prompt = cut(0, cut.page + _GREEDY_TOKENS // 2, _GREEDY_TOKENS - 1)
+    for seq in sources:
+        prompt = seq(0, seq.page + _GREEDY_TOKENS // 2, _GREEDY_TOKENS - 1)
         start, count = prompt.ids[: prompt.prompt], len(prompt.ids) - prompt.first
         new = tiny.greedy(target, start, count)
         sequences.append(Tokens((*start, *new[:-1]), len(start)))

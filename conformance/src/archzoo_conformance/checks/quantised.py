@@ -13,13 +13,13 @@ from archzoo import ArchzooWarning, testing
 from archzoo_conformance.checks import variants
 from archzoo_conformance.comparison import compare
 from archzoo_conformance.results import Result
-from archzoo_conformance.scenarios import Drive, Tokens
-from archzoo_conformance.tiny_checkpoint import Tiny
+from archzoo_conformance.scenarios import Scenario, Tokens
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 _LENGTH, _DECODED = 20, 3
 
 
-def cases(examples: Sequence[tuple[str, Tiny]]) -> variants.Cases:
+def cases(examples: Sequence[tuple[str, TinyCheckpoint]]) -> variants.Cases:
     """One example for each set of tensor names."""
     for label, tiny in {frozenset(t.tensors): (n, t) for n, t in reversed(examples)}.values():
         yield f"{label}, stored in FP8", partial(_stored, tiny)
@@ -27,7 +27,7 @@ def cases(examples: Sequence[tuple[str, Tiny]]) -> variants.Cases:
     yield f"{label}, quantised to int8 as it loads", partial(_as_it_loads, tiny)
 
 
-def _stored(base: Tiny) -> Result:
+def _stored(base: TinyCheckpoint) -> Result:
     """Every matrix, with a power of two for each row's scale, so that bf16 holds the product."""
     bindings = [b for ways in testing.rules(base.plan) for way in ways for b in way]
     mapped = {b.name for b in bindings if b.slots[0].attribute != "bias"}  # experts' are stacked
@@ -39,15 +39,15 @@ def _stored(base: Tiny) -> Result:
             stored[f"{name}_scale"] = scales = (scales + spread).exp2()
             stored[name] = (tensor / scales).to(torch.float8_e4m3fn)
             plain[name] = (stored[name].float() * scales).to(tensor.dtype)
-    with Tiny(base.architecture, base.config, base.seed, plain) as tiny:
+    with TinyCheckpoint(base.architecture, base.config, base.seed, plain) as tiny:
         config = tiny.raw | {"quantization_config": {"quant_method": "fp8"}}
         (tiny.folder / "config.json").write_text(json.dumps(config))
         save_file(stored, tiny.folder / "model.safetensors")
         with _load(tiny, None) as model:
-            return compare(model, tiny.oracle, _drive(tiny))
+            return compare(model, tiny.oracle, _scenario(tiny))
 
 
-def _as_it_loads(base: Tiny) -> Result:
+def _as_it_loads(base: TinyCheckpoint) -> Result:
     """The reference gets the rounded weights back through the map."""
     with _load(base, "int8") as model:
         tensors, changed = dict(base.tensors), testing.transformed(base.plan)
@@ -55,11 +55,11 @@ def _as_it_loads(base: Tiny) -> Result:
             for name, tensor in testing.exported(model, way).items():
                 if name in tensors and name not in changed and tensor.shape == tensors[name].shape:
                     tensors[name] = tensor
-        with Tiny(base.architecture, base.config, base.seed, tensors) as tiny:
-            return compare(model, tiny.oracle, _drive(tiny))
+        with TinyCheckpoint(base.architecture, base.config, base.seed, tensors) as tiny:
+            return compare(model, tiny.oracle, _scenario(tiny))
 
 
-def _load(tiny: Tiny, quantize: str | None) -> archzoo.Model:
+def _load(tiny: TinyCheckpoint, quantize: str | None) -> archzoo.Model:
     with warnings.catch_warnings(action="ignore", category=ArchzooWarning):  # on memory
         return archzoo.load(
             tiny.folder,
@@ -72,6 +72,6 @@ def _load(tiny: Tiny, quantize: str | None) -> archzoo.Model:
         )
 
 
-def _drive(tiny: Tiny) -> Drive:
+def _scenario(tiny: TinyCheckpoint) -> Scenario:
     ids = tiny.tokens("quantised", tiny.room(_LENGTH))
-    return Drive([[Tokens(ids)], [Tokens(ids, max(1, len(ids) - _DECODED))]])
+    return Scenario([[Tokens(ids)], [Tokens(ids, max(1, len(ids) - _DECODED))]])

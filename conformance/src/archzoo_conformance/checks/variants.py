@@ -10,33 +10,35 @@ from archzoo import ArchzooError
 from archzoo_conformance.comparison import PLAIN, Target
 from archzoo_conformance.errors import Mismatch, Skip, one_line
 from archzoo_conformance.results import Result
-from archzoo_conformance.scenarios import Drive, Tokens
-from archzoo_conformance.tiny_checkpoint import Refused, Tiny
+from archzoo_conformance.scenarios import Scenario, Tokens
+from archzoo_conformance.tiny_checkpoint import Refused, TinyCheckpoint
 
 Cases = Iterator[tuple[str, Callable[[], Result]]]
 """A check's cases: a label, and how to run it."""
 LENGTH = 48
 
 
-def one_prefill(tiny: Tiny) -> Drive:
-    return Drive([[Tokens(tiny.tokens("variant", tiny.room(LENGTH)))]])
+def one_prefill(tiny: TinyCheckpoint) -> Scenario:
+    return Scenario([[Tokens(tiny.tokens("variant", tiny.room(LENGTH)))]])
 
 
 def compare(
-    base: Tiny,
+    base: TinyCheckpoint,
     config: Mapping[str, Any],
     tensors: Mapping[str, Tensor] | None = None,
     *,
     target: Target = PLAIN,
-    make_drive: Callable[[Tiny], Drive] = one_prefill,
+    make_scenario: Callable[[TinyCheckpoint], Scenario] = one_prefill,
     trace: bool | None = None,
 ) -> Result:
     """Either side may decline a variant, which is then skipped. Neither may misread it."""
     with ExitStack() as stack:
         try:
-            tiny = stack.enter_context(Tiny(base.architecture, config, base.seed, tensors))
-            drive = make_drive(tiny)
-            for tokens in drive.sequences:
+            tiny = stack.enter_context(
+                TinyCheckpoint(base.architecture, config, base.seed, tensors)
+            )
+            scenario = make_scenario(tiny)
+            for tokens in scenario.sequences:
                 if not tiny.oracle.logits(tokens).amax(-1).isfinite().all():
                     raise Skip("the reference's logits are not finite")
         except Refused as error:
@@ -46,7 +48,7 @@ def compare(
         except Exception as error:
             raise Skip(f"the reference cannot run the config: {one_line(error)}") from error
         try:
-            result = tiny.compare(target, drive, trace)
+            result = tiny.compare(target, scenario, trace)
         except ArchzooError as error:
             result = Result(status="failed", reason=str(error), reference=tiny.oracle.name)
     result.config = tiny.config if result.status == "failed" else None

@@ -12,12 +12,12 @@ from archzoo_conformance.checks import variants
 from archzoo_conformance.comparison import PLAIN
 from archzoo_conformance.errors import Missing, Skip
 from archzoo_conformance.oracles import library
-from archzoo_conformance.oracles.hosted import HostedOracle
+from archzoo_conformance.oracles.transformers_model import TransformersOracle
 from archzoo_conformance.results import Result
-from archzoo_conformance.tiny_checkpoint import Tiny
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 
-def cases(examples: Sequence[tuple[str, Tiny]]) -> variants.Cases:
+def cases(examples: Sequence[tuple[str, TinyCheckpoint]]) -> variants.Cases:
     seen = set()
     for label, tiny in examples:
         yield f"{label}, loaded and exported", partial(_round_trip, tiny)
@@ -27,13 +27,13 @@ def cases(examples: Sequence[tuple[str, Tiny]]) -> variants.Cases:
         seen.add(names)
         for way in range(1, max(len(ways) for ways in testing.rules(tiny.plan))):
             yield f"{label}, layout {way + 1} of the map", partial(_other_layout, tiny, way)
-        if tiny.native is not None and isinstance(oracle := tiny.oracle, HostedOracle):
+        if tiny.native is not None and isinstance(oracle := tiny.oracle, TransformersOracle):
             tensors = library.saved(oracle.model, original_format=False)
             if tensors.keys() != tiny.tensors.keys():
                 yield f"{label}, as transformers holds it", partial(_in_memory, tiny, tensors)
 
 
-def _round_trip(tiny: Tiny) -> Result:
+def _round_trip(tiny: TinyCheckpoint) -> Result:
     """What comes back out is what went in, to the bit; a `transform` cannot be undone."""
     model, changed = tiny.load(PLAIN), testing.transformed(tiny.plan)
     unmatched = set(tiny.tensors)
@@ -48,7 +48,7 @@ def _round_trip(tiny: Tiny) -> Result:
     return Result(status="passed", reference=tiny.oracle.name)
 
 
-def _other_layout(tiny: Tiny, way: int) -> Result:
+def _other_layout(tiny: TinyCheckpoint, way: int) -> Result:
     exported = testing.exported(tiny.load(PLAIN), way)
     try:
         return variants.compare(tiny, tiny.config, {k: v.bfloat16() for k, v in exported.items()})
@@ -56,7 +56,7 @@ def _other_layout(tiny: Tiny, way: int) -> Result:
         raise Skip(f"the reference does not read this layout: {error}") from error
 
 
-def _in_memory(tiny: Tiny, tensors: Mapping[str, Tensor]) -> Result:
+def _in_memory(tiny: TinyCheckpoint, tensors: Mapping[str, Tensor]) -> Result:
     """The names of `state_dict()`, which some trainers save."""
     known = {b.name for ways in testing.rules(tiny.plan) for way in ways for b in way}
     if unknown := sorted(tensors.keys() - known):

@@ -22,7 +22,7 @@ LLAMA3 = {
 ALL_FULL = {"sliding_window": None, "layer_types": ["full_attention", "full_attention"]}
 
 EXAONE3 = [
-    THREE | {"rope_theta": 100.0, "rope_is_neox_style": False},
+    THREE | {"rope_theta": 100.0},
     THREE | LLAMA3 | {"head_dim": 32, "tie_word_embeddings": True},
 ]
 EXAONE4 = [

@@ -74,5 +74,4 @@ EXAONE3 = Architecture(
     model_type="exaone",
     class_names=["LlamaForCausalLM"],
     examples=examples.EXAONE3,
-    reference="archzoo_exaone.references:exaone3",
 )

@@ -52,8 +52,8 @@ PHI3 = [
     TINY | _longrope("longrope", pairs=6) | TIED | {"partial_rotary_factor": 0.75},
 ]
 INTERNLM3 = [
-    TINY | DYNAMIC | {"head_dim": 16, "qkv_bias": True},
-    TINY | {"head_dim": 32, "bias": True},
+    TINY | DYNAMIC | {"head_dim": 16},
+    TINY | {"head_dim": 32, "qkv_bias": True, "bias": True},
 ]
 IQUESTCODER = [
     TINY | {"head_dim": 32, "clip_qkv": None, "use_sliding_window": False},

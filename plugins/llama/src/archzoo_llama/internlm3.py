@@ -40,5 +40,4 @@ INTERNLM3 = Architecture(
     model_type="internlm3",
     class_names=["LlamaForCausalLM"],
     examples=examples.INTERNLM3,
-    reference="archzoo_llama.references:internlm3",
 )

@@ -33,5 +33,4 @@ IQUESTCODER = Architecture(
     model_type="iquestcoder",
     class_names=["LlamaForCausalLM"],
     examples=examples.IQUESTCODER,
-    reference="archzoo_llama.references:iquestcoder",
 )

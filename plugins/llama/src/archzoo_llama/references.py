@@ -1,44 +1,14 @@
-"""Twins in transformers' Llama, for families that it has no class for, or only in late releases."""
+"""InternLM2 as a twin in transformers' Llama."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from archzoo_conformance import Twin
 
 Raw = Mapping[str, Any]
 Tensors = Mapping[str, Tensor]
-
-
-def iquestcoder(config: Raw, tensors: Tensors) -> Twin:
-    defaults = {
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "max_position_embeddings": 131072,
-        "rms_norm_eps": 1e-5,
-    }
-    return Twin(_as_llama({**defaults, **config}), tensors)
-
-
-def internlm3(config: Raw, tensors: Tensors) -> Twin:
-    """Llama has one switch for the biases of q, k, v and o: those that are off become zeros."""
-    defaults = {
-        "num_key_value_heads": 2,
-        "head_dim": 128,
-        "max_position_embeddings": 32768,
-        "rms_norm_eps": 1e-5,
-    }
-    qkv_bias = config.get("qkv_bias", config.get("attention_bias", False))
-    bias = config.get("bias", config.get("mlp_bias", False))
-    twin = dict(tensors)
-    for i in range(config["num_hidden_layers"]):
-        for part, biased in ("q", qkv_bias), ("k", qkv_bias), ("v", qkv_bias), ("o", bias):
-            name = f"model.layers.{i}.self_attn.{part}_proj"
-            if not biased:
-                twin[f"{name}.bias"] = torch.zeros_like(tensors[f"{name}.weight"][:, 0])
-    return Twin(_as_llama({**defaults, **config, "attention_bias": True, "mlp_bias": bias}), twin)
 
 
 def internlm2(config: Raw, tensors: Tensors) -> Twin:

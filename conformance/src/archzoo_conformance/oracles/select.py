@@ -14,8 +14,8 @@ from archzoo_conformance import known_faults
 from archzoo_conformance.errors import Mismatch, Missing, Skip, one_line
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.base import Oracle
-from archzoo_conformance.oracles.hosted import HostedOracle
 from archzoo_conformance.oracles.plain import PlainOracle
+from archzoo_conformance.oracles.transformers_model import TransformersOracle
 from archzoo_conformance.references import KnownFault, Plain, Twin, Unsupported
 
 
@@ -72,8 +72,8 @@ class Reference:
         model = (library.load_as_stored if by_block else library.load)(self.parsed, tensors)
         name = f"{type(model).__name__} (transformers {library.VERSION})"
         if twin is None:
-            return HostedOracle(model, name, self._notes, None, by_block)
-        return HostedOracle(model, f"twin on {name}", self._notes, twin.prepare, by_block)
+            return TransformersOracle(model, name, self._notes, None, by_block)
+        return TransformersOracle(model, f"twin on {name}", self._notes, twin.prepare, by_block)
 
 
 def own_code(folder: str, rounded_to: torch.dtype | None) -> Oracle:
@@ -82,7 +82,7 @@ def own_code(folder: str, rounded_to: torch.dtype | None) -> Oracle:
         for parameter in model.parameters():
             parameter.data = parameter.data.to(rounded_to)
     name = f"the checkpoint's own {type(model).__name__} (on transformers {library.VERSION})"
-    return HostedOracle(model, name, [])
+    return TransformersOracle(model, name, [])
 
 
 def _call(

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList
 
 from archzoo_conformance.errors import Skip
-from archzoo_conformance.known_faults import ATTRIBUTES, UNCACHED
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.base import Oracle, Recorder
 from archzoo_conformance.results import Part
@@ -25,7 +24,7 @@ _CLASSES: dict[Part, re.Pattern[str]] = {
 _SDPA = "eager attention overflows float16, so the reference's own error there is that of SDPA"
 
 
-class HostedOracle(Oracle):
+class TransformersOracle(Oracle):
     """Only parameters change dtype; rotary frequencies and other constants stay in fp32.
 
     With `by_block`, a block's weights take the working dtype only while it runs.
@@ -43,9 +42,6 @@ class HostedOracle(Oracle):
         self.model, self.name, self.notes = model.eval(), name, notes
         self._prepare, self._by_block = prepare, by_block
         self._stored = {parameter: parameter.data for parameter in model.parameters()}
-        constants = getattr(model.config, ATTRIBUTES, {})
-        for module in model.modules():
-            vars(module).update(constants.get(type(module).__name__, {}))
 
     def _compute(self, tokens: Tokens, dtype: torch.dtype) -> Tensor:
         """Eager scores may overflow float16 where SDPA's, if it does the same maths, do not."""
@@ -94,7 +90,7 @@ class HostedOracle(Oracle):
                 attention_mask=torch.ones_like(prompt),
                 max_new_tokens=len(tokens.ids) - tokens.first,
                 logits_processor=LogitsProcessorList([forcing(tokens, seen)]),
-                use_cache=not getattr(self.model.config, UNCACHED, False),
+                use_cache=True,
             )
         return torch.stack(seen)
 
