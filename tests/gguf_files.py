@@ -12,7 +12,9 @@ from gguf import TokenType
 ARCHES = {"mixtral": "llama", "gemma3_text": "gemma3"}
 
 
-def write(path, model, kind=lambda name: Kind.F32, extra=lambda writer: None, **options):
+def write(
+    path, model, kind=lambda name: Kind.F32, extra=lambda writer: None, fuse=False, **options
+):
     """Write a transformers model, and round its weights to what the file then holds."""
     c = model.config
     arch = ARCHES.get(c.model_type, c.model_type.replace("_", ""))
@@ -22,6 +24,7 @@ def write(path, model, kind=lambda name: Kind.F32, extra=lambda writer: None, **
     extra(writer)
     code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == arch)
     names = gguf.get_tensor_name_map(code, c.num_hidden_layers)
+    tensors = {}
     for name, weight in _weights(model):
         stored = names.get_name(name, try_suffixes=(".weight", ".bias"))
         order = torch.arange(len(weight))
@@ -33,12 +36,29 @@ def write(path, model, kind=lambda name: Kind.F32, extra=lambda writer: None, **
         data = _quantize((weight[order] + offset).squeeze().numpy(), chosen)
         values = torch.tensor(gguf.dequantize(data, chosen)).view_as(weight)
         weight[order] = values - float(offset)
-        writer.add_tensor(stored, data, raw_dtype=chosen)
+        tensors[stored] = data, chosen
+    for name, (data, chosen) in (_fused(tensors) if fuse else tensors).items():
+        writer.add_tensor(name, data, raw_dtype=chosen)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def _fused(tensors):
+    """As the converter's --fuse-qkv and --fuse-gate-up-exps do."""
+    for name in list(tensors):
+        for first, parts, fused, axis in (
+            ("attn_q.", ("attn_q.", "attn_k.", "attn_v."), "attn_qkv.", 0),
+            ("gate_exps", ("gate_exps", "up_exps"), "gate_up_exps", 1),
+        ):
+            if first in name:
+                data, kinds = zip(
+                    *(tensors.pop(name.replace(first, p)) for p in parts), strict=True
+                )
+                tensors[name.replace(first, fused)] = np.concatenate(data, axis), kinds[0]
+    return tensors
 
 
 def _weights(model):

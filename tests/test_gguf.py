@@ -1,13 +1,17 @@
 """GGUF files against transformers with the weights that the `gguf` package reads from them."""
 
 import io
+import json
+import math
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 import sentencepiece
 import torch
 from gguf import GGMLQuantizationType as Kind
+from gguf import GGUFValueType
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,7 +23,7 @@ from archzoo.checkpoint.source import Source
 from archzoo.convert import convert
 from archzoo.kernels.specs import Packed
 from archzoo.loader.tensors import open_tensors
-from archzoo.tokenizer.tokenizer import Text
+from archzoo.tokenizer.tokenizer import Tokenizer
 from gguf_files import write
 from tiny_models import BOS, EOS, assert_logits_match, refused
 
@@ -65,6 +69,117 @@ def with_tokenizer(writer, pre="gpt-2"):
 def test_each_family(tmp_path, case, kind):
     path = write(tmp_path / "a.gguf", reference := build(case), lambda name: kind)
     assert_logits_match(archzoo.load(path, "cpu"), reference)
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("kind", [Kind.F16, Kind.Q4_0, Kind.Q8_0], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("case", ["llama biased", "qwen2", "gemma2", "mixtral", "qwen3_moe"])
+def test_fused_qkv_and_fused_experts(tmp_path, case, kind):
+    path = write(tmp_path / "a.gguf", reference := build(case), lambda name: kind, fuse=True)
+    assert b"attn_qkv" in path.read_bytes()
+    assert_logits_match(archzoo.load(path, "cpu"), reference)
+
+
+def stating(**keys):
+    """Adds metadata. `__` stands for a dot."""
+
+    def extra(writer):
+        for key, value in keys.items():
+            writer.add_key_value(key.replace("__", "."), value, GGUFValueType.get_type(value))
+
+    return extra
+
+
+@pytest.mark.parametrize(
+    ("stated", "source"),
+    [
+        ({"yarn_truncate": False}, {"truncate": False}),
+        ({"yarn_attn_factor": 1.0}, {"attention_factor": 1.0}),
+        ({"yarn_attn_factor": 1.5}, {"attention_factor": 1.5}),
+        ({"yarn_attn_factor": 0.87824886}, {"attention_factor": 1.0}),
+        ({"attn_factor": 0.5}, {"attention_factor": 0.5 * (1 + math.log(4) / 10)}),
+        ({"yarn_beta_fast": 4.0, "yarn_beta_slow": 2.0}, {"beta_fast": 4.0, "beta_slow": 2.0}),
+        ({"yarn_ext_factor": -1.0, "yarn_log_multiplier": 0.0}, {}),
+    ],
+    ids=str,
+)
+def test_yarns_keys(tmp_path, stated, source):
+    reference = build("qwen2", rope_scaling=FAMILIES["qwen2"]["rope_scaling"] | source)
+    extra = stating(**{f"qwen2__rope__scaling__{key}": value for key, value in stated.items()})
+    path = write(tmp_path / "a.gguf", reference, extra=extra)
+    assert_logits_match(archzoo.load(path, "cpu"), reference)
+
+
+@pytest.mark.parametrize("case", ["gemma2", "gemma3_text"])
+def test_a_sliding_window_flag_for_each_layer(tmp_path, case):
+    types = ["full_attention", "sliding_attention"]
+    reference = build(case, num_hidden_layers=2, layer_types=types)
+    path = write(
+        tmp_path / "a.gguf", reference, extra=lambda w: w.add_sliding_window_pattern([False, True])
+    )
+    assert_logits_match(archzoo.load(path, "cpu"), reference)
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ({}, {}),
+        (
+            {"temp": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05},
+            {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05},
+        ),
+        ({"top_k": -5}, {"temperature": 1.0, "top_k": 0}),
+        ({"temp": 0.0, "top_k": 20, "penalty_repeat": 1.05}, {"repetition_penalty": 1.05}),
+        ({"penalty_repeat": 1.05, "penalty_last_n": 0}, {}),
+    ],
+    ids=range(5),
+)
+def test_sampling_defaults(tmp_path, stated, expected):
+    extra = stating(**{f"general__sampling__{key}": value for key, value in stated.items()})
+    path = write(tmp_path / "a.gguf", build(num_hidden_layers=1), extra=extra)
+    assert archzoo.load(path, "cpu").sampling_defaults == expected
+
+
+@pytest.mark.parametrize(
+    ("controls", "normal", "ends"),
+    [
+        (["<eos>", "<|end|>", "<|file_sep|>"], [], ["<eos>", "<|end|>", "<|file_sep|>"]),
+        ([], ["<end_of_turn>", "<eos>"], ["<end_of_turn>"]),
+        (["<|end|>", "<|return|>", "<|call|>"], [], ["<|return|>", "<|call|>"]),
+    ],
+    ids=["controls", "typed as text", "harmony"],
+)
+def test_every_end_of_turn_token_stops(tmp_path, controls, normal, ends):
+    tokenizer = tiny_models.byte_level()
+    tokenizer.add_special_tokens(controls)
+    tokenizer.add_tokens(normal)
+    extra = partial(gguf_files.add_byte_level, tokenizer=tokenizer, pre="gpt-2", bos=BOS, eos=EOS)
+    model = archzoo.load(write(tmp_path / "a.gguf", build(), extra=extra), "cpu")
+    for token in controls + normal:
+        bias = {tokenizer.token_to_id(token): 100.0}
+        [done] = model.generate("hello", 3, logit_bias=bias)
+        assert len(done.token_ids) == (1 if token in ends else 3), token
+
+
+def test_named_chat_templates_are_the_files_that_transformers_saves(tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
+    templates = {"default": "plain", "tool_use": "{{ tools | length }} tools", "rag": "documents"}
+    theirs = PreTrainedTokenizerFast(tokenizer_object=tiny_models.byte_level())
+    theirs.chat_template = templates
+    theirs.save_pretrained(tmp_path / "saved")
+    saved = {p.relative_to(tmp_path / "saved").as_posix(): p for p in tmp_path.rglob("*.jinja")}
+    listed = [{"name": name, "template": text} for name, text in templates.items()]
+
+    def extra(writer):
+        gguf_files.add_byte_level(writer, tiny_models.byte_level(), "gpt-2", BOS, EOS, listed)
+
+    source = Source(write(tmp_path / "a.gguf", build(), extra=extra))
+    ours = source.matching(["*.jinja", "additional_chat_templates/*.jinja"])
+    assert len(ours) == 3
+    assert {name: source.text(name) for name in ours} == {
+        name: path.read_text() for name, path in saved.items()
+    }
 
 
 def test_the_files_written_here_are_read_alike_by_transformers(tmp_path):
@@ -121,16 +236,28 @@ def test_text_and_chat_need_nothing_but_the_file(tmp_path):
     assert ours.generate("hello world", 8) == plain.generate("hello world", 8)
 
 
-def test_an_unknown_tokenizer_is_not_guessed_at(tmp_path):
-    path = write(tmp_path / "a.gguf", build(), extra=lambda writer: with_tokenizer(writer, "new"))
-    with pytest.warns(ArchzooWarning, match=r"\(gpt2, new\) is not supported"):
+def test_the_pre_tokenizer_of_an_older_llama_3_file_is_recognised(tmp_path):
+    tokenizer = tiny_models.byte_level()
+    tokenizer.add_special_tokens(["<|begin_of_text|>", "<|start_header_id|>"])
+    found = []
+    for pre in "default", "llama-bpe":
+        extra = partial(gguf_files.add_byte_level, tokenizer=tokenizer, pre=pre, bos=BOS, eos=EOS)
+        path = write(tmp_path / f"{pre}.gguf", build(), extra=extra)
+        found.append(json.loads(Source(path).text("tokenizer.json")))
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("pre", ["new", "default"])
+def test_an_unknown_tokenizer_is_not_guessed_at(tmp_path, pre):
+    path = write(tmp_path / "a.gguf", build(), extra=lambda writer: with_tokenizer(writer, pre))
+    with pytest.warns(ArchzooWarning, match=rf"\(gpt2, {pre}\) is not supported"):
         assert archzoo.load(path, "cpu").tokenizer is None
         tiny_models.save_tokenizer(tmp_path, tiny_models.byte_level())
         assert archzoo.load(path, "cpu").generate("hello", 1)[0].prompt_token_ids[0] == BOS
 
 
 def text_of(path):
-    return Text(Source(path), {}, False)
+    return Tokenizer(Source(path), {}, False)
 
 
 @pytest.mark.parametrize("space_prefix", [True, False])
@@ -189,8 +316,11 @@ def test_convert_gives_transformers_the_dequantised_model(tmp_path):
         (lambda w: w.add_block_count(10**6), "past the limit"),
         (lambda w: w.kv_data[0].pop("llama.context_length"), "lacks llama.context_length"),
         (lambda w: w.add_tensor("blk.0.odd.weight", torch.ones(4).numpy()), "uses: blk.0.odd"),
+        (lambda w: w.add_rope_scaling_attn_factors(1.2), "rope.scaling.attn_factor is 1.2"),
+        (stating(llama__rope__scaling__type="longrope"), "(longrope) is not supported"),
+        (lambda w: w.add_tensor("blk.0.attn_qkv.bias", torch.ones(4).numpy()), "4 rows, not 128"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, extra, words):
     refused(write(tmp_path / "a.gguf", build(), extra=extra), words)

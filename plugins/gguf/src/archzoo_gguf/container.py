@@ -36,6 +36,11 @@ class Contents(NamedTuple):
     entries: dict[str, Entry]
 
 
+def decimal(value: Any) -> Any:
+    """A float32 as the decimal that it was rounded from, such as 1e-6. Other values stay."""
+    return float(str(np.float32(value))) if isinstance(value, float) else value
+
+
 def read(path: Path) -> Contents:
     """The whole model, of which the file may be one split."""
     paths = [path]

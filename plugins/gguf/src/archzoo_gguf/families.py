@@ -8,10 +8,11 @@ import numpy as np
 from gguf import dequantize
 
 from archzoo import BadCheckpoint, Unsupported
-from archzoo_gguf.container import Contents
+from archzoo_gguf.container import Contents, decimal
 
 ROPE_DIVISORS = "rope_freqs.weight"
 _REQUIRED = object()
+_PATTERN = "attention.sliding_window_pattern"
 _BLOCK = {
     "attn_norm": "input_layernorm",
     "attn_output": "self_attn.o_proj",
@@ -49,8 +50,12 @@ class Keys:
             raise BadCheckpoint(f"the GGUF file lacks {self.prefix}.{key}")
         if isinstance(value, list):
             raise Unsupported(f"{self.prefix}.{key} differs by layer, which is not supported")
-        # 1e-6 is stored in 32 bits.
-        return float(str(np.float32(value))) if isinstance(value, float) else value
+        return decimal(value)
+
+    def require(self, key: str, value: Any) -> None:
+        """Refuses a key that is present with any other value."""
+        if (stated := self(key, value)) != value:
+            raise Unsupported(f"{self.prefix}.{key} is {stated!r:.80}; only {value} is supported")
 
     def has(self, tensor: str) -> bool:
         return tensor in self.model.entries
@@ -67,7 +72,7 @@ class Keys:
 
 
 def _biases(keys: Keys) -> dict[str, Any]:
-    return {"attention_bias": keys.has("blk.0.attn_q.bias")}
+    return {"attention_bias": keys.has("blk.0.attn_q.bias") or keys.has("blk.0.attn_qkv.bias")}
 
 
 def _llama(keys: Keys) -> dict[str, Any]:
@@ -96,7 +101,11 @@ def _qwen2_moe(keys: Keys) -> dict[str, Any]:
 
 
 def _gemma2(keys: Keys) -> dict[str, Any]:
+    keys.require("rope.freq_base_swa", keys("rope.freq_base", 10000.0))
+    if (types := _layer_types(keys)) is None:
+        keys.require(_PATTERN, 2)
     return _query_scale(keys, layers_of_27b=46) | {
+        "layer_types": types,
         "sliding_window": keys("attention.sliding_window", 4096),
         "attn_logit_softcapping": keys("attn_logit_softcapping", 50.0),
         "final_logit_softcapping": keys("final_logit_softcapping", 30.0),
@@ -104,16 +113,23 @@ def _gemma2(keys: Keys) -> dict[str, Any]:
 
 
 def _gemma3(keys: Keys) -> dict[str, Any]:
-    window, period = (
-        keys("attention.sliding_window", 0),
-        keys("attention.sliding_window_pattern", 6),
-    )
+    window = keys("attention.sliding_window", 0)
+    types = _layer_types(keys) if window else None
     return _query_scale(keys, layers_of_27b=62) | {
+        "layer_types": types,
         "sliding_window": window or keys("context_length"),
-        "sliding_window_pattern": period if window else 1,
+        "sliding_window_pattern": keys(_PATTERN, 6) if window and types is None else 1,
         "rope_local_base_freq": keys("rope.freq_base_swa", 10000.0),
         "final_logit_softcapping": keys("final_logit_softcapping", 0) or None,
     }
+
+
+def _layer_types(keys: Keys) -> list[str] | None:
+    """The pattern of sliding windows, if it is a flag for each layer rather than a period."""
+    flags = keys.model.metadata.get(f"{keys.prefix}.{_PATTERN}")
+    if not isinstance(flags, list):
+        return None
+    return ["sliding_attention" if slides else "full_attention" for slides in flags]
 
 
 def _query_scale(keys: Keys, layers_of_27b: int) -> dict[str, Any]:
@@ -129,7 +145,7 @@ class Family(NamedTuple):
     own_keys: Callable[[Keys], dict[str, Any]] = lambda keys: {}
     block: Mapping[str, str] = _BLOCK
     interleaved: bool = False
-    """The rows of each query and key head are stored in rotary pairs."""
+    """The rows of each query and key head are stored in interleaved RoPE pairs."""
     norm_offset: int = 0
     """What has been added to the gains of norms."""
 
@@ -163,8 +179,8 @@ def family_of(model: Contents) -> Family:
 def config(model: Contents) -> dict[str, Any]:
     family, keys = family_of(model), Keys(model)
     heads = keys("attention.head_count")
-    if keys("rope.dimension_count", keys.head_dim) != keys.head_dim:
-        raise Unsupported(f"{keys.prefix}.rope.dimension_count must be the size of a head")
+    for key in "rope.dimension_count", "rope.dimension_count_swa", "attention.value_length":
+        keys.require(key, keys.head_dim)
     return {
         "model_type": family.model_type,
         "architectures": [family.class_name],
@@ -187,24 +203,36 @@ def config(model: Contents) -> dict[str, Any]:
 
 
 def _rope_scaling(keys: Keys) -> dict[str, Any] | None:
-    factor = keys("rope.scaling.factor", keys("rope.scale_linear", 0))
+    factor = keys("rope.scaling.factor", keys("rope.scale_linear", 0)) or 1.0
     kind = keys("rope.scaling.type", "linear")
-    if kind == "none" or factor in (0, 1):
+    if kind != "yarn":
+        keys.require("rope.scaling.attn_factor", 1)
+    if kind == "none" or (kind == "linear" and factor == 1):
         return _from_divisors(keys) if keys.has(ROPE_DIVISORS) else None
     if keys.has(ROPE_DIVISORS) or kind not in ("linear", "yarn"):
         raise Unsupported(f"this file's {keys.prefix}.rope.scaling ({kind}) is not supported")
-    scaling = {"rope_type": kind, "factor": factor}
-    if kind == "linear":
-        return scaling
-    for key in "attn_factor", "yarn_attn_factor", "yarn_ext_factor", "yarn_log_multiplier":
-        if keys(f"rope.scaling.{key}", 1) != 1:
-            raise Unsupported(f"{keys.prefix}.rope.scaling.{key} is not supported")
-    length = keys("rope.scaling.original_context_length", keys("context_length"))
-    return scaling | {
+    return {"rope_type": kind, "factor": factor} | (_yarn(keys, factor) if kind == "yarn" else {})
+
+
+def _yarn(keys: Keys, factor: float) -> dict[str, Any]:
+    keys.require("rope.scaling.yarn_log_multiplier", 0)
+    usual = 1 + 0.1 * math.log(max(factor, 1))
+    gain = keys("rope.scaling.yarn_attn_factor", usual)
+    # The converter writes `attention_factor` here, or else `attn_factor`, which multiplies the
+    # usual gain. A value that cancels that gain can only be the second.
+    if math.isclose(gain * usual, 1, rel_tol=1e-4):
+        gain = 1.0
+    gain *= keys("rope.scaling.attn_factor", 1)
+    length = keys("rope.scaling.original_context_length", 0) or keys("context_length")
+    found = {
         "original_max_position_embeddings": length,
         "beta_fast": keys("rope.scaling.yarn_beta_fast", 32.0),
         "beta_slow": keys("rope.scaling.yarn_beta_slow", 1.0),
+        "truncate": keys("rope.scaling.yarn_truncate", True),
+        "attention_factor": gain,
     }
+    extrapolation = keys("rope.scaling.yarn_ext_factor", 1)  # negative means unset
+    return found | ({"extrapolation_factor": extrapolation} if 0 <= extrapolation != 1 else {})
 
 
 def _from_divisors(keys: Keys) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A GGUF file's vocabulary, as the files of a transformers tokenizer."""
 
 import json
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 
 from archzoo import ArchzooWarning, BadCheckpoint
+from archzoo_gguf.generation import marker_ids
 
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|" + _LEAD + r"\p{L}+"
@@ -23,34 +25,25 @@ _SPLITS = {
     "smollm": r"\p{N}",
     "gpt-2": None,
 }
-"""How text is cut before merges apply. The file holds only a name for it."""
+"""The pre-tokenizers' patterns. The file holds only the name of one."""
 _ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
 _WHOLE_WORDS = ("llama-bpe", "tekken")
 """These take a word that is in the vocabulary whatever the merges say, and start with BOS."""
-_ENDS = (
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<end_of_turn>",
-)
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
 def files(metadata: Mapping[str, Any]) -> dict[str, str]:
-    """Nothing but the end tokens, if the file has no vocabulary that can be read rightly."""
+    """The tokenizer's files; none if the file has no vocabulary, or one of an unknown kind."""
     keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     tokens = keys.get("tokens", [])
-    types = keys.get("token_type") or [TokenType.NORMAL] * len(tokens)
+    types = list(keys.get("token_type") or [TokenType.NORMAL] * len(tokens))
     if len(types) != len(tokens) or len(keys.get("scores") or tokens) != len(tokens):
         raise BadCheckpoint("the GGUF file's tokens, token types and scores differ in number")
-    ends = {keys.get(f"{role}_token_id") for role in ("eos", "eot", "eom")} - {None}
-    ends |= {i for i, token in enumerate(tokens) if token in _ENDS}
-    found = {"generation_config.json": json.dumps({"eos_token_id": sorted(ends)})}
     if not tokens:
-        return found
-    pre = _split_name(keys)
+        return {}
+    for i in marker_ids(tokens):  # older converters gave some of them a normal token's type
+        types[i] = TokenType.CONTROL
+    pre = _pre_tokenizer(keys)
     if keys.get("model") == "llama":
         tokenizer, bos = _sentencepiece(keys, types), True
     elif keys.get("model") == "gpt2" and pre in _SPLITS:
@@ -60,7 +53,7 @@ def files(metadata: Mapping[str, Any]) -> dict[str, str]:
             f"the GGUF file's tokenizer ({keys.get('model')}, {pre}) is not supported; put the "
             "model's tokenizer.json and tokenizer_config.json beside the file, or use token ids"
         )
-        return found
+        return {}
     ids = {role: keys.get(f"{key}_token_id", -1) for role, key in _ROLES.items()}
     named = {role: tokens[i] for role, i in ids.items() if 0 <= i < len(tokens)}
     special = TokenType.CONTROL, TokenType.UNKNOWN
@@ -79,17 +72,27 @@ def files(metadata: Mapping[str, Any]) -> dict[str, str]:
     )
     settings = {f"{role}_token": token for role, token in named.items()}
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-    found |= {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(settings)}
-    if template := metadata.get("tokenizer.chat_template"):
-        found["chat_template.jinja"] = str(template)
+    return {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(settings)}
+
+
+def chat_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """The default template and the named ones, under the file names that transformers saves."""
+    found = {}
+    for key, template in metadata.items():
+        if template and (named := re.fullmatch(r"tokenizer\.chat_template(?:\.([\w-]+))?", key)):
+            default = named[1] in (None, "default")
+            stem = "chat_template" if default else f"additional_chat_templates/{named[1]}"
+            found[f"{stem}.jinja"] = str(template)
     return found
 
 
-def _split_name(keys: Mapping[str, Any]) -> str:
+def _pre_tokenizer(keys: Mapping[str, Any]) -> str:
+    """Older files do not name theirs. Only Qwen's and Llama 3's can then be told for certain."""
     pre = str(keys.get("pre", "default"))
-    if pre == "default" and keys.get("model") == "gpt2":
-        pre = "qwen2" if keys["general.architecture"].startswith("qwen") else "gpt-2"
-        _warn(f"the GGUF file does not say how its tokenizer cuts text; assuming as {pre} does")
+    if pre == "default" and keys["general.architecture"].startswith("qwen"):
+        return "qwen2"
+    if pre == "default" and {"<|begin_of_text|>", "<|start_header_id|>"} <= set(keys["tokens"]):
+        return "llama-bpe"
     return _ALIASES.get(pre, pre)
 
 

@@ -19,12 +19,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 from torch import Tensor
 
-from archzoo import (
-    ArchzooWarning,
-    BadCheckpoint,
-    StoredTensor,
-    Unsupported,
-)
+from archzoo import ArchzooWarning, BadCheckpoint, StoredTensor, Unsupported
 from archzoo_gguf.container import Contents, Entry
 from archzoo_gguf.families import ROPE_DIVISORS, Family, Keys, family_of
 
@@ -40,7 +35,7 @@ Bytes = Callable[[], NDArray[np.uint8]]
 def config(model: Contents, packed: bool) -> dict[str, Any]:
     """The keys of config.json that follow from the tensors' types."""
     family, kinds, groups = family_of(model), Counter[str](), dict[str, Any]()
-    for name, entry in model.entries.items():
+    for name, entry in _unfused(model):
         kinds[entry.kind.name] += prod(entry.shape)
         if packed and _stays_packed(entry):
             bits, storage = _PACKED[entry.kind.name]
@@ -62,8 +57,8 @@ def stored_tensors(model: Contents, path: Path, packed: bool) -> Iterator[Stored
     """Those that lie in `path`."""
     family, keys = family_of(model), Keys(model)
     if packed and path == next(iter(model.entries.values())).path:
-        _tell_the_cost(model)
-    for name, entry in model.entries.items():
+        _warn_of_dequantising(model)
+    for name, entry in _unfused(model):
         if entry.path != path or name == ROPE_DIVISORS:
             continue
         ours = _renamed(name, family)
@@ -90,6 +85,29 @@ def stored_tensors(model: Contents, path: Path, packed: bool) -> Iterator[Stored
                 )
 
 
+def _unfused(model: Contents) -> Iterator[tuple[str, Entry]]:
+    """The tensors, with fused QKV and the experts' fused gate and up projections split by rows."""
+    keys = Keys(model)
+    for name, entry in model.entries.items():
+        if ".attn_qkv." in name:
+            heads = keys("attention.head_count")
+            kv = keys("attention.head_count_kv", heads) * keys.head_dim
+            fused, axis, sizes = "qkv", 0, {"q": heads * keys.head_dim, "k": kv, "v": kv}
+        elif ".ffn_gate_up_exps." in name and len(entry.shape) == 3:
+            fused, axis, sizes = "gate_up", 1, dict.fromkeys(("gate", "up"), entry.shape[1] // 2)
+        else:
+            yield name, entry
+            continue
+        if entry.shape[axis] != (total := sum(sizes.values())):
+            raise BadCheckpoint(f"{entry.path}: {name} has {entry.shape[axis]} rows, not {total}")
+        rows, start = entry.data.reshape(*entry.shape[: axis + 1], -1), 0
+        for part, size in sizes.items():
+            data = rows[:, start : start + size] if axis else rows[start : start + size]
+            shape = (*entry.shape[:axis], size, *entry.shape[axis + 1 :])
+            yield name.replace(fused, part), entry._replace(shape=shape, data=data)
+            start += size
+
+
 def _renamed(name: str, family: Family) -> str:
     """An unknown name stays as it is, for the loader to report."""
     if found := _NAME.fullmatch(name):
@@ -105,7 +123,7 @@ def _stays_packed(entry: Entry) -> bool:
     return entry.kind.name in _PACKED and len(entry.shape) > 1
 
 
-def _tell_the_cost(model: Contents) -> None:
+def _warn_of_dequantising(model: Contents) -> None:
     entries = model.entries.values()
     grown = [e for e in entries if GGML_QUANT_SIZES[e.kind][0] > 1 and not _stays_packed(e)]
     if grown:
