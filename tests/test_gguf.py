@@ -180,6 +180,7 @@ def test_named_chat_templates_are_the_files_that_transformers_saves(tmp_path):
     assert {name: source.text(name) for name in ours} == {
         name: path.read_text() for name, path in saved.items()
     }
+    assert Tokenizer(source, {}, False).tokenizer.chat_template == templates
 
 
 def test_the_files_written_here_are_read_alike_by_transformers(tmp_path):
@@ -280,7 +281,7 @@ def test_sentencepiece_ids_are_sentencepieces_own(tmp_path, space_prefix):
     ours, texts = text_of(path), [TEXT, *filter(None, lines)]
     encoded = ours.encode(texts, True)
     assert encoded == theirs.encode(texts, add_bos=True)
-    assert list(map(ours.decode, encoded)) == texts
+    assert list(map(ours.decoder().decode, encoded)) == texts
 
 
 @pytest.mark.hub

@@ -23,10 +23,9 @@ from archzoo.loader.tensors import open_tensors
 from archzoo.quant.formats.detect import side_format
 from archzoo.quant.matrix import Quantised
 from archzoo.registry.reader import StoredTensor
-from archzoo.tokenizer.files import SETTINGS
-from archzoo.tokenizer.slow import FILES
+from archzoo.tokenizer.files import PATTERNS, SETTINGS
 
-_SIDE_FILES = (*FILES, *SETTINGS, "tokenizer.json", "chat_template.*", "*_config.json")
+_SIDE_FILES = (*PATTERNS, "*_config.json")
 _PAPERS = ("README.md", "LICENSE*", "NOTICE*")
 
 
@@ -119,6 +118,7 @@ def _copy_side_files(source: Source, folder: Path) -> None:
     for name in source.matching([*_SIDE_FILES, *_PAPERS, *["*.py"] * has_code]):
         if name == "adapter_config.json":
             continue
+        (folder / name).parent.mkdir(exist_ok=True)
         if name.endswith((".json", ".jinja", "merges.txt")):
             (folder / name).write_bytes((source.text(name) or "").encode())
         else:

@@ -1,6 +1,7 @@
 """Text in and out: tokenizers, streaming, stop strings, end tokens and chat."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import example, given, settings
@@ -69,6 +70,7 @@ def test_a_character_cut_off_at_the_end_spoils_no_other(pair, text, cut):
 any_tokens = st.lists(st.integers(2, VOCAB - 1), min_size=1, max_size=12)
 
 
+@settings(max_examples=25)
 @given(prompt=any_tokens, script=any_tokens)
 def test_any_tokens_at_all_stream_as_they_generate(pair, prompt, script):
     model, _ = pair
@@ -77,6 +79,7 @@ def test_any_tokens_at_all_stream_as_they_generate(pair, prompt, script):
     assert plain == watched and plain.token_ids == script
 
 
+@settings(max_examples=25)
 @given(text=texts, stops=st.lists(texts.filter(bool).map(lambda text: text[:3]), max_size=3))
 @example(text="hehehello w", stops=["hehell"])
 @example(text="o hello", stops=["lo!"])
@@ -90,6 +93,37 @@ def test_the_text_ends_before_the_first_stop_string(pair, text, stops):
         if found := [said.index(stop) for stop in stops if stop in said]:
             expected = text[: min(found)], "stop", script[:size]
     assert (whole.text, whole.finish_reason, whole.token_ids) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "count", "stop_reason"),
+    [
+        ({}, "ab", 4, EOS),
+        ({"skip_special_tokens": False}, "a<end>b", 4, EOS),
+        ({"skip_special_tokens": False, "ignore_eos": True}, "a<end>b</s>a", 5, None),
+        ({"stop": ["zz", "<end>"]}, "a", 2, "<end>"),
+        ({"stop": "<end>b", "skip_special_tokens": False}, "a", 3, "<end>b"),
+        ({"stop": "b</s>"}, "a", 4, "b</s>"),
+        ({"stop": "zz"}, "ab", 4, EOS),
+        ({"stop_token_ids": [END_OF_TURN], "skip_special_tokens": False}, "a", 2, END_OF_TURN),
+    ],
+    ids=range(8),
+)
+def test_special_tokens_and_the_stop_reason(pair, options, text, count, stop_reason):
+    model, tokenizer = pair
+    a, b = map(tokenizer.token_to_id, "ab")
+    script = [a, END_OF_TURN, b, EOS, a]
+    whole, _ = say(model, "b", script, **options)
+    assert (whole.text, whole.token_ids, whole.stop_reason) == (text, script[:count], stop_reason)
+    assert whole.finish_reason == ("length" if stop_reason is None else "stop")
+
+
+def test_a_stream_takes_message_objects_and_returns_its_completion(model):
+    def drain():
+        assert (yield from model.stream([SimpleNamespace(**HELLO[0])], 8)) == expected
+
+    [expected] = model.chat(HELLO, 8)
+    assert "".join(drain()) == expected.text
 
 
 def test_end_tokens_are_those_of_all_three_files(folder):

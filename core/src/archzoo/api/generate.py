@@ -15,7 +15,7 @@ from archzoo.engine.engine import Engine
 from archzoo.engine.request import FinishReason, Output, Request
 from archzoo.engine.sampling import Sampling
 from archzoo.engine.sequence import Client
-from archzoo.tokenizer.detokenizer import Detokenizer, continuation
+from archzoo.tokenizer.detokenizer import Detokenizer
 from archzoo.tokenizer.tokenizer import Tokenizer
 
 _SEQUENCE_BYTES, _PROMPT_TOKEN_BYTES = 3000, 12
@@ -30,7 +30,8 @@ class Job:
         self.detokenizer: Detokenizer | None = None
         """For a request whose text is needed as it grows: to stream it, or to find stop strings."""
         if request.streams:
-            self.detokenizer = Detokenizer(tokenizer.decode, self._prompt(), request.sampling.stop)
+            decoder = tokenizer.decoder(request.sampling.skip_special_tokens)
+            self.detokenizer = Detokenizer(decoder, self._prompt(), request.sampling.stop)
         self.token_ids: list[int] = []
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
@@ -45,9 +46,11 @@ class Job:
                 if token not in self.request.end_tokens and detokenizer.push(token):
                     count, self.finish_reason = taken, "stop"
                     break
-            if self.finish_reason:
-                detokenizer.finish()
         self.token_ids += output.token_ids[:count]
+        if detokenizer is not None and self.finish_reason:
+            detokenizer.finish(self._end_token())
+            if detokenizer.stop_string is not None:
+                self.finish_reason = "stop"
         self._logprobs += output.logprobs[:count]
         self._top_logprobs += output.top_logprobs[:count]
         self._drafted += output.drafted_tokens
@@ -56,11 +59,13 @@ class Job:
     def completion(self) -> Completion:
         assert self.finish_reason is not None
         sampling, prompt = self.request.sampling, self._prompt()
+        stop_string = None if self.detokenizer is None else self.detokenizer.stop_string
         return Completion(
             text=self._text(prompt),
             token_ids=self.token_ids,
             prompt_token_ids=prompt,
             finish_reason=self.finish_reason,
+            stop_reason=stop_string or self._end_token(),
             logprobs=self._logprobs if sampling.logprobs or sampling.top_logprobs else None,
             top_logprobs=self._top_logprobs if sampling.top_logprobs else None,
             drafted_tokens=self._drafted,
@@ -70,13 +75,17 @@ class Job:
     def _prompt(self) -> list[int]:
         return self.request.prompt[self.request.placeholders :].tolist()
 
+    def _end_token(self) -> int | None:
+        new = self.token_ids
+        return new[-1] if new and new[-1] in self.request.end_tokens else None
+
     def _text(self, prompt: list[int]) -> str:
         if self.detokenizer is not None:
             return self.detokenizer.text
         if not (new := self.token_ids) or self._tokenizer.tokenizer is None:
             return ""
-        shown = new[:-1] if new[-1] in self.request.end_tokens else new
-        return continuation(self._tokenizer.decode, prompt, shown)
+        decoder = self._tokenizer.decoder(self.request.sampling.skip_special_tokens)
+        return decoder.continuation(prompt, new if self._end_token() is None else new[:-1])
 
 
 def jobs_for(
@@ -136,18 +145,20 @@ def as_completed(
     engine.coordinator.exchange("the last result")  # or a slow reader's rank is left behind
 
 
-def text_pieces(engine: Engine, job: Job) -> Generator[str, None, None]:
+def text_pieces(engine: Engine, job: Job) -> Generator[str, None, Completion]:
     """A job's text as it grows. The request starts when the first piece is asked for."""
     assert job.detokenizer is not None
-    client, sent = Client(), 0
+    client = Client()
     with closing(_updates(engine, [job], client)) as updated:
         while not job.finish_reason:
+            piece = ""
             with engine.coordinator.call(f"the next piece of stream {client.number}"):
-                while not job.finish_reason and len(job.detokenizer.text) <= sent:
+                while not (piece or job.finish_reason):
                     next(updated)
-            if piece := job.detokenizer.text[sent:]:
-                sent += len(piece)
+                    piece = job.detokenizer.take()
+            if piece:
                 yield piece
+    return job.completion()
 
 
 def _updates(engine: Engine, jobs: Sequence[Job], client: Client) -> Generator[Job, None, None]:

@@ -129,13 +129,14 @@ class Model:
         add_special_tokens: bool = True,
         template_options: Mapping[str, Any] | None = None,
         **options: Any,
-    ) -> Generator[str, None, None]:
+    ) -> Generator[str, None, Completion]:
         """Yield the text of one completion in pieces of whole characters.
 
         `prompt` is a text, a list of token ids or a conversation. Dropping the iterator cancels it.
+        The generator's return value is the `Completion`.
         """
         builder, one = self._parts.builder, cast(Any, prompt)
-        if isinstance(one, list | tuple) and one and isinstance(one[0], Mapping):
+        if given.is_conversation(one):
             inputs = builder.read_conversations(one, template_options)
         elif template_options:
             raise BadRequest("template_options need a conversation, not a text or token ids")

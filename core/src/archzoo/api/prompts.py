@@ -1,4 +1,4 @@
-"""Checking what the user passed, before any work starts."""
+"""Validating a call's prompts and sampling options, before any work starts."""
 
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,13 +8,15 @@ import numpy as np
 from torch import Tensor
 
 from archzoo.engine.sampling import Sampling
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadRequest
+from archzoo.tokenizer.messages import is_message
 from archzoo.tokenizer.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Tensor
 """A text, token ids, or input embeddings [tokens, hidden]."""
 Prompts = str | Sequence[Prompt] | Tensor
-Conversation = Sequence[Mapping[str, Any]]
+Conversation = Sequence[Any]
+"""Messages: dicts in transformers' or OpenAI's form, or the `openai` client's objects."""
 
 
 def items_of(prompts: Prompts, text: Tokenizer, add_special_tokens: bool) -> list[Any]:
@@ -35,7 +37,7 @@ def is_vectors(value: object) -> TypeGuard[Tensor]:
 
 def vectors_of(prompt: Tensor, name: str, hidden: int, max_length: int) -> Tensor:
     if prompt.ndim != 2 or prompt.shape[1] != hidden:
-        raise ArchzooError(
+        raise BadRequest(
             f"{name} is a float tensor {list(prompt.shape)}; token ids are integers, "
             f"and input embeddings are [tokens, {hidden}]"
         )
@@ -44,8 +46,8 @@ def vectors_of(prompt: Tensor, name: str, hidden: int, max_length: int) -> Tenso
 
 
 def check_integer(value: object, name: str, low: int, high: int) -> None:
-    if not _is_whole(value) or not low <= value <= high:
-        raise ArchzooError(f"{name} is {value!r:.40}; it must be an integer from {low} to {high}")
+    if not _is_integer(value) or not low <= value <= high:
+        raise BadRequest(f"{name} is {value!r:.40}; it must be an integer from {low} to {high}")
 
 
 def integers_of(value: Any, name: str, repeat: int = 1) -> list[Any]:
@@ -53,18 +55,14 @@ def integers_of(value: Any, name: str, repeat: int = 1) -> list[Any]:
     return [value] * repeat if isinstance(value, int | np.integer) else _as_list(value, name)
 
 
+def is_conversation(value: object) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and is_message(value[0])
+
+
 def conversations_of(given: Conversation | Sequence[Conversation]) -> list[Conversation]:
-    """A list of conversations; one bare conversation counts as a list of one."""
+    """One bare conversation counts as a list of one."""
     items = _as_list(given, "conversations")
-    items = [items] if items and isinstance(items[0], Mapping) else items
-    for index, item in enumerate(items):
-        messages = item if isinstance(item, list | tuple) else ()
-        if not messages or not all(_is_message(message) for message in messages):
-            raise ArchzooError(
-                f"conversation {index} must be a list of messages such as "
-                f"{{'role': 'user', 'content': 'Hello'}}, not {item!r:.80}"
-            )
-    return items
+    return [items] if is_conversation(items) else items
 
 
 def samplings_of(
@@ -72,41 +70,35 @@ def samplings_of(
 ) -> list[Sampling]:
     """One `Sampling` for each prompt."""
     if sampling is not None and options:
-        raise ArchzooError(f"pass either sampling= or {', '.join(options)}, not both")
+        raise BadRequest(f"pass either sampling= or {', '.join(options)}, not both")
     sampling = Sampling(**options) if sampling is None else sampling
     distinct = [sampling] if isinstance(sampling, Sampling) else _as_list(sampling, "sampling")
     for item in distinct:
         if not isinstance(item, Sampling):
-            raise ArchzooError(f"sampling takes Sampling objects, not {item!r:.80}")
+            raise BadRequest(f"sampling takes Sampling objects, not {item!r:.80}")
         check_integer(item.top_logprobs, "top_logprobs", 0, vocab)
         for name, ids in ("stop_token_ids", item.stop_token_ids), ("logit_bias", item.logit_bias):
             if ids and max(ids) >= vocab:
-                raise ArchzooError(
+                raise BadRequest(
                     f"{name} has the token id {max(ids)}; ids go from 0 to {vocab - 1}"
                 )
     if isinstance(sampling, Sampling):
         return distinct * count
     if len(distinct) != count:
-        raise ArchzooError(f"sampling has {len(distinct)} entries for {count} prompts")
+        raise BadRequest(f"sampling has {len(distinct)} entries for {count} prompts")
     return distinct
-
-
-def _is_message(message: object) -> bool:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        return False
-    return isinstance(message.get("content"), str | list) or "tool_calls" in message
 
 
 def _as_list(value: Any, name: str) -> list[Any]:
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping | set):
-        raise ArchzooError(f"{name} must be a list, not {value!r:.80}")
+        raise BadRequest(f"{name} must be a list, not {value!r:.80}")
     return list(value)
 
 
 def ids_of(prompt: Any, name: str, vocab: int, max_length: int) -> "array[int]":
     if isinstance(prompt, int):
-        raise ArchzooError(f"{name} is the number {prompt}; one prompt of token ids is [[1, 2, 3]]")
+        raise BadRequest(f"{name} is the number {prompt}; one prompt of token ids is [[1, 2, 3]]")
     ids = prompt if type(prompt) is list else _as_list(prompt, f"{name}, if it is not text,")
     _check_length(len(ids), name, max_length)
     try:
@@ -118,18 +110,16 @@ def ids_of(prompt: Any, name: str, vocab: int, max_length: int) -> "array[int]":
             return tokens
     except (TypeError, OverflowError):
         pass
-    bad = next(token for token in ids if not (_is_whole(token) and 0 <= token < vocab))
-    raise ArchzooError(
-        f"{name} has the token id {bad!r:.40}; ids are integers from 0 to {vocab - 1}"
-    )
+    bad = next(token for token in ids if not (_is_integer(token) and 0 <= token < vocab))
+    raise BadRequest(f"{name} has the token id {bad!r:.40}; ids are integers from 0 to {vocab - 1}")
 
 
 def _check_length(length: int, name: str, max_length: int) -> None:
     if not length:
-        raise ArchzooError(f"{name} is empty; it needs at least one token")
+        raise BadRequest(f"{name} is empty; it needs at least one token")
     if length > max_length:
-        raise ArchzooError(f"{name} has {length} tokens, but max_length is {max_length}")
+        raise BadRequest(f"{name} has {length} tokens, but max_length is {max_length}")
 
 
-def _is_whole(value: object) -> TypeGuard[int]:
+def _is_integer(value: object) -> TypeGuard[int]:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)

@@ -83,7 +83,10 @@ class RequestBuilder:
     ) -> list[Input]:
         """The chat template alone adds the special tokens."""
         items = given.conversations_of(conversations)
-        texts = [self.text.render(item, template_options or {}) for item in items]
+        texts = [
+            self.text.render(item, template_options or {}, f"conversation {index}")
+            for index, item in enumerate(items)
+        ]
         return [prompt._replace(is_conversation=True) for prompt in self.read(texts, False)]
 
     def request(

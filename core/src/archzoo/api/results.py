@@ -9,12 +9,14 @@ from torch import Tensor
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     text: str
-    """Without special tokens or the stop string; empty if there is no tokenizer."""
+    """Without the end token or the stop string; empty if there is no tokenizer."""
     token_ids: list[int]
     """The new tokens, with the one that ended them."""
     prompt_token_ids: list[int]
     """Empty if the prompt was input embeddings."""
     finish_reason: Literal["stop", "length"]
+    stop_reason: str | int | None = None
+    """The stop string, or else the id of the token, that ended it; None if it was cut short."""
     logprobs: list[float] | None = None
     """One for each new token, if asked for."""
     top_logprobs: list[dict[int, float]] | None = None

@@ -57,6 +57,8 @@ class Sampling(BaseModel):
     stop_token_ids: Sequence[NonNegativeInt] = ()
     ignore_eos: bool = False
     """Go on past the checkpoint's end tokens; `stop` and `stop_token_ids` still count."""
+    skip_special_tokens: bool = True
+    """Leave special tokens out of the text. A stop string can hold one either way."""
     logit_bias: Mapping[NonNegativeInt, Any] = Field(default_factory=dict)
     """Added to these tokens' logits; -inf bans a token."""
     logits_processor: Processor | Sequence[Processor] = ()

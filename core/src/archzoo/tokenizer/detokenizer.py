@@ -1,77 +1,158 @@
-"""Turning new tokens into text, all at once or as they come."""
+"""Turning generated tokens into text, all at once or incrementally."""
 
-from collections.abc import Callable, Sequence
+import codecs
+import re
+from collections.abc import Sequence
+from functools import cache
+from itertools import islice
+from typing import Any
 
-Decode = Callable[[Sequence[int]], str]
+from archzoo.tokenizer.stop_strings import StopStrings
+
+_REPLACEMENT = "\ufffd"
+"""What decoding gives for the bytes of an incomplete or invalid character."""
+_ESCAPED_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), _REPLACEMENT)
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _CONTEXT = 6
 """Prompt tokens decoded along with the new ones, since a token's leading space depends on them."""
-_PARTIAL = "\ufffd"
+_MAX_INCOMPLETE = 3
+"""The most bytes, and so tokens, of an incomplete UTF-8 character."""
 
 
-def continuation(decode: Decode, prompt: Sequence[int], new: Sequence[int]) -> str:
-    """The text that `new` adds to the prompt: the same that a `Detokenizer` gives."""
-    context, before = _context(decode, prompt)
-    decoded = decode([*context, *new])
-    if _PARTIAL not in decoded:
-        return decoded[len(before) :]
-    # With byte fallback, one broken character would spoil the whole ones just before it.
-    detokenizer = Detokenizer(decode, prompt, ())
-    for token in new:
-        detokenizer.push(token)
-    detokenizer.finish()
-    return detokenizer.text
+class Decoder:
+    """A transformers tokenizer's `decode`, and what a `Detokenizer` must know of single tokens.
+
+    Ids past the vocabulary, which a padded embedding allows, give no text.
+    """
+
+    def __init__(self, tokenizer: Any, size: int, skip_special_tokens: bool) -> None:
+        self._tokenizer, self._size, self._skip = tokenizer, size, skip_special_tokens
+        self.skipped, self.byte = cache(self._skipped), cache(self._byte)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._decode(ids, self._skip)
+
+    def spelling(self, token: int) -> str:
+        return self._decode([token], False)
+
+    def continuation(self, prompt: Sequence[int], new: Sequence[int]) -> str:
+        """The text that `new` adds to the prompt: the same that a `Detokenizer` gives."""
+        context, before = self.context(prompt)
+        decoded = self.decode([*context, *new])
+        if _REPLACEMENT not in decoded:
+            return decoded[len(before) :]
+        detokenizer = Detokenizer(self, prompt)
+        for token in new:
+            detokenizer.push(token)
+        detokenizer.finish()
+        return detokenizer.text
+
+    def context(self, prompt: Sequence[int]) -> tuple[list[int], str]:
+        """The prompt's last few tokens that give complete characters, and their text."""
+        shown = (token for token in reversed(prompt) if self.skipped(token) is None)
+        tail = list(islice(shown, _CONTEXT))[::-1]
+        for end in range(len(tail), 0, -1):
+            for start in range(end):
+                if _REPLACEMENT not in (text := self.decode(tail[start:end])):
+                    return tail[start:end], text
+        return [], ""
+
+    def _decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        known = [token for token in ids if token < self._size]
+        text: str = self._tokenizer.decode(
+            known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
+        return text
+
+    def _skipped(self, token: int) -> str | None:
+        """The spelling of a token that `decode` leaves out; None for any other."""
+        if token >= self._size or self._tokenizer.convert_ids_to_tokens(token) is None:
+            return ""
+        # Tokenizer classes mark special tokens in different ways, so this asks `decode`.
+        return None if self.decode([token]) else self.spelling(token) or None
+
+    def _byte(self, token: int) -> int | None:
+        """The value of a byte-fallback token, such as `<0xE6>`; None for any other."""
+        name = str(self._tokenizer.convert_ids_to_tokens(token))
+        found = _BYTE_TOKEN.fullmatch(name)
+        return int(found[1], 16) if found and self.spelling(token) != name else None
 
 
 class Detokenizer:
-    """`text` only grows, and never holds half a character or what may yet become a stop string."""
+    """Its text only grows, and never holds part of a character or of a possible stop string.
 
-    def __init__(self, decode: Decode, prompt: Sequence[int], stop: Sequence[str]) -> None:
-        self.text = ""
-        self.stopped = False
-        self._decode = decode
-        self._stop = stop
-        self._window, before = _context(decode, prompt)
-        self._settled = len(self._window)  # the window's tokens up to here gave whole characters
-        self._seen = len(before)  # characters of the window's text already taken
-        self._held = ""
+    Each token costs a bounded number of decoded tokens, whatever came before it.
+    """
+
+    def __init__(self, decoder: Decoder, prompt: Sequence[int], stop: Sequence[str] = ()) -> None:
+        self._decoder, self._output = decoder, StopStrings(stop)
+        self._context, self._context_text = decoder.context(prompt)
+        self._pending: list[int] = []  # the tokens since the last complete character
+        self._emitted = 0  # how much of their text is in the output
+        self._bytes = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+        self._taken = 0
+        self._finished = False
+
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that has appeared, if any."""
+        return self._output.found
+
+    @property
+    def text(self) -> str:
+        return self._output.text(0, self._finished)
+
+    def take(self) -> str:
+        """What has been added to `text` since the last call."""
+        piece = self._output.text(self._taken, self._finished)
+        self._taken += len(piece)
+        return piece
 
     def push(self, token: int) -> bool:
-        """Take one token; True once a stop string has appeared. If interrupted, it takes none."""
-        window, settled = [*self._window, token], self._settled
-        decoded = self._decode(window)
-        whole = decoded.rstrip(_PARTIAL)
-        ready, held, stopped = self._split(whole[self._seen :], final=False)
-        seen = max(self._seen, len(whole))
-        if whole == decoded and (context := self._decode(window[settled:])):
-            if _PARTIAL not in context:
-                window, seen = window[settled:], len(context)
-            settled = len(window)
-        self._window, self._settled, self._seen, self._held = window, settled, seen, held
-        self.text += ready
-        self.stopped = stopped
-        return stopped
+        """Add one token. True once a stop string has appeared; later tokens are ignored."""
+        if (spelling := self._decoder.skipped(token)) is not None:
+            self._output.add(spelling, skipped=True)
+        elif (byte := self._decoder.byte(token)) is not None and (self._context or byte > 0x7F):
+            # `decode` would let one invalid byte spoil the valid characters beside it.
+            new = self._bytes.decode(bytes([byte])).translate(_ESCAPED_BYTES)
+            self._output.add(self._held() + new)
+            self._set_context([token])
+        else:
+            self._output.add(self._flush_bytes() + self._advance(token))
+        return self.stop_string is not None
 
-    def finish(self) -> None:
-        """No more tokens will come: release what was held back."""
-        if not self.stopped:
-            self.text += self._split(self._decode(self._window)[self._seen :], final=True)[0]
+    def finish(self, end_token: int | None = None) -> None:
+        """Release what was held back. The end token gives no text, but can end a stop string."""
+        if not self._finished:
+            self._output.add(self._flush_bytes() + self._held())
+            if end_token is not None:
+                self._output.add(self._decoder.spelling(end_token), skipped=True)
+        self._finished = True
 
-    def _split(self, new: str, final: bool) -> tuple[str, str, bool]:
-        """The text to release, the text to hold back, and whether a stop string has appeared."""
-        text = self._held + new
-        if hits := [at for at in map(text.find, self._stop) if at >= 0]:
-            return text[: min(hits)], "", True
-        ready = len(text)
-        if self._stop and not final:
-            risky = (i for i in range(ready) if any(s.startswith(text[i:]) for s in self._stop))
-            ready = next(risky, ready)
-        return text[:ready], text[ready:], False
+    def _advance(self, token: int) -> str:
+        """The complete characters that the token adds."""
+        self._pending.append(token)
+        text = self._pending_text()
+        if not text.endswith(_REPLACEMENT):
+            new = text[self._emitted :]
+            self._set_context(self._pending)
+            return new
+        new = text[self._emitted : -1]
+        if len(self._pending) > 2 * _MAX_INCOMPLETE:
+            del self._pending[:-_MAX_INCOMPLETE]
+            text = self._pending_text()
+        self._emitted = len(text) - 1
+        return new
 
+    def _held(self) -> str:
+        return _REPLACEMENT if self._pending else ""
 
-def _context(decode: Decode, prompt: Sequence[int]) -> tuple[list[int], str]:
-    """The longest short tail of the prompt that is made of whole characters, and its text."""
-    for size in range(_CONTEXT, 0, -1):
-        context = list(prompt[-size:])
-        if _PARTIAL not in (text := decode(context)):
-            return context, text
-    return [], ""
+    def _pending_text(self) -> str:
+        return self._decoder.decode([*self._context, *self._pending])[len(self._context_text) :]
+
+    def _set_context(self, tokens: list[int]) -> None:
+        self._context, self._context_text = tokens, self._decoder.decode(tokens)
+        self._pending, self._emitted = [], 0
+
+    def _flush_bytes(self) -> str:
+        return self._bytes.decode(b"", final=True).translate(_ESCAPED_BYTES)

@@ -1,62 +1,64 @@
-"""Tokenizers that are not a tokenizer.json: SentencePiece, tiktoken, or a checkpoint's own code."""
+"""Opening a SentencePiece, tiktoken or BPE vocabulary, also with a checkpoint's own code."""
 
 import inspect
+import json
 from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from archzoo.checkpoint.source import Source
-from archzoo.errors import ArchzooError
-from archzoo.tokenizer.files import SETTINGS, staged
-
-FILES = ("*.model", "*.tiktoken", "vocab.*", "merges.txt")
+from archzoo.errors import Unsupported
+from archzoo.tokenizer.files import CONFIG, TokenizerFiles, staged
 
 
-def open_other(source: Source, config: Mapping[str, Any], trust_remote_code: bool) -> Any:
+def open_slow(files: TokenizerFiles, config: Mapping[str, Any], trust_remote_code: bool) -> Any:
     """A transformers tokenizer, or an error that says what to install or pass."""
-    code = _own_code(source.json("tokenizer_config.json") or {}) or _own_code(config)
+    code = own_code(files, config)
     steps = []
-    if packages := _missing_packages(source.folder, converted=code is None):
+    if packages := _missing_packages(files, converted=code is None):
         steps.append(f"run `pip install {' '.join(packages)}`")
-    # Left to itself, transformers may guess at a stand-in for the code, which gives other ids.
+    # transformers may substitute one of its own classes for the code, which gives other ids.
     if code is not None and not trust_remote_code:
         steps.append(
             f"allow the checkpoint's own code ({code}) with trust_remote_code=True "
             "(--trust-remote-code on the command line)"
         )
     if steps:
-        raise ArchzooError(f"to read its tokenizer, {' and '.join(steps)}")
+        raise Unsupported(f"to read its tokenizer, {' and '.join(steps)}")
 
     from transformers import AutoTokenizer
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    try:
-        if code is None:
-            with staged(source, ["config.json", *FILES]) as folder:
-                return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        source.fetch([*SETTINGS, "chat_template.jinja", "*.py"])
-        own = get_class_from_dynamic_module(code, source.folder)
-        tokenizer = _modernised(own).from_pretrained(source.folder)
-        tokenizer(["a"])  # code written for transformers 4 may fail only when it is used
-    except Exception as error:
-        raise ArchzooError(f"its tokenizer failed: {' '.join(str(error).split())}") from error
+    if code is None:
+        names = {key: config[key] for key in config.keys() & {"model_type", "tokenizer_class"}}
+        with staged(files.staged_files() | {"config.json": json.dumps(names).encode()}) as folder:
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    source = files.source
+    source.fetch(["*.py"])
+    own = get_class_from_dynamic_module(code, source.folder)
+    tokenizer = _for_transformers_5(own).from_pretrained(source.folder)
+    tokenizer(["a"])  # code written for transformers 4 may fail only when it is used
     return tokenizer
 
 
-def _own_code(settings: Mapping[str, Any]) -> str | None:
-    """The `module.Class` that `auto_map` names; of a slow and a fast one, the slow."""
-    named = settings.get("auto_map")
-    named = named.get("AutoTokenizer") if isinstance(named, Mapping) else named
-    classes = named if isinstance(named, list) else [named]
-    return next((name for name in classes if isinstance(name, str)), None)
+def own_code(files: TokenizerFiles, config: Mapping[str, Any]) -> str | None:
+    """The `module.Class` that an `auto_map` names; of a slow and a fast one, the slow."""
+    for settings in files.json(CONFIG), config:
+        named = settings.get("auto_map")
+        named = named.get("AutoTokenizer") if isinstance(named, Mapping) else named
+        for name in named if isinstance(named, list) else [named]:
+            if isinstance(name, str):
+                return name
+    return None
 
 
-def _missing_packages(folder: Path, converted: bool) -> list[str]:
+def _missing_packages(files: TokenizerFiles, converted: bool) -> list[str]:
     needed = {}
-    for path in (*folder.glob("*.model"), *folder.glob("*.tiktoken")):
-        if not _is_sentencepiece(path):
+    for name in files.vocabulary:
+        if not name.endswith((".model", ".tiktoken")):
+            continue
+        if not _is_sentencepiece(files.read(name)):
             needed["tiktoken"] = "tiktoken"
             continue
         needed["sentencepiece"] = "sentencepiece"
@@ -65,10 +67,9 @@ def _missing_packages(folder: Path, converted: bool) -> list[str]:
     return [package for package, module in needed.items() if not _is_installed(module)]
 
 
-def _is_sentencepiece(path: Path) -> bool:
-    """Both formats go by `.model`. One is text; the other opens with a protobuf field's tag."""
-    with path.open("rb") as file:
-        return file.read(1) == b"\x0a"
+def _is_sentencepiece(content: bytes) -> bool:
+    """Both formats use `.model`. tiktoken's is text; this one opens with a protobuf field's tag."""
+    return content.startswith(b"\x0a")
 
 
 def _is_installed(module: str) -> bool:
@@ -78,14 +79,14 @@ def _is_installed(module: str) -> bool:
         return False
 
 
-def _modernised(own: Any) -> Any:
-    """The class, with the two repairs that most code written for transformers 4 needs."""
+def _for_transformers_5(own: Any) -> Any:
+    """A subclass with the two fixes that most code written for transformers 4 needs."""
 
-    class Modernised(own):  # type: ignore[misc]
+    class Patched(own):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             # The base class reads the vocabulary, which old code loads only after calling it.
             path = kwargs.get("vocab_file")
-            if path and not hasattr(own, "sp_model") and _is_sentencepiece(Path(path)):
+            if path and not hasattr(own, "sp_model") and _is_sentencepiece(Path(path).read_bytes()):
                 self.sp_model = import_module("sentencepiece").SentencePieceProcessor(str(path))
             super().__init__(*args, **kwargs)
 
@@ -94,5 +95,5 @@ def _modernised(own: Any) -> Any:
                 kwargs.pop("padding_side", None)
             return super()._pad(*args, **kwargs)
 
-    Modernised.__name__ = own.__name__
-    return Modernised
+    Patched.__name__ = own.__name__
+    return Patched

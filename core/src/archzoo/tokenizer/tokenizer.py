@@ -1,22 +1,37 @@
-"""A checkpoint's tokenizer, chat template and end tokens."""
+"""A checkpoint's tokenizer, chat templates, end tokens and generation config."""
 
 import threading
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from archzoo.checkpoint.source import Source
-from archzoo.errors import ArchzooError
-from archzoo.tokenizer.files import staged
-from archzoo.tokenizer.slow import FILES, open_other
+from archzoo.errors import ArchzooError, BadCheckpoint, BadRequest, Unsupported
+from archzoo.tokenizer.chat_template import ChatTemplate
+from archzoo.tokenizer.detokenizer import Decoder
+from archzoo.tokenizer.fast import open_tekken, open_tokenizer_json
+from archzoo.tokenizer.files import CONFIG, TEKKEN, TOKENIZER_JSON, TokenizerFiles
+from archzoo.tokenizer.messages import parse_conversation
+from archzoo.tokenizer.slow import open_slow, own_code
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class Tokenizer:
-    """The tokenizer is opened when it is first needed, so token ids work even without one."""
+    """Reads its files at once, and parses them on first use: importing transformers is slow.
 
-    def __init__(self, source: Source, config: Mapping[str, Any], trust_remote_code: bool) -> None:
+    Token ids work without a tokenizer. `base` is the model's tokenizer, if `source` is an adapter;
+    it supplies whatever the adapter lacks.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        config: Mapping[str, Any],
+        trust_remote_code: bool,
+        base: "Tokenizer | None" = None,
+    ) -> None:
         self._source = source
         self._config = config
         self._trust_remote_code = trust_remote_code
@@ -25,40 +40,37 @@ class Tokenizer:
         if isinstance(section := config.get("text_config"), Mapping):
             self._stated_ends |= _end_ids(section, "config.json")
         self._stated_ends |= _end_ids(self._generation, "generation_config.json")
+        self._files: TokenizerFiles = TokenizerFiles(source)
+        self._template_files: list[TokenizerFiles] = [self._files]
+        if base is not None:
+            self._files = self._files if self._files.vocabulary else base._files
+            self._generation = self._generation or base._generation
+            self._stated_ends |= base._stated_ends
+            self._template_files += base._template_files
         self._lock = threading.Lock()
         self._absence = f"{source.name} has no tokenizer"
+        if trust_remote_code and self._files.vocabulary not in ([TOKENIZER_JSON], [TEKKEN]):
+            # A checkpoint's own code can read any file, so it must run while the folder is there.
+            with suppress(ArchzooError):
+                _ = own_code(self._files, config) and self.tokenizer
+
+    def for_adapter(self, source: Source) -> "Tokenizer":
+        """With an adapter's own vocabulary and chat templates; this one if it has neither."""
+        own = Tokenizer(source, self._config, self._trust_remote_code, base=self)
+        files = own._template_files[0]
+        return own if files.vocabulary or files.chat_templates() else self
 
     @cached_property
     def tokenizer(self) -> Any:
-        """A transformers tokenizer, or None. A tokenizer.json is taken exactly as it stands."""
-        source = self._source
-        if source.matching(["tokenizer.json"]):
-            from transformers import PreTrainedTokenizerFast
-
-            with staged(source, ["tokenizer.json"]) as folder:
-                try:
-                    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-                except Exception as error:
-                    raise ArchzooError(
-                        f"cannot read the tokenizer of {source.name}: {error!r}"
-                    ) from error
-            tokenizer.name_or_path = source.name
-            return tokenizer
-        if source.json("tokenizer_config.json") is None and not source.matching(FILES):
-            return None
-        source.fetch(FILES)
-        try:
-            tokenizer = open_other(source, self._config, self._trust_remote_code)
-        except ArchzooError as error:
-            self._absence = f"{source.name} has no tokenizer.json; {error}"
-            return None
-        # From settings alone, transformers makes up a tokenizer of nothing but special tokens.
-        if tokenizer.get_vocab().keys() <= {
-            *tokenizer.all_special_tokens,
-            *tokenizer.added_tokens_encoder,
-        }:
-            self._absence = f"{source.name} has a tokenizer_config.json, but no tokenizer.json"
-            return None
+        """A transformers tokenizer, or None."""
+        if (tokenizer := self._open()) is not None:
+            found = (files.chat_templates() for files in self._template_files)
+            templates = next(filter(None, found), {})
+            named = templates.keys() - {"default"}
+            tokenizer.chat_template = (
+                templates if named else templates.get("default", tokenizer.chat_template)
+            )
+            tokenizer.name_or_path = self._source.name
         return tokenizer
 
     @cached_property
@@ -71,7 +83,7 @@ class Tokenizer:
     def sampling_defaults(self) -> dict[str, Any]:
         stated = self._generation
         options = {k: stated[k] for k in _SAMPLING_DEFAULTS if stated.get(k) is not None}
-        if options.get("top_k") == -1:  # other engines' way to keep every token
+        if options.get("top_k") == -1:  # vLLM's way to keep every token
             options["top_k"] = 0
         if stated.get("do_sample"):
             return {"temperature": 1.0} | options
@@ -79,12 +91,15 @@ class Tokenizer:
 
     def require(self, purpose: str) -> Any:
         if self.tokenizer is None:
-            raise ArchzooError(f"{purpose} needs a tokenizer (token ids do not): {self._absence}")
+            raise Unsupported(f"{purpose} needs a tokenizer (token ids do not): {self._absence}")
         return self.tokenizer
 
     def require_template(self) -> None:
         if not self.require("chat").chat_template:
-            raise ArchzooError(f"{self._source.name} has no chat template; use generate instead")
+            raise Unsupported(
+                f"{self._source.name} has no chat template; "
+                "put a chat_template.jinja into its folder, or use generate"
+            )
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
         tokenizer = self.require("a text prompt")
@@ -92,44 +107,77 @@ class Tokenizer:
             try:
                 text.encode()
             except UnicodeEncodeError as error:
-                raise ArchzooError(
-                    f"the prompt {text!r:.60} is not valid Unicode: {error}"
-                ) from None
+                raise BadRequest(f"the prompt {text!r:.60} is not valid Unicode: {error}") from None
         with self._lock:  # a call may reset the Rust tokenizer's padding and truncation
             encoded = tokenizer(list(texts), add_special_tokens=add_special_tokens, verbose=False)
         ids: list[list[int]] = encoded["input_ids"]
         return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens, and spare ids past the tokenizer's last, give no text."""
-        known = [token for token in ids if token < self._size]
-        text: str = self.tokenizer.decode(
-            known, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        return text
+    def decoder(self, skip_special_tokens: bool = True) -> Decoder:
+        return self._decoders[skip_special_tokens]
 
-    def render(self, conversation: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
+    def render(
+        self, conversation: object, options: Mapping[str, Any], name: str = "the conversation"
+    ) -> str:
         """A conversation through the chat template, ready for the assistant's turn."""
-        tokenizer = self.require("chat")
+        messages, tokenizer = parse_conversation(conversation, name), self.require("chat")
         if not isinstance(options, Mapping):
-            raise ArchzooError(f"template_options must be a mapping, not {options!r:.80}")
-        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-        if "chat_template" not in options:
+            raise BadRequest(f"template_options must be a mapping, not {options!r:.80}")
+        chosen, tools = options.get("chat_template"), options.get("tools")
+        if chosen is None:
             self.require_template()
+        elif not isinstance(chosen, str):
+            raise BadRequest(f"chat_template must be a name or a template, not {chosen!r:.80}")
         try:
-            text: str = tokenizer.apply_chat_template(list(conversation), tokenize=False, **options)
+            text = tokenizer.get_chat_template(chosen, tools)
+        except ValueError as error:  # several templates, and no default
+            raise BadRequest(str(error)) from None
+        if text == chosen and "{" not in text:
+            raise BadRequest(f"{self._source.name} has no chat template named {chosen!r:.80}")
+        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+        return self._templates(text, bool(tools)).render(messages, options)
+
+    def _open(self) -> Any:
+        files, name = self._files, self._files.source.name
+        if files.vocabulary == [TOKENIZER_JSON]:
+            try:
+                return open_tokenizer_json(files, self._config)
+            except ArchzooError:
+                raise
+            except Exception as error:
+                raise BadCheckpoint(f"cannot read the tokenizer of {name}: {error!r}") from error
+        if not files.json(CONFIG) and not files.vocabulary:
+            return None
+        try:
+            if files.vocabulary == [TEKKEN]:
+                return open_tekken(files)
+            if files.vocabulary or own_code(files, self._config):
+                tokenizer = open_slow(files, self._config, self._trust_remote_code)
+                # Without its vocabulary file, a class makes a tokenizer of special tokens alone.
+                special = {*tokenizer.all_special_tokens, *tokenizer.added_tokens_encoder}
+                if not tokenizer.get_vocab().keys() <= special:
+                    return tokenizer
+            self._absence = f"{name} has a tokenizer's settings, but no tokenizer.json"
+        except ArchzooError as error:
+            self._absence = f"{name} has no tokenizer.json; {error}"
         except Exception as error:
-            raise ArchzooError(f"the chat template refused the conversation: {error}") from error
-        return text
+            reason = " ".join(str(error).split())
+            self._absence = f"{name} has no tokenizer.json; its tokenizer failed: {reason}"
+        return None
 
     @cached_property
-    def _size(self) -> int:
-        return int(max(self.tokenizer.get_vocab().values())) + 1
+    def _templates(self) -> Callable[[str, bool], ChatTemplate]:
+        return lru_cache(maxsize=16)(partial(ChatTemplate, self.tokenizer))
+
+    @cached_property
+    def _decoders(self) -> dict[bool, Decoder]:
+        size = max(self.require("decoding").get_vocab().values()) + 1
+        return {skip: Decoder(self.tokenizer, size, skip) for skip in (True, False)}
 
 
 def _end_ids(config: Mapping[str, Any], file: str) -> set[int]:
     stated = config.get("eos_token_id")
     ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
     if not all(type(token) is int for token in ids):
-        raise ArchzooError(f"{file}: eos_token_id must be an id or a list of ids, not {stated!r}")
+        raise BadCheckpoint(f"{file}: eos_token_id must be an id or a list of ids, not {stated!r}")
     return set(ids)
