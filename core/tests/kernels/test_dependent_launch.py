@@ -16,13 +16,13 @@ import triton.language as tl  # noqa: E402
 import compile_cases as cases  # noqa: E402
 from compile_cases import backend_for  # noqa: E402
 
-WEIGHTS = {"weight", "bias", "gain", "shift", "branch_gain", "branch_shift", "q_gain", "k_gain"}
+WEIGHTS = {"weight", "bias", "gamma", "beta", "branch_gamma", "branch_beta", "q_gamma", "k_gamma"}
 WEIGHTS |= {"scales", "zeros", "a_log", "dt_bias"}
 COPIED_IN = {"tokens", "positions", "slots", "decoding", "row_starts", "lengths", "page_starts"}
 COPIED_IN |= {"pages", "temperatures", "seeds_low", "seeds_high", "states_in", "states_out"}
 COPIED_IN |= {"links"}
 ROUTED = {"expert_ids", "expert_weights"}
-ALSO = {"_decode": {"keys", "values"}, "_gemv": ROUTED, "_packed_gemv": ROUTED}
+ALSO = {"_decode": {"keys", "values"}, "_gemv": ROUTED, "_quant_gemv": ROUTED}
 ALSO |= {"_delta_decode": {"state"}}
 
 
@@ -85,7 +85,7 @@ def test_before_its_wait_a_kernel_reads_only_constants_and_writes_nothing():
 
 def test_the_ptx_check_sees_loads_hoisted_above_a_wait_inside_a_loop():
     @triton.jit
-    def racy(x, weight, out, HOPPER: tl.constexpr):
+    def racy(x, weight, out, PDL: tl.constexpr):
         at = tl.arange(0, 64)[:, None] * 1024 + tl.arange(0, 64)[None, :]
         total = tl.zeros((64, 64), tl.float32)
         for k in range(0, 1024, 64):

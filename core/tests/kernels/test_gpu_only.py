@@ -55,7 +55,7 @@ def test_flashinfer_leaves_to_triton_what_it_would_drop(bf16, flashinfer, extra,
 
 
 @pytest.mark.parametrize(("outputs", "width"), [(1024, 2048), (16384, 1024)])
-def test_a_deterministic_product_gives_a_row_the_same_bits_in_any_batch(bf16, outputs, width):
+def test_a_deterministic_matmul_is_batch_invariant(bf16, outputs, width):
     backend, x = bf16.deterministic(), bf16.random(3000, width)
     weight = bf16.random(outputs, width, scale=width**-0.5)
     whole = backend.in_proj(x, weight, fp32=True)

@@ -70,7 +70,7 @@ CHAINS = {"one, over a page's edge": [(254, 4)], "ragged": [(190, 6), (70, 1), (
     ],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on padding rows
-def test_chained_rows_see_each_other_as_a_prefill_does(rig, chains, layer):
+def test_a_verify_step_gives_what_a_prefill_does(rig, chains, layer):
     """Each of a request's new tokens is given as a decoding sequence, and padding follows."""
     whole, cached = batch_of(rig.device, [], CHAINS[chains], padded=False)
     plan, rows = Plan([], []), whole.shape.rows

@@ -28,7 +28,7 @@ def norm_of(rig, kind, width):
         (72, 96, None, False, Act("quick_gelu", True, limit=0.7, up_offset=1.0), False),
     ],
 )
-def test_linear(rig, rows, width, outputs, norm, bias, act, fp32):
+def test_in_proj(rig, rows, width, outputs, norm, bias, act, fp32):
     x = rig.random(rows, width) + 0.5
     weight = rig.random(outputs, width, scale=width**-0.5)
     arguments = x, weight, rig.random(outputs) if bias else None, norm_of(rig, norm, width), act
@@ -49,7 +49,7 @@ def test_activations(rig, function):
 
 @pytest.mark.parametrize("rows", ROWS)
 @pytest.mark.parametrize(("width", "outputs", "bias"), [(3000, 50, True), (2048, 64, False)])
-def test_project(rig, rows, width, outputs, bias):
+def test_out_proj(rig, rows, width, outputs, bias):
     weight = rig.random(outputs, width, scale=width**-0.5)
     arguments = rig.random(rows, width), weight, rig.random(outputs) if bias else None
     add = Add(rig.random(rows, outputs), 0.5)
@@ -68,7 +68,7 @@ def test_project(rig, rows, width, outputs, bias):
         (1, 64, None, False, 2.0, None),
     ],
 )
-def test_combine(rig, parts, width, branch, residual, scale, norm):
+def test_add_norm(rig, parts, width, branch, residual, scale, norm):
     x = rig.random(parts, 3, width) + 0.5
     add = Add(rig.random(3, width) if residual else None, scale)
     arguments = norm_of(rig, branch, width), add, norm_of(rig, norm, width)
@@ -86,7 +86,7 @@ def test_embed(rig):
 
 
 @pytest.mark.one_dtype
-def test_feed_takes_tokens_from_the_last_step(rig):
+def test_resolve_tokens_takes_tokens_from_the_last_step(rig):
     tokens = torch.tensor([5, -1, -3, 0, -2] * 60, device=rig.device).int()
     sampled = torch.tensor([70, -1, 90], device=rig.device).int()
     assert rig.backend.resolve_tokens(tokens, sampled).tolist() == [5, 70, 90, 0, 0] * 60
@@ -95,7 +95,7 @@ def test_feed_takes_tokens_from_the_last_step(rig):
 
 @pytest.mark.one_dtype
 @pytest.mark.parametrize("shape", [(12,), (4, 12), (1, 12)])
-def test_rotation_is_accurate_at_far_positions(rig, shape):
+def test_the_rope_table_is_accurate_at_far_positions(rig, shape):
     positions = torch.tensor([0, 257, 4095, 131071], device=rig.device).int()
     frequencies = rig.random(*shape).abs()
     ours = rig.backend.rotation(positions, frequencies, 1.2)

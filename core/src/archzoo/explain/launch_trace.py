@@ -139,12 +139,12 @@ class Recorder(TorchBackend):
             return super().rotation(positions, frequencies, gain)
 
     def attention(
-        self, qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, prep: QKPrep, spec: AttentionSpec, cache: LayerCache, batch: Batch
     ) -> Tensor:
         given = {"QK norm": prep.q_norm, "clip": prep.clip, "rotary": prep.rotation}
         steps = [name for name, value in given.items() if value is not None]
         with self._launch(*steps, "cache write", "attention"):
-            return qkv.new_empty(len(qkv), heads.heads * heads.head_dim)
+            return qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
 
     def latent_attention(
         self, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
@@ -152,7 +152,7 @@ class Recorder(TorchBackend):
         first = self._launch(spec.norm.weight, "rotary", "cache write", spec.weight, "absorb")
         last = self._launch(spec.weight, "expand")
         with first, self._launch("attention"), self._launch("merge"), last:
-            return q.new_empty(len(q), spec.heads * spec.value_size)
+            return q.new_empty(len(q), spec.heads * spec.v_dim)
 
     def convolve(self, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
         with self._launch(spec.weight, _activation(spec.act)):

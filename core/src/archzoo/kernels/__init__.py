@@ -1,1 +1,1 @@
-"""One backend interface: plain torch defines it, Triton and FlashInfer make it fast."""
+"""The backend interface, its reference in plain torch, and the Triton and FlashInfer backends."""

@@ -106,7 +106,7 @@ class Backend(ABC):
 
     @abstractmethod
     def attention(
-        self, qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, prep: QKPrep, spec: AttentionSpec, cache: LayerCache, batch: Batch
     ) -> Tensor:
         """Apply `prep`, write k and v to the KV cache, and attend: [rows, heads * head_dim]."""
 

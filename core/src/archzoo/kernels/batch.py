@@ -1,4 +1,4 @@
-"""The ragged batch of one step: which sequence each row belongs to, and where its keys live."""
+"""One step's ragged batch: the attention metadata. A row is one token of the step."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Shape(NamedTuple):
-    """All that a launch may depend on. Under a CUDA graph, rows and sequences are padded."""
+    """All that a kernel launch may depend on. Under a CUDA graph, the sizes are padded."""
 
     rows: int
     sequences: int
@@ -26,7 +26,7 @@ class Shape(NamedTuple):
     uneven: bool = False
     """Whether some decoding sequence is far longer than the rest."""
     chained: bool = False
-    """Whether a decoding sequence may need the key of another: they continue one request."""
+    """Whether several decode rows continue one request, as in a speculative verify step."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class BatchIndices(Generic[Array]):
 
     positions: Array  # [rows]
     prompt_lengths: Array  # [rows] of the row's request
-    slots: Array  # [rows] where the row's key and value go
+    slots: Array  # [rows] the slot mapping: where the row's key and value go
     decoding: Array  # [1] how many sequences decode
     links: Array  # [sequences] if chained: how many just before it continue the same request
     row_starts: Array  # [sequences + 1]
@@ -51,7 +51,7 @@ class BatchIndices(Generic[Array]):
 
 @dataclass
 class Batch:
-    """A layout on the device, and its twin on the host for backends that plan there.
+    """A step's indices on the device, and their copy on the host for backends that plan there.
 
     No sequence reads a state slot that another writes in the same step.
     """
@@ -61,11 +61,11 @@ class Batch:
     device: BatchIndices[Tensor]
     host: BatchIndices[NDArray[np.int32]]
     others: Sequence[tuple[BatchIndices[Tensor], BatchIndices[NDArray[np.int32]]]] = ()
-    """The layouts of further page tables, which differ in `slots` and `page_starts` alone."""
+    """The indices of further KV cache groups, which differ in `slots` and `page_starts` alone."""
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def through(self, table: int) -> "Batch":
-        """The batch as the layers of one page table see it."""
+        """The batch with the page table of one KV cache group."""
         if not table:
             return self
         device, host = self.others[table - 1]

@@ -1,4 +1,4 @@
-"""FlashInfer's attention between our Triton kernels, for the layers that it can honour."""
+"""The Triton backend, with FlashInfer's attention for the layers that it supports."""
 
 from typing import NamedTuple
 
@@ -9,19 +9,19 @@ from torch import Tensor
 
 from archzoo.errors import warn
 from archzoo.kernels.batch import Batch, Shape
-from archzoo.kernels.specs import AttentionSpec, LayerCache, QKPrep
+from archzoo.kernels.specs import AttentionSpec, LayerCache, QKPrep, cdiv
 from archzoo.kernels.triton.attention.qk_prep import prepare_and_store
 from archzoo.kernels.triton.backend import TritonBackend
 
 WORKSPACE_BYTES = 256 << 20
 
 
-class _Rule(NamedTuple):
-    """All that FlashInfer fixes when it plans. Given later, a window or a cap would be dropped."""
+class _PlanKey(NamedTuple):
+    """All that FlashInfer fixes in `plan`. It would ignore a window or soft cap given to `run`."""
 
-    queries: int
-    keys: int
-    size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
     scale: float
     window: int | None
     soft_cap: float | None
@@ -29,24 +29,24 @@ class _Rule(NamedTuple):
     table: int
 
 
-def declines(heads: AttentionSpec, dtype: torch.dtype) -> str | None:
-    """What FlashInfer would drop or get wrong in this layer, if anything."""
+def unsupported_feature(spec: AttentionSpec, dtype: torch.dtype) -> str | None:
+    """What FlashInfer would ignore or get wrong in this layer, if anything."""
     if dtype not in (torch.float16, torch.bfloat16):
         return str(dtype)
-    if heads.head_dim not in (64, 128, 256):
-        return f"heads of size {heads.head_dim}"
-    if heads.slopes is not None:
+    if spec.head_dim not in (64, 128, 256):
+        return f"heads of size {spec.head_dim}"
+    if spec.slopes is not None:
         return "a position bias"
-    if heads.sinks is not None:
+    if spec.sinks is not None:
         return "sinks"
-    return None if heads.block_mask is None else "a block mask"
+    return None if spec.block_mask is None else "a block mask"
 
 
 class _Planner:
-    """One wrapper. For decoding its buffers stay in place, so that a graph can replay it."""
+    """One FlashInfer wrapper. For decoding its buffers are static, for CUDA graphs."""
 
-    def __init__(self, rule: _Rule, batch: Batch, workspace: Tensor) -> None:
-        self.rule = rule
+    def __init__(self, key: _PlanKey, batch: Batch, workspace: Tensor) -> None:
+        self.key = key
         self._sent: torch.cuda.Event | None = None
         buffers = {}
         if not batch.shape.prefills:
@@ -62,28 +62,28 @@ class _Planner:
         )
 
     def plan(self, batch: Batch) -> None:
-        host, rule, size = batch.host, self.rule, batch.page_size
+        host, key, size = batch.host, self.key, batch.page_size
         # A padding sequence gets one row and one key, from whichever page is listed next.
         lengths = np.maximum(host.lengths, 1)
         row_starts = np.append(0, np.maximum(np.diff(host.row_starts), 1).cumsum())
-        page_starts = np.append(0, (-(-lengths // size)).cumsum())
+        page_starts = np.append(0, cdiv(lengths, size).cumsum())
         pages = np.zeros(page_starts[-1])
         own = host.pages[host.page_starts[0] : host.page_starts[-1]]
         pages[: len(own)] = own
         arrays = row_starts, page_starts, pages, (lengths - 1) % size + 1
         if self._sent is not None:  # the wrapper has one pinned buffer, which may still be in use
             self._sent.synchronize()
-        rows, starts, held, last = (
+        rows, starts, indices, last = (
             torch.from_numpy(a.astype(np.int32)).pin_memory() for a in arrays
         )
         self.wrapper.plan(
-            *(rows, starts, held.to(batch.device.pages.device, non_blocking=True), last),
-            *(rule.queries, rule.keys, rule.size, size),
+            *(rows, starts, indices.to(batch.device.pages.device, non_blocking=True), last),
+            *(key.heads, key.kv_heads, key.head_dim, size),
             causal=True,
-            sm_scale=rule.scale,
-            window_left=-1 if rule.window is None else min(rule.window, 2**30) - 1,
-            logits_soft_cap=rule.soft_cap,
-            q_data_type=rule.dtype,
+            sm_scale=key.scale,
+            window_left=-1 if key.window is None else min(key.window, 2**30) - 1,
+            logits_soft_cap=key.soft_cap,
+            q_data_type=key.dtype,
         )
         self._sent = torch.cuda.current_stream().record_event()
 
@@ -94,37 +94,37 @@ class FlashInferBackend(TritonBackend):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-        self._rules: set[_Rule] = set()
-        self._planners: dict[tuple[_Rule, int | None], _Planner] = {}
+        self._keys: set[_PlanKey] = set()
+        self._planners: dict[tuple[_PlanKey, int | None], _Planner] = {}
         self._declined: set[str] = set()
 
     def captures(self, shape: Shape) -> bool:
         return not shape.prefills
 
     def prepare(self, batch: Batch) -> None:
-        for rule in self._rules:
-            self._planner(rule, batch).plan(batch.through(rule.table))
+        for key in self._keys:
+            self._planner(key, batch).plan(batch.through(key.table))
 
     def attention(
-        self, qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, prep: QKPrep, spec: AttentionSpec, cache: LayerCache, batch: Batch
     ) -> Tensor:
-        if reason := declines(heads, cache.keys.dtype):
+        if reason := unsupported_feature(spec, cache.keys.dtype):
             if reason not in self._declined:
                 self._declined.add(reason)
-                warn(f"FlashInfer cannot honour {reason}; those layers attend through Triton")
-            return super().attention(qkv, prep, heads, cache, batch)
-        sizes = heads.heads, heads.kv_heads, heads.head_dim
-        rule = _Rule(*sizes, heads.scale, heads.window, heads.soft_cap, qkv.dtype, cache.table)
-        if rule not in self._rules:
-            self._rules.add(rule)
-            self._planner(rule, batch).plan(batch)
-        q = prepare_and_store(self.gpu, qkv, prep, heads, cache, batch, self._skip_nothing)
+                warn(f"FlashInfer does not support {reason}; those layers use Triton attention")
+            return super().attention(qkv, prep, spec, cache, batch)
+        sizes = spec.heads, spec.kv_heads, spec.head_dim
+        key = _PlanKey(*sizes, spec.scale, spec.window, spec.soft_cap, qkv.dtype, cache.table)
+        if key not in self._keys:
+            self._keys.add(key)
+            self._planner(key, batch).plan(batch)
+        q = prepare_and_store(self.gpu, qkv, prep, spec, cache, batch, self._no_decodes)
         paged = tuple(x.unflatten(1, (-1, batch.page_size)).transpose(0, 1) for x in cache[:2])
-        out: Tensor = self._planner(rule, batch).wrapper.run(q, paged, enable_pdl=False)
+        out: Tensor = self._planner(key, batch).wrapper.run(q, paged, enable_pdl=False)
         return out.view(len(qkv), -1)
 
-    def _planner(self, rule: _Rule, batch: Batch) -> _Planner:
-        key = rule, None if batch.shape.prefills else batch.shape.sequences
-        if key not in self._planners:
-            self._planners[key] = _Planner(rule, batch, self._workspace)
-        return self._planners[key]
+    def _planner(self, key: _PlanKey, batch: Batch) -> _Planner:
+        sized = key, None if batch.shape.prefills else batch.shape.sequences
+        if sized not in self._planners:
+            self._planners[sized] = _Planner(key, batch, self._workspace)
+        return self._planners[sized]

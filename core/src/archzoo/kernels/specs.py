@@ -1,11 +1,14 @@
-"""What layers ask of a backend, as plain data."""
+"""The arguments of a backend's operations, as plain data."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+Ints = TypeVar("Ints", int, NDArray[np.int32])
 Function = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid"]
 
 
@@ -17,7 +20,7 @@ class Packed:
     4-bit codes a byte, the even column in the low half. `scales` (any float) and `zeros` (int8)
     are [..., out, groups]: a group is a whole row, or `group` columns, a power of two from 32 up
     that divides `in`. Without `zeros`, the zero is 8 for 4-bit codes and 0 otherwise. With `order`
-    (int32 [in]; not for stacks), stored column j is the matrix's column `order[j]`.
+    (GPTQ's act-order: int32 [in]; not for stacks), stored column j is the matrix's `order[j]`.
 
     If `scales` is uint8, this is MXFP4: a code is an E2M1 float, a scale is `2 ** (byte - 127)`
     for a group of 32, and there are no zeros.
@@ -87,7 +90,7 @@ class Act(NamedTuple):
 
 
 class Add(NamedTuple):
-    """The end of a branch: `residual + scale * branch`."""
+    """A residual add: `residual + scale * branch`."""
 
     residual: Tensor | None = None
     scale: float = 1.0
@@ -101,12 +104,12 @@ class Routing(NamedTuple):
 
 
 class PartialRouting(Routing):
-    """Some choices are another rank's: their id is -1, their weight is 0, and they add nothing."""
+    """Routing under expert parallelism: another rank's expert has the id -1 and the weight 0."""
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """The shape of attention and its rule for scores.
+    """Attention's sizes, and how it scores a key.
 
     A score is `q·k * scale`, then soft-capped, then `+ slope * (key - query position)`. A query
     sees keys up to its own position, within `window` (itself included), where
@@ -129,9 +132,9 @@ class AttentionSpec:
 class QKPrep(NamedTuple):
     """What happens to the projected q, k and v before attention, in field order.
 
-    A norm's weight is [size] or [heads, size] to norm each head, or [heads * size] to norm them
-    together. `rotation` is fp32 [rows, rotated width]: cosines, then sines. `query_scale` is
-    fp32 [rows].
+    A norm's weight is [head_dim] or [heads, head_dim] to norm each head, or [heads * head_dim] to
+    norm them together. `rotation` is RoPE's table, fp32 [rows, rotary width]: cosines, then sines.
+    `query_scale` is fp32 [rows].
     """
 
     q_norm: Norm | None = None
@@ -143,9 +146,9 @@ class QKPrep(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    """One layer's keys and values, each [kv heads, slots, head size].
+    """One layer's KV cache: keys and values, each [kv_heads, slots, head_dim].
 
-    A float8_e4m3fn cache holds each value over its scale, clamped to ±`FP8_MAX`.
+    A float8_e4m3fn cache holds each value divided by its scale, clamped to ±`FP8_MAX`.
     """
 
     keys: Tensor
@@ -153,22 +156,22 @@ class LayerCache(NamedTuple):
     key_scale: float = 1.0
     value_scale: float = 1.0
     table: int = 0
-    """Which of a request's page tables leads into it."""
+    """Its KV cache group: which of a request's page tables it uses."""
 
 
 class Latent(NamedTuple):
-    """A query is [plain | turned] for each head, and `kv` is [latent | turned] for all of them.
+    """MLA. A query is [NoPE | RoPE] for each head, and `kv` is [latent | RoPE] for all of them.
 
-    `weight` is [heads * (plain + value_size), rank]: for each head, the rows that make the plain
-    part of its key from `norm(latent)`, then those that make its value. `lora` is an
-    adapter's (down, up), whose product adds to it. `rotation` is as in `QKPrep`.
+    `weight` is `kv_b`, [heads * (nope_dim + v_dim), rank]: for each head, W_UK, which makes its
+    key's NoPE part from `norm(latent)`, then W_UV, which makes its value. `lora` is a LoRA's
+    (A, B), whose product adds to it. `rotation` is as in `QKPrep`.
 
-    The cache's keys are [1, slots, rank + turned], and it has no values.
+    The cache's keys are [1, slots, rank + rope_dim], and it has no values.
     """
 
     heads: int
-    plain: int
-    value_size: int
+    nope_dim: int
+    v_dim: int
     scale: float
     norm: Norm
     rotation: Tensor
@@ -181,7 +184,7 @@ class Latent(NamedTuple):
         return self.weight.shape[1]
 
     @property
-    def turned(self) -> int:
+    def rope_dim(self) -> int:
         return self.rotation.shape[1]
 
 
@@ -213,7 +216,7 @@ class DeltaRule(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """Experts rank by `sigmoid(logit) + bias`, and a group by the sum of its best two.
+    """Grouped top-k. Experts score `sigmoid(logit) + bias`, a group the sum of its best two.
 
     The best `top_k` experts of the best `top_groups` groups are chosen. Their weights are the bare
     sigmoids, rescaled to sum to one if asked, times `scale`. `bias` is fp32 [experts].
@@ -231,7 +234,7 @@ class SamplingBatch(NamedTuple):
     """How to pick each row's token. Every field has one entry per row.
 
     Temperature 0 is greedy; `top_k` 0, `top_p` 1 and `min_p` 0 keep everything. The noise depends
-    on `seed_low`, `seed_high` and `position` alone, so no row's draw depends on its neighbours.
+    on `seed_low`, `seed_high` and `position` alone, so no row's token depends on the batch.
     """
 
     temperature: Tensor
@@ -272,5 +275,6 @@ NO_TOKEN = -1
 """Sampled from a row that holds NaN or +inf, or nothing but -inf."""
 
 
-def cdiv(size: int, block: int) -> int:
+def cdiv(size: Ints, block: int) -> Ints:
+    """Ceiling division. Kernels use `triton.cdiv` for constants and `tl.cdiv` otherwise."""
     return -(-size // block)

@@ -173,11 +173,9 @@ class GatedDeltaNet(StateLayer):
         self.o = RowLinear(values, hidden)
 
     def forward(self, x: Stream) -> Stream:
-        step, heads, channels = (
-            expect(x, self.ba.inputs, self),
-            len(self.A_log),
-            len(self.conv.weight),
-        )
+        step = expect(x, self.ba.inputs, self)
+        heads = len(self.A_log)
+        channels = len(self.conv.weight)
         qkvz, ba = own(self.qkvz(x), self._cuts[0]), own(self.ba(x), self._cuts[1])
         qkv = self.conv._convolved(qkvz[:, :channels], step)
         key_heads = self.key_heads * heads // self.heads

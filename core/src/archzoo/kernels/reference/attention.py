@@ -32,19 +32,19 @@ class _Group(NamedTuple):
 
 
 def prepare_and_store(
-    qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
+    qkv: Tensor, prep: QKPrep, spec: AttentionSpec, cache: LayerCache, batch: Batch
 ) -> Tensor:
     """Write this step's keys and values to the KV cache; return queries [rows, heads, head_dim]."""
-    x = qkv.view(len(qkv), -1, heads.head_dim)
-    qk, v = x[:, : -heads.kv_heads].float(), x[:, -heads.kv_heads :]
+    x = qkv.view(len(qkv), -1, spec.head_dim)
+    qk, v = x[:, : -spec.kv_heads].float(), x[:, -spec.kv_heads :]
     if prep.q_norm is not None or prep.k_norm is not None:
-        q, k = qk[:, : heads.heads], qk[:, heads.heads :]
+        q, k = qk[:, : spec.heads], qk[:, spec.heads :]
         qk = torch.cat([_normalize_heads(q, prep.q_norm), _normalize_heads(k, prep.k_norm)], 1)
     if prep.clip is not None:
         qk, v = qk.clamp(-prep.clip, prep.clip), v.clamp(-prep.clip, prep.clip)
     if prep.rotation is not None:
         qk = rotate(qk, prep.rotation, prep.interleaved)
-    q, k = qk[:, : heads.heads], qk[:, heads.heads :]
+    q, k = qk[:, : spec.heads], qk[:, spec.heads :]
     if prep.query_scale is not None:
         q = q * prep.query_scale[:, None, None]
     slots = batch.once("slots", batch.device.slots.long)
@@ -84,22 +84,22 @@ def rotate(x: Tensor, rotation: Tensor, interleaved: bool) -> Tensor:
     return rotated if width == x.shape[-1] else torch.cat([rotated, x[..., width:]], -1)
 
 
-def attend(q: Tensor, heads: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
+def attend(q: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
     outputs = []
-    for group in batch.once(("groups", heads.window), lambda: list(_groups(batch, heads.window))):
+    for group in batch.once(("groups", spec.window), lambda: list(_groups(batch, spec.window))):
         count, queries = group.positions.shape
         k = _gather(cache.keys, group.slots, cache.key_scale)
         v = _gather(cache.values, group.slots, cache.value_scale)
-        x = q[group.rows].view(count, queries, heads.heads, heads.head_dim).transpose(1, 2).float()
-        out = _sdpa(x, k, v, _bias(heads, group), heads)
+        x = q[group.rows].view(count, queries, spec.heads, spec.head_dim).transpose(1, 2).float()
+        out = _sdpa(x, k, v, _bias(spec, group), spec)
         outputs.append(out.transpose(1, 2).reshape(count * queries, -1))
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(q.dtype)
 
 
-def attend_by_row(q: Tensor, heads: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
+def attend_by_row(q: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
     """Batch-invariant: each query alone with the keys it sees, so its position fixes all shapes."""
     outputs = []
-    for tile in _tiles(batch, range(batch.shape.sequences), heads.window):
+    for tile in _tiles(batch, range(batch.shape.sequences), spec.window):
         # Keys outermost in memory, so that strides do not depend on how many there are.
         gathered = [
             _gather(memory, tile.slots, scale).transpose(1, 2).contiguous()
@@ -108,45 +108,45 @@ def attend_by_row(q: Tensor, heads: AttentionSpec, cache: LayerCache, batch: Bat
         oldest = int(tile.key_positions[0, 0])
         for i, position in enumerate(tile.positions[0].tolist()):
             end, rows = position + 1 - oldest, slice(tile.rows.start + i, tile.rows.start + i + 1)
-            seen = slice(max(end - (heads.window or end), 0), end)
+            seen = slice(max(end - (spec.window or end), 0), end)
             # BLAS results depend on alignment, so what does not begin a buffer is copied.
             k, v = (x[:, seen].clone() if seen.start else x[:, seen] for x in gathered)
             positions = tile.positions[:, i : i + 1], tile.key_positions[:, seen]
-            bias = _bias(heads, _Group(rows, *positions, tile.slots[:, seen], None))
+            bias = _bias(spec, _Group(rows, *positions, tile.slots[:, seen], None))
             x = q[rows, :, None].to(torch.float32, copy=True)
-            outputs.append(_sdpa(x, k.transpose(1, 2), v.transpose(1, 2), bias, heads))
+            outputs.append(_sdpa(x, k.transpose(1, 2), v.transpose(1, 2), bias, spec))
     return torch.cat(outputs).flatten(1).to(q.dtype)
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, heads: AttentionSpec) -> Tensor:
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, spec: AttentionSpec) -> Tensor:
     """Scaled dot-product attention, with the soft cap and sinks that torch's own lacks."""
-    if heads.soft_cap is None and heads.sinks is None:
-        return F.scaled_dot_product_attention(q, k, v, bias, scale=heads.scale, enable_gqa=True)
-    k, v = (x.repeat_interleave(heads.heads // heads.kv_heads, 1) for x in (k, v))
-    scores = q @ k.mT * heads.scale
-    if heads.soft_cap is not None:
-        scores = torch.tanh(scores / heads.soft_cap) * heads.soft_cap
+    if spec.soft_cap is None and spec.sinks is None:
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=spec.scale, enable_gqa=True)
+    k, v = (x.repeat_interleave(spec.heads // spec.kv_heads, 1) for x in (k, v))
+    scores = q @ k.mT * spec.scale
+    if spec.soft_cap is not None:
+        scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
     scores = scores if bias is None else scores + bias
-    if heads.sinks is None:
+    if spec.sinks is None:
         return scores.softmax(-1) @ v
-    sinks = heads.sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)
+    sinks = spec.sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)
     return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ v
 
 
-def _bias(heads: AttentionSpec, group: _Group) -> Tensor | None:
+def _bias(spec: AttentionSpec, group: _Group) -> Tensor | None:
     """What to add to the scores: the ALiBi bias, and -inf where a key is masked."""
     bias = group.causal
-    if heads.window is None and heads.slopes is None and heads.block_mask is None:
+    if spec.window is None and spec.slopes is None and spec.block_mask is None:
         return bias
     queries, keys = group.positions[:, :, None], group.key_positions[:, None]
     distance = (queries - keys)[:, None]
     bias = torch.zeros_like(distance, dtype=torch.float32) if bias is None else bias
-    if heads.slopes is not None:
-        bias = bias - heads.slopes[:, None, None] * distance
-    if heads.window is not None:
-        bias = torch.where(distance < heads.window, bias, -torch.inf)
-    if heads.block_mask is not None:
-        visible = heads.block_mask[:, queries // heads.block_size, keys // heads.block_size]
+    if spec.slopes is not None:
+        bias = bias - spec.slopes[:, None, None] * distance
+    if spec.window is not None:
+        bias = torch.where(distance < spec.window, bias, -torch.inf)
+    if spec.block_mask is not None:
+        visible = spec.block_mask[:, queries // spec.block_size, keys // spec.block_size]
         bias = torch.where(visible.transpose(0, 1), bias, -torch.inf)
     return bias
 

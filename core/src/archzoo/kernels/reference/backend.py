@@ -81,10 +81,10 @@ class TorchBackend(Backend):
         return torch.cat([angles.cos(), angles.sin()], -1) * gain
 
     def attention(
-        self, qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, prep: QKPrep, spec: AttentionSpec, cache: LayerCache, batch: Batch
     ) -> Tensor:
-        q = attention.prepare_and_store(qkv, prep, heads, cache, batch)
-        return attention.attend(q, heads, cache, batch)
+        q = attention.prepare_and_store(qkv, prep, spec, cache, batch)
+        return attention.attend(q, spec, cache, batch)
 
     def latent_attention(
         self, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch

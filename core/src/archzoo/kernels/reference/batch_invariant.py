@@ -1,7 +1,7 @@
-"""Plain torch on a CPU, made to give a row the same bits whatever rows lie beside it.
+"""Batch invariance for plain torch on a CPU: a row's result is bitwise the same in any batch.
 
-Left alone, BLAS picks its kernel by the number of rows, and vectorised functions treat the tail of
-an array in another way than its body. So such calls are cut into pieces of one fixed shape.
+BLAS picks its kernel by the number of rows, and vectorised functions treat an array's tail
+differently from its body. So such calls are split into chunks of one fixed shape.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,11 +19,11 @@ from archzoo.kernels.reference.elementwise import activate, dense, normalize
 from archzoo.kernels.specs import Act, AttentionSpec, LayerCache, Norm, QKPrep, Weight
 
 _TILE = 16
-"""Rows in each matrix product."""
-_PIECE = 2048
+"""Rows in each matmul."""
+_CHUNK = 2048
 """Elements in each call of a function: whole vectors, and too few to share between threads."""
-_SLAB = 4096
-"""Rows of a 16-bit weight that are widened at once."""
+_UPCAST_ROWS = 4096
+"""Rows of a 16-bit weight that are upcast at once."""
 _FUNCTIONS = {
     *("sigmoid", "silu", "gelu", "elu", "selu", "mish", "softplus", "log_sigmoid", "tanh", "erf"),
     *("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "rsqrt", "pow", "__pow__"),
@@ -33,7 +33,7 @@ _REDUCTIONS = {"sum", "mean", "var", "std", "norm", "logsumexp"}
 
 
 class WideBackend(TorchBackend):
-    """Products that are asked for in fp32 are never rounded to 16 bits on the way."""
+    """A matmul whose result is wanted in fp32 runs in fp32, even in a 16-bit model."""
 
     def in_proj(
         self,
@@ -47,8 +47,10 @@ class WideBackend(TorchBackend):
         if not fp32 or x.dtype == torch.float32:
             return super().in_proj(x, weight, bias, norm, act, fp32)
         wide = (x if norm is None else normalize(x, norm)).float()
-        slabs = (weight[row : row + _SLAB] for row in range(0, weight.shape[0], _SLAB))
-        y = torch.cat([F.linear(wide, dense(slab, x.dtype).float()) for slab in slabs], -1)
+        blocks = (
+            weight[row : row + _UPCAST_ROWS] for row in range(0, weight.shape[0], _UPCAST_ROWS)
+        )
+        y = torch.cat([F.linear(wide, dense(block, x.dtype).float()) for block in blocks], -1)
         y = y if bias is None else y + bias
         return y if act is None else activate(y, act)
 
@@ -62,10 +64,10 @@ class BatchInvariantBackend(WideBackend):
         return False
 
     def attention(
-        self, qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, prep: QKPrep, spec: AttentionSpec, cache: LayerCache, batch: Batch
     ) -> Tensor:
-        q = attention.prepare_and_store(qkv, prep, heads, cache, batch)
-        return attention.attend_by_row(q, heads, cache, batch)
+        q = attention.prepare_and_store(qkv, prep, spec, cache, batch)
+        return attention.attend_by_row(q, spec, cache, batch)
 
 
 class FixedShapes(TorchFunctionMode):
@@ -95,7 +97,7 @@ class FixedShapes(TorchFunctionMode):
             return self._linear(*args, **kwargs)
         in_place = name.endswith("_") and name[:-1] in _FUNCTIONS
         if name in _FUNCTIONS or in_place:
-            y = _in_pieces(func, args, kwargs)
+            y = _in_chunks(func, args, kwargs)
             return x.copy_(y) if in_place or kwargs.get("inplace") else y
         if name == "add" and kwargs.get("alpha", 1) != 1:  # fused in a vector, but not in a tail
             return x + args[1] * kwargs["alpha"]
@@ -131,10 +133,10 @@ def _padded(x: Tensor, length: int) -> Tensor:
     return padded
 
 
-def _in_pieces(func: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+def _in_chunks(func: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     count = 2 if len(args) > 1 and isinstance(args[1], Tensor) else 1
     operands = torch.broadcast_tensors(*args[:count])
     size = operands[0].numel()
-    pieces = [_padded(x.flatten(), size + -size % _PIECE).split(_PIECE) for x in operands]
-    y = torch.cat([func(*piece, *args[count:], **kwargs) for piece in zip(*pieces, strict=True)])
+    chunks = [_padded(x.flatten(), size + -size % _CHUNK).split(_CHUNK) for x in operands]
+    y = torch.cat([func(*chunk, *args[count:], **kwargs) for chunk in zip(*chunks, strict=True)])
     return y[:size].view(operands[0].shape)

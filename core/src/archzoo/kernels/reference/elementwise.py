@@ -1,4 +1,4 @@
-"""Norms, activations and adds in plain torch."""
+"""Dequantising, norms, activations and residual adds in plain torch."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,7 @@ FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
 
 
 def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
-    """The matrix that a weight stands for."""
+    """The weight as a plain matrix, dequantised if need be."""
     if isinstance(weight, Tensor):
         return weight
     codes = weight.codes
@@ -37,7 +37,7 @@ def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
 
 
 def e2m1(codes: Tensor) -> Tensor:
-    """Codes, one to a byte, in fp32."""
+    """Decode E2M1 (FP4) codes, one to a byte, to fp32."""
     # Laid into a float16 with its two exponent bits lowest, a code is 2^-14 times its value.
     wide = codes.short()
     return ((wide & 7) << 9 | (wide & 8) << 12).view(torch.float16).float().mul_(2.0**14)

@@ -1,7 +1,7 @@
-"""Latent attention in plain torch.
+"""MLA in plain torch, in its absorbed form.
 
-A head's key and value are products of one cached vector. So the key's matrix goes onto the query
-(absorbing it), all heads attend to the cached vectors, and the value's matrix expands the result.
+A head's key and value are projections of one cached latent vector. So W_UK is absorbed into the
+query, all heads attend to the cached vectors, and W_UV is applied to the result.
 """
 
 import torch
@@ -21,9 +21,9 @@ def cache_scale(cache: LayerCache) -> float:
 def attend(
     q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch, by_row: bool = False
 ) -> Tensor:
-    """Store every row's vector, then attend: [rows, heads * value_size].
+    """Write every row to the KV cache, then attend: [rows, heads * v_dim].
 
-    With `by_row`, no shape depends on a row's neighbours.
+    `by_row` makes it batch-invariant.
     """
     rank, scale = spec.rank, cache_scale(cache)
     key = attention.rotate(kv[:, None, rank:].float(), spec.rotation, spec.interleaved)
@@ -32,23 +32,23 @@ def attend(
 
     matrix = dense(spec.weight, q.dtype).float()
     if spec.lora is not None:
-        down, up = spec.lora
-        matrix = matrix + up.float() @ down.float()
+        lora_a, lora_b = spec.lora
+        matrix = matrix + lora_b.float() @ lora_a.float()
     matrices = matrix.unflatten(0, (spec.heads, -1))
     x = q.view(len(q), spec.heads, -1).float()
-    absorbed = _by_head(x[..., : spec.plain], matrices[:, : spec.plain], by_row)
-    turned = attention.rotate(x[..., spec.plain :], spec.rotation, spec.interleaved)
-    queries = torch.cat([absorbed, turned], -1).to(q.dtype)
+    absorbed = _by_head(x[..., : spec.nope_dim], matrices[:, : spec.nope_dim], by_row)
+    q_rope = attention.rotate(x[..., spec.nope_dim :], spec.rotation, spec.interleaved)
+    queries = torch.cat([absorbed, q_rope], -1).to(q.dtype)
 
-    heads = AttentionSpec(spec.heads, 1, rank + spec.turned, spec.scale)
-    mix = attention.attend_by_row if by_row else attention.attend
-    mixed = mix(queries, heads, LayerCache(cache.keys, cache.keys, scale, scale), batch)
-    latents = mixed.view(queries.shape)[..., :rank].float()
-    return _by_head(latents, matrices[:, spec.plain :].mT, by_row).flatten(1).to(q.dtype)
+    mqa = AttentionSpec(spec.heads, 1, rank + spec.rope_dim, spec.scale)
+    attend_fn = attention.attend_by_row if by_row else attention.attend
+    attended = attend_fn(queries, mqa, LayerCache(cache.keys, cache.keys, scale, scale), batch)
+    latents = attended.view(queries.shape)[..., :rank].float()
+    return _by_head(latents, matrices[:, spec.nope_dim :].mT, by_row).flatten(1).to(q.dtype)
 
 
 def _by_head(x: Tensor, matrices: Tensor, by_row: bool) -> Tensor:
     """[rows, heads, in] times [heads, in, out]."""
-    if by_row:  # a copy is aligned alike wherever the row lay
+    if by_row:  # a copy has the same alignment wherever the row was
         return torch.stack([torch.bmm(row[:, None].clone(), matrices)[:, 0] for row in x])
     return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)

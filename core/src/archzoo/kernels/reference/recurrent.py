@@ -23,21 +23,21 @@ def by_sequence(
     batch: Batch,
 ) -> Tensor:
     """Run `scan(*rows, *states) -> (output, *new states)` on each sequence of a batch."""
-    layout, outputs = batch.host, []
-    starts = layout.row_starts.tolist()
-    slots = zip(layout.states_in.tolist(), layout.states_out.tolist(), strict=True)
+    indices, outputs = batch.host, []
+    starts = indices.row_starts.tolist()
+    slots = zip(indices.states_in.tolist(), indices.states_out.tolist(), strict=True)
     for start, end, (source, target) in zip(starts[:-1], starts[1:], slots, strict=True):
         if start == end:
             continue
         # A copy, since other requests may yet start from the same slot.
         old = [
-            held[source].clone() if source >= 0 else torch.zeros_like(held[0]) for held in memory
+            pool[source].clone() if source >= 0 else torch.zeros_like(pool[0]) for pool in memory
         ]
         output, *new = scan(*(x[start:end] for x in inputs), *old)
         outputs.append(output)
         if target >= 0:
-            for held, state in zip(memory, new, strict=True):
-                held[target] = state
+            for pool, state in zip(memory, new, strict=True):
+                pool[target] = state
     return F.pad(torch.cat(outputs), (0, 0, 0, len(inputs[0]) - starts[-1]))
 
 
@@ -99,7 +99,7 @@ def _one_chunk(
 ) -> tuple[Tensor, Tensor]:
     """Values are [heads, tokens, size], and `decay` is a logarithm.
 
-    What a token writes depends linearly on what earlier ones wrote: one triangular system.
+    A token's update to the state is linear in the earlier ones' updates: a triangular system.
     """
     # Summed span by span, since a difference of running sums would lose the small ones.
     between = decay.expand(-1, -1, decay.shape[1]).tril(-1).cumsum(1).exp().tril()

@@ -41,38 +41,38 @@ def sample(logits: Tensor, draw: SamplingBatch, truncate: bool) -> Tensor:
     for row in draw.temperature.nonzero()[:, 0].tolist():
         own = SamplingBatch(*(field[row] for field in draw))
         scores = (logits[row] - best[row]) / own.temperature
-        kept = (scores >= _floor(scores, own)).nonzero()[:, 0] if truncate else None
+        kept = (scores >= _threshold(scores, own)).nonzero()[:, 0] if truncate else None
         if kept is None or not len(kept):
             kept = torch.arange(len(scores), device=scores.device)
         tokens[row] = kept[(scores[kept] + _noise(kept, own)).argmax()]
     return torch.where(best.isfinite(), tokens, NO_TOKEN)
 
 
-def _floor(scores: Tensor, draw: SamplingBatch) -> Tensor:
+def _threshold(scores: Tensor, draw: SamplingBatch) -> Tensor:
     """The lowest score that survives top-k, then top-p, then min-p. Ties all survive."""
-    floor = draw.min_p.log()
+    threshold = draw.min_p.log()
     if draw.top_k == 0 and draw.top_p == 1:
-        return floor
+        return threshold
     if 0 < draw.top_k < len(scores):
         scores = scores[scores >= scores.topk(int(draw.top_k)).values[-1].nan_to_num(-torch.inf)]
     if not len(scores):
-        return floor
+        return threshold
     ranked = scores.sort(descending=True).values
     if draw.top_p < 1:
         short = ranked.double().softmax(-1).cumsum(-1) < draw.top_p
         ranked = ranked[: int(short.sum()) + 1]
-    return torch.maximum(floor, ranked[-1])
+    return torch.maximum(threshold, ranked[-1])
 
 
 def _noise(tokens: Tensor, draw: SamplingBatch) -> Tensor:
-    first = _mix((draw.seed_low.long() & _WORD) ^ _mix(draw.position.long()))
-    second = _mix((draw.seed_high.long() + first) & _WORD)
-    bits = _mix((_mix(tokens ^ first) + second) & _WORD)
+    first = _hash((draw.seed_low.long() & _WORD) ^ _hash(draw.position.long()))
+    second = _hash((draw.seed_high.long() + first) & _WORD)
+    bits = _hash((_hash(tokens ^ first) + second) & _WORD)
     uniform = (bits.double() + 0.5) / 2**32
     return -torch.log(-torch.log1p(-uniform)).float()
 
 
-def _mix(x: Tensor) -> Tensor:
+def _hash(x: Tensor) -> Tensor:
     """The 32-bit finaliser of MurmurHash3, on words held in int64."""
     x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _WORD
     x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _WORD

@@ -1,4 +1,4 @@
-"""The Triton backend: which kernel serves which call, by the number of rows."""
+"""The Triton backend: chooses a kernel for each call, by the number of rows."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -35,14 +35,14 @@ from archzoo.kernels.triton.attention import mla
 from archzoo.kernels.triton.attention.decode import decode
 from archzoo.kernels.triton.attention.prefill import prefill
 from archzoo.kernels.triton.attention.qk_prep import prepare_and_store
-from archzoo.kernels.triton.attention.verify import chains
+from archzoo.kernels.triton.attention.verify import verify
 from archzoo.kernels.triton.gpu import Gpu
 from archzoo.kernels.triton.matmul import gemm
-from archzoo.kernels.triton.matmul.dequant import unpack
+from archzoo.kernels.triton.matmul.dequant import dequantise
 from archzoo.kernels.triton.matmul.gemv import gemv
-from archzoo.kernels.triton.matmul.gemv_quant import fits, packed_gemv
+from archzoo.kernels.triton.matmul.gemv_quant import fits, quant_gemv
 from archzoo.kernels.triton.moe import experts
-from archzoo.kernels.triton.moe.routing import route as route_groups
+from archzoo.kernels.triton.moe.routing import route, route_groups
 from archzoo.kernels.triton.recurrent import conv, delta
 
 
@@ -51,13 +51,13 @@ class TritonBackend(Backend):
     runs_kernels = True
 
     def __init__(self, device: torch.device, deterministic: bool = False) -> None:
-        """A deterministic backend adds up each row in one order, whatever the other rows.
+        """With `deterministic` it is batch-invariant: a row is always summed in one order.
 
-        So one kernel does all products, with no split, and one all attention, decoding included.
+        Then every matmul uses the GEMM kernel without split-K, and decodes use the prefill kernel.
         """
         self.deterministic = deterministic
         self.gpu = replace(Gpu.of(device), batch_invariant=deterministic)
-        self._skip_nothing = torch.zeros(1, dtype=torch.int32, device=device)
+        self._no_decodes = torch.zeros(1, dtype=torch.int32, device=device)
 
     def fuses(self, rows: int) -> bool:
         return rows == 1 and not self.gpu.batch_invariant
@@ -73,9 +73,9 @@ class TritonBackend(Backend):
     ) -> Tensor:
         if isinstance(table, Tensor):
             return elementwise.embed(self.gpu, ids, table, scale)
-        if table.order is not None or not self._reads(table):
+        if table.order is not None or not self._supports(table):
             return TorchBackend().embed(ids, table, scale, dtype)
-        return unpack(self.gpu, table, dtype or torch.float32, ids, scale)
+        return dequantise(self.gpu, table, dtype or torch.float32, ids, scale)
 
     def in_proj(
         self,
@@ -87,13 +87,13 @@ class TritonBackend(Backend):
         fp32: bool = False,
     ) -> Tensor:
         dtype = torch.float32 if fp32 else x.dtype
-        x, weight, norm = self._aligned(x, weight, norm)
-        if (one_row := self._one_row(len(x), weight)) is not None:
-            return one_row(x, bias=bias, norm=norm, act=act, dtype=dtype)
+        x, weight, norm = self._for_kernels(x, weight, norm)
+        if (run_gemv := self._gemv_for(len(x), weight)) is not None:
+            return run_gemv(x, bias=bias, norm=norm, act=act, dtype=dtype)
         x = self._normed(x, norm)
-        if not self._uses_library(x, weight):
+        if not self._uses_cublas(x, weight):
             return gemm.gemm(self.gpu, x, weight, bias, act, dtype)[0]
-        matrix = self._unpacked(weight, x.dtype)
+        matrix = self._dense(weight, x.dtype)
         if dtype == x.dtype or not x.is_cuda:
             y = F.linear(x, matrix, bias).to(dtype)
         else:
@@ -105,12 +105,12 @@ class TritonBackend(Backend):
         return elementwise.activate(self.gpu, x, act)
 
     def out_proj(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
-        x, weight, _ = self._aligned(x, weight, None)
-        if (one_row := self._one_row(len(x), weight)) is not None:
-            y = one_row(x, bias=bias, add=add)
+        x, weight, _ = self._for_kernels(x, weight, None)
+        if (run_gemv := self._gemv_for(len(x), weight)) is not None:
+            y = run_gemv(x, bias=bias, add=add)
             return y[None] if add is None else y
-        if self._uses_library(x, weight):
-            parts = F.linear(x, self._unpacked(weight, x.dtype), bias)[None]
+        if self._uses_cublas(x, weight):
+            parts = F.linear(x, self._dense(weight, x.dtype), bias)[None]
         else:
             parts = gemm.gemm(self.gpu, x, weight, bias, split=not self.gpu.batch_invariant)
         return self._added(parts, x.dtype, add)
@@ -129,30 +129,28 @@ class TritonBackend(Backend):
         return elementwise.rotation(self.gpu, positions, frequencies, gain)
 
     def attention(
-        self, qkv: Tensor, prep: QKPrep, heads: AttentionSpec, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, prep: QKPrep, spec: AttentionSpec, cache: LayerCache, batch: Batch
     ) -> Tensor:
         self._check(cache)
-        out, batch_invariant = (
-            qkv.new_empty(len(qkv), heads.heads * heads.head_dim),
-            self.gpu.batch_invariant,
-        )
-        store = partial(prepare_and_store, self.gpu, qkv, prep, heads, cache, batch)
+        out = qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
+        batch_invariant = self.gpu.batch_invariant
+        store = partial(prepare_and_store, self.gpu, qkv, prep, spec, cache, batch)
         # Decodes first: a prefill in this step may share a page that one of them completes.
         if batch.shape.decodes and not batch_invariant:
             if batch.shape.chained:
-                chains(self.gpu, store(self._skip_nothing), heads, cache, batch, out)
+                verify(self.gpu, store(self._no_decodes), spec, cache, batch, out)
             else:
-                decode(self.gpu, qkv, prep, heads, cache, batch, out)
+                decode(self.gpu, qkv, prep, spec, cache, batch, out)
         if batch.shape.prefills or batch_invariant:
-            skip = self._skip_nothing if batch_invariant else batch.device.decoding
-            prefill(self.gpu, store(skip), heads, cache, batch, skip, out, pack=batch_invariant)
+            skip = self._no_decodes if batch_invariant else batch.device.decoding
+            prefill(self.gpu, store(skip), spec, cache, batch, skip, out, pack_gqa=batch_invariant)
         return out
 
     def latent_attention(
         self, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
     ) -> Tensor:
         self._check(cache)
-        if not self._reads(spec.weight):
+        if not self._supports(spec.weight):
             spec = spec._replace(weight=dense(spec.weight, q.dtype))
         return mla.attend(self.gpu, q, kv, spec, cache, batch)
 
@@ -168,7 +166,7 @@ class TritonBackend(Backend):
         return route_groups(self.gpu, logits, spec)
 
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Routing:
-        return experts.route(self.gpu, logits, top_k, normalize)
+        return route(self.gpu, logits, top_k, normalize)
 
     def experts(
         self,
@@ -181,8 +179,8 @@ class TritonBackend(Backend):
         add: Add | None,
         biases: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> Tensor:
-        gate_up, down = (w if self._reads(w) else dense(w, x.dtype) for w in (gate_up, down))
-        first, second = (self._one_row(len(x), weight) for weight in (gate_up, down))
+        gate_up, down = (w if self._supports(w) else dense(w, x.dtype) for w in (gate_up, down))
+        first, second = (self._gemv_for(len(x), weight) for weight in (gate_up, down))
         if first is not None and second is not None:
             inner = first(x, bias=biases[0], norm=norm, act=act, routing=routing)
             y = second(inner, bias=biases[1], add=add, routing=routing)
@@ -201,32 +199,32 @@ class TritonBackend(Backend):
         if cache.keys.itemsize == 1 and not self.gpu.fp8:
             raise ArchzooError("an FP8 KV cache needs a GPU of compute capability 8.9 or later")
 
-    def _reads(self, weight: Weight) -> bool:
-        """Whether this GPU's kernels can read the weight. Otherwise torch unpacks it each time."""
+    def _supports(self, weight: Weight) -> bool:
+        """Whether this GPU's kernels can read the weight. If not, torch dequantises it."""
         return self.gpu.fp8 or isinstance(weight, Tensor) or not weight.codes.is_floating_point()
 
-    def _aligned(
+    def _for_kernels(
         self, x: Tensor, weight: Weight, norm: Norm | None
     ) -> tuple[Tensor, Weight, Norm | None]:
-        """The same product in a form that kernels take: `x` in the order of the stored columns."""
-        if not self._reads(weight):
+        """The same matmul in a form that kernels take. With act-order, `x` is permuted."""
+        if not self._supports(weight):
             return x, dense(weight, x.dtype), norm
         if isinstance(weight, Packed) and weight.order is not None:
             return self._normed(x, norm).index_select(1, weight.order), weight, None
         return x, weight, norm
 
-    def _one_row(self, rows: int, weight: Weight) -> Callable[..., Tensor] | None:
+    def _gemv_for(self, rows: int, weight: Weight) -> Callable[..., Tensor] | None:
         if not self.fuses(rows):
             return None
         if isinstance(weight, Tensor):
             return partial(gemv, self.gpu, weight=weight)
-        return partial(packed_gemv, self.gpu, weight=weight) if fits(weight) else None
+        return partial(quant_gemv, self.gpu, weight=weight) if fits(weight) else None
 
-    def _uses_library(self, x: Tensor, weight: Weight) -> bool:
-        return not self.gpu.batch_invariant and not gemm.beats_library(len(x), weight)
+    def _uses_cublas(self, x: Tensor, weight: Weight) -> bool:
+        return not self.gpu.batch_invariant and not gemm.beats_cublas(len(x), weight)
 
-    def _unpacked(self, weight: Weight, dtype: torch.dtype) -> Tensor:
-        return weight if isinstance(weight, Tensor) else unpack(self.gpu, weight, dtype)
+    def _dense(self, weight: Weight, dtype: torch.dtype) -> Tensor:
+        return weight if isinstance(weight, Tensor) else dequantise(self.gpu, weight, dtype)
 
     def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
         normed = None if norm is None else self.add_norm(x[None], x.dtype, None, Add(), norm)[1]

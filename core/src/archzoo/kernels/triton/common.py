@@ -1,4 +1,4 @@
-"""Pieces that several kernels share, and the keyword arguments that go with them."""
+"""Device functions that several kernels share, and the launch arguments that go with them."""
 
 from typing import Any
 
@@ -9,19 +9,19 @@ from archzoo.kernels.specs import Act, Norm
 
 
 @triton.jit
-def signal(HOPPER: tl.constexpr) -> None:
-    """Let the next kernel start, and fetch its weights while this one works."""
-    if HOPPER:
+def pdl_trigger(PDL: tl.constexpr) -> None:
+    """Let the next kernel launch, so that it prefetches its weights while this one runs."""
+    if PDL:
         tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
-def wait(HOPPER: tl.constexpr) -> None:
+def pdl_wait(PDL: tl.constexpr) -> None:
     """Wait for all earlier kernels. Before this, store nothing and load nothing that they write.
 
     Never call it inside a loop: the pipeliner would hoist loads above it.
     """
-    if HOPPER:
+    if PDL:
         tl.extra.cuda.gdc_wait()
 
 
@@ -32,17 +32,17 @@ def prefetch(
     count: tl.tensor,
     size: tl.tensor,
     WARPS: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Ask L2 for `count` runs of `size` elements, `stride` apart; at most one run a thread."""
-    ITEM: tl.constexpr = start.dtype.element_ty.primitive_bitwidth // 8
-    if HOPPER and stride * ITEM % 16 == 0:
+    """Prefetch into L2 `count` runs of `size` elements, `stride` apart; at most one per thread."""
+    ITEMSIZE: tl.constexpr = start.dtype.element_ty.primitive_bitwidth // 8
+    if PDL and stride * ITEMSIZE % 16 == 0:
         run = tl.arange(0, 32 * WARPS)
-        fetch(start + run * stride, tl.where(run < count, size * ITEM // 16 * 16, 0))
+        _bulk_prefetch(start + run * stride, tl.where(run < count, size * ITEMSIZE // 16 * 16, 0))
 
 
 @triton.jit
-def fetch(addresses: tl.tensor, sizes: tl.tensor) -> None:
+def _bulk_prefetch(addresses: tl.tensor, sizes: tl.tensor) -> None:
     """Bulk prefetches into L2. Addresses and sizes are multiples of 16 bytes; size 0 is skipped."""
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;"
@@ -75,13 +75,29 @@ def load_upto(pointers: tl.tensor, index: tl.tensor, END: tl.constexpr, BLOCK: t
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, into: tl.tensor) -> tl.tensor:
-    """A product that keeps fp32 inputs exact, where the default would round them to tf32."""
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """`tl.dot`, but fp32 inputs stay fp32, where the default would round them to TF32."""
     if a.dtype == tl.float32:
-        result = tl.dot(a, b, into, input_precision="ieee")
+        result = tl.dot(a, b, acc, input_precision="ieee")
     else:
-        result = tl.dot(a, b, into)
+        result = tl.dot(a, b, acc)
     return result
+
+
+@triton.jit
+def norm_stats(
+    x: tl.tensor, valid: tl.tensor, eps: tl.tensor, N: tl.constexpr, CENTERED: tl.constexpr
+) -> Any:
+    """The mean, `x - mean` and rstd, over the last axis. For RMSNorm the mean is taken as 0.
+
+    `x` is a vector or a matrix, with `N` entries in a row that are `valid` and zeros in the rest.
+    """
+    AXIS: tl.constexpr = 1 if len(x.shape) == 2 else None
+    mean = 0.0
+    if CENTERED:
+        mean = tl.sum(x, AXIS, keep_dims=AXIS is not None) / N
+        x = tl.where(valid, x - mean, 0.0)
+    return mean, x, tl.rsqrt(tl.sum(x * x, AXIS, keep_dims=AXIS is not None) / N + eps)
 
 
 @triton.jit
@@ -113,7 +129,7 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def gate(
+def activate_gated(
     x: tl.tensor,
     up: tl.tensor,
     FUNCTION: tl.constexpr,
@@ -136,14 +152,36 @@ def clip(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def weight_rows(block: tl.tensor, N: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr) -> Any:
-    """A program's rows of the weight; gate and up rows alternate. Spare rows repeat the last."""
-    row = block * ROWS + tl.arange(0, ROWS)
+def weight_rows(
+    block: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr
+) -> Any:
+    """A program's weight rows; gate and up rows alternate. Rows past `N` repeat the last."""
+    row = block * BLOCK_N + tl.arange(0, BLOCK_N)
     if GATED:
         row = tl.minimum(row // 2, N - 1) + row % 2 * N
-    elif N % ROWS != 0:
+    elif N % BLOCK_N != 0:
         row = tl.minimum(row, N - 1)
     return row
+
+
+@triton.jit
+def activate_outputs(
+    y: tl.tensor,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+) -> tl.tensor:
+    """The activation that ends every GEMM and GEMV. The last axis follows `weight_rows`."""
+    if GATED:
+        if len(y.shape) == 1:
+            gate, up = tl.split(tl.reshape(y, (y.shape[0] // 2, 2)))
+        else:
+            gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
+        result = activate_gated(gate, up, FUNCTION, LIMIT, UP_OFFSET)
+    else:
+        result = activate(y, FUNCTION)
+    return result
 
 
 def act_options(act: Act | None) -> dict[str, Any]:
@@ -153,7 +191,7 @@ def act_options(act: Act | None) -> dict[str, Any]:
 
 
 def norm_arguments(norm: Norm | None) -> tuple[Any, ...]:
-    """A kernel's `gain`, `shift`, `eps`, `offset` and `CENTERED`."""
+    """A kernel's `gamma`, `beta`, `eps`, `offset` and `CENTERED`."""
     if norm is None:
         return None, None, 0.0, 0.0, False
     return norm.weight, norm.bias, float(norm.eps), float(norm.offset), norm.centered

@@ -1,4 +1,4 @@
-"""The small kernels between the products: embedding, add and norm, activation, rotary angles."""
+"""The small kernels between matmuls: embedding, add and norm, activation, RoPE's table."""
 
 from typing import Any
 
@@ -9,18 +9,18 @@ from torch import Tensor
 
 from archzoo.kernels.specs import Act, Add, Norm, cdiv
 from archzoo.kernels.triton import common
-from archzoo.kernels.triton.common import load_upto, signal, wait
-from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
+from archzoo.kernels.triton.common import load_upto, pdl_trigger, pdl_wait
+from archzoo.kernels.triton.gpu import Gpu, clamp, next_power_of_2
 
 
 @triton.jit(do_not_specialize=["count"])
 def _resolve_tokens(
-    tokens: tl.tensor, sampled: tl.tensor, out: tl.tensor, count: tl.tensor, HOPPER: tl.constexpr
+    tokens: tl.tensor, sampled: tl.tensor, out: tl.tensor, count: tl.tensor, PDL: tl.constexpr
 ) -> None:
-    signal(HOPPER)
+    pdl_trigger(PDL)
     i = tl.program_id(0) * 256 + tl.arange(0, 256)
     token = tl.load(tokens + i, mask=i < count, other=0)
-    wait(HOPPER)
+    pdl_wait(PDL)
     earlier = tl.load(sampled - 1 - token, mask=token < 0, other=0)
     tl.store(out + i, tl.maximum(tl.maximum(token, earlier), 0), mask=i < count)
 
@@ -38,10 +38,10 @@ def _embed(
     out: tl.tensor,
     scale: tl.tensor,
     WIDTH: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    signal(HOPPER)
-    wait(HOPPER)
+    pdl_trigger(PDL)
+    pdl_wait(PDL)
     row, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * 1024 + tl.arange(0, 1024)
     values = load_upto(table + tl.load(ids + row).to(tl.int64) * WIDTH + k, k, WIDTH, 1024)
     tl.store(out + row * WIDTH + k, values.to(tl.float32) * scale, mask=k < WIDTH)
@@ -55,22 +55,23 @@ def embed(gpu: Gpu, ids: Tensor, table: Tensor, scale: float) -> Tensor:
 
 
 @triton.jit
-def _affine(gain: tl.tensor, shift: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+def _load_affine(
+    gamma: tl.tensor, beta: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> Any:
     k = tl.arange(0, BLOCK)
-    gains, shifts = 1.0, 0.0
-    if gain is not None:
-        gains = load_upto(gain + k, k, WIDTH, BLOCK).to(tl.float32)
-    if shift is not None:
-        shifts = load_upto(shift + k, k, WIDTH, BLOCK).to(tl.float32)
-    return gains, shifts
+    gammas, betas = 1.0, 0.0
+    if gamma is not None:
+        gammas = load_upto(gamma + k, k, WIDTH, BLOCK).to(tl.float32)
+    if beta is not None:
+        betas = load_upto(beta + k, k, WIDTH, BLOCK).to(tl.float32)
+    return gammas, betas
 
 
 @triton.jit
 def _standardize(x: tl.tensor, eps: tl.tensor, CENTERED: tl.constexpr, WIDTH: tl.constexpr) -> Any:
-    x = tl.where(tl.arange(0, x.shape[0]) < WIDTH, x, 0.0)
-    if CENTERED:
-        x = tl.where(tl.arange(0, x.shape[0]) < WIDTH, x - tl.sum(x) / WIDTH, 0.0)
-    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+    valid = tl.arange(0, x.shape[0]) < WIDTH
+    _, x, rstd = common.norm_stats(tl.where(valid, x, 0.0), valid, eps, WIDTH, CENTERED)
+    return x * rstd
 
 
 @triton.jit
@@ -80,25 +81,25 @@ def _add_norm(
     summed: tl.tensor,
     normed: tl.tensor,
     scale: tl.tensor,
-    branch_gain: tl.tensor,
-    branch_shift: tl.tensor,
+    branch_gamma: tl.tensor,
+    branch_beta: tl.tensor,
     branch_eps: tl.tensor,
     branch_offset: tl.tensor,
     BRANCH_CENTERED: tl.constexpr,
-    gain: tl.tensor,
-    shift: tl.tensor,
+    gamma: tl.tensor,
+    beta: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
     CENTERED: tl.constexpr,
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    signal(HOPPER)
-    branch_gains, branch_shifts = _affine(branch_gain, branch_shift, WIDTH, BLOCK)
-    gains, shifts = _affine(gain, shift, WIDTH, BLOCK)
-    wait(HOPPER)
+    pdl_trigger(PDL)
+    branch_gammas, branch_betas = _load_affine(branch_gamma, branch_beta, WIDTH, BLOCK)
+    gammas, betas = _load_affine(gamma, beta, WIDTH, BLOCK)
+    pdl_wait(PDL)
     k = tl.arange(0, BLOCK)
     at, part = tl.program_id(0).to(tl.int64) * WIDTH + k, tl.num_programs(0).to(tl.int64) * WIDTH
     if residual is not None:
@@ -106,9 +107,9 @@ def _add_norm(
     h = load_upto(parts + at, k, WIDTH, BLOCK).to(tl.float32)
     for i in tl.static_range(1, PARTS):
         h += load_upto(parts + i * part + at, k, WIDTH, BLOCK).to(tl.float32)
-    if branch_gain is not None:
+    if branch_gamma is not None:
         h = _standardize(h, branch_eps, BRANCH_CENTERED, WIDTH)
-        h = h * (branch_gains + branch_offset) + branch_shifts
+        h = h * (branch_gammas + branch_offset) + branch_betas
     h *= scale
     if residual is not None:
         h += added
@@ -116,8 +117,8 @@ def _add_norm(
         # The norm must see what was stored, as it would if it ran later.
         h = h.to(summed.dtype.element_ty).to(tl.float32)
         tl.store(summed + at, h, mask=k < WIDTH)
-    if gain is not None:
-        h = _standardize(h, eps, CENTERED, WIDTH) * (gains + offset) + shifts
+    if gamma is not None:
+        h = _standardize(h, eps, CENTERED, WIDTH) * (gammas + offset) + betas
         tl.store(normed + at, h, mask=k < WIDTH)
 
 
@@ -136,7 +137,7 @@ def add_norm(
         return parts[0], None
     summed = None if unchanged else parts.new_empty(rows, width, dtype=dtype)
     normed = None if norm is None else parts.new_empty(rows, width, dtype=dtype)
-    block = power_of_two(width)
+    block = next_power_of_2(width)
     gpu.launch(
         _add_norm,
         (rows,),
@@ -160,18 +161,18 @@ def _activate(
     GATED: tl.constexpr,
     LIMIT: tl.constexpr,
     UP_OFFSET: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    signal(HOPPER)
-    wait(HOPPER)
-    BLOCKS: tl.constexpr = (WIDTH + 1023) // 1024
+    pdl_trigger(PDL)
+    pdl_wait(PDL)
+    BLOCKS: tl.constexpr = triton.cdiv(WIDTH, 1024)
     row = (tl.program_id(0) // BLOCKS).to(tl.int64)
     k = tl.program_id(0) % BLOCKS * 1024 + tl.arange(0, 1024)
     source = x + row * (2 * WIDTH if GATED else WIDTH) + k
     y = load_upto(source, k, WIDTH, 1024).to(tl.float32)
     if GATED:
         up = load_upto(source + WIDTH, k, WIDTH, 1024).to(tl.float32)
-        y = common.gate(y, up, FUNCTION, LIMIT, UP_OFFSET)
+        y = common.activate_gated(y, up, FUNCTION, LIMIT, UP_OFFSET)
     else:
         y = common.activate(y, FUNCTION)
     tl.store(out + row * WIDTH + k, y, mask=k < WIDTH)
@@ -186,7 +187,7 @@ def activate(gpu: Gpu, x: Tensor, act: Act) -> Tensor:
 
 
 @triton.jit
-def _rotation(
+def _rope_table(
     positions: tl.tensor,
     frequencies: tl.tensor,
     out: tl.tensor,
@@ -194,12 +195,12 @@ def _rotation(
     PER_ROW: tl.constexpr,
     PAIRS: tl.constexpr,
     BLOCK: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    signal(HOPPER)
+    pdl_trigger(PDL)
     row, pair = tl.program_id(0), tl.arange(0, BLOCK)
     position = tl.load(positions + row).to(tl.float32)
-    wait(HOPPER)
+    pdl_wait(PDL)
     angles = position * tl.load(frequencies + row * PAIRS * PER_ROW + pair, mask=pair < PAIRS)
     target = out + row * 2 * PAIRS + pair
     tl.store(target, tl.cos(angles) * gain, mask=pair < PAIRS)
@@ -212,12 +213,12 @@ def rotation(gpu: Gpu, positions: Tensor, frequencies: Tensor, gain: float) -> T
         frequencies = frequencies.expand(len(positions), pairs).contiguous()
     out = frequencies.new_empty(len(positions), 2 * pairs)
     gpu.launch(
-        _rotation,
+        _rope_table,
         (len(positions),),
         *(positions, frequencies, out, float(gain)),
         PER_ROW=frequencies.ndim - 1,
         PAIRS=pairs,
-        BLOCK=power_of_two(pairs),
-        num_warps=clamp(power_of_two(pairs) // 32, 1, 4),
+        BLOCK=next_power_of_2(pairs),
+        num_warps=clamp(next_power_of_2(pairs) // 32, 1, 4),
     )
     return out

@@ -51,11 +51,11 @@ class Gpu:
         return self.shared_bytes >= 227 << 10
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        options |= {"HOPPER": self.pdl, "launch_pdl": self.pdl}
+        options |= {"PDL": self.pdl, "launch_pdl": self.pdl}
         kernel[grid](*args, enable_fp_fusion=not self.batch_invariant, **options)
 
 
-def power_of_two(size: int) -> int:
+def next_power_of_2(size: int) -> int:
     """The next power of two, or `size` if it is one."""
     return 1 << (size - 1).bit_length()
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from archzoo.kernels import specs
 from archzoo.kernels.specs import cdiv
-from archzoo.kernels.triton.common import is_last, signal, wait
-from archzoo.kernels.triton.gpu import Gpu, power_of_two
+from archzoo.kernels.triton.common import is_last, pdl_trigger, pdl_wait
+from archzoo.kernels.triton.gpu import Gpu, next_power_of_2
 
 NO_TOKEN = tl.constexpr(specs.NO_TOKEN)
 INF = tl.constexpr(float("inf"))
@@ -38,10 +38,10 @@ def _edit_logits(
     DEPTH: tl.constexpr,
     MAX_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    signal(HOPPER)
-    wait(HOPPER)
+    pdl_trigger(PDL)
+    pdl_wait(PDL)
     row = tl.program_id(1)
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = token < VOCAB
@@ -70,7 +70,7 @@ def _edit_logits(
 def edit_logits(gpu: Gpu, logits: Tensor, edits: specs.LogitEdits) -> Tensor:
     """The tables may be wider than the logits, as a draft may lack the target's spare ids."""
     (rows, vocab), out = logits.shape, torch.empty_like(logits)
-    block = min(power_of_two(vocab), 2048)
+    block = min(next_power_of_2(vocab), 2048)
     table = edits.biases if edits.counts is None else edits.counts
     gpu.launch(
         _edit_logits,
@@ -87,7 +87,7 @@ def edit_logits(gpu: Gpu, logits: Tensor, edits: specs.LogitEdits) -> Tensor:
 
 
 @triton.jit
-def _weigh(
+def _measure_above(
     logits: tl.tensor,
     pivot: tl.tensor,
     top: tl.tensor,
@@ -96,7 +96,7 @@ def _weigh(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The count or the mass of logits from `pivot` up, the least of them, and the next below."""
+    """The count or mass of logits from `pivot` up, the least of them, and the next one below."""
     amount = tl.zeros((BLOCK,), tl.float32)
     least, below = tl.full((BLOCK,), INF, tl.float32), tl.full((BLOCK,), -INF, tl.float32)
     for start in range(0, VOCAB, BLOCK):
@@ -120,51 +120,55 @@ def _bisect(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The highest logit that keeps `need`. Both ends snap to real logits, so few passes do."""
+    """The highest threshold that keeps `need`. Both ends snap to logits, so few passes suffice."""
     high = top
     while low < high:
         middle = low / 2 + high / 2
         middle = tl.where(middle > low, middle, high)
-        amount, least, below = _weigh(logits, middle, top, temperature, COUNT, VOCAB, BLOCK)
+        amount, least, below = _measure_above(logits, middle, top, temperature, COUNT, VOCAB, BLOCK)
         low, high = tl.where(amount >= need, least, low), tl.where(amount >= need, high, below)
     return low
 
 
 @triton.jit
-def _floor(
+def _threshold(
     logits: tl.tensor,
-    floors: tl.tensor,
+    thresholds: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
     min_ps: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """The lowest logit of each row that survives top-k, then top-p, then min-p."""
-    signal(HOPPER)
-    wait(HOPPER)
+    pdl_trigger(PDL)
+    pdl_wait(PDL)
     row = tl.program_id(0)
     logits += row.to(tl.int64) * VOCAB
     temperature, top_k = tl.load(temperatures + row), tl.load(top_ks + row)
     top_p, min_p = tl.load(top_ps + row), tl.load(min_ps + row)
-    floor = -INF
+    threshold = -INF
     if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
-        _, _, top = _weigh(logits, INF, 0.0, 1.0, True, VOCAB, BLOCK)
-        _, floor, _ = _weigh(logits, -3.4028234e38, 0.0, 1.0, True, VOCAB, BLOCK)
+        _, _, top = _measure_above(logits, INF, 0.0, 1.0, True, VOCAB, BLOCK)
+        _, threshold, _ = _measure_above(logits, -3.4028234e38, 0.0, 1.0, True, VOCAB, BLOCK)
         if top_k > 0:
-            floor = _bisect(logits, top_k.to(tl.float32), floor, top, 1.0, True, VOCAB, BLOCK)
+            threshold = _bisect(
+                logits, top_k.to(tl.float32), threshold, top, 1.0, True, VOCAB, BLOCK
+            )
         if top_p < 1:
-            mass, _, _ = _weigh(logits, floor, top, temperature, False, VOCAB, BLOCK)
-            floor = _bisect(logits, top_p * mass, floor, top, temperature, False, VOCAB, BLOCK)
+            mass, _, _ = _measure_above(logits, threshold, top, temperature, False, VOCAB, BLOCK)
+            threshold = _bisect(
+                logits, top_p * mass, threshold, top, temperature, False, VOCAB, BLOCK
+            )
         if min_p > 0:
-            floor = tl.maximum(floor, top + temperature * tl.log(min_p))
-    tl.store(floors + row, floor)
+            threshold = tl.maximum(threshold, top + temperature * tl.log(min_p))
+    tl.store(thresholds + row, threshold)
 
 
 @triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
+def _hash(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
@@ -174,7 +178,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
 def _sample(
     logits: tl.tensor,
     out: tl.tensor,
-    floors: tl.tensor,
+    thresholds: tl.tensor,
     best_scores: tl.tensor,
     best_tokens: tl.tensor,
     counters: tl.tensor,
@@ -185,27 +189,27 @@ def _sample(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     PARTS: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     part, row, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
     token = part * BLOCK + tl.arange(0, BLOCK)
     temperature = tl.load(temperatures + row)
     noise = tl.zeros((BLOCK,), tl.float32)
     if temperature > 0:
-        position = _mix(tl.load(positions + row).to(tl.uint32, bitcast=True))
-        first = _mix(tl.load(seeds_low + row).to(tl.uint32, bitcast=True) ^ position)
-        second = _mix(tl.load(seeds_high + row).to(tl.uint32, bitcast=True) + first)
-        bits = _mix(_mix(token.to(tl.uint32) ^ first) + second)
+        position = _hash(tl.load(positions + row).to(tl.uint32, bitcast=True))
+        first = _hash(tl.load(seeds_low + row).to(tl.uint32, bitcast=True) ^ position)
+        second = _hash(tl.load(seeds_high + row).to(tl.uint32, bitcast=True) + first)
+        bits = _hash(_hash(token.to(tl.uint32) ^ first) + second)
         u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 0.99999994)
-        # The winners have small u, where 1 - u would round it away.
-        waiting = tl.where(u < 0.01, u * (1 + u * (0.5 + u / 3)), -tl.log(1 - u))
-        noise = -temperature * tl.log(waiting)
-    wait(HOPPER)
+        # The winning tokens have a small u, which 1 - u would round away.
+        exponential = tl.where(u < 0.01, u * (1 + u * (0.5 + u / 3)), -tl.log(1 - u))
+        noise = -temperature * tl.log(exponential)
+    pdl_wait(PDL)
 
     x = tl.load(logits + row.to(tl.int64) * VOCAB + token, mask=token < VOCAB, other=-INF)
     scores = x + noise
-    if floors is not None:
-        scores = tl.where(x < tl.load(floors + row), -INF, scores)
+    if thresholds is not None:
+        scores = tl.where(x < tl.load(thresholds + row), -INF, scores)
     scores = tl.where(x < INF, scores, INF)  # NaN counts as +inf
     best = tl.max(scores)
     tl.store(best_scores + row * PARTS + part, best)
@@ -223,25 +227,25 @@ def sample(
     gpu: Gpu, logits: Tensor, draw: specs.SamplingBatch, truncate: bool, out: Tensor
 ) -> None:
     rows, vocab = logits.shape
-    floors = None
+    thresholds = None
     if truncate:
-        floors = logits.new_empty(rows)
-        block = min(power_of_two(vocab), 8192)
+        thresholds = logits.new_empty(rows)
+        block = min(next_power_of_2(vocab), 8192)
         gpu.launch(
-            _floor,
+            _threshold,
             (rows,),
-            *(logits, floors, draw.temperature, draw.top_k, draw.top_p, draw.min_p),
+            *(logits, thresholds, draw.temperature, draw.top_k, draw.top_p, draw.min_p),
             VOCAB=vocab,
             BLOCK=block,
             num_warps=max(block // 256, 1),
         )
-    block = min(power_of_two(vocab), 2048)
-    parts = power_of_two(cdiv(vocab, block))
+    block = min(next_power_of_2(vocab), 2048)
+    parts = next_power_of_2(cdiv(vocab, block))
     bests = logits.new_empty(rows, parts), logits.new_empty(rows, parts, dtype=torch.int32)
     gpu.launch(
         _sample,
         (cdiv(vocab, block), rows),
-        *(logits, out, floors, *bests, gpu.counters),
+        *(logits, out, thresholds, *bests, gpu.counters),
         *(draw.temperature, draw.seed_low, draw.seed_high, draw.position),
         VOCAB=vocab,
         BLOCK=block,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from archzoo.distributed.group import Group
 from archzoo.errors import ArchzooError
+from archzoo.kernels.specs import cdiv
 from archzoo.layers.module import parameter
 
 
@@ -41,7 +42,7 @@ class Partition:
     @classmethod
     def padded(cls, group: Group, size: int) -> "Partition":
         """For any size. Pieces are multiples of 8, which keeps a product's rows aligned."""
-        return cls(group, (Part(size, group.size, -(-size // (8 * group.size)) * 8),))
+        return cls(group, (Part(size, group.size, cdiv(size, 8 * group.size) * 8),))
 
     @cached_property
     def size(self) -> int:

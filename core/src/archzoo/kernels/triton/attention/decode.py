@@ -1,4 +1,4 @@
-"""Attention for sequences with one new token: QK prep, the cache write and split-KV, in one."""
+"""Decode attention in one launch: QK norm, RoPE, the KV cache write, split-KV and its merge."""
 
 from typing import NamedTuple
 
@@ -11,70 +11,70 @@ from archzoo.kernels.batch import Batch
 from archzoo.kernels.specs import AttentionSpec, LayerCache, QKPrep, cdiv
 from archzoo.kernels.triton.attention.online_softmax import (
     LOWEST,
-    attend,
+    add_sinks,
+    attend_tile,
     cache_arguments,
-    cached,
-    joined,
     load_tile,
-    rule_arguments,
-    scaled,
-    sunk,
-    widened,
+    merge_splits,
+    scale_scores,
+    scoring_arguments,
+    to_cache,
+    upcast,
 )
-from archzoo.kernels.triton.attention.qk_prep import prep_arguments, prepared
-from archzoo.kernels.triton.common import clip, is_last, load_upto, prefetch, signal, wait
-from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
+from archzoo.kernels.triton.attention.qk_prep import norm_and_rope, prep_arguments
+from archzoo.kernels.triton.common import clip, is_last, load_upto, pdl_trigger, pdl_wait, prefetch
+from archzoo.kernels.triton.gpu import Gpu, clamp, next_power_of_2
 
 
 class Tiling(NamedTuple):
-    keys: int
+    block_n: int
     splits: int
     """The most programs that share one sequence's keys."""
     warps: int
     stages: int
 
 
-def tiling(gpu: Gpu, programs: int, block: int, item: int) -> Tiling:
-    """For this many (sequence, KV head) pairs, and heads of `block` elements of `item` bytes.
+def tiling(gpu: Gpu, programs: int, block_d: int, itemsize: int) -> Tiling:
+    """For this many (sequence, KV head) pairs, and heads padded to `block_d` elements.
 
-    A few programs need many warps each to draw the full bandwidth; many do better with few.
+    A few programs need many warps each to reach full bandwidth; many programs do better with few.
     """
-    keys = clamp(16384 // (block * item), 16, 128)
+    block_n = clamp(16384 // (block_d * itemsize), 16, 128)
     splits = clamp((2 if programs <= 16 else 3) * gpu.sm_count // programs, 1, 64)
     if 2 * gpu.sm_count < programs <= 4 * gpu.sm_count:
-        splits = 3  # these would all run at once, and the longest would end alone
-    paired = programs > gpu.sm_count and block >= 128
-    return Tiling(keys, splits, 2 if programs > 2 * gpu.sm_count else 8 if paired else 4, 3)
+        splits = 3  # unsplit, these are one wave, which waits for its longest sequence
+    paired = programs > gpu.sm_count and block_d >= 128
+    return Tiling(block_n, splits, 2 if programs > 2 * gpu.sm_count else 8 if paired else 4, 3)
 
 
 @triton.jit
 def _merge(
-    partial: tl.tensor,
+    scratch: tl.tensor,
     out: tl.tensor,
     used: tl.tensor,
     heads: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_H: tl.constexpr,
 ) -> None:
-    """Average the splits' outputs by their total weights, always in the same order."""
-    WIDTH: tl.constexpr = GROUP_BLOCK * BLOCK
+    """Combine the splits' outputs by their LSEs, always in the same order."""
+    WIDTH: tl.constexpr = BLOCK_H * BLOCK_D
     STEP: tl.constexpr = min(max(4096 // WIDTH, 2), 8)
     i = tl.arange(0, WIDTH)
-    top = tl.full((WIDTH,), LOWEST, tl.float32)
-    total, mix = tl.zeros((WIDTH,), tl.float32), tl.zeros((WIDTH,), tl.float32)
+    row_max = tl.full((WIDTH,), LOWEST, tl.float32)
+    row_sum, acc = tl.zeros((WIDTH,), tl.float32), tl.zeros((WIDTH,), tl.float32)
     for first in tl.range(0, used, STEP, num_stages=1):
-        means, logs = (), ()
+        partials, lses = (), ()
         for j in tl.static_range(STEP):
-            line, valid = partial + (first + j) * (2 * WIDTH) + i, first + j < used
-            means += (tl.load(line, mask=valid, other=0.0, cache_modifier=".cg"),)
-            logs += (tl.load(line + WIDTH, mask=valid, other=LOWEST, cache_modifier=".cg"),)
-        top, total, mix = joined((top, total, mix), means, logs)
-    at = i if SIZE == BLOCK else i // BLOCK * SIZE + i % BLOCK
-    tl.store(out + at, mix / total, mask=(i < heads * BLOCK) & (i % BLOCK < SIZE))
+            part, valid = scratch + (first + j) * (2 * WIDTH) + i, first + j < used
+            partials += (tl.load(part, mask=valid, other=0.0, cache_modifier=".cg"),)
+            lses += (tl.load(part + WIDTH, mask=valid, other=LOWEST, cache_modifier=".cg"),)
+        row_max, row_sum, acc = merge_splits((row_max, row_sum, acc), partials, lses)
+    at = i if HEAD_DIM == BLOCK_D else i // BLOCK_D * HEAD_DIM + i % BLOCK_D
+    tl.store(out + at, acc / row_sum, mask=(i < heads * BLOCK_D) & (i % BLOCK_D < HEAD_DIM))
 
 
-@triton.jit(do_not_specialize=["splits", "least"])
+@triton.jit(do_not_specialize=["splits", "min_tiles"])
 def _decode(
     qkv: tl.tensor,
     keys: tl.tensor,
@@ -83,7 +83,7 @@ def _decode(
     key_scale: tl.tensor,
     value_scale: tl.tensor,
     out: tl.tensor,
-    partial: tl.tensor,
+    scratch: tl.tensor,
     counters: tl.tensor,
     decoding: tl.tensor,
     lengths: tl.tensor,
@@ -91,13 +91,13 @@ def _decode(
     page_starts: tl.tensor,
     pages: tl.tensor,
     splits: tl.tensor,
-    least: tl.tensor,
+    min_tiles: tl.tensor,
     rotation: tl.tensor,
     query_scale: tl.tensor,
-    q_gain: tl.tensor,
-    q_shift: tl.tensor,
-    k_gain: tl.tensor,
-    k_shift: tl.tensor,
+    q_gamma: tl.tensor,
+    q_beta: tl.tensor,
+    k_gamma: tl.tensor,
+    k_beta: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
     PREP: tl.constexpr,
@@ -105,150 +105,169 @@ def _decode(
     slopes: tl.tensor,
     block_mask: tl.tensor,
     sinks: tl.tensor,
-    RULE: tl.constexpr,
+    SCORING: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr,
-    PAGE: tl.constexpr,
-    KEYS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     WARPS: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A program takes the queries of one KV head, and a stretch of the earlier keys.
+    """A program takes `BLOCK_H` query heads of one KV head, and one split of the cached keys.
 
-    Earlier steps wrote those keys, so they may be read before the wait. The first split also
-    stores the new key and attends to it from registers; the last split to finish merges all.
+    Earlier steps wrote those keys, so they may be read before the wait. The first split also stores
+    the new key and attends to it from registers. The last split to finish merges them all.
     """
-    WINDOW: tl.constexpr = RULE[1]
+    WINDOW: tl.constexpr = SCORING[1]
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    SHARES: tl.constexpr = (GROUP + GROUP_BLOCK - 1) // GROUP_BLOCK
-    LINES: tl.constexpr = max(GROUP_BLOCK, 16)
-    signal(HOPPER)
-    share, split, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    kv_head, first_head = share // SHARES, share // SHARES * GROUP + share % SHARES * GROUP_BLOCK
-    heads = tl.minimum(GROUP_BLOCK, GROUP - share % SHARES * GROUP_BLOCK)
+    HEAD_TILES: tl.constexpr = triton.cdiv(GROUP, BLOCK_H)
+    BLOCK_M: tl.constexpr = max(BLOCK_H, 16)
+    pdl_trigger(PDL)
+    head_tile, split, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    kv_head = head_tile // HEAD_TILES
+    first_head = head_tile // HEAD_TILES * GROUP + head_tile % HEAD_TILES * BLOCK_H
+    heads = tl.minimum(BLOCK_H, GROUP - head_tile % HEAD_TILES * BLOCK_H)
     position = tl.load(lengths + row) - 1
     slot = tl.load(slots + row).to(tl.int64)
     pages += tl.load(page_starts + row)
-    oldest = 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0) // KEYS * KEYS
-    tiles = tl.maximum(tl.cdiv(position - oldest, KEYS), 1)
-    stretch = tl.maximum(tl.cdiv(tiles, splits), least)
-    used = tl.cdiv(tiles, stretch)
+    oldest = 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0) // BLOCK_N * BLOCK_N
+    tiles = tl.maximum(tl.cdiv(position - oldest, BLOCK_N), 1)
+    tiles_per_split = tl.maximum(tl.cdiv(tiles, splits), min_tiles)
+    used = tl.cdiv(tiles, tiles_per_split)
     if (split >= used) | (row >= tl.load(decoding)):
         if split == 0:  # a launch must not end before the one that it follows
-            wait(HOPPER)
+            pdl_wait(PDL)
         return
-    start = oldest + split * stretch * KEYS
-    end = tl.minimum(start + stretch * KEYS, position)
+    start = oldest + split * tiles_per_split * BLOCK_N
+    end = tl.minimum(start + tiles_per_split * BLOCK_N, position)
     keys += kv_head.to(tl.int64) * head_stride
     values += kv_head.to(tl.int64) * head_stride
-    held = load_tile(keys, values, pages, start, end, PAGE, KEYS, SIZE, BLOCK, True)
-    if q_gain is not None:
+    kv = load_tile(keys, values, pages, start, end, PAGE_SIZE, BLOCK_N, HEAD_DIM, BLOCK_D, True)
+    if q_gamma is not None:
         SHARED: tl.constexpr = PREP[0] == "shared"
         prefetch(
-            q_gain + (0 if SHARED else first_head * SIZE),
-            SIZE,
+            q_gamma + (0 if SHARED else first_head * HEAD_DIM),
+            HEAD_DIM,
             1 if SHARED else heads,
-            SIZE,
+            HEAD_DIM,
             WARPS,
-            HOPPER,
+            PDL,
         )
-        prefetch(k_gain + (0 if SHARED else kv_head * SIZE), SIZE, 1, SIZE, WARPS, HOPPER)
-    wait(HOPPER)
+        prefetch(k_gamma + (0 if SHARED else kv_head * HEAD_DIM), HEAD_DIM, 1, HEAD_DIM, WARPS, PDL)
+    pdl_wait(PDL)
 
-    g, d, n = tl.arange(0, LINES), tl.arange(0, BLOCK)[None, :], tl.arange(0, KEYS)[None, :]
+    g, d, n = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_N)[None, :]
     head = first_head + tl.minimum(g, heads - 1)
-    source = qkv + row * ((HEADS + 2 * KV_HEADS) * SIZE)
+    source = qkv + row * ((HEADS + 2 * KV_HEADS) * HEAD_DIM)
     dtype = qkv.dtype.element_ty
-    own = kv_head + tl.zeros_like(g)  # a copy on every line keeps all of this in one layout
-    new_v = load_upto(source + (HEADS + KV_HEADS + own[:, None]) * SIZE + d, d, SIZE, BLOCK)
-    new_v = cached(clip(new_v.to(tl.float32), PREP[2]), values, value_scale, dtype)
-    q = prepared(
-        source, head, rotation, row, q_gain, q_shift, eps, offset, HEADS, SIZE, BLOCK, PREP
+    kv_heads = kv_head + tl.zeros_like(g)  # a copy in every row keeps one register layout
+    v_at = source + (HEADS + KV_HEADS + kv_heads[:, None]) * HEAD_DIM + d
+    new_v = load_upto(v_at, d, HEAD_DIM, BLOCK_D)
+    new_v = to_cache(clip(new_v.to(tl.float32), PREP[2]), values, value_scale, dtype)
+    q = norm_and_rope(
+        source, head, rotation, row, q_gamma, q_beta, eps, offset, HEADS, HEAD_DIM, BLOCK_D, PREP
     )
-    source += HEADS * SIZE
-    new_k = prepared(
-        source, own, rotation, row, k_gain, k_shift, eps, offset, KV_HEADS, SIZE, BLOCK, PREP
+    source += HEADS * HEAD_DIM
+    new_k = norm_and_rope(
+        source,
+        kv_heads,
+        rotation,
+        row,
+        k_gamma,
+        k_beta,
+        eps,
+        offset,
+        KV_HEADS,
+        HEAD_DIM,
+        BLOCK_D,
+        PREP,
     )
-    new_k = cached(new_k, keys, key_scale, dtype)
+    new_k = to_cache(new_k, keys, key_scale, dtype)
     if query_scale is not None:
         q *= tl.load(query_scale + row)
     q = q.to(dtype)
-    stores = (split == 0) & (share % SHARES == 0) & (g[:, None] == 0) & (d < SIZE)
-    tl.store(keys + (slot + g[:, None]) * SIZE + d, new_k, mask=stores)
-    tl.store(values + (slot + g[:, None]) * SIZE + d, new_v, mask=stores)
+    stores = (split == 0) & (head_tile % HEAD_TILES == 0) & (g[:, None] == 0) & (d < HEAD_DIM)
+    tl.store(keys + (slot + g[:, None]) * HEAD_DIM + d, new_k, mask=stores)
+    tl.store(values + (slot + g[:, None]) * HEAD_DIM + d, new_v, mask=stores)
 
     scale *= key_scale
-    own_score = scaled(tl.sum(q.to(tl.float32) * widened(new_k, tl.float32), 1), scale, RULE[0])
-    own_weight = (split == 0).to(tl.float32)
+    new_score = tl.sum(q.to(tl.float32) * upcast(new_k, tl.float32), 1)
+    new_score = scale_scores(new_score, scale, SCORING[0])
+    new_weight = (split == 0).to(tl.float32)
     state = (
-        tl.where(split == 0, own_score, LOWEST),
-        tl.zeros((LINES,), tl.float32) + own_weight,
-        tl.zeros((LINES, BLOCK), tl.float32) + widened(new_v, tl.float32) * own_weight,
+        tl.where(split == 0, new_score, LOWEST),
+        tl.zeros((BLOCK_M,), tl.float32) + new_weight,
+        tl.zeros((BLOCK_M, BLOCK_D), tl.float32) + upcast(new_v, tl.float32) * new_weight,
     )
-    state = sunk(state, sinks, head, split == 0)
-    places = head[:, None], position, start + n, end
-    state = attend(state, q, held, places, scale, slopes, block_mask, RULE, True)
-    if start + KEYS < end:
-        for at in range(start + KEYS, end, KEYS):
-            tile = load_tile(keys, values, pages, at, end, PAGE, KEYS, SIZE, BLOCK, True)
+    state = add_sinks(state, sinks, head, split == 0)
+    positions = head[:, None], position, start + n, end
+    state = attend_tile(state, q, kv, positions, scale, slopes, block_mask, SCORING, True)
+    if start + BLOCK_N < end:
+        for at in range(start + BLOCK_N, end, BLOCK_N):
+            tile = load_tile(
+                keys, values, pages, at, end, PAGE_SIZE, BLOCK_N, HEAD_DIM, BLOCK_D, True
+            )
             later = head[:, None], position, at + n, end
-            state = attend(state, q, tile, later, scale, slopes, block_mask, RULE, True)
+            state = attend_tile(state, q, tile, later, scale, slopes, block_mask, SCORING, True)
 
-    top, total, mix = state
-    total = tl.where(total == 0, 1.0, total)  # a block mask can hide a whole stretch
-    means = mix * (value_scale / total)[:, None]
-    out += (row * HEADS + first_head) * SIZE
+    row_max, row_sum, acc = state
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # a block mask can hide a whole split
+    result = acc * (value_scale / row_sum)[:, None]
+    out += (row * HEADS + first_head) * HEAD_DIM
     if used == 1:
-        tl.store(out + g[:, None] * SIZE + d, means, mask=(g[:, None] < heads) & (d < SIZE))
+        target = out + g[:, None] * HEAD_DIM + d
+        tl.store(target, result, mask=(g[:, None] < heads) & (d < HEAD_DIM))
     else:
-        owner = row * (KV_HEADS * SHARES) + share
-        # Each mean has its own copy of its weight, so that the merge needs no shuffling.
-        partial += owner * splits * (2 * GROUP_BLOCK * BLOCK)
-        line = partial + (split * 2 * GROUP_BLOCK + g[:, None]) * BLOCK + d
-        logs = tl.broadcast_to((top + tl.log2(total))[:, None], LINES, BLOCK)
-        tl.store(line, means, mask=g[:, None] < GROUP_BLOCK)
-        tl.store(line + GROUP_BLOCK * BLOCK, logs, mask=g[:, None] < GROUP_BLOCK)
-        if is_last(counters + owner, used):
-            _merge(partial, out, used, heads, SIZE, BLOCK, GROUP_BLOCK)
+        counter = row * (KV_HEADS * HEAD_TILES) + head_tile
+        # The LSE is stored for each output element, so that the merge needs no shuffles.
+        scratch += counter * splits * (2 * BLOCK_H * BLOCK_D)
+        part = scratch + (split * 2 * BLOCK_H + g[:, None]) * BLOCK_D + d
+        lses = tl.broadcast_to((row_max + tl.log2(row_sum))[:, None], BLOCK_M, BLOCK_D)
+        tl.store(part, result, mask=g[:, None] < BLOCK_H)
+        tl.store(part + BLOCK_H * BLOCK_D, lses, mask=g[:, None] < BLOCK_H)
+        if is_last(counters + counter, used):
+            _merge(scratch, out, used, heads, HEAD_DIM, BLOCK_D, BLOCK_H)
 
 
 def decode(
     gpu: Gpu,
     qkv: Tensor,
     prep: QKPrep,
-    heads: AttentionSpec,
+    spec: AttentionSpec,
     cache: LayerCache,
     batch: Batch,
     out: Tensor,
 ) -> None:
     """Fill the rows of `out` that belong to decoding sequences, and store their keys."""
-    layout, sequences = batch.device, batch.shape.sequences
-    block, group = max(power_of_two(heads.head_dim), 16), heads.heads // heads.kv_heads
-    group_block = min(power_of_two(group), 16)
-    shares = heads.kv_heads * cdiv(group, group_block)
-    tile = tiling(gpu, sequences * shares, block, qkv.itemsize)
-    splits, least = tile.splits, 320 // tile.keys if sequences * shares > gpu.sm_count else 1
-    if batch.shape.uneven:  # a long sequence gets many programs, and the short ones no more
-        splits, least = clamp(8192 // (sequences * shares), splits, 32), 1024 // tile.keys
-    lines = sequences * shares * splits * group_block if splits > 1 else 1
-    partial = qkv.new_empty(lines, 2 * block, dtype=torch.float32)
+    indices, sequences = batch.device, batch.shape.sequences
+    block_d, group = max(next_power_of_2(spec.head_dim), 16), spec.heads // spec.kv_heads
+    block_h = min(next_power_of_2(group), 16)
+    head_tiles = spec.kv_heads * cdiv(group, block_h)
+    tile = tiling(gpu, sequences * head_tiles, block_d, qkv.itemsize)
+    splits = tile.splits
+    min_tiles = 320 // tile.block_n if sequences * head_tiles > gpu.sm_count else 1
+    if batch.shape.uneven:  # many splits for a long sequence, and no more for the short ones
+        splits = clamp(8192 // (sequences * head_tiles), splits, 32)
+        min_tiles = 1024 // tile.block_n
+    scratch_rows = sequences * head_tiles * splits * block_h if splits > 1 else 1
+    scratch = qkv.new_empty(scratch_rows, 2 * block_d, dtype=torch.float32)
     gpu.launch(
         _decode,
-        (shares, splits, sequences),
-        *(qkv, *cache_arguments(cache), out, partial, gpu.counters, layout.decoding),
-        *(layout.lengths, layout.slots, layout.page_starts, layout.pages, splits, least),
-        *prep_arguments(prep, heads),
-        *rule_arguments(heads),
-        HEADS=heads.heads,
-        KV_HEADS=heads.kv_heads,
-        SIZE=heads.head_dim,
-        BLOCK=block,
-        GROUP_BLOCK=group_block,
-        PAGE=batch.page_size,
-        KEYS=tile.keys,
+        (head_tiles, splits, sequences),
+        *(qkv, *cache_arguments(cache), out, scratch, gpu.counters, indices.decoding),
+        *(indices.lengths, indices.slots, indices.page_starts, indices.pages, splits, min_tiles),
+        *prep_arguments(prep, spec),
+        *scoring_arguments(spec),
+        HEADS=spec.heads,
+        KV_HEADS=spec.kv_heads,
+        HEAD_DIM=spec.head_dim,
+        BLOCK_D=block_d,
+        BLOCK_H=block_h,
+        PAGE_SIZE=batch.page_size,
+        BLOCK_N=tile.block_n,
         WARPS=tile.warps,
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -1,4 +1,4 @@
-"""Latent attention: all heads attend to one cached vector for each token.
+"""MLA in its absorbed form: all heads attend to one cached latent vector for each token.
 
 So many heads share a key that one token can fill a tile, and one kernel serves decode and prefill.
 """
@@ -14,29 +14,28 @@ from archzoo.kernels.reference.elementwise import dense
 from archzoo.kernels.reference.mla import cache_scale
 from archzoo.kernels.specs import Latent, LayerCache, Packed, cdiv
 from archzoo.kernels.triton.attention.mla_absorb import absorb_and_store, expand
-from archzoo.kernels.triton.attention.online_softmax import LOG2_E, LOWEST, widened
-from archzoo.kernels.triton.attention.split_kv import Parts, leave, merge
-from archzoo.kernels.triton.common import dot, signal, wait
-from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
+from archzoo.kernels.triton.attention.online_softmax import LOG2_E, LOWEST, upcast
+from archzoo.kernels.triton.attention.split_kv import SplitResults, merge, store_split
+from archzoo.kernels.triton.common import dot, pdl_trigger, pdl_wait
+from archzoo.kernels.triton.gpu import Gpu, clamp, next_power_of_2
 
 MAX_SPLITS = 64
 
 
 class Tiling(NamedTuple):
-    lines: int
+    block_m: int
     """The (token, head) pairs of a program."""
-    keys: int
+    block_n: int
     warps: int
     stages: int
 
 
-def tiling(gpu: Gpu, spec: Latent, item: int, prefills: bool) -> Tiling:
-    """For elements of `item` bytes."""
-    if item > 2:
+def tiling(gpu: Gpu, spec: Latent, itemsize: int, prefills: bool) -> Tiling:
+    if itemsize > 2:
         return Tiling(16, 16, 4, 1)
     if gpu.large_tiles and (spec.heads > 32 or prefills or gpu.batch_invariant):
         # sm_100 passes more operands through shared memory, which leaves less for wide keys.
-        return Tiling(64, 32, 8, 3 if spec.turned <= 64 or gpu.capability == 90 else 2)
+        return Tiling(64, 32, 8, 3 if spec.rope_dim <= 64 or gpu.capability == 90 else 2)
     return Tiling(16, 32, 4, 2)
 
 
@@ -45,16 +44,16 @@ def _splits(gpu: Gpu, shape: Shape, programs: int) -> int:
     if gpu.batch_invariant:
         return 1
     wanted = gpu.sm_count * (8 if shape.uneven and not shape.prefills else 1)
-    return clamp(wanted // power_of_two(programs), 1, MAX_SPLITS)
+    return clamp(wanted // next_power_of_2(programs), 1, MAX_SPLITS)
 
 
 @triton.jit(do_not_specialize=["sequences", "splits"])
-def _attend(
+def _mla(
     queries: tl.tensor,
     keys: tl.tensor,
     key_scale: tl.tensor,
-    means: tl.tensor,
-    logs: tl.tensor,
+    partials: tl.tensor,
+    lses: tl.tensor,
     counts: tl.tensor,
     row_starts: tl.tensor,
     lengths: tl.tensor,
@@ -64,108 +63,114 @@ def _attend(
     splits: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
-    RANK: tl.constexpr,
-    TURNED: tl.constexpr,
-    R_BLOCK: tl.constexpr,
-    T_BLOCK: tl.constexpr,
-    PAGE: tl.constexpr,
-    LINES: tl.constexpr,
-    PACK: tl.constexpr,
-    KEYS: tl.constexpr,
+    KV_RANK: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    BLOCK_ROPE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     SEQUENCES: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A program takes a tile of one sequence's tokens, `PACK` heads of each, and a stretch of keys.
+    """A program takes `BLOCK_Q` tokens of one sequence, `BLOCK_H` heads, and one KV split.
 
-    With one split, the result goes over the queries, which no other program reads.
+    With one split, the result overwrites the queries, which no other program reads.
     """
-    QUERIES: tl.constexpr = LINES // PACK
-    PACKS: tl.constexpr = (HEADS + PACK - 1) // PACK
-    WIDTH: tl.constexpr = RANK + TURNED
-    signal(HOPPER)
-    pack, tile, split = tl.program_id(0) % PACKS, tl.program_id(0) // PACKS, tl.program_id(1)
+    BLOCK_Q: tl.constexpr = BLOCK_M // BLOCK_H
+    HEAD_TILES: tl.constexpr = triton.cdiv(HEADS, BLOCK_H)
+    WIDTH: tl.constexpr = KV_RANK + ROPE_DIM
+    pdl_trigger(PDL)
+    head_tile = tl.program_id(0) % HEAD_TILES
+    tile = tl.program_id(0) // HEAD_TILES
+    split = tl.program_id(1)
     s = tl.arange(0, SEQUENCES)
     given = s < sequences
     sizes = tl.load(row_starts + s + 1, given, 0) - tl.load(row_starts + s, given, 0)
-    tile_ends = tl.cumsum(tl.cdiv(sizes, QUERIES))
+    tile_ends = tl.cumsum(tl.cdiv(sizes, BLOCK_Q))
     sequence = tl.sum((tile_ends <= tile).to(tl.int32))
     if sequence >= sequences:
-        wait(HOPPER)
+        pdl_wait(PDL)
         return
     tile = tl.sum(tl.where(s == sequence, tile_ends, 0)) - 1 - tile  # the longest goes first
-    first_row = tl.load(row_starts + sequence) + tile * QUERIES
+    first_row = tl.load(row_starts + sequence) + tile * BLOCK_Q
     end_row, length = tl.load(row_starts + sequence + 1), tl.load(lengths + sequence)
     first = length - (end_row - first_row)
-    seen = tl.minimum(first + QUERIES, length)
-    stretch = tl.cdiv(tl.cdiv(seen, KEYS), splits) * KEYS
-    start, end = split * stretch, tl.minimum((split + 1) * stretch, seen)
+    seen = tl.minimum(first + BLOCK_Q, length)
+    split_size = tl.cdiv(tl.cdiv(seen, BLOCK_N), splits) * BLOCK_N
+    start, end = split * split_size, tl.minimum((split + 1) * split_size, seen)
     if start >= seen:
         return
     pages += tl.load(page_starts + sequence)
-    wait(HOPPER)
+    pdl_wait(PDL)
 
-    line, n = tl.arange(0, LINES)[:, None], tl.arange(0, KEYS)
-    r, t = tl.arange(0, R_BLOCK)[None, :], tl.arange(0, T_BLOCK)[None, :]
-    row, head, position = first_row + line // PACK, pack * PACK + line % PACK, first + line // PACK
-    real, owner = (row < end_row) & (head < HEADS), row.to(tl.int64) * HEADS + head
-    q = tl.load(queries + owner * WIDTH + r, mask=real & (r < RANK), other=0.0)
-    q_turned = tl.load(queries + owner * WIDTH + RANK + t, mask=real & (t < TURNED), other=0.0)
-    top, total = tl.full((LINES,), LOWEST, tl.float32), tl.zeros((LINES,), tl.float32)
-    mix = tl.zeros((LINES, R_BLOCK), tl.float32)
+    m, n = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)
+    r, t = tl.arange(0, BLOCK_RANK)[None, :], tl.arange(0, BLOCK_ROPE)[None, :]
+    row = first_row + m // BLOCK_H
+    head = head_tile * BLOCK_H + m % BLOCK_H
+    position = first + m // BLOCK_H
+    live, out_row = (row < end_row) & (head < HEADS), row.to(tl.int64) * HEADS + head
+    q = tl.load(queries + out_row * WIDTH + r, mask=live & (r < KV_RANK), other=0.0)
+    q_rope = tl.load(queries + out_row * WIDTH + KV_RANK + t, mask=live & (t < ROPE_DIM), other=0.0)
+    row_max, row_sum = tl.full((BLOCK_M,), LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_RANK), tl.float32)
     scale *= key_scale * LOG2_E
-    # Read a turn ahead, or the pipeline would spend one of its stages on it.
-    coming = tl.load(pages + start // PAGE)
-    for at in range(start, end, KEYS):
-        page, coming = coming, tl.load(pages + tl.minimum(at + KEYS, end - 1) // PAGE)
-        held = keys + (page.to(tl.int64) * PAGE + at % PAGE) * WIDTH + n[:, None] * WIDTH
+    # The page id is read an iteration ahead, or it would take one of the pipeline's stages.
+    prefetched = tl.load(pages + start // PAGE_SIZE)
+    for at in range(start, end, BLOCK_N):
+        page = prefetched
+        prefetched = tl.load(pages + tl.minimum(at + BLOCK_N, end - 1) // PAGE_SIZE)
+        kv = keys + (page.to(tl.int64) * PAGE_SIZE + at % PAGE_SIZE) * WIDTH + n[:, None] * WIDTH
         written = at + n[:, None] < end
-        k = widened(tl.load(held + r, mask=written & (r < RANK), other=0.0), q.dtype)
-        k_turned = tl.load(held + RANK + t, mask=written & (t < TURNED), other=0.0)
-        nothing = tl.zeros((LINES, KEYS), tl.float32)
-        scores = dot(q, tl.trans(k), nothing) * scale
-        scores += dot(q_turned, tl.trans(widened(k_turned, q.dtype)), nothing) * scale
-        # Past a branch, Triton does not see one product feed the next, which would make it give
-        # each warp group all of the first to compute.
-        if at + KEYS > first:
+        k = upcast(tl.load(kv + r, mask=written & (r < KV_RANK), other=0.0), q.dtype)
+        k_rope = tl.load(kv + KV_RANK + t, mask=written & (t < ROPE_DIM), other=0.0)
+        zeros = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        scores = dot(q, tl.trans(k), zeros) * scale
+        scores += dot(q_rope, tl.trans(upcast(k_rope, q.dtype)), zeros) * scale
+        # This branch also hides the chained dots from Triton, which would otherwise make every
+        # warp group compute all of the first.
+        if at + BLOCK_N > first:
             scores = tl.where(at + n[None, :] <= position, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        top, total = new_top, total * fade + tl.sum(weights, 1)
-        mix = dot(weights.to(k.dtype), k, mix * fade[:, None])
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
+        acc = dot(weights.to(k.dtype), k, acc * rescale[:, None])
 
-    parts, place = (means, logs, counts), (owner, split, tl.cdiv(seen, stretch), splits)
-    leave((top, total, mix), key_scale, queries + owner * WIDTH, parts, place, real, RANK)
+    parts, location = (partials, lses, counts), (out_row, split, tl.cdiv(seen, split_size), splits)
+    state, target = (row_max, row_sum, acc), queries + out_row * WIDTH
+    store_split(state, key_scale, target, parts, location, live, KV_RANK)
 
 
 def attend(
     gpu: Gpu, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
 ) -> Tensor:
-    """Every row's vector is stored a launch before any row attends."""
+    """Every row's latent vector is written to the KV cache in a launch before any row attends."""
     weight = spec.weight
     if isinstance(weight, Packed) and weight.order is not None:
         spec = spec._replace(weight=dense(weight, q.dtype))
     queries = absorb_and_store(gpu, q, kv, spec, cache, batch)
-    layout, shape, (rows, heads, width) = batch.device, batch.shape, queries.shape
+    indices, shape, (rows, heads, width) = batch.device, batch.shape, queries.shape
     tile = tiling(gpu, spec, q.itemsize, shape.prefills)
-    pack = min(power_of_two(heads), tile.lines)
-    tiles = min(rows, (rows - 1) // (tile.lines // pack) + shape.sequences)
-    programs = tiles * cdiv(heads, pack)
-    splits, block = _splits(gpu, shape, programs), max(power_of_two(spec.rank), 16)
-    parts = Parts.empty(q, rows * heads, splits, spec.rank)
+    block_h = min(next_power_of_2(heads), tile.block_m)
+    tiles = min(rows, (rows - 1) // (tile.block_m // block_h) + shape.sequences)
+    programs = tiles * cdiv(heads, block_h)
+    splits, block = _splits(gpu, shape, programs), max(next_power_of_2(spec.rank), 16)
+    parts = SplitResults.empty(q, rows * heads, splits, spec.rank)
     gpu.launch(
-        _attend,
+        _mla,
         (programs, splits),
-        *(queries, cache.keys, cache_scale(cache), *parts, layout.row_starts, layout.lengths),
-        *(layout.page_starts, layout.pages, shape.sequences, splits, float(spec.scale)),
+        *(queries, cache.keys, cache_scale(cache), *parts, indices.row_starts, indices.lengths),
+        *(indices.page_starts, indices.pages, shape.sequences, splits, float(spec.scale)),
         HEADS=heads,
-        RANK=spec.rank,
-        TURNED=spec.turned,
-        R_BLOCK=block,
-        T_BLOCK=max(power_of_two(spec.turned), 16),
-        PAGE=batch.page_size,
-        LINES=tile.lines,
-        PACK=pack,
-        KEYS=min(tile.keys, batch.page_size),
+        KV_RANK=spec.rank,
+        ROPE_DIM=spec.rope_dim,
+        BLOCK_RANK=block,
+        BLOCK_ROPE=max(next_power_of_2(spec.rope_dim), 16),
+        PAGE_SIZE=batch.page_size,
+        BLOCK_M=tile.block_m,
+        BLOCK_H=block_h,
+        BLOCK_N=min(tile.block_n, batch.page_size),
         SEQUENCES=MAX_SEQUENCES,
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -1,6 +1,6 @@
-"""Latent attention's products by head: absorbing before it, with the cache write, and expanding.
+"""MLA's per-head matmuls: absorb W_UK into the queries before attention, and apply W_UV after.
 
-Both read the weight where it lies, packed or not, so no copy of it can go stale.
+Both read `kv_b`'s weight in place, quantised or not, so a weight update leaves no stale copy.
 """
 
 from typing import Any
@@ -12,31 +12,33 @@ from torch import Tensor
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.reference.mla import cache_scale
 from archzoo.kernels.specs import Latent, LayerCache, Packed, cdiv
-from archzoo.kernels.triton.attention.online_softmax import cached
-from archzoo.kernels.triton.attention.qk_prep import prepared
-from archzoo.kernels.triton.common import dot, prefetch, signal, wait
-from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
-from archzoo.kernels.triton.matmul.dequant import dequantised, load_codes, weight_arguments
-from archzoo.kernels.triton.matmul.gemm import multiply
+from archzoo.kernels.triton.attention.online_softmax import to_cache
+from archzoo.kernels.triton.attention.qk_prep import norm_and_rope
+from archzoo.kernels.triton.common import dot, pdl_trigger, pdl_wait, prefetch
+from archzoo.kernels.triton.gpu import Gpu, clamp, next_power_of_2
+from archzoo.kernels.triton.matmul.dequant import dequantise_tile, load_codes, weight_arguments
+from archzoo.kernels.triton.matmul.gemm import matmul_tile
 
 
 @triton.jit
-def _turned(
+def _rope(
     source: tl.tensor,
     rotation: tl.tensor,
     row: tl.tensor,
-    TURNED: tl.constexpr,
-    BLOCK: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    BLOCK_ROPE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
     """fp32 [rows, BLOCK], from a column of pointers and the column of their rows."""
-    PREP: tl.constexpr = ("", False, None, TURNED // 2, INTERLEAVED)
+    PREP: tl.constexpr = ("", False, None, ROPE_DIM // 2, INTERLEAVED)
     head = tl.zeros((row.shape[0],), tl.int32)
-    return prepared(source, head, rotation, row, None, None, 0.0, 0.0, 1, TURNED, BLOCK, PREP)
+    return norm_and_rope(
+        source, head, rotation, row, None, None, 0.0, 0.0, 1, ROPE_DIM, BLOCK_ROPE, PREP
+    )
 
 
 @triton.jit(do_not_specialize=["count"])
-def _absorb(
+def _mla_absorb(
     q: tl.tensor,
     kv: tl.tensor,
     queries: tl.tensor,
@@ -47,9 +49,9 @@ def _absorb(
     gain: tl.tensor,
     eps: tl.tensor,
     count: tl.tensor,
-    down: tl.tensor,
-    up: tl.tensor,
-    LOW: tl.constexpr,
+    lora_a: tl.tensor,
+    lora_b: tl.tensor,
+    LORA_RANK: tl.constexpr,
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -57,181 +59,190 @@ def _absorb(
     Q_STRIDE: tl.constexpr,
     KV_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
-    PLAIN: tl.constexpr,
-    VALUE: tl.constexpr,
-    RANK: tl.constexpr,
-    TURNED: tl.constexpr,
-    P_BLOCK: tl.constexpr,
-    R_BLOCK: tl.constexpr,
-    T_BLOCK: tl.constexpr,
+    NOPE_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    KV_RANK: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    BLOCK_NOPE: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    BLOCK_ROPE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-    TOKENS: tl.constexpr,
-    CHUNK: tl.constexpr,
-    HOPPER: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A program takes a tile of tokens, one head and some of the latent's columns.
+    """A program takes a tile of tokens, one head and `BLOCK_K` of the latent's columns.
 
-    After those of a tile comes one more for each of its tokens, which writes to the cache.
+    Each tile has one further program for each token, which writes that token to the KV cache.
     """
-    CHUNKS: tl.constexpr = (RANK + CHUNK - 1) // CHUNK
-    WIDTH: tl.constexpr = RANK + TURNED
-    signal(HOPPER)
-    job, first = tl.program_id(0), tl.program_id(1).to(tl.int64) * TOKENS
-    t = tl.arange(0, T_BLOCK)[None, :]
+    K_TILES: tl.constexpr = triton.cdiv(KV_RANK, BLOCK_K)
+    WIDTH: tl.constexpr = KV_RANK + ROPE_DIM
+    pdl_trigger(PDL)
+    job, first = tl.program_id(0), tl.program_id(1).to(tl.int64) * BLOCK_M
+    t = tl.arange(0, BLOCK_ROPE)[None, :]
     dtype = q.dtype.element_ty
-    if job >= HEADS * CHUNKS:
-        own = first + job - HEADS * CHUNKS
-        slot = tl.load(slots + own, mask=own < count, other=-1).to(tl.int64)
+    if job >= HEADS * K_TILES:
+        cache_row = first + job - HEADS * K_TILES
+        slot = tl.load(slots + cache_row, mask=cache_row < count, other=-1).to(tl.int64)
         if slot >= 0:
-            wait(HOPPER)
-            one, r = tl.zeros((1,), tl.int32), tl.arange(0, R_BLOCK)[None, :]
+            pdl_wait(PDL)
+            one, r = tl.zeros((1,), tl.int32), tl.arange(0, BLOCK_RANK)[None, :]
             NORM: tl.constexpr = ("shared", False, None, 0, False)
-            kv += own * KV_STRIDE
-            latent = prepared(kv, one, None, 0, gain, None, eps, 0.0, 1, RANK, R_BLOCK, NORM)
-            key = _turned(kv + RANK, rotation, own + one[:, None], TURNED, T_BLOCK, INTERLEAVED)
+            kv += cache_row * KV_STRIDE
+            latent = norm_and_rope(
+                kv, one, None, 0, gain, None, eps, 0.0, 1, KV_RANK, BLOCK_RANK, NORM
+            )
+            key = _rope(
+                kv + KV_RANK, rotation, cache_row + one[:, None], ROPE_DIM, BLOCK_ROPE, INTERLEAVED
+            )
             keys += slot * WIDTH
-            tl.store(keys + r, cached(latent, keys, key_scale, dtype), mask=r < RANK)
-            tl.store(keys + RANK + t, cached(key, keys, key_scale, dtype), mask=t < TURNED)
+            tl.store(keys + r, to_cache(latent, keys, key_scale, dtype), mask=r < KV_RANK)
+            tl.store(keys + KV_RANK + t, to_cache(key, keys, key_scale, dtype), mask=t < ROPE_DIM)
         return
 
-    head, start, d = job // CHUNKS, job % CHUNKS * CHUNK, tl.arange(0, P_BLOCK)
-    row = head * (PLAIN + VALUE) + tl.minimum(d, PLAIN - 1)
-    w = load_codes(weight, row, start, RANK, CHUNK, RANK % CHUNK == 0)
+    head, start, d = job // K_TILES, job % K_TILES * BLOCK_K, tl.arange(0, BLOCK_NOPE)
+    row = head * (NOPE_DIM + V_DIM) + tl.minimum(d, NOPE_DIM - 1)
+    w = load_codes(weight, row, start, KV_RANK, BLOCK_K, KV_RANK % BLOCK_K == 0)
     if scales is not None:
-        at = row[:, None] * (RANK // GROUP) + start // GROUP
-        w = dequantised(w, weight, scales, zeros, at).to(dtype)
-    wait(HOPPER)
+        at = row[:, None] * (KV_RANK // GROUP) + start // GROUP
+        w = dequantise_tile(w, weight, scales, zeros, at).to(dtype)
+    pdl_wait(PDL)
 
-    token, k = first + tl.arange(0, TOKENS)[:, None], start + tl.arange(0, CHUNK)[None, :]
-    real, read = token < count, tl.minimum(token, count - 1)
-    source = q + read * Q_STRIDE + head * (PLAIN + TURNED)
-    x = tl.load(source + d[None, :], mask=real & (d[None, :] < PLAIN), other=0.0)
-    y = dot(x, w, tl.zeros((TOKENS, CHUNK), tl.float32))
-    if down is not None:
-        # Not (x @ up) @ down, which Triton 3.6 miscompiles for Hopper at 64 tokens.
-        change = tl.zeros((P_BLOCK, CHUNK), tl.float32)
-        for step in tl.range(0, LOW, 16, num_stages=1):
+    token, k = first + tl.arange(0, BLOCK_M)[:, None], start + tl.arange(0, BLOCK_K)[None, :]
+    live, read = token < count, tl.minimum(token, count - 1)
+    source = q + read * Q_STRIDE + head * (NOPE_DIM + ROPE_DIM)
+    x = tl.load(source + d[None, :], mask=live & (d[None, :] < NOPE_DIM), other=0.0)
+    y = dot(x, w, tl.zeros((BLOCK_M, BLOCK_K), tl.float32))
+    if lora_a is not None:
+        # Not (x @ lora_b) @ lora_a, which Triton 3.6 miscompiles for Hopper at 64 tokens.
+        delta = tl.zeros((BLOCK_NOPE, BLOCK_K), tl.float32)
+        for step in tl.range(0, LORA_RANK, 16, num_stages=1):
             j = step + tl.arange(0, 16)
-            ups = tl.load(up + row[:, None] * LOW + j[None, :])
-            downs = tl.load(down + j[:, None] * RANK + k, mask=k < RANK, other=0.0)
-            change = dot(ups, downs, change)
-        y = dot(x, change.to(dtype), y)
+            b = tl.load(lora_b + row[:, None] * LORA_RANK + j[None, :])
+            a = tl.load(lora_a + j[:, None] * KV_RANK + k, mask=k < KV_RANK, other=0.0)
+            delta = dot(b, a, delta)
+        y = dot(x, delta.to(dtype), y)
     target = queries + (token * HEADS + head) * WIDTH
-    tl.store(target + k, y, mask=real & (k < RANK))
+    tl.store(target + k, y, mask=live & (k < KV_RANK))
     if start == 0:
-        turned = _turned(source + PLAIN, rotation, read, TURNED, T_BLOCK, INTERLEAVED)
-        tl.store(target + RANK + t, turned, mask=real & (t < TURNED))
+        q_rope = _rope(source + NOPE_DIM, rotation, read, ROPE_DIM, BLOCK_ROPE, INTERLEAVED)
+        tl.store(target + KV_RANK + t, q_rope, mask=live & (t < ROPE_DIM))
 
 
 @triton.jit(do_not_specialize=["count"])
-def _expand(
-    mixed: tl.tensor,
+def _mla_expand(
+    attended: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
-    down: tl.tensor,
-    up: tl.tensor,
-    LOW: tl.constexpr,
+    lora_a: tl.tensor,
+    lora_b: tl.tensor,
+    LORA_RANK: tl.constexpr,
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     GROUP: tl.constexpr,
     HEADS: tl.constexpr,
-    PLAIN: tl.constexpr,
-    VALUE: tl.constexpr,
-    RANK: tl.constexpr,
+    NOPE_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    KV_RANK: tl.constexpr,
     WIDTH: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    CHUNK: tl.constexpr,
-    HOPPER: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A program takes a tile of tokens, and some rows of one head's value."""
-    BLOCKS: tl.constexpr = (VALUE + ROWS - 1) // ROWS
-    LENGTH: tl.constexpr = (RANK + CHUNK - 1) // CHUNK * CHUNK
-    STORED: tl.constexpr = RANK // 2 if weight.dtype.element_ty == tl.uint8 else RANK
-    signal(HOPPER)
-    head, start, tile = (
-        tl.program_id(0) // BLOCKS,
-        tl.program_id(0) % BLOCKS * ROWS,
-        tl.program_id(1),
-    )
-    base, n = head * (PLAIN + VALUE) + PLAIN, start + tl.arange(0, ROWS)
-    runs = tl.where(tile == 0, tl.minimum(ROWS, VALUE - start), 0)
-    prefetch(weight + (base + start) * STORED, STORED, runs, STORED, 4, HOPPER)
-    wait(HOPPER)
+    """A program takes a tile of tokens, and `BLOCK_N` of one head's outputs."""
+    N_TILES: tl.constexpr = triton.cdiv(V_DIM, BLOCK_N)
+    LENGTH: tl.constexpr = triton.cdiv(KV_RANK, BLOCK_K) * BLOCK_K
+    STORED: tl.constexpr = KV_RANK // 2 if weight.dtype.element_ty == tl.uint8 else KV_RANK
+    pdl_trigger(PDL)
+    head, start = tl.program_id(0) // N_TILES, tl.program_id(0) % N_TILES * BLOCK_N
+    tile = tl.program_id(1)
+    base, n = head * (NOPE_DIM + V_DIM) + NOPE_DIM, start + tl.arange(0, BLOCK_N)
+    runs = tl.where(tile == 0, tl.minimum(BLOCK_N, V_DIM - start), 0)
+    prefetch(weight + (base + start) * STORED, STORED, runs, STORED, 4, PDL)
+    pdl_wait(PDL)
 
-    token, row = tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS), base + tl.minimum(n, VALUE - 1)
-    x, real = mixed + (token * HEADS + head) * WIDTH, token < count
-    y = multiply(x, real, row, 0, weight, scales, zeros, GROUP, RANK, LENGTH, CHUNK)
-    if down is not None:
-        for step in tl.range(0, LOW, 16, num_stages=1):
+    token = tile.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    row = base + tl.minimum(n, V_DIM - 1)
+    x, live = attended + (token * HEADS + head) * WIDTH, token < count
+    y = matmul_tile(x, live, row, 0, weight, scales, zeros, GROUP, KV_RANK, LENGTH, BLOCK_K)
+    if lora_a is not None:
+        for step in tl.range(0, LORA_RANK, 16, num_stages=1):
             j = step + tl.arange(0, 16)
-            low = multiply(x, real, j, 0, down, None, None, RANK, RANK, LENGTH, CHUNK)
-            ups = tl.load(up + row[None, :] * LOW + j[:, None])
-            y = dot(low.to(ups.dtype), ups, y)
-    target = out + (token[:, None] * HEADS + head) * VALUE + n[None, :]
-    tl.store(target, y, mask=real[:, None] & (n[None, :] < VALUE))
+            low = matmul_tile(x, live, j, 0, lora_a, None, None, KV_RANK, KV_RANK, LENGTH, BLOCK_K)
+            b = tl.load(lora_b + row[None, :] * LORA_RANK + j[:, None])
+            y = dot(low.to(b.dtype), b, y)
+    target = out + (token[:, None] * HEADS + head) * V_DIM + n[None, :]
+    tl.store(target, y, mask=live[:, None] & (n[None, :] < V_DIM))
 
 
 def absorb_and_store(
     gpu: Gpu, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
 ) -> Tensor:
-    """Queries [rows, heads, rank + turned]. `q` and `kv` may be some columns of a wider tensor."""
-    queries = q.new_empty(len(q), spec.heads, spec.rank + spec.turned)
-    tokens, chunk = _tiling(gpu, q, spec)
+    """Queries [rows, heads, rank + rope_dim]. `q` and `kv` may be column slices."""
+    queries = q.new_empty(len(q), spec.heads, spec.rank + spec.rope_dim)
+    tokens, block_k = _tiling(gpu, q, spec)
     gpu.launch(
-        _absorb,
-        (spec.heads * cdiv(spec.rank, chunk) + tokens, cdiv(len(q), tokens)),
+        _mla_absorb,
+        (spec.heads * cdiv(spec.rank, block_k) + tokens, cdiv(len(q), tokens)),
         *(q, kv, queries, cache.keys, cache_scale(cache), batch.device.slots, spec.rotation),
         *(spec.norm.weight, float(spec.norm.eps), len(q), *_weights(spec)),
         Q_STRIDE=q.stride(0),
         KV_STRIDE=kv.stride(0),
         **_sizes(spec),
-        TURNED=spec.turned,
-        P_BLOCK=max(power_of_two(spec.plain), 32),  # Triton miscompiles 16 with 4-bit codes
-        R_BLOCK=power_of_two(spec.rank),
-        T_BLOCK=power_of_two(spec.turned),
+        ROPE_DIM=spec.rope_dim,
+        BLOCK_NOPE=max(
+            next_power_of_2(spec.nope_dim), 32
+        ),  # Triton miscompiles 16 with 4-bit codes
+        BLOCK_RANK=next_power_of_2(spec.rank),
+        BLOCK_ROPE=next_power_of_2(spec.rope_dim),
         INTERLEAVED=spec.interleaved,
-        TOKENS=tokens,
-        CHUNK=chunk,
+        BLOCK_M=tokens,
+        BLOCK_K=block_k,
     )
     return queries
 
 
-def expand(gpu: Gpu, mixed: Tensor, spec: Latent) -> Tensor:
-    """[rows, heads * value_size], from the first `rank` columns of [rows, heads, any width]."""
-    out = mixed.new_empty(len(mixed), spec.heads * spec.value_size)
-    tokens, chunk = _tiling(gpu, mixed, spec)
-    rows = clamp(power_of_two(spec.value_size), 16, 64)
+def expand(gpu: Gpu, attended: Tensor, spec: Latent) -> Tensor:
+    """[rows, heads * v_dim], from the first `rank` columns of [rows, heads, any width]."""
+    out = attended.new_empty(len(attended), spec.heads * spec.v_dim)
+    tokens, block_k = _tiling(gpu, attended, spec)
+    rows = clamp(next_power_of_2(spec.v_dim), 16, 64)
     gpu.launch(
-        _expand,
-        (spec.heads * cdiv(spec.value_size, rows), cdiv(len(mixed), tokens)),
-        *(mixed, out, len(mixed), *_weights(spec)),
+        _mla_expand,
+        (spec.heads * cdiv(spec.v_dim, rows), cdiv(len(attended), tokens)),
+        *(attended, out, len(attended), *_weights(spec)),
         **_sizes(spec),
-        WIDTH=mixed.shape[2],
-        TOKENS=tokens,
-        ROWS=rows,
-        CHUNK=chunk,
+        WIDTH=attended.shape[2],
+        BLOCK_M=tokens,
+        BLOCK_N=rows,
+        BLOCK_K=block_k,
         num_stages=3,
     )
     return out
 
 
 def _tiling(gpu: Gpu, x: Tensor, spec: Latent) -> tuple[int, int]:
-    """Tokens in a tile, and columns of the weight in a chunk, which lies within a group."""
-    chunk = clamp(power_of_two(spec.rank), 32, 256 // x.itemsize)
-    if spec.plain > 128 and not gpu.large_tiles:
-        chunk = min(chunk, 128 // x.itemsize)
+    """`BLOCK_M` and `BLOCK_K`. The latter lies within one quantisation group."""
+    block_k = clamp(next_power_of_2(spec.rank), 32, 256 // x.itemsize)
+    if spec.nope_dim > 128 and not gpu.large_tiles:
+        block_k = min(block_k, 128 // x.itemsize)
     if isinstance(spec.weight, Packed) and spec.weight.group < spec.rank:
-        chunk = min(chunk, spec.weight.group)
-    return 64 if x.itemsize == 2 and (len(x) > 16 or gpu.batch_invariant) else 16, chunk
+        block_k = min(block_k, spec.weight.group)
+    return 64 if x.itemsize == 2 and (len(x) > 16 or gpu.batch_invariant) else 16, block_k
 
 
 def _weights(spec: Latent) -> tuple[Any, ...]:
-    """A kernel's arguments from `down` to `GROUP`. An adapter's rank is a multiple of 16."""
-    down, up = spec.lora or (None, None)
-    return down, up, 0 if down is None else len(down), *weight_arguments(spec.weight)
+    """A kernel's arguments from `lora_a` to `GROUP`. A LoRA rank is padded to a multiple of 16."""
+    lora_a, lora_b = spec.lora or (None, None)
+    return lora_a, lora_b, 0 if lora_a is None else len(lora_a), *weight_arguments(spec.weight)
 
 
 def _sizes(spec: Latent) -> dict[str, int]:
-    return {"HEADS": spec.heads, "PLAIN": spec.plain, "VALUE": spec.value_size, "RANK": spec.rank}
+    return {
+        "HEADS": spec.heads,
+        "NOPE_DIM": spec.nope_dim,
+        "V_DIM": spec.v_dim,
+        "KV_RANK": spec.rank,
+    }

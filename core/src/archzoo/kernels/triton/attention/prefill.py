@@ -1,4 +1,4 @@
-"""Attention for sequences with many new tokens, over the paged cache."""
+"""Prefill attention over the paged KV cache."""
 
 from typing import NamedTuple
 
@@ -10,28 +10,28 @@ from archzoo.kernels.batch import MAX_SEQUENCES, Batch
 from archzoo.kernels.specs import AttentionSpec, LayerCache, cdiv
 from archzoo.kernels.triton.attention.online_softmax import (
     LOWEST,
-    attend,
+    add_sinks,
+    attend_tile,
     cache_arguments,
     load_tile,
-    rule_arguments,
-    sunk,
+    scoring_arguments,
 )
-from archzoo.kernels.triton.common import signal, wait
-from archzoo.kernels.triton.gpu import Gpu, power_of_two
+from archzoo.kernels.triton.common import pdl_trigger, pdl_wait
+from archzoo.kernels.triton.gpu import Gpu, next_power_of_2
 
 
 class Tiling(NamedTuple):
-    queries: int
-    keys: int
+    block_m: int
+    block_n: int
     warps: int
     stages: int
 
 
-def tiling(gpu: Gpu, block: int, item: int) -> Tiling:
-    """For heads padded to `block` elements of `item` bytes."""
-    if item > 2:
-        return Tiling(32, 16 if block > 128 else 32, 4, 1)
-    if block > 128:
+def tiling(gpu: Gpu, block_d: int, itemsize: int) -> Tiling:
+    """For heads padded to `block_d` elements."""
+    if itemsize > 2:
+        return Tiling(32, 16 if block_d > 128 else 32, 4, 1)
+    if block_d > 128:
         return Tiling(64, 32, 4, 2)
     return Tiling(64, 64, 4, 3 if gpu.large_tiles else 2)
 
@@ -55,37 +55,37 @@ def _prefill(
     slopes: tl.tensor,
     block_mask: tl.tensor,
     sinks: tl.tensor,
-    RULE: tl.constexpr,
+    SCORING: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PAGE: tl.constexpr,
-    LINES: tl.constexpr,
-    PACK: tl.constexpr,
-    KEYS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     SEQUENCES: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A program takes a tile of one sequence's tokens, and `PACK` heads of one group for each.
+    """A program takes `BLOCK_Q` tokens of one sequence, and `BLOCK_H` query heads of one KV head.
 
-    The tiles with the most keys go first.
+    The tiles with the most keys are scheduled first.
     """
-    WINDOW: tl.constexpr = RULE[1]
+    WINDOW: tl.constexpr = SCORING[1]
     WINDOWED: tl.constexpr = WINDOW is not None
-    QUERIES: tl.constexpr = LINES // PACK
-    PACKS: tl.constexpr = (GROUP + PACK - 1) // PACK
-    SHARES: tl.constexpr = HEADS // GROUP * PACKS
-    signal(HOPPER)
-    share, tile = tl.program_id(0) % SHARES, tl.program_id(0) // SHARES
-    kv_head = (share // PACKS).to(tl.int64)
+    BLOCK_Q: tl.constexpr = BLOCK_M // BLOCK_H
+    HEAD_TILES: tl.constexpr = triton.cdiv(GROUP, BLOCK_H)
+    ALL_HEAD_TILES: tl.constexpr = HEADS // GROUP * HEAD_TILES
+    pdl_trigger(PDL)
+    head_tile, tile = tl.program_id(0) % ALL_HEAD_TILES, tl.program_id(0) // ALL_HEAD_TILES
+    kv_head = (head_tile // HEAD_TILES).to(tl.int64)
     s = tl.arange(0, SEQUENCES)
     prefills = (s >= tl.load(decoding)) & (s < sequences)
     sizes = tl.load(row_starts + s + 1, prefills, 0) - tl.load(row_starts + s, prefills, 0)
-    tile_ends = tl.cumsum(tl.cdiv(sizes, QUERIES))
+    tile_ends = tl.cumsum(tl.cdiv(sizes, BLOCK_Q))
     sequence = tl.sum((tile_ends <= tile).to(tl.int32))
     if sequence >= sequences:
-        wait(HOPPER)
+        pdl_wait(PDL)
         return
     tile = tl.sum(tl.where(s == sequence, tile_ends, 0)) - 1 - tile
     first_row, end_row = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
@@ -93,74 +93,76 @@ def _prefill(
     pages += tl.load(page_starts + sequence)
     keys += kv_head * head_stride
     values += kv_head * head_stride
-    wait(HOPPER)
+    pdl_wait(PDL)
 
-    first_row += tile * QUERIES
+    first_row += tile * BLOCK_Q
     first = length - (end_row - first_row)
-    end = tl.minimum(first + QUERIES, length)
-    line, d = tl.arange(0, LINES)[:, None], tl.arange(0, BLOCK)[None, :]
-    row, position = first_row + line // PACK, tl.minimum(first + line // PACK, length - 1)
-    member = share % PACKS if PACK == 1 else share % PACKS * PACK + line % PACK
-    head = share // PACKS * GROUP + tl.minimum(member, GROUP - 1)
-    at = (row.to(tl.int64) * HEADS + head) * SIZE + d
-    real = (row < end_row) & (member < GROUP) & (d < SIZE)
-    q = tl.load(queries + at, mask=real, other=0.0)
+    end = tl.minimum(first + BLOCK_Q, length)
+    m, d = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    row, position = first_row + m // BLOCK_H, tl.minimum(first + m // BLOCK_H, length - 1)
+    in_group = (
+        head_tile % HEAD_TILES if BLOCK_H == 1 else head_tile % HEAD_TILES * BLOCK_H + m % BLOCK_H
+    )
+    head = head_tile // HEAD_TILES * GROUP + tl.minimum(in_group, GROUP - 1)
+    at = (row.to(tl.int64) * HEADS + head) * HEAD_DIM + d
+    live = (row < end_row) & (in_group < GROUP) & (d < HEAD_DIM)
+    q = tl.load(queries + at, mask=live, other=0.0)
     state = (
-        tl.full((LINES,), LOWEST, tl.float32),
-        tl.zeros((LINES,), tl.float32),
-        tl.zeros((LINES, BLOCK), tl.float32),
+        tl.full((BLOCK_M,), LOWEST, tl.float32),
+        tl.zeros((BLOCK_M,), tl.float32),
+        tl.zeros((BLOCK_M, BLOCK_D), tl.float32),
     )
     scale *= key_scale
-    n = tl.arange(0, KEYS)[None, :]
-    oldest = 0 if WINDOW is None else tl.maximum(first - WINDOW + 1, 0) // KEYS * KEYS
-    diagonal = first // KEYS * KEYS
-    for start in range(oldest, diagonal, KEYS):
-        held = load_tile(keys, values, pages, start, end, PAGE, KEYS, SIZE, BLOCK, False)
-        places = head, position, start + n, end
-        state = attend(state, q, held, places, scale, slopes, block_mask, RULE, WINDOWED)
-    for start in tl.range(diagonal, end, KEYS, num_stages=1):
-        held = load_tile(keys, values, pages, start, end, PAGE, KEYS, SIZE, BLOCK, True)
-        edge = head, position, start + n, position + 1
-        state = attend(state, q, held, edge, scale, slopes, block_mask, RULE, True)
-    state = sunk(state, sinks, tl.reshape(head + tl.zeros_like(line), (LINES,)), True)
-    tl.store(out + at, state[2] * (value_scale / state[1])[:, None], mask=real)
+    n = tl.arange(0, BLOCK_N)[None, :]
+    oldest = 0 if WINDOW is None else tl.maximum(first - WINDOW + 1, 0) // BLOCK_N * BLOCK_N
+    diagonal = first // BLOCK_N * BLOCK_N
+    for start in range(oldest, diagonal, BLOCK_N):
+        kv = load_tile(
+            keys, values, pages, start, end, PAGE_SIZE, BLOCK_N, HEAD_DIM, BLOCK_D, False
+        )
+        positions = head, position, start + n, end
+        state = attend_tile(state, q, kv, positions, scale, slopes, block_mask, SCORING, WINDOWED)
+    for start in tl.range(diagonal, end, BLOCK_N, num_stages=1):
+        kv = load_tile(keys, values, pages, start, end, PAGE_SIZE, BLOCK_N, HEAD_DIM, BLOCK_D, True)
+        masked = head, position, start + n, position + 1
+        state = attend_tile(state, q, kv, masked, scale, slopes, block_mask, SCORING, True)
+    state = add_sinks(state, sinks, tl.reshape(head + tl.zeros_like(m), (BLOCK_M,)), True)
+    tl.store(out + at, state[2] * (value_scale / state[1])[:, None], mask=live)
 
 
 def prefill(
     gpu: Gpu,
     queries: Tensor,
-    heads: AttentionSpec,
+    spec: AttentionSpec,
     cache: LayerCache,
     batch: Batch,
     skip: Tensor,
     out: Tensor,
-    pack: bool = False,
+    pack_gqa: bool = False,
 ) -> None:
     """Fill the rows of `out` that belong to sequences from number `skip[0]` on.
 
-    With `pack`, the heads of a group share a program, which suits sequences with few new tokens.
+    With `pack_gqa`, a KV head's query heads share a program, which suits few new tokens.
     """
-    layout, shape = batch.device, batch.shape
-    block, group = max(power_of_two(heads.head_dim), 16), heads.heads // heads.kv_heads
-    tile, packed = (
-        tiling(gpu, block, queries.itemsize),
-        min(power_of_two(group), 16) if pack else 1,
-    )
-    tiles = (shape.rows - 1) // (tile.queries // packed) + shape.sequences
+    indices, shape = batch.device, batch.shape
+    block_d, group = max(next_power_of_2(spec.head_dim), 16), spec.heads // spec.kv_heads
+    tile = tiling(gpu, block_d, queries.itemsize)
+    block_h = min(next_power_of_2(group), 16) if pack_gqa else 1
+    tiles = (shape.rows - 1) // (tile.block_m // block_h) + shape.sequences
     gpu.launch(
         _prefill,
-        (tiles * heads.kv_heads * cdiv(group, packed),),
-        *(queries, *cache_arguments(cache), out, skip, layout.row_starts, layout.lengths),
-        *(layout.page_starts, layout.pages, shape.sequences),
-        *rule_arguments(heads),
-        HEADS=heads.heads,
+        (tiles * spec.kv_heads * cdiv(group, block_h),),
+        *(queries, *cache_arguments(cache), out, skip, indices.row_starts, indices.lengths),
+        *(indices.page_starts, indices.pages, shape.sequences),
+        *scoring_arguments(spec),
+        HEADS=spec.heads,
         GROUP=group,
-        SIZE=heads.head_dim,
-        BLOCK=block,
-        PAGE=batch.page_size,
-        LINES=tile.queries,
-        PACK=packed,
-        KEYS=tile.keys,
+        HEAD_DIM=spec.head_dim,
+        BLOCK_D=block_d,
+        PAGE_SIZE=batch.page_size,
+        BLOCK_M=tile.block_m,
+        BLOCK_H=block_h,
+        BLOCK_N=tile.block_n,
         SEQUENCES=MAX_SEQUENCES,
         num_warps=tile.warps,
         num_stages=tile.stages,

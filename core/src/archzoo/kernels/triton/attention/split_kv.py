@@ -1,4 +1,4 @@
-"""Attention whose keys are split among programs, with a launch of its own to merge the parts."""
+"""Split-KV with a separate merge kernel, for the verify step and MLA."""
 
 from typing import NamedTuple
 
@@ -7,94 +7,94 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.kernels.triton.attention.online_softmax import LOWEST, joined
-from archzoo.kernels.triton.common import signal, wait
-from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
+from archzoo.kernels.triton.attention.online_softmax import LOWEST, merge_splits
+from archzoo.kernels.triton.common import pdl_trigger, pdl_wait
+from archzoo.kernels.triton.gpu import Gpu, clamp, next_power_of_2
 
 
-class Parts(NamedTuple):
-    """For each (row, head), which is an owner. The fields are a kernel's arguments."""
+class SplitResults(NamedTuple):
+    """Scratch memory, by output row: a (token, head) pair. The fields are a kernel's arguments."""
 
-    means: Tensor
-    """[owners, splits, size]"""
-    logs: Tensor
-    """[owners, splits]: of each split's total weight, in base 2."""
+    partials: Tensor
+    """[output rows, splits, head_dim]: each split's normalised output."""
+    lses: Tensor
+    """[output rows, splits]: each split's log-sum-exp, in base 2."""
     counts: Tensor
-    """[owners]: the splits that were used. A padding row's may be anything."""
+    """[output rows]: the splits that were used. A padding row's may be anything."""
 
     @classmethod
-    def empty(cls, like: Tensor, owners: int, splits: int, size: int) -> "Parts":
-        owners = owners if splits > 1 else 1
+    def empty(cls, like: Tensor, out_rows: int, splits: int, head_dim: int) -> "SplitResults":
+        out_rows = out_rows if splits > 1 else 1
         return cls(
-            like.new_empty(owners, splits, size),
-            like.new_empty(owners, splits, dtype=torch.float32),
-            like.new_empty(owners, dtype=torch.int32),
+            like.new_empty(out_rows, splits, head_dim),
+            like.new_empty(out_rows, splits, dtype=torch.float32),
+            like.new_empty(out_rows, dtype=torch.int32),
         )
 
 
 @triton.jit
-def leave(
+def store_split(
     state: tl.tuple,
     scale: tl.tensor,
     target: tl.tensor,
     parts: tl.tuple,
-    place: tl.tuple,
-    real: tl.tensor,
-    SIZE: tl.constexpr,
+    location: tl.tuple,
+    live: tl.tensor,
+    HEAD_DIM: tl.constexpr,
 ) -> None:
-    """Store a split's running softmax in `parts`, or if there is no other, the result at `target`.
+    """Store a split's output and LSE in `parts`, or with one split, the result at `target`.
 
-    `place` is the lines' owners (a column), this split, the splits used, and the most there are.
+    `location` is the output rows (a column), this split, the splits used, and the most there are.
     """
-    top, total, mix = state
-    means, logs, counts = parts
-    owner, split, used, splits = place
-    total = tl.where(total == 0, 1.0, total)  # a line may see nothing in a whole stretch
+    row_max, row_sum, acc = state
+    partials, lses, counts = parts
+    out_row, split, used, splits = location
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # a row may see no key in a whole split
     if splits > 1:
-        target = means + (owner * splits + split) * SIZE
-        tl.store(logs + owner * splits + split, (top + tl.log2(total))[:, None], mask=real)
-        tl.store(counts + owner, used, mask=real & (split == 0))
-    d = tl.arange(0, mix.shape[1])[None, :]
-    tl.store(target + d, mix * (scale / total)[:, None], mask=real & (d < SIZE))
+        target = partials + (out_row * splits + split) * HEAD_DIM
+        tl.store(lses + out_row * splits + split, (row_max + tl.log2(row_sum))[:, None], mask=live)
+        tl.store(counts + out_row, used, mask=live & (split == 0))
+    d = tl.arange(0, acc.shape[1])[None, :]
+    tl.store(target + d, acc * (scale / row_sum)[:, None], mask=live & (d < HEAD_DIM))
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _merge_splits(
+def _merge(
     out: tl.tensor,
-    means: tl.tensor,
-    logs: tl.tensor,
+    partials: tl.tensor,
+    lses: tl.tensor,
     counts: tl.tensor,
     splits: tl.tensor,
-    SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     STRIDE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    HOPPER: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Average one owner's splits by their total weights, always in the same order."""
+    """Combine one output row's splits by their LSEs, always in the same order."""
     STEP: tl.constexpr = 16
-    signal(HOPPER)
-    wait(HOPPER)
-    owner, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    used = tl.minimum(tl.load(counts + owner), splits)
-    means += owner * splits * SIZE
-    logs += owner * splits
-    top = tl.full((), LOWEST, tl.float32)
-    total, mix = tl.zeros((), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    pdl_trigger(PDL)
+    pdl_wait(PDL)
+    out_row, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)
+    used = tl.minimum(tl.load(counts + out_row), splits)
+    partials += out_row * splits * HEAD_DIM
+    lses += out_row * splits
+    row_max = tl.full((), LOWEST, tl.float32)
+    row_sum, acc = tl.zeros((), tl.float32), tl.zeros((BLOCK_D,), tl.float32)
     for first in tl.range(0, used, STEP, num_stages=1):
-        values, weights = (), ()
+        values, split_lses = (), ()
         for j in tl.static_range(STEP):
             valid = first + j < used
-            values += (tl.load(means + (first + j) * SIZE + d, valid & (d < SIZE), 0.0),)
-            weights += (tl.load(logs + first + j, valid, LOWEST),)
-        top, total, mix = joined((top, total, mix), values, weights)
-    tl.store(out + owner * STRIDE + d, mix / total, mask=d < SIZE)
+            values += (tl.load(partials + (first + j) * HEAD_DIM + d, valid & (d < HEAD_DIM), 0.0),)
+            split_lses += (tl.load(lses + first + j, valid, LOWEST),)
+        row_max, row_sum, acc = merge_splits((row_max, row_sum, acc), values, split_lses)
+    tl.store(out + out_row * STRIDE + d, acc / row_sum, mask=d < HEAD_DIM)
 
 
-def merge(gpu: Gpu, parts: Parts, out: Tensor, stride: int) -> None:
-    """Each owner's result begins `stride` elements after the last one's."""
-    owners, splits, size = parts.means.shape
+def merge(gpu: Gpu, parts: SplitResults, out: Tensor, stride: int) -> None:
+    """Output rows lie `stride` elements apart in `out`."""
+    out_rows, splits, head_dim = parts.partials.shape
     if splits > 1:
-        block = power_of_two(size)
-        sizes = {"SIZE": size, "STRIDE": stride, "BLOCK": block}
-        warps = clamp(block // 128, 1, 4)
-        gpu.launch(_merge_splits, (owners,), out, *parts, splits, **sizes, num_warps=warps)
+        block_d = next_power_of_2(head_dim)
+        sizes = {"HEAD_DIM": head_dim, "STRIDE": stride, "BLOCK_D": block_d}
+        warps = clamp(block_d // 128, 1, 4)
+        gpu.launch(_merge, (out_rows,), out, *parts, splits, **sizes, num_warps=warps)

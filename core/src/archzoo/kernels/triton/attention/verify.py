@@ -1,6 +1,6 @@
-"""Attention for decoding rows that continue one another, as a draft's proposals do.
+"""Attention for speculative decoding's verify step: several decode rows of one request.
 
-Some rows of a chain share a program, so their keys are read once and not once for each.
+Those rows share a program, so the request's keys are read once and not once for each row.
 """
 
 import triton
@@ -12,21 +12,22 @@ from archzoo.kernels.specs import AttentionSpec, LayerCache, cdiv
 from archzoo.kernels.triton.attention.decode import tiling
 from archzoo.kernels.triton.attention.online_softmax import (
     LOWEST,
-    attend,
+    add_sinks,
+    attend_tile,
     cache_arguments,
     load_tile,
-    rule_arguments,
-    sunk,
+    scoring_arguments,
 )
-from archzoo.kernels.triton.attention.split_kv import Parts, leave, merge
-from archzoo.kernels.triton.common import signal, wait
-from archzoo.kernels.triton.gpu import Gpu, clamp, power_of_two
+from archzoo.kernels.triton.attention.split_kv import SplitResults, merge, store_split
+from archzoo.kernels.triton.common import pdl_trigger, pdl_wait
+from archzoo.kernels.triton.gpu import Gpu, clamp, next_power_of_2
 
-_USUAL_CHAIN = 4
+_TYPICAL_ROWS = 4
+"""A request's rows in a verify step: its last token, and the draft tokens."""
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _chains(
+def _verify(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -34,8 +35,8 @@ def _chains(
     key_scale: tl.tensor,
     value_scale: tl.tensor,
     out: tl.tensor,
-    means: tl.tensor,
-    logs: tl.tensor,
+    partials: tl.tensor,
+    lses: tl.tensor,
     counts: tl.tensor,
     decoding: tl.tensor,
     links: tl.tensor,
@@ -47,90 +48,99 @@ def _chains(
     slopes: tl.tensor,
     block_mask: tl.tensor,
     sinks: tl.tensor,
-    RULE: tl.constexpr,
+    SCORING: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PAGE: tl.constexpr,
-    LINES: tl.constexpr,
-    PACK: tl.constexpr,
-    KEYS: tl.constexpr,
-    HOPPER: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A program takes up to `ROWS` rows of a chain, `PACK` heads of each, and a stretch of keys."""
-    WINDOW: tl.constexpr = RULE[1]
-    ROWS: tl.constexpr = LINES // PACK
-    PACKS: tl.constexpr = (GROUP + PACK - 1) // PACK
-    signal(HOPPER)
-    share, split, first_row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    link, ahead, rows = tl.load(links + first_row), tl.arange(0, ROWS), tl.load(decoding)
+    """A program takes `BLOCK_Q` rows of one request, `BLOCK_H` heads, and one split of the keys."""
+    WINDOW: tl.constexpr = SCORING[1]
+    BLOCK_Q: tl.constexpr = BLOCK_M // BLOCK_H
+    HEAD_TILES: tl.constexpr = triton.cdiv(GROUP, BLOCK_H)
+    pdl_trigger(PDL)
+    head_tile, split, first_row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    link, ahead, rows = tl.load(links + first_row), tl.arange(0, BLOCK_Q), tl.load(decoding)
     following = tl.load(links + first_row + ahead, mask=first_row + ahead < rows, other=-1)
-    count, first = (
-        tl.sum((following == link + ahead).to(tl.int32)),
-        tl.load(lengths + first_row) - 1,
-    )
-    oldest = 0 if WINDOW is None else tl.maximum(first - WINDOW + 1, 0) // KEYS * KEYS
-    tiles = tl.maximum(tl.cdiv(first + count - oldest, KEYS), 1)
-    stretch = tl.cdiv(tiles, splits)
-    used = tl.cdiv(tiles, stretch)
-    if (link % ROWS != 0) | (count == 0) | (split >= used):
+    count = tl.sum((following == link + ahead).to(tl.int32))
+    first = tl.load(lengths + first_row) - 1
+    oldest = 0 if WINDOW is None else tl.maximum(first - WINDOW + 1, 0) // BLOCK_N * BLOCK_N
+    tiles = tl.maximum(tl.cdiv(first + count - oldest, BLOCK_N), 1)
+    tiles_per_split = tl.cdiv(tiles, splits)
+    used = tl.cdiv(tiles, tiles_per_split)
+    if (link % BLOCK_Q != 0) | (count == 0) | (split >= used):
         return
-    start = oldest + split * stretch * KEYS
-    end = tl.minimum(start + stretch * KEYS, first + count)
+    start = oldest + split * tiles_per_split * BLOCK_N
+    end = tl.minimum(start + tiles_per_split * BLOCK_N, first + count)
     pages += tl.load(page_starts + first_row + count - 1)
-    keys += (share // PACKS).to(tl.int64) * head_stride
-    values += (share // PACKS).to(tl.int64) * head_stride
-    wait(HOPPER)
+    keys += (head_tile // HEAD_TILES).to(tl.int64) * head_stride
+    values += (head_tile // HEAD_TILES).to(tl.int64) * head_stride
+    pdl_wait(PDL)
 
-    line, d = tl.arange(0, LINES)[:, None], tl.arange(0, BLOCK)[None, :]
-    step, member = tl.minimum(line // PACK, count - 1), share % PACKS * PACK + line % PACK
-    head = share // PACKS * GROUP + tl.minimum(member, GROUP - 1)
-    real, owner = (line // PACK < count) & (member < GROUP), (first_row + step) * HEADS + head
-    q = tl.load(queries + owner * SIZE + d, mask=real & (d < SIZE), other=0.0)
+    m, d = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    step = tl.minimum(m // BLOCK_H, count - 1)
+    in_group = head_tile % HEAD_TILES * BLOCK_H + m % BLOCK_H
+    head = head_tile // HEAD_TILES * GROUP + tl.minimum(in_group, GROUP - 1)
+    live, out_row = (m // BLOCK_H < count) & (in_group < GROUP), (first_row + step) * HEADS + head
+    q = tl.load(queries + out_row * HEAD_DIM + d, mask=live & (d < HEAD_DIM), other=0.0)
     state = (
-        tl.full((LINES,), LOWEST, tl.float32),
-        tl.zeros((LINES,), tl.float32),
-        tl.zeros((LINES, BLOCK), tl.float32),
+        tl.full((BLOCK_M,), LOWEST, tl.float32),
+        tl.zeros((BLOCK_M,), tl.float32),
+        tl.zeros((BLOCK_M, BLOCK_D), tl.float32),
     )
     scale *= key_scale
-    n = tl.arange(0, KEYS)[None, :]
-    for at in range(start, end, KEYS):
-        tile = load_tile(keys, values, pages, at, end, PAGE, KEYS, SIZE, BLOCK, True)
-        places = head, first + step, at + n, first + step + 1
-        state = attend(state, q, tile, places, scale, slopes, block_mask, RULE, True)
-    state = sunk(state, sinks, tl.reshape(head, (LINES,)), split == 0)
-    place = owner, split, used, splits
-    leave(state, value_scale, out + owner * SIZE, (means, logs, counts), place, real, SIZE)
+    n = tl.arange(0, BLOCK_N)[None, :]
+    for at in range(start, end, BLOCK_N):
+        tile = load_tile(keys, values, pages, at, end, PAGE_SIZE, BLOCK_N, HEAD_DIM, BLOCK_D, True)
+        positions = head, first + step, at + n, first + step + 1
+        state = attend_tile(state, q, tile, positions, scale, slopes, block_mask, SCORING, True)
+    state = add_sinks(state, sinks, tl.reshape(head, (BLOCK_M,)), split == 0)
+    location = out_row, split, used, splits
+    store_split(
+        state,
+        value_scale,
+        out + out_row * HEAD_DIM,
+        (partials, lses, counts),
+        location,
+        live,
+        HEAD_DIM,
+    )
 
 
-def chains(
-    gpu: Gpu, queries: Tensor, heads: AttentionSpec, cache: LayerCache, batch: Batch, out: Tensor
+def verify(
+    gpu: Gpu, queries: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batch, out: Tensor
 ) -> None:
     """Fill the rows of `out` that belong to decoding sequences, whose keys are stored already."""
-    layout, sequences = batch.device, batch.shape.sequences
-    block, group = max(power_of_two(heads.head_dim), 16), heads.heads // heads.kv_heads
-    most = 64 if block * queries.itemsize <= 256 and queries.itemsize == 2 else 32
-    pack = min(power_of_two(group), most // _USUAL_CHAIN)
-    shares = heads.kv_heads * cdiv(group, pack)
-    tile = tiling(gpu, cdiv(power_of_two(sequences), _USUAL_CHAIN) * shares, block, out.itemsize)
+    indices, sequences = batch.device, batch.shape.sequences
+    block_d, group = max(next_power_of_2(spec.head_dim), 16), spec.heads // spec.kv_heads
+    max_block_m = 64 if block_d * queries.itemsize <= 256 and queries.itemsize == 2 else 32
+    block_h = min(next_power_of_2(group), max_block_m // _TYPICAL_ROWS)
+    head_tiles = spec.kv_heads * cdiv(group, block_h)
+    tile = tiling(
+        gpu, cdiv(next_power_of_2(sequences), _TYPICAL_ROWS) * head_tiles, block_d, out.itemsize
+    )
     splits = clamp(tile.splits, 8 if batch.shape.uneven else 1, 32)
-    parts = Parts.empty(queries, sequences * heads.heads, splits, heads.head_dim)
+    parts = SplitResults.empty(queries, sequences * spec.heads, splits, spec.head_dim)
     gpu.launch(
-        _chains,
-        (shares, splits, sequences),
-        *(queries, *cache_arguments(cache), out, *parts, layout.decoding, layout.links),
-        *(layout.lengths, layout.page_starts, layout.pages, splits),
-        *rule_arguments(heads),
-        HEADS=heads.heads,
+        _verify,
+        (head_tiles, splits, sequences),
+        *(queries, *cache_arguments(cache), out, *parts, indices.decoding, indices.links),
+        *(indices.lengths, indices.page_starts, indices.pages, splits),
+        *scoring_arguments(spec),
+        HEADS=spec.heads,
         GROUP=group,
-        SIZE=heads.head_dim,
-        BLOCK=block,
-        PAGE=batch.page_size,
-        LINES=max(pack * _USUAL_CHAIN, 16),
-        PACK=pack,
-        KEYS=tile.keys,
+        HEAD_DIM=spec.head_dim,
+        BLOCK_D=block_d,
+        PAGE_SIZE=batch.page_size,
+        BLOCK_M=max(block_h * _TYPICAL_ROWS, 16),
+        BLOCK_H=block_h,
+        BLOCK_N=tile.block_n,
         num_warps=4,
         num_stages=tile.stages,
     )
-    merge(gpu, parts, out, heads.head_dim)
+    merge(gpu, parts, out, spec.head_dim)

@@ -1,1 +1,1 @@
-"""Matrix products, of plain and of quantised weights."""
+"""Matmuls, with plain and with quantised weights."""

@@ -1,4 +1,4 @@
-"""Reading quantised weights: a tile for the tensor cores, or whole rows back to 16 bits."""
+"""Dequantising weights: a tile inside a matmul, or whole rows into memory."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.kernels.specs import Packed, Weight, cdiv
-from archzoo.kernels.triton.common import load_upto, signal, wait
+from archzoo.kernels.triton.common import load_upto, pdl_trigger, pdl_wait
 from archzoo.kernels.triton.gpu import Gpu
 
 
@@ -26,17 +26,25 @@ def load_codes(
     row: tl.tensor,
     start: tl.tensor,
     K: tl.constexpr,
-    CHUNK: tl.constexpr,
-    WHOLE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, CHUNK] from column `start`, as stored but for 4-bit codes, which become fp32.
+    """Codes [rows, BLOCK_K] from column `start`. 4-bit codes become fp32; others stay as stored.
 
-    Unless the chunk is `WHOLE`, columns from `K` on are zero.
+    Without `EVEN_K`, columns from `K` on are zero.
     """
-    PER: tl.constexpr = 2 if codes.dtype.element_ty == tl.uint8 else 1
-    k = tl.multiple_of(start // PER, CHUNK // PER) + tl.arange(0, CHUNK // PER)[None, :]
-    w = load_upto(codes + row[:, None] * (K // PER) + k, k, K // PER, 1 if WHOLE else K + 1)
-    if PER == 2:
+    CODES_PER_BYTE: tl.constexpr = 2 if codes.dtype.element_ty == tl.uint8 else 1
+    k = (
+        tl.multiple_of(start // CODES_PER_BYTE, BLOCK_K // CODES_PER_BYTE)
+        + tl.arange(0, BLOCK_K // CODES_PER_BYTE)[None, :]
+    )
+    w = load_upto(
+        codes + row[:, None] * (K // CODES_PER_BYTE) + k,
+        k,
+        K // CODES_PER_BYTE,
+        1 if EVEN_K else K + 1,
+    )
+    if CODES_PER_BYTE == 2:
         # Written into the low bits of 2^23, which is much quicker than a conversion.
         bits = tl.interleave(w & 15, w >> 4).to(tl.int32) | 0x4B000000
         w = bits.to(tl.float32, bitcast=True) - 8388608.0
@@ -44,8 +52,8 @@ def load_codes(
 
 
 @triton.jit
-def centered(w: tl.tensor, codes: tl.tensor, zeros: tl.tensor, at: tl.tensor) -> tl.tensor:
-    """Codes in fp32, less the zeros of the groups `at`."""
+def subtract_zeros(w: tl.tensor, codes: tl.tensor, zeros: tl.tensor, at: tl.tensor) -> tl.tensor:
+    """Codes in fp32, minus the zero points of the groups `at`."""
     if w.dtype == tl.float8e4nv:
         w = w.to(tl.float16)
     w = w.to(tl.float32)
@@ -58,22 +66,22 @@ def centered(w: tl.tensor, codes: tl.tensor, zeros: tl.tensor, at: tl.tensor) ->
 
 @triton.jit
 def e2m1(codes: tl.tensor) -> tl.tensor:
-    """Codes below 16 in fp32. Laid into a float16, a code is 2^-14 times its value."""
+    """Decode E2M1 (FP4) to fp32. With its bits placed in a float16, a value is 2^14 too small."""
     bits = (codes.to(tl.int32) & 7) << 9 | (codes.to(tl.int32) & 8) << 12
     return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
 
 
 @triton.jit
-def dequantised(
+def dequantise_tile(
     w: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, at: tl.tensor
 ) -> tl.tensor:
     """What `load_codes` gave, as values in fp32. `at` is each code's group."""
-    w = e2m1(w) if scales.dtype.element_ty == tl.uint8 else centered(w, codes, zeros, at)
+    w = e2m1(w) if scales.dtype.element_ty == tl.uint8 else subtract_zeros(w, codes, zeros, at)
     return w * scale_value(tl.load(scales + at))
 
 
 @triton.jit
-def _unpack(
+def _dequantise(
     ids: tl.tensor,
     out: tl.tensor,
     factor: tl.tensor,
@@ -82,26 +90,30 @@ def _unpack(
     zeros: tl.tensor,
     GROUP: tl.constexpr,
     K: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    signal(HOPPER)
-    wait(HOPPER)
-    line, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * 2048
-    row = (line if ids is None else tl.load(ids + line).to(tl.int64)) + tl.zeros((1,), tl.int64)
+    pdl_trigger(PDL)
+    pdl_wait(PDL)
+    out_row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * 2048
+    row = (out_row if ids is None else tl.load(ids + out_row).to(tl.int64)) + tl.zeros(
+        (1,), tl.int64
+    )
     k = start + tl.arange(0, 2048)[None, :]
     at = row[:, None] * (K // GROUP) + tl.minimum(k // GROUP, K // GROUP - 1)
     w = load_codes(weight, row, start, K, 2048, K % 2048 == 0)
-    tl.store(out + line * K + k, dequantised(w, weight, scales, zeros, at) * factor, mask=k < K)
+    tl.store(
+        out + out_row * K + k, dequantise_tile(w, weight, scales, zeros, at) * factor, mask=k < K
+    )
 
 
-def unpack(
+def dequantise(
     gpu: Gpu, weight: Packed, dtype: torch.dtype, ids: Tensor | None = None, factor: float = 1.0
 ) -> Tensor:
-    """The matrix with its columns as stored, or its rows `ids`, times `factor`."""
+    """The matrix, or its rows `ids`, times `factor`. Act-order columns stay as stored."""
     rows, width = weight.shape
     out = weight.codes.new_empty(rows if ids is None else len(ids), width, dtype=dtype)
     grid = len(out), cdiv(width, 2048)
-    gpu.launch(_unpack, grid, ids, out, float(factor), *weight_arguments(weight), K=width)
+    gpu.launch(_dequantise, grid, ids, out, float(factor), *weight_arguments(weight), K=width)
     return out
 
 
@@ -112,8 +124,8 @@ def weight_arguments(weight: Weight) -> tuple[Any, ...]:
     return weight, None, None, weight.shape[-1]
 
 
-def longest_chunk(weight: Weight, wanted: int) -> int:
-    """The longest chunk of columns that lies within one group."""
+def within_group(weight: Weight, wanted: int) -> int:
+    """The largest `BLOCK_K` up to `wanted` that lies within one quantisation group."""
     if isinstance(weight, Tensor) or weight.scales.shape[-1] == 1:
         return wanted
     return min(wanted, weight.group)

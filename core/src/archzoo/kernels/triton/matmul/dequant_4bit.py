@@ -1,7 +1,7 @@
-"""A tile of 4-bit weights, unpacked in the registers where the tensor cores want it.
+"""Dequantising a tile of 4-bit weights straight into the MMA's register layout.
 
-There, four threads take turns along a row, two columns each. A thread should read whole words
-instead, so the columns of each stretch are dealt out in another order, and the inputs' alike.
+In that layout, four threads alternate along a row with two columns each. So that each thread reads
+whole words instead, the K axis is permuted, in the weights and the activations alike.
 """
 
 from typing import Any
@@ -12,11 +12,11 @@ import triton.language as tl
 from archzoo.kernels.triton.common import load_upto
 from archzoo.kernels.triton.matmul.dequant import e2m1, scale_value
 
-SUNK = tl.constexpr(32)
-"""MXFP4 in bfloat16 comes out 2^SUNK times too small, which leaves room for scales up to that."""
+MXFP4_SHIFT = tl.constexpr(32)
+"""MXFP4 in bfloat16 comes out 2^32 times too small, so that scales up to 2^32 do not overflow."""
 
 # A multiplication makes two copies of two codes: one gives the signs, and one the other bits.
-_PAIRS = tl.constexpr(
+_MXFP4_PAIRS = tl.constexpr(
     "{ .reg .b32 high, p, zero; shr.b32 high, $4, 8; mov.b32 zero, 0x80008000;"
     + "".join(
         f"and.b32 p, {'high' if i > 1 else '$4'}, {0x000F000F << i % 2 * 4};"
@@ -29,7 +29,7 @@ _PAIRS = tl.constexpr(
 
 
 def _integer_pairs(kind: str, magic: int, one: int) -> Any:
-    """Two codes go into the low bits of two `magic` numbers; then off come those and the zero."""
+    """PTX that ORs two codes into two `magic` floats, then subtracts the bias and scales."""
     pairs = "".join(
         f"shr.b32 p, $4, {4 * i}; lop3.b32 p, p, 0x000F000F, {magic * 0x10001}, 0xEA;"
         f"fma.rn.{kind} p, p, one, $5; fma.rn.{kind} ${i}, p, $6, zero;"
@@ -44,7 +44,7 @@ _FP16_PAIRS = _integer_pairs("f16x2", 0x6400, 0x3C00)  # 1024
 
 
 @triton.jit
-def _doubled(x: tl.tensor) -> tl.tensor:
+def _broadcast_to_pair(x: tl.tensor) -> tl.tensor:
     return x.to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
 
 
@@ -56,46 +56,46 @@ def load_groups(
     start: tl.tensor,
     GROUP: tl.constexpr,
     K: tl.constexpr,
-    CHUNK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> Any:
-    """The scale and the zero of each 32 columns from `start`."""
-    column = tl.minimum(start + 32 * tl.arange(0, CHUNK // 32), K - 1)[None, :]
+    """The scale and the zero point of each 32 columns from `start`."""
+    column = tl.minimum(start + 32 * tl.arange(0, BLOCK_K // 32), K - 1)[None, :]
     at = row[:, None] * (K // GROUP) + column // GROUP
     scale = tl.load(scales + at)
     return scale, scale if zeros is None else tl.load(zeros + at)
 
 
 @triton.jit
-def _each_word(groups: tl.tensor) -> tl.tensor:
+def _per_word(groups: tl.tensor) -> tl.tensor:
     ROWS: tl.constexpr = groups.shape[0]
     COUNT: tl.constexpr = groups.shape[1]
     return tl.reshape(tl.broadcast_to(groups[:, :, None], (ROWS, COUNT, 4)), (ROWS, 4 * COUNT))
 
 
 @triton.jit
-def _dealt(tile: tl.tensor) -> tl.tensor:
-    """From [rows, words, 4, 2] to [rows, columns]. A stretch is 128 bytes of the tile's dtype."""
+def _permute(tile: tl.tensor) -> tl.tensor:
+    """From [rows, words, 4, 2] to [rows, columns], permuted within each 128 bytes of a row."""
     ROWS: tl.constexpr = tile.shape[0]
     WORDS: tl.constexpr = tile.shape[1]
-    OWN: tl.constexpr = min(WORDS // 4, 32 // tile.dtype.primitive_bitwidth)
-    tile = tl.reshape(tile, (ROWS, WORDS // (4 * OWN), 4, 4 * OWN, 2))
+    PER_THREAD: tl.constexpr = min(WORDS // 4, 32 // tile.dtype.primitive_bitwidth)
+    tile = tl.reshape(tile, (ROWS, WORDS // (4 * PER_THREAD), 4, 4 * PER_THREAD, 2))
     return tl.reshape(tl.permute(tile, (0, 1, 3, 2, 4)), (ROWS, 8 * WORDS))
 
 
 @triton.jit
-def dealt_inputs(x: tl.tensor) -> tl.tensor:
+def permute_inputs(x: tl.tensor) -> tl.tensor:
     halves = tl.reshape(x, (x.shape[0], x.shape[1] // 8, 2, 4))
-    return _dealt(tl.permute(halves, (0, 1, 3, 2)))
+    return _permute(tl.permute(halves, (0, 1, 3, 2)))
 
 
 @triton.jit
-def dealt_weights(
+def load_permuted_weights(
     codes: tl.tensor,
     row: tl.tensor,
     start: tl.tensor,
     groups: tl.tuple,
     K: tl.constexpr,
-    WHOLE: tl.constexpr,
+    EVEN_K: tl.constexpr,
     ZEROS: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
@@ -104,35 +104,42 @@ def dealt_weights(
     WORDS: tl.constexpr = 4 * scale.shape[1]
     k = tl.multiple_of(start // 8, WORDS) + tl.arange(0, WORDS)[None, :]
     pointers = codes.to(tl.pointer_type(tl.int32)) + row[:, None] * (K // 8) + k
-    words = load_upto(pointers, k, K // 8, 1 if WHOLE else K + 1)
+    words = load_upto(pointers, k, K // 8, 1 if EVEN_K else K + 1)
     values, pairs = (), None
     if scale.dtype == DTYPE and DTYPE.primitive_bitwidth == 16:
-        BRAIN: tl.constexpr = tl.bfloat16 == DTYPE
-        middle = zero.to(tl.float32) if ZEROS else tl.full(scale.shape, 8.0, tl.float32)
-        bottom = _doubled((-(128.0 if BRAIN else 1024.0) - middle).to(DTYPE))
-        inputs = [words, _each_word(bottom), _each_word(_doubled(scale))]
-        CODE: tl.constexpr = _BF16_PAIRS if BRAIN else _FP16_PAIRS
+        IS_BF16: tl.constexpr = tl.bfloat16 == DTYPE
+        zero_point = zero.to(tl.float32) if ZEROS else tl.full(scale.shape, 8.0, tl.float32)
+        bias = _broadcast_to_pair((-(128.0 if IS_BF16 else 1024.0) - zero_point).to(DTYPE))
+        inputs = [words, _per_word(bias), _per_word(_broadcast_to_pair(scale))]
+        ASM: tl.constexpr = _BF16_PAIRS if IS_BF16 else _FP16_PAIRS
         pairs = tl.inline_asm_elementwise(
-            CODE, "=r,=r,=r,=r,r,r,r", inputs, (tl.int32,) * 4, is_pure=True, pack=1
+            ASM, "=r,=r,=r,=r,r,r,r", inputs, (tl.int32,) * 4, is_pure=True, pack=1
         )
     elif scale.dtype == tl.uint8 and tl.bfloat16 == DTYPE:
-        twice = _each_word(tl.minimum(scale.to(tl.int32) + (126 - SUNK), 255) * 0x00800080)
+        scale_pairs = _per_word(
+            tl.minimum(scale.to(tl.int32) + (126 - MXFP4_SHIFT), 255) * 0x00800080
+        )
         pairs = tl.inline_asm_elementwise(
-            _PAIRS, "=r,=r,=r,=r,r,r", [words, twice], (tl.int32,) * 4, is_pure=True, pack=1
+            _MXFP4_PAIRS,
+            "=r,=r,=r,=r,r,r",
+            [words, scale_pairs],
+            (tl.int32,) * 4,
+            is_pure=True,
+            pack=1,
         )
     if pairs is not None:
         for j in tl.static_range(8):
             values += ((pairs[j % 4] >> j // 4 * 16).to(tl.int16).to(DTYPE, bitcast=True),)
     else:
-        factor = _each_word(scale_value(scale))
-        bottom = 8388608.0 + (_each_word(zero.to(tl.float32)) if ZEROS else 8.0)
+        factor = _per_word(scale_value(scale))
+        bias = 8388608.0 + (_per_word(zero.to(tl.float32)) if ZEROS else 8.0)
         for j in tl.static_range(8):
             code = (words >> 4 * j) & 15
             if scale.dtype == tl.uint8:
                 value = e2m1(code)
             else:  # written into the low bits of 2^23, which is much quicker than a conversion
-                value = (code | 0x4B000000).to(tl.float32, bitcast=True) - bottom
+                value = (code | 0x4B000000).to(tl.float32, bitcast=True) - bias
             values += ((value * factor).to(DTYPE),)
     low = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))  # type: ignore[misc]
     high = tl.join(tl.join(values[4], values[6]), tl.join(values[5], values[7]))  # type: ignore[misc]
-    return _dealt(tl.reshape(tl.join(low, high), (row.shape[0], WORDS, 4, 2)))
+    return _permute(tl.reshape(tl.join(low, high), (row.shape[0], WORDS, 4, 2)))

@@ -1,9 +1,9 @@
-"""Products of packed weights on CUDA cores, a span of 16 bytes at a time.
+"""Dot products with quantised weights on CUDA cores. A thread loads a span: 16 bytes of codes.
 
-Codes are read as 32-bit words and never converted. An integer code is masked where it lies and the
-word is taken for a denormal float, which is exactly proportional to the code. An E2M1 code's sign
-is moved to a float's sign, and its other bits to either side of the exponent's lower edge, which
-is proportional too. The input carries the missing power of two.
+Codes are read as 32-bit words and never converted. An integer code is masked in place and the word
+is read as a denormal float, which is exactly proportional to the code. An E2M1 code's sign is moved
+to a float's sign, and its other bits to either side of the exponent's lowest bit, which is
+proportional too. The activation is scaled by the missing power of two.
 """
 
 from typing import Any
@@ -13,8 +13,8 @@ import triton.language as tl
 
 from archzoo.kernels.triton.matmul.dequant import scale_value
 
-LIFT = tl.constexpr(90)
-"""Inputs are multiplied by 2^LIFT, so that their products with denormals are ordinary floats."""
+INPUT_SHIFT = tl.constexpr(90)
+"""Activations are multiplied by 2^90, so that their products with denormals are normal floats."""
 
 
 @triton.jit
@@ -42,12 +42,12 @@ def load_spans(
         word_shift = tl.where(at // (4 * SPANS) >= j, (starts[j] - j) * (4 * SPANS), word_shift)
         span_shift = tl.where(span >= j * SPANS, (starts[j] - j) * GROUPS, span_shift)
     pointers = words + row * (4 * SPANS) + (at + word_shift)
-    held = tl.load(pointers, at < 4 * END, 0, eviction_policy="evict_first")
+    loaded = tl.load(pointers, at < 4 * END, 0, eviction_policy="evict_first")
     group = row * GROUPS + (span // (SPANS // GROUPS) + span_shift)
     group = tl.reshape(group, (row.shape[0] * THREADS,))
     scale = tl.load(scales + group)
     zero = scale if zeros is None else tl.load(zeros + group)
-    return held, scale, zero
+    return loaded, scale, zero
 
 
 @triton.jit
@@ -76,13 +76,13 @@ def _term(words: tl.tensor, x: tl.tensor, j: tl.constexpr, KIND: tl.constexpr) -
         signs, rest = (words, words >> 6) if j % 4 >= 2 else (words << 8, words << 2)
         apart = rest ^ ((rest ^ signs) & -0x77FF7800)  # 0x88008800
         code = (apart << 4 * ((7 - j) & 5)) & -0x7E400000  # 0x81C00000
-        product = code.to(tl.float32, bitcast=True) * (x * 2.0**LIFT)[None, :]
+        product = code.to(tl.float32, bitcast=True) * (x * 2.0**INPUT_SHIFT)[None, :]
     else:
         BITS: tl.constexpr = 4 if KIND == "int4" else 8
         SHIFT: tl.constexpr = 8 if BITS * j >= 24 else 0  # above that lies the exponent
         LOW: tl.constexpr = BITS * j - SHIFT
         code = ((words >> SHIFT) & ((2**BITS - 1) << LOW)).to(tl.float32, bitcast=True)
-        product = code * (x * 2.0 ** (LIFT - LOW))[None, :]
+        product = code * (x * 2.0 ** (INPUT_SHIFT - LOW))[None, :]
     return product
 
 
@@ -107,10 +107,10 @@ def span_products(
             word = quarters[(8 * piece + j) // PER_WORD]
             products += _term(word, columns[j % 2 * 4 + j // 2], j % PER_WORD, KIND)
     if KIND != "fp8":
-        products *= 2.0 ** ((126 if KIND == "mxfp4" else 149) - LIFT)
-    BOTTOM: tl.constexpr = 128 if KIND == "int8" else 8 if KIND == "int4" and not ZEROS else 0
+        products *= 2.0 ** ((126 if KIND == "mxfp4" else 149) - INPUT_SHIFT)
+    ZERO_POINT: tl.constexpr = 128 if KIND == "int8" else 8 if KIND == "int4" and not ZEROS else 0
     if ZEROS:
-        products -= (tl.reshape(zero, (ROWS, THREADS)).to(tl.float32) + BOTTOM) * sums[None, :]
-    elif BOTTOM != 0:
-        products -= BOTTOM * sums[None, :]
+        products -= (tl.reshape(zero, (ROWS, THREADS)).to(tl.float32) + ZERO_POINT) * sums[None, :]
+    elif ZERO_POINT != 0:
+        products -= ZERO_POINT * sums[None, :]
     return products * scale_value(tl.reshape(scale, (ROWS, THREADS)))

@@ -1,8 +1,9 @@
-"""One row's experts, for the kernels that multiply one row.
+"""MoE for one token, inside the GEMV kernels.
 
-The gated product runs one choice in each grid column, and applies its weight. It signals only after
-its wait, which lets the plain product read the routing before its own. That one sums the choices.
-A choice of -1 has inputs and a weight of zero there, so it may read any expert.
+The gate_up launch runs one chosen expert in each grid column, and applies its routing weight. It
+triggers the next launch only after its own wait, so the down launch may read the routing before it
+waits. That launch sums the experts. An expert id of -1 has zero inputs and a zero weight there, so
+it may read any expert.
 """
 
 from typing import Any
@@ -14,25 +15,25 @@ from archzoo.kernels.specs import Act, Routing
 
 
 @triton.jit
-def first_rows(expert_ids: tl.tensor, N: tl.constexpr, SUMMED: tl.constexpr) -> Any:
-    """Where each choice's matrix begins in a stack."""
+def expert_offsets(expert_ids: tl.tensor, N: tl.constexpr, SUMMED_EXPERTS: tl.constexpr) -> Any:
+    """The first row of each chosen expert in the stacked weight."""
     starts = ()
-    for j in tl.static_range(SUMMED):
+    for j in tl.static_range(SUMMED_EXPERTS):
         starts += (tl.maximum(tl.load(expert_ids + j, volatile=True), 0).to(tl.int64) * N,)
     return starts
 
 
 @triton.jit
-def mixed_biases(biases: tl.tensor, expert_weights: tl.tensor, starts: tl.tuple) -> tl.tensor:
-    """The choices' biases, weighted and summed. `biases` points into the first expert's."""
+def weighted_biases(biases: tl.tensor, expert_weights: tl.tensor, starts: tl.tuple) -> tl.tensor:
+    """The chosen experts' biases, weighted and summed. `biases` points into expert 0's."""
     total = tl.zeros(biases.shape, tl.float32)
     for j in tl.static_range(len(starts)):
-        share = tl.load(expert_weights + j, volatile=True)
-        total += tl.load(biases + starts[j]).to(tl.float32) * share
+        weight = tl.load(expert_weights + j, volatile=True)
+        total += tl.load(biases + starts[j]).to(tl.float32) * weight
     return total
 
 
-def spread(rows: int, act: Act | None, routing: Routing | None) -> tuple[int, int, int]:
-    """For a matrix of `rows`: its outputs, the grid's columns, and the products that are summed."""
+def moe_grid(rows: int, act: Act | None, routing: Routing | None) -> tuple[int, int, int]:
+    """For a weight of `rows`: its outputs, the grid's columns, and the experts that are summed."""
     choices = 1 if routing is None else routing.ids.shape[1]
     return (rows // 2, choices, 1) if act is not None and act.gated else (rows, 1, choices)

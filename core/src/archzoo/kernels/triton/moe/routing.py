@@ -1,4 +1,4 @@
-"""Routing by sigmoid scores within the best groups of experts."""
+"""MoE routing: softmax top-k, and DeepSeek-V3's grouped top-k over sigmoid scores."""
 
 import torch
 import triton
@@ -7,24 +7,76 @@ from torch import Tensor
 
 from archzoo.kernels.reference import routing
 from archzoo.kernels.specs import Groups, Routing
-from archzoo.kernels.triton.common import signal, wait
-from archzoo.kernels.triton.gpu import Gpu, power_of_two
+from archzoo.kernels.triton.common import pdl_trigger, pdl_wait
+from archzoo.kernels.triton.gpu import Gpu, next_power_of_2
 
-LEAST_TOTAL = tl.constexpr(routing.LEAST_TOTAL)
-OUT = tl.constexpr(-(2**31))
-"""Below every place in the order: taken already, or not to be had."""
+NORM_EPS = tl.constexpr(routing.NORM_EPS)
+EXCLUDED = tl.constexpr(-(2**31))
+"""Below every sort key: an expert that is already chosen, or masked."""
 
 
 @triton.jit
-def _ordered(x: tl.tensor, real: tl.tensor) -> tl.tensor:
-    """Floats as integers in the same order, in which even a padding row's NaN has a place."""
+def _sort_keys(x: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Floats as integers in the same order, so that even a padding row's NaN picks real experts."""
     bits = x.to(tl.int32, bitcast=True)
-    return tl.where(real, tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), OUT + 1), OUT)
+    return tl.where(live, tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), EXCLUDED + 1), EXCLUDED)
 
 
 @triton.jit
-def _best(order: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return tl.min(tl.where(order == tl.max(order), index, 2**30))
+def _top_k(
+    keys: tl.tensor, ids: tl.tensor, NO_ID: tl.constexpr, TOP_K: tl.constexpr, K_BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The `ids` of the largest `keys`. A tie goes to the lower id; `NO_ID` is above all ids."""
+    j, chosen = tl.arange(0, K_BLOCK), tl.zeros((K_BLOCK,), tl.int32)
+    for i in tl.static_range(TOP_K):
+        best = tl.min(tl.where(keys == tl.max(keys), ids, NO_ID))
+        chosen = tl.where(j == i, best, chosen)
+        keys = tl.where(ids == best, EXCLUDED, keys)
+    return chosen
+
+
+@triton.jit
+def _route(
+    logits: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr,
+    K_BLOCK: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    pdl_trigger(PDL)
+    pdl_wait(PDL)
+    row, e, j = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, K_BLOCK)
+    row_logits = logits + row * EXPERTS
+    x = tl.load(row_logits + e, mask=e < EXPERTS, other=float("-inf"))
+    chosen = _top_k(_sort_keys(x, e < EXPERTS), e, BLOCK, TOP_K, K_BLOCK)
+    top = tl.max(x)
+    kept = tl.exp(tl.load(row_logits + chosen, mask=j < TOP_K, other=float("-inf")) - top)
+    total = tl.sum(kept) if NORMALIZE else tl.sum(tl.exp(x - top))
+    tl.store(ids + row * TOP_K + j, chosen, mask=j < TOP_K)
+    tl.store(weights + row * TOP_K + j, kept / total, mask=j < TOP_K)
+
+
+def route(gpu: Gpu, logits: Tensor, top_k: int, normalize: bool) -> Routing:
+    rows, experts = logits.shape
+    routing = Routing(
+        logits.new_empty(rows, top_k, dtype=torch.int32), logits.new_empty(rows, top_k)
+    )
+    gpu.launch(
+        _route,
+        (rows,),
+        *(logits.contiguous(), *routing),
+        EXPERTS=experts,
+        BLOCK=next_power_of_2(experts),
+        TOP_K=top_k,
+        K_BLOCK=next_power_of_2(top_k),
+        NORMALIZE=normalize,
+        num_warps=1,
+    )
+    return routing
 
 
 @triton.jit
@@ -35,44 +87,40 @@ def _route_groups(
     weights: tl.tensor,
     scale: tl.tensor,
     GROUPS: tl.constexpr,
-    MEMBERS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
     TOP_K: tl.constexpr,
     G_BLOCK: tl.constexpr,
     M_BLOCK: tl.constexpr,
     K_BLOCK: tl.constexpr,
     NORMALIZE: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    signal(HOPPER)
+    pdl_trigger(PDL)
     g, m, j = tl.arange(0, G_BLOCK), tl.arange(0, M_BLOCK)[None, :], tl.arange(0, K_BLOCK)
-    e, real = g[:, None] * MEMBERS + m, (g[:, None] < GROUPS) & (m < MEMBERS)
-    biases = tl.load(bias + e, mask=real, other=float("-inf"))
-    wait(HOPPER)
+    e, live = g[:, None] * GROUP_SIZE + m, (g[:, None] < GROUPS) & (m < GROUP_SIZE)
+    biases = tl.load(bias + e, mask=live, other=float("-inf"))
+    pdl_wait(PDL)
     row = tl.program_id(0)
-    line = logits + row * (GROUPS * MEMBERS)
-    ranks = tl.sigmoid(tl.load(line + e, mask=real, other=0.0)) + biases
+    row_logits = logits + row * (GROUPS * GROUP_SIZE)
+    scores = tl.sigmoid(tl.load(row_logits + e, mask=live, other=0.0)) + biases
     if TOP_GROUPS < GROUPS:
-        first = tl.max(ranks, 1)
-        leader = tl.min(tl.where(ranks == first[:, None], m, M_BLOCK), 1)
-        second = tl.max(tl.where(m == leader[:, None], float("-inf"), ranks), 1)
-        own = _ordered(first + second, g < GROUPS)[:, None]
-        rivals = tl.trans(own)
-        ahead = (rivals > own) | ((rivals == own) & (g[None, :] < g[:, None]))
-        real &= tl.sum(ahead.to(tl.int32), 1)[:, None] < TOP_GROUPS
-    order, chosen = _ordered(ranks, real), tl.zeros((K_BLOCK,), tl.int32)
-    for i in tl.static_range(TOP_K):
-        best = _best(order, e)
-        chosen = tl.where(j == i, best, chosen)
-        order = tl.where(e == best, OUT, order)
-    kept = tl.sigmoid(tl.load(line + chosen, mask=j < TOP_K, other=float("-inf")))
+        first = tl.max(scores, 1)
+        leader = tl.min(tl.where(scores == first[:, None], m, M_BLOCK), 1)
+        second = tl.max(tl.where(m == leader[:, None], float("-inf"), scores), 1)
+        own = _sort_keys(first + second, g < GROUPS)[:, None]
+        others = tl.trans(own)
+        ahead = (others > own) | ((others == own) & (g[None, :] < g[:, None]))
+        live &= tl.sum(ahead.to(tl.int32), 1)[:, None] < TOP_GROUPS
+    chosen = _top_k(_sort_keys(scores, live), e, 2**30, TOP_K, K_BLOCK)
+    kept = tl.sigmoid(tl.load(row_logits + chosen, mask=j < TOP_K, other=float("-inf")))
     if NORMALIZE:
-        kept /= tl.sum(kept) + LEAST_TOTAL
+        kept /= tl.sum(kept) + NORM_EPS
     tl.store(ids + row * TOP_K + j, chosen, mask=j < TOP_K)
     tl.store(weights + row * TOP_K + j, kept * scale, mask=j < TOP_K)
 
 
-def route(gpu: Gpu, logits: Tensor, spec: Groups) -> Routing:
+def route_groups(gpu: Gpu, logits: Tensor, spec: Groups) -> Routing:
     (rows, experts), top_k = logits.shape, spec.top_k
     result = Routing(
         logits.new_empty(rows, top_k, dtype=torch.int32), logits.new_empty(rows, top_k)
@@ -82,12 +130,12 @@ def route(gpu: Gpu, logits: Tensor, spec: Groups) -> Routing:
         (rows,),
         *(logits.contiguous(), spec.bias, *result, float(spec.scale)),
         GROUPS=spec.groups,
-        MEMBERS=experts // spec.groups,
+        GROUP_SIZE=experts // spec.groups,
         TOP_GROUPS=spec.top_groups,
         TOP_K=top_k,
-        G_BLOCK=power_of_two(spec.groups),
-        M_BLOCK=power_of_two(experts // spec.groups),
-        K_BLOCK=power_of_two(top_k),
+        G_BLOCK=next_power_of_2(spec.groups),
+        M_BLOCK=next_power_of_2(experts // spec.groups),
+        K_BLOCK=next_power_of_2(top_k),
         NORMALIZE=spec.normalize,
         num_warps=1,
     )

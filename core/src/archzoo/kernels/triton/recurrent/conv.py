@@ -8,8 +8,8 @@ from torch import Tensor
 
 from archzoo.kernels.batch import MAX_SEQUENCES, Batch
 from archzoo.kernels.specs import Convolution, cdiv
-from archzoo.kernels.triton.common import activate, signal, wait
-from archzoo.kernels.triton.gpu import Gpu, power_of_two
+from archzoo.kernels.triton.common import activate, pdl_trigger, pdl_wait
+from archzoo.kernels.triton.gpu import Gpu, next_power_of_2
 
 _TILE = 16
 """Rows in a tile. No state is longer, so only a sequence's first tile reads it."""
@@ -72,12 +72,12 @@ def _convolve(
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
     TILE: tl.constexpr,
-    HELD: tl.constexpr,
+    BLOCK_STATE: tl.constexpr,
     BLOCK: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """The program that reads a state also writes the new one, since both may be in one slot."""
-    signal(HOPPER)
+    pdl_trigger(PDL)
     if TILE == 1:
         sequence, first = tl.program_id(0), tl.full((), 0, tl.int32)
     else:
@@ -86,23 +86,23 @@ def _convolve(
     count = tl.load(row_starts + sequence + 1) - start
     source, target = tl.load(states_in + sequence), tl.load(states_out + sequence)
     c = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    real = c < CHANNELS
+    live = c < CHANNELS
     weights = ()
     for j in tl.static_range(TAPS):
-        weights += (tl.load(weight + c * TAPS + j, mask=real, other=0.0).to(tl.float32),)
+        weights += (tl.load(weight + c * TAPS + j, mask=live, other=0.0).to(tl.float32),)
     y = tl.zeros((TILE, BLOCK), tl.float32)
     if bias is not None:
-        y += tl.load(bias + c, mask=real, other=0.0).to(tl.float32)
-    wait(HOPPER)
+        y += tl.load(bias + c, mask=live, other=0.0).to(tl.float32)
+    pdl_wait(PDL)
     if first >= count:
         return
 
     rows = x + start.to(tl.int64) * STRIDE + c
     past = state + (source + 1).to(tl.int64) * ((TAPS - 1) * CHANNELS) + c
     t = first + tl.arange(0, TILE)[:, None]
-    valid = real & (t < count)
-    i = tl.arange(0, HELD)[:, None]
-    keeps = real & (i < TAPS - 1) & (first == 0) & (target >= 0)
+    valid = live & (t < count)
+    i = tl.arange(0, BLOCK_STATE)[:, None]
+    keeps = live & (i < TAPS - 1) & (first == 0) & (target >= 0)
     last = _inputs(rows, past, count - (TAPS - 1) + i, keeps, source >= 0, STRIDE, CHANNELS, GATED)
     for j in tl.static_range(TAPS):
         back = t - (TAPS - 1 - j)
@@ -117,21 +117,21 @@ def _convolve(
 
 def convolve(gpu: Gpu, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
     channels, _, taps = spec.weight.shape
-    out, layout, shape = x.new_empty(len(x), channels), batch.device, batch.shape
+    out, indices, shape = x.new_empty(len(x), channels), batch.device, batch.shape
     tile = _TILE if shape.prefills else 1
-    block = min(power_of_two(channels), 1024) if gpu.interpreted else 256
+    block = min(next_power_of_2(channels), 1024) if gpu.interpreted else 256
     gpu.launch(
         _convolve,
         (tiles(batch, tile) if shape.prefills else shape.sequences, cdiv(channels, block)),
         *(x, spec.weight, spec.bias, state, out),
-        *(layout.row_starts, layout.states_in, layout.states_out, shape.sequences),
+        *(indices.row_starts, indices.states_in, indices.states_out, shape.sequences),
         STRIDE=x.stride(0),
         CHANNELS=channels,
         TAPS=taps,
         FUNCTION=spec.act and spec.act.function,
         GATED=spec.gated,
         TILE=tile,
-        HELD=power_of_two(taps - 1),
+        BLOCK_STATE=next_power_of_2(taps - 1),
         BLOCK=block,
         num_warps=4,
     )

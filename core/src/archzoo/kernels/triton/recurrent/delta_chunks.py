@@ -1,7 +1,7 @@
-"""The gated delta rule over many tokens, in chunks.
+"""The chunked gated delta rule, for prefill.
 
 One launch solves every chunk's triangular system, which does not depend on the state. A second
-carries the state from chunk to chunk with products alone.
+carries the state from chunk to chunk with matmuls alone.
 """
 
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ from torch import Tensor
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.reference.recurrent import L2_EPS
 from archzoo.kernels.specs import DeltaRule, cdiv
-from archzoo.kernels.triton.common import signal, wait
-from archzoo.kernels.triton.gpu import Gpu, power_of_two
+from archzoo.kernels.triton.common import pdl_trigger, pdl_wait
+from archzoo.kernels.triton.gpu import Gpu, next_power_of_2
 from archzoo.kernels.triton.recurrent.conv import find_tile, tiles
 
 _L2_EPS = tl.constexpr(L2_EPS)
@@ -30,28 +30,28 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def tiling(gpu: Gpu, key_block: int, item: int) -> Tiling:
-    return Tiling(32, 32, 2, 4, 2 if key_block * item <= 256 else 1)
+def tiling(gpu: Gpu, block_k: int, itemsize: int) -> Tiling:
+    return Tiling(32, 32, 2, 4, 2 if block_k * itemsize <= 256 else 1)
 
 
 @triton.jit
-def columns(
+def qkv_pointers(
     qkv: tl.tensor,
     row: tl.tensor,
     head: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
-    KEY: tl.constexpr,
-    VALUE: tl.constexpr,
+    K_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
 ) -> Any:
     """Where a value head's query, key and value start."""
-    line = qkv + row * (2 * KEY_HEADS * KEY + HEADS * VALUE)
-    q = line + head // (HEADS // KEY_HEADS) * KEY
-    return q, q + KEY_HEADS * KEY, line + 2 * KEY_HEADS * KEY + head * VALUE
+    qkv_row = qkv + row * (2 * KEY_HEADS * K_DIM + HEADS * V_DIM)
+    q = qkv_row + head // (HEADS // KEY_HEADS) * K_DIM
+    return q, q + KEY_HEADS * K_DIM, qkv_row + 2 * KEY_HEADS * K_DIM + head * V_DIM
 
 
 @triton.jit
-def inverse_length(squares: tl.tensor) -> tl.tensor:
+def inverse_l2_norm(squares: tl.tensor) -> tl.tensor:
     return tl.rsqrt(squares + _L2_EPS)
 
 
@@ -77,35 +77,37 @@ def _delta_solve(
     sequences: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
-    KEY: tl.constexpr,
-    VALUE: tl.constexpr,
-    KEY_BLOCK: tl.constexpr,
+    K_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     CHUNK: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """For each token and head, two rows of `solved`: how what it writes follows from the chunk's
-    values, and how its output follows from what they write. `_delta_carry` names the `factors`.
+    """Compute the two [CHUNK, CHUNK] matrices of each chunk and head, and its decay factors.
+
+    In `solved`, the first takes the values to the state's updates, and the second takes those
+    updates to the outputs. `_delta_carry` names the `factors`.
     """
-    signal(HOPPER)
+    pdl_trigger(PDL)
     sequence, first = find_tile(row_starts, sequences, CHUNK)
     start, end = tl.load(row_starts + sequence) + first, tl.load(row_starts + sequence + 1)
     idle = (start >= end) | (sequence < tl.load(decoding))
-    wait(HOPPER)
+    pdl_wait(PDL)
     if idle:
         return
-    head, t, d = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, KEY_BLOCK)[None, :]
+    head, t, d = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :]
     i, j = t[:, None], t[None, :]
     row, valid = (start + t).to(tl.int64), start + t < end
-    q_at, k_at, _ = columns(qkv, row[:, None], head, KEY_HEADS, HEADS, KEY, VALUE)
-    q = tl.load(q_at + d, mask=valid[:, None] & (d < KEY), other=0.0)
-    k = tl.load(k_at + d, mask=valid[:, None] & (d < KEY), other=0.0)
+    q_at, k_at, _ = qkv_pointers(qkv, row[:, None], head, KEY_HEADS, HEADS, K_DIM, V_DIM)
+    q = tl.load(q_at + d, mask=valid[:, None] & (d < K_DIM), other=0.0)
+    k = tl.load(k_at + d, mask=valid[:, None] & (d < K_DIM), other=0.0)
     beta = tl.sigmoid(tl.load(ba + row * 2 * HEADS + head, mask=valid, other=0.0).to(tl.float32))
     a = tl.load(ba + (row * 2 + 1) * HEADS + head, mask=valid, other=0.0)
     decay = tl.where(valid, log_decay(a, tl.load(a_log + head), tl.load(dt_bias + head)), 0.0)
 
     # Lengths scale the products afterwards, so that 16-bit inputs enter them exactly.
-    q_scale = inverse_length(tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)) * KEY**-0.5
-    k_scale = inverse_length(tl.sum(k.to(tl.float32) * k.to(tl.float32), 1))
+    q_scale = inverse_l2_norm(tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)) * K_DIM**-0.5
+    k_scale = inverse_l2_norm(tl.sum(k.to(tl.float32) * k.to(tl.float32), 1))
     spans = tl.where(i > j, decay[:, None], 0.0)
     between = tl.where(i >= j, tl.exp(tl.cumsum(spans, 0)), 0.0) * k_scale[None, :]
     reads = tl.dot(q, tl.trans(k), input_precision="tf32x3") * between * q_scale[:, None]
@@ -121,9 +123,9 @@ def _delta_solve(
         size *= 2
 
     token = row * HEADS + head
-    lines = solved + token[:, None] * (2 * CHUNK) + j
-    tl.store(lines, inverse * beta[None, :], mask=valid[:, None])
-    tl.store(lines + CHUNK, reads, mask=valid[:, None])
+    solved_at = solved + token[:, None] * (2 * CHUNK) + j
+    tl.store(solved_at, inverse * beta[None, :], mask=valid[:, None])
+    tl.store(solved_at + CHUNK, reads, mask=valid[:, None])
     kept = tl.exp(tl.cumsum(decay, 0))
     tl.store(factors + token * 4, kept * q_scale, mask=valid)
     tl.store(factors + token * 4 + 1, kept * k_scale, mask=valid)
@@ -144,35 +146,36 @@ def _delta_carry(
     states_out: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
-    KEY: tl.constexpr,
-    VALUE: tl.constexpr,
-    KEY_BLOCK: tl.constexpr,
+    K_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     CHUNK: tl.constexpr,
-    VALUES: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     PRECISION: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program takes some columns of one head's state through one sequence."""
-    signal(HOPPER)
+    pdl_trigger(PDL)
     head, sequence = tl.program_id(1), tl.program_id(2)
     start, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
     source, target = tl.load(states_in + sequence), tl.load(states_out + sequence)
     idle = (start >= end) | (sequence < tl.load(decoding))
-    wait(HOPPER)
+    pdl_wait(PDL)
     if idle:
         return
-    t, d = tl.arange(0, CHUNK), tl.arange(0, KEY_BLOCK)
-    j = tl.program_id(0) * VALUES + tl.arange(0, VALUES)[None, :]
-    cells, inside = state + (head * KEY + d[:, None]) * VALUE + j, (d[:, None] < KEY) & (j < VALUE)
-    SLOT: tl.constexpr = HEADS * KEY * VALUE
-    s = tl.load(cells + source.to(tl.int64) * SLOT, mask=inside & (source >= 0), other=0.0)
+    t, d = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)
+    j = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+    state_at = state + (head * K_DIM + d[:, None]) * V_DIM + j
+    inside = (d[:, None] < K_DIM) & (j < V_DIM)
+    SLOT: tl.constexpr = HEADS * K_DIM * V_DIM
+    s = tl.load(state_at + source.to(tl.int64) * SLOT, mask=inside & (source >= 0), other=0.0)
     for first in range(start, end, CHUNK):
         row, valid = (first + t[:, None]).to(tl.int64), first + t[:, None] < end
         token = row * HEADS + head
-        q_at, k_at, v_at = columns(qkv, row, head, KEY_HEADS, HEADS, KEY, VALUE)
-        q = tl.load(q_at + d[None, :], mask=valid & (d[None, :] < KEY), other=0.0).to(tl.float32)
-        k = tl.load(k_at + d[None, :], mask=valid & (d[None, :] < KEY), other=0.0).to(tl.float32)
-        v = tl.load(v_at + j, mask=valid & (j < VALUE), other=0.0).to(tl.float32)
+        q_at, k_at, v_at = qkv_pointers(qkv, row, head, KEY_HEADS, HEADS, K_DIM, V_DIM)
+        q = tl.load(q_at + d[None, :], mask=valid & (d[None, :] < K_DIM), other=0.0).to(tl.float32)
+        k = tl.load(k_at + d[None, :], mask=valid & (d[None, :] < K_DIM), other=0.0).to(tl.float32)
+        v = tl.load(v_at + j, mask=valid & (j < V_DIM), other=0.0).to(tl.float32)
         writes = tl.load(solved + token * (2 * CHUNK) + t[None, :], mask=valid, other=0.0)
         reads = tl.load(solved + token * (2 * CHUNK) + CHUNK + t[None, :], mask=valid, other=0.0)
         q_from_start = tl.load(factors + token * 4, mask=valid, other=0.0)
@@ -184,27 +187,27 @@ def _delta_carry(
         written = tl.dot(writes, v, input_precision=PRECISION)
         y = q_from_start * tl.dot(q, s, input_precision=PRECISION)
         y = tl.dot(reads, written, y, input_precision=PRECISION)
-        tl.store(out + token * VALUE + j, y, mask=valid & (j < VALUE))
+        tl.store(out + token * V_DIM + j, y, mask=valid & (j < V_DIM))
         s = s * start_to_end + tl.dot(tl.trans(k), written * k_to_end, input_precision=PRECISION)
     tl.debug_barrier()
-    tl.store(cells + target.to(tl.int64) * SLOT, s, mask=inside & (target >= 0))
+    tl.store(state_at + target.to(tl.int64) * SLOT, s, mask=inside & (target >= 0))
 
 
 def prefill(
     gpu: Gpu, qkv: Tensor, ba: Tensor, spec: DeltaRule, state: Tensor, batch: Batch, out: Tensor
 ) -> None:
-    """Write the heads' outputs, before their norm, for the sequences that do not decode."""
+    """Write the heads' outputs, before their norm, for the prefill sequences."""
     heads, key, value = state.shape[1:]
-    key_block, layout, sequences = max(power_of_two(key), 16), batch.device, batch.shape.sequences
-    tile = tiling(gpu, key_block, qkv.itemsize)
+    block_k, indices, sequences = max(next_power_of_2(key), 16), batch.device, batch.shape.sequences
+    tile = tiling(gpu, block_k, qkv.itemsize)
     solved, factors = (state.new_empty(len(qkv), heads, size) for size in (2 * tile.chunk, 4))
-    sizes = {"KEY_HEADS": spec.key_heads, "HEADS": heads, "KEY": key, "VALUE": value}
-    sizes |= {"KEY_BLOCK": key_block, "CHUNK": tile.chunk}
+    sizes = {"KEY_HEADS": spec.key_heads, "HEADS": heads, "K_DIM": key, "V_DIM": value}
+    sizes |= {"BLOCK_K": block_k, "CHUNK": tile.chunk}
     gpu.launch(
         _delta_solve,
         (tiles(batch, tile.chunk), heads),
         *(qkv, ba, solved, factors, spec.a_log, spec.dt_bias),
-        *(layout.decoding, layout.row_starts, sequences),
+        *(indices.decoding, indices.row_starts, sequences),
         num_warps=tile.solve_warps,
         **sizes,
     )
@@ -212,8 +215,8 @@ def prefill(
         _delta_carry,
         (cdiv(value, tile.values), heads, sequences),
         *(qkv, solved, factors, state, out),
-        *(layout.decoding, layout.row_starts, layout.states_in, layout.states_out),
-        VALUES=tile.values,
+        *(indices.decoding, indices.row_starts, indices.states_in, indices.states_out),
+        BLOCK_V=tile.values,
         # One tf32 product is already finer than bfloat16 inputs; three come close to fp32.
         PRECISION="tf32" if qkv.dtype == torch.bfloat16 else "tf32x3",
         num_warps=tile.warps,

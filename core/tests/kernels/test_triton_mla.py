@@ -7,32 +7,32 @@ from attention_cases import PAGE, PAGES, TORCH, batch_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on padding rows
 
-# Heads, and the sizes of a key's plain part, its turned part, a value and the latent.
+# Heads, and the sizes of a key's NoPE part, its RoPE part, a value and the latent.
 ODD, EVEN, PUBLISHED = (3, 24, 6, 20, 40), (2, 16, 16, 16, 64), (128, 128, 64, 128, 512)
 MIXED = [(70, 1)], [(0, 5), (60, 9)]
 
 
 def layer_of(rig, rows, sizes, interleaved=False, quantize=None, adapter=0):
-    heads, plain, turned, value, rank = sizes
-    weight = rig.random(heads * (plain + value), rank, scale=rank**-0.5)
+    heads, nope_dim, rope_dim, value, rank = sizes
+    weight = rig.random(heads * (nope_dim + value), rank, scale=rank**-0.5)
     lora = rig.random(adapter, rank, scale=0.1), rig.random(len(weight), adapter, scale=0.2)
     if quantize:
         weight = parse_quantize(quantize).pack(weight, rig.device, rig.dtype)
-    angles = rig.random(rows, turned // 2, scale=3, dtype=torch.float32)
+    angles = rig.random(rows, rope_dim // 2, scale=3, dtype=torch.float32)
     norm = Norm(rig.random(rank, scale=0.3) + 1, None, 0.05)
-    rotation, scale = torch.cat([angles.cos(), angles.sin()], 1), (plain + turned) ** -0.5
+    rotation, scale = torch.cat([angles.cos(), angles.sin()], 1), (nope_dim + rope_dim) ** -0.5
     adapted = lora if adapter else None
-    return Latent(heads, plain, value, scale, norm, rotation, interleaved, weight, adapted)
+    return Latent(heads, nope_dim, value, scale, norm, rotation, interleaved, weight, adapted)
 
 
 def inputs_of(rig, rows, spec):
     """`kv` is the last columns of a wider tensor, as it is in a model."""
-    q = rig.random(rows, spec.heads * (spec.plain + spec.turned))
-    return q, rig.random(rows, 16 + spec.rank + spec.turned)[:, 16:]
+    q = rig.random(rows, spec.heads * (spec.nope_dim + spec.rope_dim))
+    return q, rig.random(rows, 16 + spec.rank + spec.rope_dim)[:, 16:]
 
 
 def memory_of(rig, cached, spec):
-    width = spec.rank + spec.turned
+    width = spec.rank + spec.rope_dim
     memory = torch.full((1, PAGES * PAGE, width), torch.nan, device=rig.device, dtype=rig.dtype)
     memory[:, cached] = rig.random(len(cached), width)
     return memory
@@ -64,12 +64,12 @@ def check(rig, sequences, sizes, backend=None, **options):
         pytest.param(MIXED, ODD, {"adapter": 32}, id="mixed, with an adapter"),
         pytest.param(([], [(3, 20)]), (1, *EVEN[1:]), {"adapter": 16}, id="a tile of 64, adapted"),
         pytest.param(([], [(13, 7)]), (1, *EVEN[1:]), {"quantize": "fp8"}, id="a split prefill"),
-        pytest.param(([(9, 1)], []), (18, 4, 2, 4, 8), {}, id="two packs of heads"),
+        pytest.param(([(9, 1)], []), (18, 4, 2, 4, 8), {}, id="two tiles of heads"),
         pytest.param(([(9, 1)], []), EVEN, {"quantize": "int4-32"}, id="4 bits"),
         pytest.param(([(9, 1)], []), EVEN, {"quantize": "mxfp4"}, id="MXFP4"),
     ],
 )
-def test_latent_attention_with_nan_in_all_padding_and_unused_cache(rig, sequences, sizes, options):
+def test_mla_with_nan_in_all_padding_and_unused_cache(rig, sequences, sizes, options):
     check(rig, sequences, sizes, **options)
 
 

@@ -60,7 +60,7 @@ def test_the_definition_of_a_packed_matrix():
         ("fp8 by row", 257),
     ],
 )
-def test_products(rig, name, rows):
+def test_matmuls(rig, name, rows):
     weight = packed(rig, (44,), *FORMATS[name])
     width = weight.shape[1]
     x, bias = rig.random(rows, width), rig.random(44)
