@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -218,6 +219,26 @@ def test_symmetric_gptq_whose_config_names_the_other_version(tmp_path, stored, s
     check(tmp_path, write.requantise(tmp_path, GPTQ | {"sym": True, "format": stated}, pack))
 
 
+@pytest.mark.parametrize(
+    ("packing", "pack"),
+    [
+        ("auto_round:auto_gptq", write.gptq),
+        ("auto_round", partial(write.gptq, version=2)),
+        ("auto_round:auto_awq", write.awq),
+    ],
+    ids=["gptq", "gptq_v2", "awq"],
+)
+def test_auto_round_with_overrides(tmp_path, packing, pack):
+    def packed(module, weight):
+        return pack(weight, group=64 if "down" in module or "0.self_attn.o" in module else 32)
+
+    keys = "model.layers.0.self_attn.o_proj", r"0\.mlp\.down.*", "1.mlp.down_proj"
+    wider = {".*gate.*": {"bits": 16}} | {key: {"group_size": 64} for key in keys}
+    config = GPTQ | {"quant_method": "auto-round", "packing_format": packing, "sym": False}
+    write.save(tmp_path)
+    check(tmp_path, write.requantise(tmp_path, config | {"extra_config": wider}, packed))
+
+
 def test_symmetric_awq_with_overrides(tmp_path):
     def pack(module, weight):
         return write.awq(weight, 64 if "down_proj" in module else 32, symmetric=True)
@@ -338,6 +359,7 @@ CT = {"quant_method": "compressed-tensors"}
         (GPTQ | {"format": "gptq", "checkpoint_format": "gptq_v2"}, "differ"),
         (GPTQ | {"pack_dtype": "int16"}, "pack_dtype"),
         (GPTQ | {"adapter": {"name": "lora", "path": "eora"}}, "adapter"),
+        ({"quant_method": "auto-round", "packing_format": "auto_round:fake"}, "auto_round:fake"),
         (AWQ | {"rotation": "hadamard"}, "rotation"),
         (AWQ | {"version": "gemv"}, "gemv"),
         (FP8 | {"expert_dtype": "fp4"}, "expert_dtype"),

@@ -27,6 +27,13 @@ _METHODS: dict[str, type[Format]] = {
     "awq": Awq,
     "bitsandbytes": BitsAndBytes,
 }
+_AUTO_ROUND: dict[str, tuple[str, str]] = {
+    "auto_round:auto_gptq": ("gptq", "gptq"),
+    "auto_round:gptqmodel": ("gptq", "gptq_v2"),
+    "auto_round": ("gptq", "gptq_v2"),
+    "auto_round:auto_awq": ("awq", "gemm"),
+}
+"""The method and the format that each of AutoRound's `packing_format`s stands for."""
 _SIDE_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
@@ -66,12 +73,25 @@ def _format(settings: Any, where: str, default: str | None) -> Format:
     method = settings.get("quant_method") or settings.get("method") or default
     if method is None and settings.keys() - {"mode"} == {"bits", "group_size"}:
         raise Unsupported(f"{where} has quant_method=None, as MLX writes it: {MLX_REFUSAL}")
+    if method == "auto-round":
+        method, settings = _from_auto_round(settings, where)
     if not isinstance(method, str) or method.lower() not in _METHODS:
         raise Unsupported(
             f"{where} has quant_method={method!s:.80}, which is not supported; "
-            f"use a checkpoint in 16 bits or in {', '.join(_METHODS)}"
+            f"use a checkpoint in 16 bits or in {', '.join(_METHODS)}, auto-round"
         )
     kind = _METHODS[method.lower()]
     if kind is Fp8 and settings.keys() & {"weight_scale_semantics", "weight_scale_method"}:
         kind = GptqModelFp8
     return parsed(kind, settings, f"{where} ({method})")
+
+
+def _from_auto_round(settings: dict[str, Any], where: str) -> tuple[str, dict[str, Any]]:
+    packing, data_type = str(settings.get("packing_format")), settings.get("data_type", "int")
+    if packing not in _AUTO_ROUND or data_type != "int":
+        raise Unsupported(
+            f"{where} (auto-round) has packing_format={packing:.80} and data_type="
+            f"{data_type!s:.80}; only integers packed as {', '.join(_AUTO_ROUND)} are supported"
+        )
+    method, layout = _AUTO_ROUND[packing]
+    return method, settings | {"format": layout, "backend": None}

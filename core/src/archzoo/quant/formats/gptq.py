@@ -1,6 +1,8 @@
 """GPTQ and AWQ: unsigned codes in `qweight`, with `scales` and `qzeros` for groups of inputs."""
 
 import re
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import torch
@@ -28,6 +30,7 @@ _ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 """A word with a 1 in each field."""
 _OLD_3_BIT_OFFSETS = 0x24924924, 0x92492492, 0x49249249
 """What GPTQModel before 6.1 subtracted from each three words of 3-bit zero points."""
+_REGEX = re.compile(r"[*^$|(\[?+\\]")
 _GPTQMODEL = re.compile(r"gptqmodel:(\d{1,9})\.(\d{1,9})", re.IGNORECASE)
 
 
@@ -38,14 +41,37 @@ class _Grouped(Format):
     pack_dtype: Literal["int32", "torch.int32"] | None = None
     dynamic: dict[str, dict[str, Any] | bool] | None = None
     """Overrides by pattern; the first that matches wins."""
+    extra_config: dict[str, dict[str, Any]] | None = None
+    """AutoRound's overrides, by part of a module's name or else by pattern."""
+
+    @cached_property
+    def _named(self) -> dict[str, dict[str, Any]]:
+        """Less the modules left unquantised, which are never asked about."""
+        entries = (self.extra_config or {}).items()
+        return {key: changes for key, changes in entries if changes.get("bits") not in (16, 32)}
+
+    @cached_property
+    def _patterns(self) -> dict[str, dict[str, Any] | bool]:
+        patterns = {f".*(?:{key})": v for key, v in self._named.items() if _REGEX.search(key)}
+        return {**(self.dynamic or {}), **patterns}
+
+    def _overrides(self, module: str) -> Iterator[dict[str, Any] | bool]:
+        """Those that apply. Names are looked up, since there may be one for every expert."""
+        parts = module.split(".")
+        for size in range(len(parts), 0, -1) if self._named else ():
+            for start in range(len(parts) - size + 1):
+                if changes := self._named.get(".".join(parts[start : start + size])):
+                    yield changes
+        for pattern, override in self._patterns.items():
+            if matches(pattern.removeprefix("+:").removeprefix("-:"), module):
+                yield override
 
     def _overridden(self, module: str) -> Self:
-        for pattern, changes in (self.dynamic or {}).items():
-            if matches(pattern.removeprefix("+:").removeprefix("-:"), module):
-                own = self.model_dump(exclude={"dynamic"})
-                own |= changes if isinstance(changes, dict) else {}
-                return parsed(type(self), own, f"the override {pattern!r} in `dynamic`")
-        return self
+        changes = next(self._overrides(module), None)
+        if not isinstance(changes, dict):
+            return self
+        own = self.model_dump(exclude={"dynamic", "extra_config"}) | changes
+        return parsed(type(self), own, f"the quantisation config's override for {module}")
 
 
 class Gptq(_Grouped):
