@@ -171,3 +171,9 @@ def test_known_faults(options, status, own, results, monkeypatch):
     (found,) = results(own("halving"), "prefill")
     said = "transformers>=5: it halves the base" in str([found.reason, *found.notes])
     assert (found.status, said) == (status, status != "failed")
+
+
+def test_yarns_attn_factor_which_transformers_ignores_is_checked(family, results):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    (found,) = results(family("llama", {"rope_scaling": yarn | {"attn_factor": 0.6}}), "prefill")
+    assert found.status == "passed", found

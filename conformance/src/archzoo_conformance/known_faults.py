@@ -6,6 +6,7 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 
 from archzoo_conformance.errors import Skip
+from archzoo_conformance.oracles import library
 from archzoo_conformance.references import KnownFault
 
 
@@ -36,6 +37,25 @@ def _olmo3_tables(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _rope_table(config: Mapping[str, Any]) -> str:
+    return "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+
+
+def _ignores_attn_factor(config: Mapping[str, Any]) -> bool:
+    table = config.get(_rope_table(config)) or {}
+    return table.get("attn_factor") not in (None, 1) and table.get("attention_factor") is None
+
+
+def _attn_factor_mended(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The key multiplies the attention factor that transformers would have chosen."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    name = _rope_table(config)
+    table = {key: value for key, value in config[name].items() if key != "attn_factor"}
+    _, usual = ROPE_INIT_FUNCTIONS["yarn"](library.parse({**config, name: table}), "cpu")
+    return {**config, name: table | {"attention_factor": usual * config[name]["attn_factor"]}}
+
+
 TRANSFORMERS = [
     KnownFault(
         "dbrx",
@@ -56,6 +76,13 @@ TRANSFORMERS = [
         "it reads attn_logit_softcapping but never applies it",
         versions=">=5",
         when=lambda c: c.get("attn_logit_softcapping"),
+    ),
+    KnownFault(
+        None,
+        "it ignores YaRN's attn_factor",
+        versions=">=5",
+        when=_ignores_attn_factor,
+        mend=_attn_factor_mended,
     ),
     KnownFault(
         None,
