@@ -140,7 +140,7 @@ def test_an_fp8_kv_cache_rounds_the_latent_and_the_rope_key(tmp_path):
         ({"topk_group": 9}, "9 of 8 groups"),
         ({"num_experts_per_tok": 129}, "129 experts within 4 groups of 32"),
         ({"kv_lora_rank": 1024}, "kv_rank is 1024"),
-        ({"qk_rope_head_dim": 63}, "rotary cannot turn 63"),
+        ({"qk_rope_head_dim": 63}, "RoPE cannot rotate 63"),
     ],
 )
 def test_refused(tmp_path, keys, cause):

@@ -34,10 +34,10 @@ _INERT = ("type", "finetuned")
 
 
 class RopeSpec(BaseModel):
-    """Rotary settings. As a config field's default, it states the family's defaults.
+    """RoPE settings. As a config field's default, it states the family's defaults.
 
-    `partial` is the share of each head that turns. Where the default leaves it None, the family
-    has no partial rotary and a config that asks for it is refused.
+    `partial` is the share of each head that is rotated. Where the default leaves it None, the
+    family has no partial RoPE and a config that asks for it is refused.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -74,7 +74,7 @@ class RopeSpec(BaseModel):
 
 @dataclass(frozen=True)
 class RopeKeys:
-    """Where a family keeps its rotary settings: `Annotated[RopeSpec, RopeKeys(...)]`.
+    """Where a family keeps its RoPE settings: `Annotated[RopeSpec, RopeKeys(...)]`.
 
     `theta`, `partial` and `scaling` name the old top-level keys (None: there is none).
     `layer_type` picks an entry of a `rope_parameters` that is nested by layer type. `kinds` pairs
@@ -108,7 +108,7 @@ class RopeKeys:
             values["interleaved"] = not half
         if default.partial is None and values["partial"] not in (None, 1):
             raise ValueError(
-                f"partial_rotary_factor={values['partial']!r}: this family has no partial rotary"
+                f"partial_rotary_factor={values['partial']!r}: this family has no partial RoPE"
             )
         if values["kind"] == "dynamic":
             values["original_length"] = max_length
@@ -124,9 +124,7 @@ class RopeKeys:
             problem = describe(error)
             for theirs, ours in _RENAMED.items():
                 problem = problem.replace(f"{ours}=", f"{theirs}=")
-            raise ValueError(
-                f"rotary settings (rope_parameters, rope_scaling): {problem}"
-            ) from None
+            raise ValueError(f"RoPE settings (rope_parameters, rope_scaling): {problem}") from None
 
     def _table(self, raw: Mapping[str, Any], name: str | None) -> dict[str, Any]:
         table = raw.get(name or "")

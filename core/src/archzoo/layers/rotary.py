@@ -13,9 +13,9 @@ from archzoo.layers.stream import Step
 
 
 class Rotary(Module):
-    """Turns queries and keys by their position. Give each attention layer its own.
+    """RoPE: rotates queries and keys by their position. Give each attention layer its own.
 
-    `width` is the number of dimensions that turn, where a config gives it outright. Under
+    `width` is the number of dimensions that are rotated, where a config states it. Under
     LongRoPE, `recompute` makes a request that grows past the original length compute all its keys
     anew with the long factors; otherwise its earlier keys stay as they are.
 
@@ -40,7 +40,7 @@ class Rotary(Module):
         )
 
     def frequencies(self, positions: Tensor, prompt_lengths: Tensor) -> Tensor:
-        """Radians per position: fp32 [width / 2], or [tokens, width / 2]. Never read the host."""
+        """Radians per position: fp32 [width / 2], or [tokens, width / 2]. No host syncs."""
         spec = self.spec
         if spec.kind not in ("dynamic", "longrope"):
             return self.base
@@ -80,7 +80,7 @@ class Rotary(Module):
         spec, width = self.spec, self._given_width
         self.width = width = int(head_dim * (spec.partial or 1)) if width is None else width
         if width % 2 or not (2 if spec.kind == "dynamic" else 0) < width <= head_dim:
-            raise ArchzooError(f"rotary cannot turn {width} dimensions of a head of {head_dim}")
+            raise ArchzooError(f"RoPE cannot rotate {width} dimensions of a head of {head_dim}")
         periods = spec.theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
         self._gain = _gain(spec)
         self.register_buffer("base", _scaled(spec, periods), persistent=False)

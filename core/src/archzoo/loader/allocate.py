@@ -88,6 +88,6 @@ def _too_large(
     options = ["dtype='bfloat16'"] * (dtype.itemsize > 2)
     options += ["a 4-bit model"] if packed else ["quantize='fp8'", "quantize='int4'"]
     return Unsupported(
-        f"the weights need {needed / 1e9:.1f} GB, but {device} has {free / 1e9:.1f} GB to give; "
+        f"the weights need {needed / 1e9:.1f} GB, but {device} has {free / 1e9:.1f} GB available; "
         f"use {', '.join(options)} or a larger device"
     )

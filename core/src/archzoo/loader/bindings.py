@@ -26,7 +26,7 @@ class Piece(NamedTuple):
     window: Window
     """Where it lies in the stored tensor; empty for all of it."""
     to_out_in: tuple[int | slice, ...]
-    """Where it lies in the upright one."""
+    """Where it lies in the tensor as [out, in]."""
     binding: "Binding"
     """From a stored tensor that is just this part to the rank's memory."""
     first: bool
@@ -83,7 +83,7 @@ class Binding:
         return tensor.mT if self.transposed else tensor
 
     def spread(self, tensor: Tensor, memory: Callable[[ParamSlice], Tensor | None]) -> None:
-        """Copy an upright tensor's rows to where each slot has them in its `memory`, if any."""
+        """Copy an [out, in] tensor's rows to where each slot has them in its `memory`, if any."""
         axis, pieces = self._axis, [tensor]
         if fused := len(self.slots) > 1:
             sizes = [shape[axis] // self.stored.groups for shape in self._shapes()]
@@ -110,7 +110,7 @@ class Binding:
 
     @property
     def group(self) -> Group | None:
-        """The ranks that share it out, if any do."""
+        """The TP group that shards it, if any."""
         return next((place.cut.group for slot in self.slots if (place := slot.place)), None)
 
     @property

@@ -90,7 +90,7 @@ class Blueprint:
     ) -> Scales:
         """Give the module its weights; by default in the checkpoint's dtype.
 
-        With `read_scales`, the result is the checkpoint's scales for an FP8 cache.
+        With `read_scales`, the result is the checkpoint's scales for an FP8 KV cache.
         """
         module, weight_map = self.module, self.architecture._weight_map(self.config)
         rules, dtype = bind(module, weight_map), dtype or self.stated_dtype

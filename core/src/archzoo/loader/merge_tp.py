@@ -44,7 +44,7 @@ def _joined(parts: list[StoredTensor], binding: Binding | None) -> StoredTensor:
     if len(whole) != len(first.shape) or len(axes) != 1 or 0 in first.shape:
         return first  # matching reports its shape
     [axis] = axes
-    # With fewer key-value heads than ranks, neighbours hold the same head.
+    # With fewer KV heads than ranks, neighbours hold the same head.
     copies, rest = divmod(len(parts) * first.shape[axis], whole[axis])
     if rest or len(parts) % copies:
         raise BadCheckpoint(

@@ -1,4 +1,4 @@
-"""The places in a model that stored tensors fill, and the share of each that this rank holds."""
+"""The parameter slices that stored tensors fill, and this rank's TP shard of each."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,11 +23,11 @@ class ParamSlice:
     rows: slice
     stack: int | None
     own: bool = False
-    """Whether it describes this rank's memory, and not the parameter as it was before any cut."""
+    """Whether it describes this rank's shard rather than the whole parameter."""
 
     @property
     def weight(self) -> Weight:
-        """The whole parameter, or this rank's share of it."""
+        """The whole parameter, or this rank's shard of it."""
         weight: Weight = getattr(self.module, self.attribute)
         return weight
 

@@ -28,7 +28,7 @@ def own_parts(binding: Binding, tensor: LazyTensor, device: torch.device) -> lis
 
 
 def _in_stored_order(binding: Binding, tensor: LazyTensor, device: torch.device) -> LazyTensor:
-    """Where a group's inputs lie scattered, share out whole groups, so that they stay packed.
+    """With act-order, shard by whole quantisation groups, so that the weight stays packed.
 
     The projection then needs inputs from every rank, which costs an all-gather.
     """

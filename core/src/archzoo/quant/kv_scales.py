@@ -1,4 +1,4 @@
-"""The scales of an FP8 key-value cache, from a checkpoint's tensors or from a file."""
+"""The scales of an FP8 KV cache, from a checkpoint's tensors or from a file."""
 
 import json
 import os
@@ -59,7 +59,7 @@ def stored_scales(tensors: Mapping[str, LazyTensor]) -> Scales:
         if (match := _SCALE.search(name)) and not match[3] and match[2] in ("k", "v", "kv"):
             values = checked(tensor, *FLOATS).read().float()
             if not values.numel() or not 0 < values.min() <= values.max() < inf:
-                raise BadCheckpoint(f"{name} must be positive and finite to scale the cache")
+                raise BadCheckpoint(f"{name} must be positive and finite to scale the KV cache")
             found.setdefault(int(match[1]), {})[match[2]] = values.max().item()
     return {
         block: (own.get("k", max(own.values())), own.get("v", max(own.values())))
@@ -68,7 +68,7 @@ def stored_scales(tensors: Mapping[str, LazyTensor]) -> Scales:
 
 
 def file_scales(path: str | os.PathLike[str], model_type: str | None, blocks: int) -> Scales:
-    """One factor for each rank and block. Ranks share out the heads, so the largest is taken."""
+    """One factor for each rank and block. TP shards the heads, so the largest is taken."""
     try:
         raw = json.loads(Path(path).expanduser().read_bytes())
     except (OSError, ValueError, TypeError, RecursionError) as error:
