@@ -7,7 +7,7 @@ import torch
 import archzoo
 import tiny_models
 from archzoo import ArchzooError
-from tiny_models import VOCAB, tokens
+from tiny_models import VOCAB, assert_logits_match, edit_json, tokens
 
 
 def test_every_form_of_a_prompt_gives_the_same(model):
@@ -107,3 +107,24 @@ def test_a_conversation_finishes_its_turn_unless_it_is_given_a_limit(model):
     assert len(endless.prompt_token_ids + endless.token_ids) == model.max_length
     assert len(model.chat(talk, 9, logit_bias={70: 50.0})[0].token_ids) == 9
     assert len(model.generate("hi", logit_bias={70: 50.0})[0].token_ids) == 64
+
+
+@pytest.mark.parametrize(
+    ("scaling", "expected"),
+    [
+        ({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}, 64),
+        ({"type": "yarn", "factor": 2.5}, 50),
+        ({"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 10}, 20),
+        ({"type": "dynamic", "factor": 2.0}, 40),
+        ({"type": "linear", "factor": 2.0}, 20),
+    ],
+    ids=["yarn", "yarn without a length", "yarn already counted", "dynamic", "linear"],
+)
+def test_rope_scaling_added_by_hand_extends_max_length(folder, scaling, expected):
+    from transformers import AutoModelForCausalLM
+
+    changes = {"max_position_embeddings": 20, "rope_scaling": scaling, "rope_theta": 100.0}
+    edit_json(folder / "config.json", drop=["rope_parameters"], **changes)
+    model, reference = archzoo.load(folder, "cpu"), AutoModelForCausalLM.from_pretrained(folder)
+    assert model.max_length == expected
+    assert_logits_match(model, reference, tokens(expected))

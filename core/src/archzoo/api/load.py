@@ -13,6 +13,7 @@ from archzoo.api.draft import DraftLoader
 from archzoo.api.lora import base_of, holds_adapter
 from archzoo.api.model import Model
 from archzoo.api.parallel import Parallelism
+from archzoo.api.sentence_transformers import Embedder
 from archzoo.checkpoint.source import Source
 from archzoo.device import parse_device, parse_dtype
 from archzoo.engine.build import build_engine
@@ -122,6 +123,7 @@ def load(
             if deterministic:
                 refuse_state(module, "deterministic=True")
             text, drafter = Tokenizer(files, blueprint.raw, trust_remote_code), None
+            embedder = Embedder.of(files, module.embed._hidden, device)
             if draft is not None:
                 drafter = DraftLoader(files.beside(draft), module, text, options)
             parallelism.check(module)
@@ -149,7 +151,7 @@ def load(
             use_fp8(module, scales or stored)
         loaded = None if drafter is None else drafter.load(kernels, coordinator)
         engine = build_engine(options, module, kernels, coordinator, loaded)
-        model = Model(blueprint.architecture, config, engine, text)
+        model = Model(blueprint.architecture, config, engine, text, embedder)
         if lora is not None:
             with coordinator.call("load"):
                 model._adapt(lora)
@@ -161,4 +163,4 @@ def _max_length(blueprint: Blueprint, given: int | None) -> int:
     limit = blueprint.max_positions or NO_LIMIT
     if given is not None and given > limit:
         raise BadRequest(f"max_length={given} is more than this model's {limit} positions")
-    return given or min(blueprint.config.max_position_embeddings, limit)
+    return given or min(blueprint.context_length, limit)

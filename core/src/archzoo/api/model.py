@@ -14,9 +14,11 @@ from archzoo.api import prefill_only
 from archzoo.api import prompts as given
 from archzoo.api.generate import Job, as_completed, jobs_for, text_pieces
 from archzoo.api.lora import Adapters
+from archzoo.api.pooling import Pooler
 from archzoo.api.prompts import Conversation, Prompt, Prompts
 from archzoo.api.requests import Input, Intercept, RequestBuilder
 from archzoo.api.results import Completion, Scores
+from archzoo.api.sentence_transformers import Embedder
 from archzoo.api.weights import NamedTensors, Weights
 from archzoo.engine.engine import Engine
 from archzoo.engine.sampling import Sampling
@@ -56,7 +58,12 @@ class Model:
     """A loaded checkpoint; `archzoo.load` makes one. Calls from several threads share steps."""
 
     def __init__(
-        self, architecture: Architecture, config: Config, engine: Engine, text: Tokenizer
+        self,
+        architecture: Architecture,
+        config: Config,
+        engine: Engine,
+        text: Tokenizer,
+        embedder: Embedder | None = None,
     ) -> None:
         module = engine.module
         self.architecture = architecture
@@ -67,6 +74,8 @@ class Model:
         self.backend = engine.runner.backend.name
         self._vocab = module.embed._vocab
         self._text = text
+        self._embedder = embedder
+        self._adapter_embedder: Embedder | None = None
         self._coordinator = engine.coordinator
         builder, weight_map = RequestBuilder(engine, text), architecture._weight_map(config)
         weights = Weights(engine, weight_map)
@@ -212,16 +221,26 @@ class Model:
     def embed(
         self,
         prompts: Prompts,
-        pooling: Literal["last", "mean"] = "last",
+        pooling: Literal["last", "mean"] | None = None,
         normalize: bool = True,
         *,
+        prompt_name: str | None = None,
         add_special_tokens: bool = True,
     ) -> Tensor:
-        """Float32 [prompts, hidden]: the stream after the final norm, pooled over tokens."""
+        """Float32 [prompts, size]: the stream after the final norm, pooled over tokens.
+
+        Without `pooling`, a sentence-transformers checkpoint's own modules are followed, and any
+        other gives its last token. `prompt_name` picks one of such a checkpoint's prompts.
+        """
         builder = self._parts.builder
-        return prefill_only.embed(
-            builder, builder.read(prompts, add_special_tokens), pooling, normalize
-        )
+        if pooling is None and (embedder := self._adapter_embedder or self._embedder):
+            inputs, pooler = embedder.prepare(builder, prompts, prompt_name, add_special_tokens)
+        elif prompt_name is not None:
+            raise BadRequest("prompt_name needs a sentence-transformers checkpoint, and no pooling")
+        else:
+            pooler = Pooler.named("last" if pooling is None else pooling, builder.hidden)
+            inputs = builder.read(prompts, add_special_tokens)
+        return prefill_only.embed(builder, inputs, pooler.normalized() if normalize else pooler)
 
     def intercept(self, block: int, function: Intercept) -> AbstractContextManager[None]:
         """Read or edit the stream that enters a block, in the calls that this thread starts inside.
@@ -282,7 +301,7 @@ class Model:
         """Free the weights and the KV cache. Closing twice is harmless."""
         if self._open is not None:
             self._engine.close()
-            self._open = None
+            self._open = self._embedder = self._adapter_embedder = None
             self._empty_cuda_cache()
 
     def __enter__(self) -> Self:
@@ -311,7 +330,10 @@ class Model:
             torch.cuda.empty_cache()
 
     def _adapt(self, files: AdapterFiles | None) -> None:
+        hidden = self._parts.builder.hidden
+        embedder = None if files is None else Embedder.of(files.source, hidden, self.device)
         self._parts.adapters.set(files)
+        self._adapter_embedder = embedder
         self._text, self._vocab = self._parts.builder.text, self._parts.builder.vocab
 
     def _jobs(

@@ -11,16 +11,16 @@ from math import prod
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from archzoo.api.pooling import Pooler
 from archzoo.api.requests import Input, RequestBuilder
 from archzoo.api.results import Scores, Top
 from archzoo.device import check_fits
 from archzoo.engine.loop import not_finite
 from archzoo.engine.request import RowConsumer
 from archzoo.engine.runner.sampler import log_softmax
-from archzoo.errors import ArchzooError, BadRequest
+from archzoo.errors import ArchzooError
 from archzoo.layers.stream import Stream
 
 
@@ -111,14 +111,10 @@ def hidden_states(
     return results
 
 
-def embed(
-    builder: RequestBuilder, inputs: Sequence[Input], pooling: str, normalize: bool
-) -> Tensor:
-    if pooling not in ("last", "mean"):
-        raise BadRequest(f"pooling={pooling!r:.40} is unknown; use 'last' or 'mean'")
+def embed(builder: RequestBuilder, inputs: Sequence[Input], pooler: Pooler) -> Tensor:
     _check_room(builder, inputs)
-    builder.coordinator.agree("embed", pooling=pooling, normalize=bool(normalize))
-    [result] = _empty(builder, "the embeddings", [(len(inputs), builder.hidden)])
+    builder.coordinator.agree("embed", pooling=[*pooler.modes, len(pooler.layers), pooler.skip])
+    [result] = _empty(builder, "the embeddings", [(len(inputs), pooler.width)])
     chunks: dict[int, list[Tensor]] = {}
 
     def take(index: int, first: int, at: int, rows: Tensor) -> None:
@@ -127,12 +123,11 @@ def embed(
         chunks[index].append(rows)
         # One sum at the end, so that where the chunks were cut makes no difference.
         if at + len(rows) == len(inputs[index].ids):
-            pooled = torch.cat(chunks.pop(index)).mean(0, dtype=torch.float32)
-            result[index] = F.normalize(pooled, dim=0) if normalize else pooled
+            result[index] = pooler(torch.cat(chunks.pop(index)), first)
 
     requests = []
     for index, prompt in enumerate(inputs):
-        first = len(prompt.ids) - 1 if pooling == "last" else 0
+        first = pooler.first_row(len(prompt.ids))
         consumer = RowConsumer("normed", partial(take, index, first), first)
         requests.append(builder.request(prompt, index, consumer=consumer))
     builder.engine.run(requests)

@@ -19,11 +19,16 @@ Conversation = Sequence[Any]
 """Messages: dicts in transformers' or OpenAI's form, or the `openai` client's objects."""
 
 
-def items_of(prompts: Prompts, text: Tokenizer, add_special_tokens: bool) -> list[Any]:
-    """One item for each prompt, with texts turned into token ids."""
+def listed(prompts: Prompts) -> list[Any]:
+    """One item for each prompt."""
     if is_vectors(prompts):
         return list(prompts) if prompts.ndim == 3 else [prompts]
-    items: list[Any] = [prompts] if isinstance(prompts, str) else _as_list(prompts, "prompts")
+    return [prompts] if isinstance(prompts, str) else _as_list(prompts, "prompts")
+
+
+def items_of(prompts: Prompts, text: Tokenizer, add_special_tokens: bool) -> list[Any]:
+    """One item for each prompt, with texts turned into token ids."""
+    items = listed(prompts)
     if strings := {i: item for i, item in enumerate(items) if isinstance(item, str)}:
         encoded = text.encode(list(strings.values()), add_special_tokens)
         for index, ids in zip(strings, encoded, strict=True):

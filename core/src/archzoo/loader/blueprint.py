@@ -1,5 +1,6 @@
 """A model as its config describes it, and giving it weights."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from archzoo.distributed.coordinator import Coordinator
 from archzoo.errors import warn
 from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.rotary import Rotary
 from archzoo.loader.bindings import Alternatives, bind
 from archzoo.loader.fill import load_weights, randomize
 from archzoo.loader.match import Match, drop_absent_head, match
@@ -70,6 +72,20 @@ class Blueprint:
         """The hard limit on a sequence's length, if a layer has one, as learned positions do."""
         limits = (getattr(layer, "max_positions", None) for layer in self.module.modules())
         return min((limit for limit in limits if limit is not None), default=None)
+
+    @property
+    def context_length(self) -> int:
+        """`max_position_embeddings`, or the length to which YaRN or dynamic RoPE scaling extends.
+
+        Whoever adds the scaling to a config seldom raises that key too.
+        """
+        specs = (layer.spec for layer in self.module.modules() if isinstance(layer, Rotary))
+        scaled = (
+            int(min((spec.original_length or 0) * (spec.factor or 1), sys.maxsize))
+            for spec in specs
+            if spec.kind in ("yarn", "dynamic")
+        )
+        return max([self.config.max_position_embeddings, *scaled])
 
     @property
     def stated_dtype(self) -> torch.dtype | None:
