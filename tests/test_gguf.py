@@ -174,13 +174,25 @@ def test_named_chat_templates_are_the_files_that_transformers_saves(tmp_path):
     def extra(writer):
         gguf_files.add_byte_level(writer, tiny_models.byte_level(), "gpt-2", BOS, EOS, listed)
 
-    source = Source(write(tmp_path / "a.gguf", build(), extra=extra))
+    source = Source(path := write(tmp_path / "a.gguf", build(), extra=extra))
+    model, messages = archzoo.load(path, "cpu"), [{"role": "user", "content": "hello"}]
+    tool = {"type": "function", "function": {"name": "now"}}
+    for options in {}, {"tools": [tool]}, {"chat_template": "rag"}:
+        expected = theirs.apply_chat_template(messages, **options)["input_ids"]
+        assert model.chat(messages, 1, template_options=options)[0].prompt_token_ids == expected
     ours = source.matching(["*.jinja", "additional_chat_templates/*.jinja"])
     assert len(ours) == 3
     assert {name: source.text(name) for name in ours} == {
         name: path.read_text() for name, path in saved.items()
     }
     assert Tokenizer(source, {}, False).tokenizer.chat_template == templates
+
+
+def test_an_embedding_models_pooling(tmp_path):
+    reference, ids = build("qwen3"), tiny_models.tokens(9)
+    path = write(tmp_path / "a.gguf", reference, extra=stating(qwen3__pooling_type=1))
+    mean = reference.model(torch.tensor([ids])).last_hidden_state.mean(1)
+    tiny_models.close(archzoo.load(path, "cpu").embed([ids], normalize=False), mean)
 
 
 def test_the_files_written_here_are_read_alike_by_transformers(tmp_path):

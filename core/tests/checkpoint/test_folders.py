@@ -301,13 +301,21 @@ def test_a_value_head_beside_a_policy(folder, state, reference, prefix, head):
     loads(folder, reference)
 
 
-@pytest.mark.parametrize("classes", [["LlamaForCausalLM"], None], ids=str)
-def test_an_embedder_without_a_head_whatever_its_class(tmp_path, reference, classes):
+@pytest.mark.parametrize(
+    ("classes", "prefixed"),
+    [(["LlamaForCausalLM"], False), (None, False), (["LlamaForCausalLM"], True)],
+    ids=["causal", "no class", "sentence-transformers"],
+)
+def test_an_embedder_without_a_head_whatever_its_class(tmp_path, reference, classes, prefixed):
     reference.model.save_pretrained(tmp_path)
+    if prefixed:
+        with editing_weights(tmp_path) as tensors:
+            tensors.update({f"model.{name}": tensors.pop(name) for name in list(tensors)})
+        (tmp_path / "modules.json").write_text("[]")
     edit_json(tmp_path / "config.json", architectures=classes)
     model, ids = archzoo.load(tmp_path, "cpu"), tiny_models.tokens(9)
     expected = reference.model(torch.tensor([ids])).last_hidden_state[:, -1]
-    tiny_models.close(model.embed([ids], normalize=False), expected)
+    tiny_models.close(model.embed([ids], pooling="last", normalize=False), expected)
     with pytest.raises(ArchzooError, match="saved without"):
         model.generate([ids])
 

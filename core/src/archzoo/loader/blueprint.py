@@ -120,7 +120,7 @@ class Blueprint:
             return {}
         with self.tensors(source, rules) as tensors:
             scales = stored_scales(tensors) if read_scales else {}
-            rules = drop_absent_head(module, self.raw, rules, tensors)
+            rules = drop_absent_head(module, self.raw, rules, tensors, source.matching(["*.json"]))
             matches = match(rules, tensors, weight_map.ignore, module.head.tied)
             dtype = dtype or _stored_dtype(matches)
             transposed, ranks = backend.transposes(device, dtype), ranks or Coordinator()

@@ -5,7 +5,7 @@ Only the LM head may be absent: if it is tied, or if the checkpoint is a bare ba
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -108,8 +108,12 @@ def drop_absent_head(
     config: Mapping[str, Any],
     rules: list[Alternatives],
     tensors: Mapping[str, LazyTensor],
+    files: Collection[str] = (),
 ) -> list[Alternatives]:
-    """The rules left to match. If a bare backbone lacks its LM head, the model runs without one."""
+    """The rules left to match. A bare backbone or an embedder may run without its LM head.
+
+    `files` are the names in the checkpoint's folder, where modules.json marks an embedder.
+    """
     head = [ways for ways in rules if ways[0][0].slots[0].name.startswith("head.")]
     if not head or (model.head.tied and model.head.bias is None):
         return rules
@@ -119,7 +123,7 @@ def drop_absent_head(
         return rules
     # Whatever its config says, a backbone that was saved alone lacks the prefix of its names.
     unprefixed = any(n.endswith(f".{unwrap(t.name)}") for n, t in held.items() if n in wanted)
-    if not unprefixed and not _names_a_backbone(config):
+    if not (unprefixed or _names_a_backbone(config) or "modules.json" in files):
         return rules
     # Tied, it takes no memory. Nothing that needs it is allowed to run.
     model._headless = model.head.tied = True

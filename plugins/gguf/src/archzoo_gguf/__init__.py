@@ -17,13 +17,14 @@ def _tensors(path: Path, options: Mapping[str, Any]) -> Iterable[StoredTensor]:
 
 
 def _files(path: Path, options: Mapping[str, Any]) -> dict[str, str]:
-    from archzoo_gguf import container, families, generation, tokenizer, weights
+    from archzoo_gguf import container, families, generation, pooling, tokenizer, weights
 
     model = container.read(path)
     config = families.config(model) | weights.config(model, _packed(options))
     return {
         "config.json": json.dumps(config, indent=2),
         "generation_config.json": json.dumps(generation.config(model.metadata), indent=2),
+        **pooling.files(model),
         **tokenizer.files(model.metadata),
         **tokenizer.chat_templates(model.metadata),
     }
