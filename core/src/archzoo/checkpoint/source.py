@@ -70,7 +70,7 @@ class Source:
             self.folder = self.hub.folder / self._subfolder
         else:
             raise BadCheckpoint(f"{self.name}: no such folder or file")
-        self._named_file = None if file == "config.json" else file
+        self.named_file = None if file == "config.json" else file
         """The weights file or index that the user named, if any."""
 
     def beside(self, other: str | os.PathLike[str], revision: str | None = None) -> "Source":
@@ -80,8 +80,8 @@ class Source:
     @cached_property
     def weights_file(self) -> str | None:
         """The weights file or index that the user named, or else that config.json names."""
-        if self._named_file is not None:
-            return self._named_file
+        if self.named_file is not None:
+            return self.named_file
         path = self.find("config.json")
         if path is None or _WEIGHTS_KEY not in (text := read_text(path)):
             return None
@@ -160,8 +160,8 @@ class Source:
         if adapter := self.json("adapter_config.json"):
             base = adapter.get("base_model_name_or_path")
             raise BadRequest(f"{self.name} is an adapter for {base}; name that model instead")
-        if self._named_file is not None and not self._named_file.endswith(".json"):
-            self.readers.of(self._named_file)
+        if self.named_file is not None and not self.named_file.endswith(".json"):
+            self.readers.of(self.named_file)
         if self._self_contained():
             self.layout()  # it says why none of them was taken
         subfolders = self._model_subfolders()
@@ -203,7 +203,7 @@ class Source:
     @cached_property
     def _embedded(self) -> Mapping[str, str]:
         """The files that the weights file holds. They take precedence over the folder's."""
-        if self._named_file is None and not self._self_contained():
+        if self.named_file is None and not self._self_contained():
             return {}
         try:
             first = self.layout().files[0]

@@ -34,7 +34,7 @@ def new_folder(path: Path, source: Path) -> Iterator[Path]:
                 shutil.rmtree(staging, ignore_errors=True)
                 staging.mkdir()
                 yield staging
-                for file in staging.iterdir():
+                for file in filter(Path.is_file, staging.rglob("*")):
                     file.chmod(staging.stat().st_mode & 0o666)  # safetensors ignores the umask
                     with file.open("r+b") as written:
                         os.fsync(written.fileno())

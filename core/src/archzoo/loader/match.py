@@ -64,7 +64,7 @@ def match(
         and not is_cache_scale(name)
         and not is_spare_bias(name, held)
     ]
-    stray = [held[name].name for name in unused if not _VISION.match(name)]
+    stray = [held[name].name for name in unused if not is_vision(name)]
     cast = [f"{t.name} ({t.dtype_name})" for _, t in matches if t.dtype is None]
     misshapen = [
         f"{tensor.name} is {list(tensor.shape)} but should be {list(binding.shape())}"
@@ -96,6 +96,11 @@ def is_spare(name: str, as_stored: str, ignore: Sequence[str]) -> bool:
     return name.endswith(_BUFFERS) or any(
         fnmatchcase(n, pattern) for n in (name, as_stored) for pattern in ignore
     )
+
+
+def is_vision(name: str) -> bool:
+    """Whether a tensor is of a multimodal model's vision tower or projector."""
+    return _VISION.match(name) is not None
 
 
 def is_value_head(as_stored: str) -> bool:
