@@ -1,19 +1,27 @@
 """Changing and reading a loaded model's weights, and lending out the cache's memory."""
 
 import weakref
+from copy import deepcopy
+from functools import reduce
 
 import pytest
 import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+)
 
 import archzoo
 import tiny_models
 from archzoo import ArchzooError
 from archzoo.loader.bindings import Binding
 from engine_watch import under_way
+from peft_adapters import train
 from tiny_models import VOCAB, assert_greedy, assert_logits_match, tokens
 
 GREEDY = {"ignore_eos": True, "logprobs": True}
 KEYS, NORM = "model.layers.0.self_attn.k_proj.weight", "model.norm.weight"
+EMBED = "model.embed_tokens.weight"
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +37,55 @@ def test_an_update_is_in_place_and_no_prefix_survives_it(load, other):
         model.update_weights((f"module.{name}", w) for name, w in other.named_parameters())
     assert_greedy(model.generate([tokens(40)], 5, **GREEDY)[0], other)
     assert [weight.data_ptr() for weight in model._engine.module.parameters()] == places
+
+
+def compiled(model):
+    return torch.compile(model, backend="eager")
+
+
+def checkpointed(model):
+    apply_activation_checkpointing(model, check_fn=lambda m: m in list(model.model.layers))
+    return model
+
+
+def with_a_value_head(model):
+    heads = nn.ModuleDict({"summary": nn.Linear(32, 1)})
+    return nn.ModuleDict({"pretrained_model": model, "v_head": heads})
+
+
+def under(name):
+    return lambda model: nn.ModuleDict({name: model})
+
+
+@pytest.mark.parametrize(
+    "wrappers",
+    [
+        [compiled, under("module")],
+        [checkpointed, under("_fsdp_wrapped_module"), compiled],
+        [with_a_value_head, under("module")],
+    ],
+    ids=["DDP", "FSDP", "value head"],
+)
+def test_a_trainers_names_whole_and_one_by_one(checkpoint, reference, other, wrappers):
+    def named(model):
+        return reduce(lambda m, wrap: wrap(m), wrappers, deepcopy(model)).named_parameters()
+
+    model = archzoo.load(checkpoint, "cpu")
+    model.update_weights(named(other))
+    assert_logits_match(model, other)
+    for pair in named(reference):
+        model.update_weights([pair])
+    assert_logits_match(model, reference)
+
+
+def test_a_live_peft_model_is_taken_once_merged(checkpoint, reference, other, tmp_path):
+    model, adapted = archzoo.load(checkpoint, "cpu"), train(tmp_path, other)
+    with pytest.raises(ArchzooError, match=r"lora_A.*merge it"):
+        model.update_weights(adapted.state_dict())
+    assert_logits_match(model, reference)
+    adapted.merge_adapter()
+    model.update_weights({k: v for k, v in adapted.state_dict().items() if "lora_" not in k})
+    assert_logits_match(model, adapted)
 
 
 def test_part_of_a_fused_weight(load):
@@ -131,6 +188,50 @@ def test_a_draft_shares_the_embedding_and_the_head(load, reference, tmp_path, ti
     assert_greedy(draft.generate([tokens(40)], 5, **GREEDY)[0], expected)
     draft.update_weights({"lm_head.weight": torch.zeros(VOCAB, 32)})
     assert embed.any() and not head.any()
+
+
+@pytest.mark.parametrize("writer", ["owner", "borrower", "optimizer"])
+def test_a_write_to_a_shared_tensor_drops_every_prefix_cache(load, reference, writer):
+    owner, borrower, third, closed = models = [load() for _ in range(4)]
+    borrower.set_embed_and_head(*owner.get_embed_and_head())
+    third.set_embed_and_head(*borrower.get_embed_and_head())
+    closed.set_embed_and_head(*owner.get_embed_and_head())
+    for model in models:
+        model.generate([tokens(40)], 1)
+    closed.close()
+    expected = deepcopy(reference)
+    table = expected.model.embed_tokens.weight.neg_()
+    if writer == "optimizer":
+        owner.get_embed_and_head()[0].neg_()
+    else:
+        (owner if writer == "owner" else borrower).update_weights({EMBED: table})
+    for model in owner, borrower, third:
+        assert_greedy(model.generate([tokens(40)], 3, **GREEDY)[0], expected)
+
+
+def test_the_other_models_request_goes_on_under_the_new_tensor(load, reference):
+    owner, borrower, expected = load(), load(), deepcopy(reference)
+    with torch.inference_mode():
+        tables = [table.clone() for table in owner.get_embed_and_head()]
+    for model in owner, borrower:
+        model.set_embed_and_head(*tables)
+    with under_way(borrower, [tokens(20)], max_new_tokens=9, **GREEDY) as ([seq], step):
+        while len(seq.tokens) < 23:
+            step()
+        owner.update_weights({EMBED: expected.model.embed_tokens.weight.neg_()})
+        known = len(seq.tokens)
+        while not seq.done:
+            step()
+    ids = seq.tokens.tolist()
+    assert tiny_models.logits_of(expected, ids)[known - 1 : -1].argmax(-1).tolist() == ids[known:]
+
+
+def test_a_model_that_shares_its_tensors_is_still_freed(checkpoint, model):
+    borrower = archzoo.load(checkpoint, "cpu")
+    borrower.set_embed_and_head(*model.get_embed_and_head())
+    norm = weakref.ref(borrower._engine.module.norm.weight)
+    borrower.close()
+    assert norm() is None
 
 
 def test_the_cache_is_released_and_taken_again(load, reference):

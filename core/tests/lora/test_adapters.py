@@ -1,7 +1,9 @@
 """LoRA adapters that PEFT wrote, against PEFT's own forward pass."""
 
 import copy
+import dataclasses
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -10,6 +12,7 @@ import archzoo
 import quantised_models
 import tiny_models
 from archzoo import ArchzooError, ArchzooWarning
+from archzoo.lora import config as lora_config
 from peft_adapters import train
 from tiny_models import VOCAB, assert_greedy, assert_logits_match, edit_json, logits_of, tokens
 
@@ -44,8 +47,18 @@ def model(checkpoint):
         {"target_modules": TABLES, "embeddings": True, "vocab": VOCAB + 5},
         {"modules_to_save": [*TABLES, "norm"], "vocab": VOCAB + 5},
         {"target_modules": ["q_proj"], "modules_to_save": ["k_proj"]},
+        {"target_modules": [*TABLES, "k_proj", "down_proj"], "use_dora": True},
+        {"init_lora_weights": "mica"},
+        {"init_lora_weights": "nora"},
+        {"init_lora_weights": "orthogonal"},
+        {"velora_config": peft.VeloraConfig(num_groups=4)},
+        {"monteclora_config": peft.MontecloraConfig()},
+        {"trainable_token_indices": [VOCAB + 4, IDS[0]], "embeddings": True, "vocab": VOCAB + 5},
     ],
-    ids=["all", "rsLoRA", "patterns", "tables", "resized", "saved modules", "a saved part"],
+    ids=[
+        *("all", "rsLoRA", "patterns", "tables", "resized", "saved modules", "a saved part"),
+        *("DoRA", "MiCA", "NoRA", "orthogonal", "VeLoRA", "MonteCLoRA", "trained tokens"),
+    ],
 )
 def test_an_adapter_gives_pefts_logits_and_comes_off_whole(model, reference, tmp_path, options):
     adapted, before = train(tmp_path, reference, **options), model.logits([IDS])[0]
@@ -137,10 +150,6 @@ def test_stacked_experts(tmp_path, options):
         assert_logits_match(model, adapted)
         model.set_adapter(None)
         assert_logits_match(model, base)
-        if not options:  # gate_up is square, so its shapes cannot tell the releases apart
-            edit_json(tmp_path / "adapter_config.json", peft_version="0.17.1")
-            with pytest.raises(ArchzooError, match="target_parameters"):
-                model.set_adapter(tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:the adapter is merged")
@@ -149,12 +158,36 @@ def test_transposed_and_interleaved_experts(tmp_path):
     base = tiny_models.save(tmp_path / "base", model_type="gpt_oss", **sizes)
     targets = [f"1.mlp.experts.{name}_proj" for name in ("gate_up", "down")]
     adapted = train(tmp_path, base, target_parameters=targets)
-    edit_json(tmp_path / "adapter_config.json", peft_version="0.17.1")
     with archzoo.load(tmp_path / "base", "cpu", adapter=tmp_path) as model:
         assert_logits_match(model, adapted)
-        edit_json(tmp_path / "adapter_config.json", peft_version="0.19.0")
-        with pytest.raises(ArchzooError, match="target_parameters"):
+
+
+@pytest.mark.filterwarnings("ignore:the adapter is merged")
+@pytest.mark.parametrize("targets", [["down_proj"], ["down_proj", "gate_up_proj"]], ids=len)
+@pytest.mark.parametrize(
+    ("model_type", "swapped_in"), [("mixtral", [None, "0.18.1", "0.19.0"]), ("gpt_oss", ["0.19.0"])]
+)
+def test_expert_adapters_of_earlier_peft_releases(tmp_path, model_type, swapped_in, targets):
+    """Some releases swap the roles of lora_A and lora_B. down_proj is square here, and hides it."""
+    sizes = {"intermediate_size": 32, "num_local_experts": 4, "head_dim": 8}
+    base = tiny_models.save(tmp_path / "base", model_type=model_type, **sizes)
+    adapted = train(tmp_path, base, target_modules=[], target_parameters=targets)
+    saved, swapped = load_file(tmp_path / "adapter_model.safetensors"), {}
+    saved = {name: tensor.clone() for name, tensor in saved.items()}
+    for a in [name for name in saved if "lora_A" in name]:
+        b = a.replace("lora_A", "lora_B")
+        swapped[a] = saved[b].unflatten(1, (4, 4)).permute(2, 1, 0).flatten(0, 1).contiguous()
+        swapped[b] = saved[a].unflatten(0, (4, 4)).permute(2, 1, 0).flatten(1).contiguous()
+    with archzoo.load(tmp_path / "base", "cpu") as model:
+        for version in None, "0.18.1", "0.19.0", "0.19.1", "0.20.0", "0.21.1.dev0":
+            edit_json(tmp_path / "adapter_config.json", peft_version=version)
+            edit_tensors(tmp_path, lambda _, v=version: swapped if v in swapped_in else saved)
             model.set_adapter(tmp_path)
+            assert_logits_match(model, adapted)
+        if len(targets) == 1:
+            edit_json(tmp_path / "adapter_config.json", peft_version="0.19.1.dev0")
+            with pytest.raises(ArchzooError, match="layout of target_parameters"):
+                model.set_adapter(tmp_path)
 
 
 def test_added_rows_that_come_alone(model, reference, tmp_path):
@@ -189,10 +222,44 @@ def test_an_adapter_alone_finds_its_base_and_brings_its_tokenizer(checkpoint, re
 
 def test_an_adapter_in_its_models_folder(folder, reference):
     adapted = train(folder, reference)
-    with pytest.warns(ArchzooWarning, match="a model and an adapter"):
-        assert_logits_match(archzoo.load(folder, "cpu"), adapted)
+    assert_logits_match(archzoo.load(folder, "cpu"), adapted)
+    assert_logits_match(archzoo.load(folder / "model.safetensors", "cpu"), reference)
+    (folder / "model.safetensors").rename(folder / "policy.safetensors")
+    edit_json(folder / "config.json", transformers_weights="policy.safetensors")
+    assert_logits_match(archzoo.load(folder, "cpu"), adapted)
     (folder / "adapter_model.safetensors").unlink()
     assert_logits_match(archzoo.load(folder, "cpu"), reference)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_an_adapter_beside_its_merged_model_is_not_applied_twice(reference, tmp_path, use_dora):
+    merged = train(tmp_path, reference, use_dora=use_dora).merge_and_unload()
+    merged.save_pretrained(tmp_path)
+    with pytest.warns(ArchzooWarning, match="has its adapter merged"):
+        assert_logits_match(archzoo.load(tmp_path, "cpu"), merged)
+
+
+def test_a_folder_that_may_or_may_not_be_merged(folder, reference):
+    adapted = train(folder, reference)
+    edit_tensors(folder, lambda t: {k: v / 1e2 if "lora_B" in k else v for k, v in t.items()})
+    for name, weight in adapted.named_parameters():
+        weight /= 1e2 if "lora_B" in name else 1
+    assert_logits_match(archzoo.load(folder, "cpu"), adapted)
+    edit_json(folder / "adapter_config.json", base_model_name_or_path="another/base")
+    tiny_models.refused(folder, "whether the adapter is merged", "adapter=")
+    assert_logits_match(archzoo.load(folder, "cpu", adapter=folder), adapted)
+
+
+def test_every_option_of_peft_is_honoured_refused_or_known_to_change_nothing():
+    only_choose_or_train = {
+        *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
+        *("fan_in_fan_out", "lora_dropout", "inference_mode", "task_type", "auto_mapping"),
+        *("megatron_core", "qalora_group_size"),  # of variants that are refused
+    }
+    options = {field.name for field in dataclasses.fields(peft.LoraConfig)}
+    refused = {option for option in options if lora_config._unsupported({option: "other"})}
+    known = {*lora_config.AdapterConfig.model_fields, *lora_config._KNOWN_VARIANTS}
+    assert options - refused - known == only_choose_or_train
 
 
 def test_swapping_back_and_forth_never_drifts(checkpoint, reference, tmp_path):
@@ -215,6 +282,10 @@ def renamed(old, new):
     ("config", "change", "message"),
     [
         ({"use_dora": True}, dict, "use_dora"),
+        ({"use_qalora": True}, dict, "use_qalora"),
+        ({"use_mora": True}, dict, "use_mora"),
+        ({"kasa_config": {"beta": 1}}, dict, "kasa_config"),
+        ({"lora_bias": True}, dict, "lora_bias"),
         ({"peft_type": "IA3"}, dict, "IA3"),
         ({"init_lora_weights": "pissa"}, dict, "pissa"),
         ({"r": 8}, dict, "rank 8"),

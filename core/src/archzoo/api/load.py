@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from archzoo.api.draft import DraftLoader
-from archzoo.api.lora import base_of, holds_adapter
+from archzoo.api.lora import model_and_adapter
 from archzoo.api.model import Model
 from archzoo.api.parallel import Parallelism
 from archzoo.api.sentence_transformers import Embedder
@@ -23,7 +23,6 @@ from archzoo.errors import BadRequest
 from archzoo.kernels.batch import MAX_SEQUENCES
 from archzoo.kernels.select import select_backend
 from archzoo.loader.blueprint import Blueprint
-from archzoo.lora.peft import AdapterFiles
 from archzoo.quant.kv_scales import file_scales, wants_fp8
 from archzoo.quant.quantiser import parse_quantize
 from archzoo.registry.architecture import Architecture
@@ -114,9 +113,7 @@ def load(
             files = Source(
                 source, revision=revision, subfolder=subfolder, token=token, options=reader_options
             )
-            lora = None if adapter is None else AdapterFiles(files.beside(adapter))
-            if holds_adapter(files):
-                lora, files = lora or AdapterFiles(files), base_of(files)
+            files, lora = model_and_adapter(files, adapter)
             blueprint = Blueprint.read(files, plugin)
             module, config, scales = blueprint.module, blueprint.config, None
             options = replace(options, max_length=_max_length(blueprint, max_length))

@@ -1,15 +1,20 @@
 """Swapping a loaded model's adapter, and finding an adapter's base."""
 
 import os
+from functools import partial
 
 import torch
 
+from archzoo.api.embed_and_head import to_the_end
 from archzoo.api.requests import RequestBuilder
 from archzoo.checkpoint.discovery import candidates
 from archzoo.checkpoint.source import Source
-from archzoo.errors import ArchzooError, warn
-from archzoo.lora.apply import Changes, adapt
-from archzoo.lora.peft import CONFIG, AdapterFiles, settings_of
+from archzoo.errors import ArchzooError, BadCheckpoint, BadRequest, Unsupported, warn
+from archzoo.lora.adapter import AdaptedModel, Adapter
+from archzoo.lora.apply import build_adapter
+from archzoo.lora.config import CONFIG, AdapterConfig
+from archzoo.lora.merged import is_merged
+from archzoo.lora.peft import AdapterFiles
 from archzoo.registry.weight_map import WeightMap
 from archzoo.tokenizer.tokenizer import Tokenizer
 
@@ -17,39 +22,55 @@ _TOKENIZERS = "tokenizer.json", "tokenizer.model"
 
 
 class Adapters:
-    def __init__(self, builder: RequestBuilder, weight_map: WeightMap) -> None:
-        self._builder, self._map = builder, weight_map
+    def __init__(self, builder: RequestBuilder, model: AdaptedModel, weight_map: WeightMap) -> None:
+        self._builder, self._model, self._map = builder, model, weight_map
         self._base_text = builder.text
-        self._changes = Changes()
 
     def open(self, source: str | os.PathLike[str]) -> AdapterFiles:
         return AdapterFiles(self._base_text._source.beside(source))
 
     def set(self, files: AdapterFiles | None) -> None:
         """If the adapter does not fit, the one before it stays."""
-        builder, changes = self._builder, Changes()
+        builder = self._builder
         text = self._base_text if files is None else self._text_of(files.source)
         if builder.coordinator.size > 1:
             builder.coordinator.agree("set_adapter", adapter=files and files.sample())
+        try:
+            builder.engine.modify(partial(self._activate, files, text), drop_graphs=True)
+        except torch.OutOfMemoryError:
+            raise Unsupported("there is no memory for the adapter; lower cache_tokens") from None
 
-        def swap() -> None:
-            self._changes.flip()
-            try:
-                if files is not None:
-                    adapt(builder.module, self._map, files, changes)
-                vocab = builder.module.embed._vocab
-                if vocab < builder.vocab and builder.engine.busy:
-                    raise ArchzooError("the vocabulary cannot shrink while requests are under way")
-                builder.coordinator.exchange("set_adapter")  # if it failed on any rank, all go back
-            except BaseException as error:
-                changes.flip()
-                self._changes.flip()
-                if isinstance(error, torch.OutOfMemoryError):
-                    raise ArchzooError("no room for the adapter; lower cache_tokens") from None
-                raise
-            self._changes, builder.text, builder.vocab = changes, text, vocab
+    def _activate(self, files: AdapterFiles | None, text: Tokenizer) -> None:
+        builder, base = self._builder, self._model.base
+        adapter = Adapter({}, {}) if files is None else build_adapter(base, self._map, files)
+        vocab = adapter.attributes.get((base.head, "outputs"), base.head.outputs)
+        if vocab < builder.vocab and builder.engine.busy:
+            raise BadRequest("the vocabulary cannot shrink while requests are under way")
+        # An error on one rank reaches the others here, before they wait in a collective.
+        builder.coordinator.exchange("building the adapter")
+        if files is not None and files.maybe_merged and self._is_merged(files, adapter):
+            warn(f"the model in {files.source.name} has its adapter merged, so it is used as it is")
+            return
+        adapter.refresh()
+        builder.coordinator.exchange("set_adapter")
 
-        builder.engine.modify(swap, drop_graphs=True)
+        def activate() -> None:
+            self._model.activate(adapter)
+            builder.text, builder.vocab = text, vocab
+
+        to_the_end(activate)
+
+    def _is_merged(self, files: AdapterFiles, adapter: Adapter) -> bool:
+        """If the weights do not tell, the folder is the base unless the adapter names another."""
+        merged = is_merged(adapter, files.config.use_dora, self._builder.coordinator)
+        if merged is None and (base := other_base(files.source)):
+            name = files.source.name
+            raise BadCheckpoint(
+                f"{name} holds a model and an adapter for {base}, and the weights do not show "
+                f"whether the adapter is merged into that model; pass adapter={name!r} too to "
+                "apply it, or name the model's weights file to load that alone"
+            )
+        return bool(merged)
 
     def _text_of(self, source: Source) -> Tokenizer:
         """An adapter's own tokenizer knows its added tokens and its chat template."""
@@ -62,35 +83,54 @@ class Adapters:
         return text
 
 
+def model_and_adapter(
+    source: Source, adapter: str | os.PathLike[str] | None
+) -> tuple[Source, AdapterFiles | None]:
+    """What `load` reads. An adapter that is given takes the place of the source's own."""
+    given = None if adapter is None else AdapterFiles(source.beside(adapter))
+    if not holds_adapter(source):
+        return source, given
+    if holds_model(source):
+        return source, given or AdapterFiles(source, maybe_merged=True)
+    return _base_of(source), given or AdapterFiles(source)
+
+
 def holds_adapter(source: Source) -> bool:
     """An adapter's config without its weights is a leftover, if a model lies beside it."""
-    named = source.weights_file
+    named = source.named_file
     if (named is not None and not named.startswith("adapter_")) or CONFIG not in source.names():
         return False
-    return bool(source.matching(["adapter_model.*"])) or not _holds_model(source)
+    return bool(source.matching(["adapter_model.*"])) or not holds_model(source)
 
 
-def base_of(adapter: Source) -> Source:
-    """The model in the adapter's own folder if there is one, else the one that it names."""
-    if _holds_model(adapter):
-        warn(
-            f"{adapter.name} holds a model and an adapter, so the adapter is applied; "
-            "if the model has it merged already, call set_adapter(None)"
-        )
-        return adapter
-    settings = settings_of(adapter)
-    base, remedy = settings.base_model_name_or_path, f"load the base with adapter={adapter.name!r}"
-    if not base:
-        raise ArchzooError(f"the adapter does not name its base; {remedy}")
-    if not os.path.exists(base) and adapter.hub is None and os.path.exists(adapter.folder / base):
-        base = str(adapter.folder / base)
-    try:
-        return adapter.beside(base, settings.revision)
-    except ArchzooError as error:
-        raise ArchzooError(f"the adapter's base was not found ({error}); {remedy}") from None
-
-
-def _holds_model(source: Source) -> bool:
+def holds_model(source: Source) -> bool:
     names = source.names()
-    whole = source.weights_file is None and "config.json" in names
+    whole = source.named_file is None and "config.json" in names
     return whole and bool(candidates(names, source.readers))
+
+
+def other_base(adapter: Source) -> str | None:
+    """The base that an adapter names, unless that is the adapter's own folder."""
+    base = (adapter.json(CONFIG) or {}).get("base_model_name_or_path")
+    if not isinstance(base, str) or base in ("", adapter.name):
+        return None
+    own = os.path.realpath(locate_base(adapter, base)) == os.path.realpath(adapter.folder)
+    return None if own else base
+
+
+def locate_base(adapter: Source, base: str) -> str:
+    """A relative path may start at the adapter's folder."""
+    if not os.path.exists(base) and adapter.hub is None and os.path.exists(adapter.folder / base):
+        return os.path.normpath(adapter.folder / base)
+    return base
+
+
+def _base_of(adapter: Source) -> Source:
+    config = AdapterConfig.read(adapter)
+    base, remedy = config.base_model_name_or_path, f"load the base with adapter={adapter.name!r}"
+    if not base:
+        raise BadCheckpoint(f"the adapter does not name its base; {remedy}")
+    try:
+        return adapter.beside(locate_base(adapter, base), config.revision)
+    except ArchzooError as error:
+        raise type(error)(f"the adapter's base was not found ({error}); {remedy}") from None

@@ -24,6 +24,7 @@ from archzoo.engine.engine import Engine
 from archzoo.engine.sampling import Sampling
 from archzoo.engine.stats import Stats
 from archzoo.errors import ArchzooError, BadRequest, EngineDead
+from archzoo.lora.adapter import AdaptedModel
 from archzoo.lora.peft import AdapterFiles
 from archzoo.registry.architecture import Architecture
 from archzoo.registry.config import Config
@@ -39,6 +40,7 @@ def _call(method: Method) -> Method:
     def call(self: "Model", /, *arguments: Any, **options: Any) -> Any:
         def on_every_rank() -> Any:
             with self._coordinator.call(method.__name__):
+                self._parts.weights.embed_and_head.follow()
                 return method(self, *arguments, **options)
 
         return self._engine.fork_guard.call(on_every_rank)
@@ -78,8 +80,10 @@ class Model:
         self._adapter_embedder: Embedder | None = None
         self._coordinator = engine.coordinator
         builder, weight_map = RequestBuilder(engine, text), architecture._weight_map(config)
-        weights = Weights(engine, weight_map)
-        self._open: _Parts | None = _Parts(builder, weights, Adapters(builder, weight_map))
+        adapted = AdaptedModel(module)
+        self._open: _Parts | None = _Parts(
+            builder, Weights(engine, adapted, weight_map), Adapters(builder, adapted, weight_map)
+        )
 
     @property
     def tokenizer(self) -> Any:
@@ -255,7 +259,8 @@ class Model:
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Copy in a transformers state dict, or part of one. A bad update changes nothing.
 
-        The prefix cache is dropped. Requests under way go on from their tokens so far.
+        It goes to the base weights, beneath any adapter. The prefix cache is dropped, and requests
+        under way go on from their tokens so far.
         """
         self._parts.weights.update(named_tensors)
 
@@ -269,23 +274,23 @@ class Model:
 
     @_call
     def get_weight(self, name: str) -> Tensor:
-        """A copy of one weight, under the checkpoint's name and in its layout."""
+        """A copy of one base weight, under the checkpoint's name and in its layout."""
         self._coordinator.exchange(f"the weight {name}")
         with self._coordinator.lockstep(ArchzooError):
             return self._coordinator.from_holder(self._parts.weights.read(name), self.device)
 
     @_call
     def get_embed_and_head(self) -> tuple[Tensor, Tensor]:
-        """The embedding's and the head's own memory, each [vocab, hidden]. Do not write to it."""
+        """The embedding's and the head's own memory, each [vocab, hidden], for sharing."""
         with self._coordinator.lockstep(ArchzooError):
-            embed, head = self._parts.weights.ends()
+            embed, head = self._parts.weights.embed_and_head.get()
             share = partial(self._coordinator.from_holder, device=self.device)
             return share(embed), share(head)
 
     @_call
     def set_embed_and_head(self, embed: Tensor, head: Tensor) -> None:
         """Use these tensors from now on, without a copy, so that two models can share them."""
-        self._parts.weights.set_ends(embed, head)
+        self._parts.weights.embed_and_head.set(embed, head)
 
     @_call
     def release_cache(self) -> None:

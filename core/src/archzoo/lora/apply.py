@@ -1,234 +1,211 @@
-"""Putting an adapter on a loaded model. The base weights are set aside, never written."""
+"""Building an `Adapter` for a model from PEFT's tensors."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from archzoo.errors import ArchzooError, some, warn
-from archzoo.kernels.reference.elementwise import dense
+from archzoo.errors import BadCheckpoint, some, warn
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding
-from archzoo.layers.linear import Linear, LowRank
+from archzoo.layers.linear import Linear
 from archzoo.layers.module import has_memory, own_weights, set_weight
-from archzoo.layers.parallel.partition import (
-    ParamShard,
-    Partition,
-    places,
-    share,
-    whole,
-    whole_shape,
-)
-from archzoo.loader.bindings import Binding, bind
-from archzoo.loader.match import is_spare
-from archzoo.loader.names import settle_names
-from archzoo.loader.params import ParamSlice, plain_memory
+from archzoo.layers.parallel.partition import ParamShard, Partition, places, whole_shape
+from archzoo.loader.bindings import Binding
+from archzoo.loader.match import TIED
 from archzoo.loader.quantised import size_of
-from archzoo.lora.peft import AdapterFiles, Factors, Stack
+from archzoo.lora import derived
+from archzoo.lora.adapter import Adapter, Attribute, shallow_copy
+from archzoo.lora.config import AdapterConfig
+from archzoo.lora.fuse import fuse_factors, fuse_magnitudes
+from archzoo.lora.peft import AdapterFiles
+from archzoo.lora.targets import Factors, Targets, TokenRows, finite
 from archzoo.registry.reader import StoredTensor
 from archzoo.registry.weight_map import WeightMap
 
-_BY_TOKEN = "embed.weight", "head.weight", "head.bias"
-_RANK_STEP = 16
-"""Ranks are padded to a multiple of this, which suits every kernel."""
+_BY_TOKEN = (*TIED, "head.bias")
+_RANK_MULTIPLE = 16
+"""LoRA ranks are padded to a multiple of this, which suits every kernel."""
 
 
-class Changes:
-    """The attributes that an adapter has set, with what they were."""
-
-    def __init__(self) -> None:
-        self._others: dict[tuple[nn.Module, str], Any] = {}
-
-    def __contains__(self, place: tuple[nn.Module, str]) -> bool:
-        return place in self._others
-
-    def set(self, module: nn.Module, name: str, value: Any) -> None:
-        self._others.setdefault((module, name), getattr(module, name))
-        (set_weight if name in own_weights(module) else setattr)(module, name, value)
-
-    def flip(self) -> None:
-        """Take the changes back, or make them again."""
-        others, self._others = self._others, {}
-        for (module, name), value in others.items():
-            self.set(module, name, value)
+def build_adapter(base: CausalLM, weight_map: WeightMap, files: AdapterFiles) -> Adapter:
+    """This reads no base weight and talks to no other rank. `refresh` the result before use."""
+    builder = _Builder(shallow_copy(base))
+    targets = Targets(builder.model, weight_map, files)
+    for binding, tensor in targets.replacements.items():
+        builder.replace(binding, tensor)
+    for side, rows in files.added_rows.items():
+        builder.append_tokens(side, rows)
+    if base.head.tied:
+        builder.keep_tie(targets.replacements, files.config)
+    builder.set_vocab()
+    builder.set_tokens(targets.token_rows, base.head.tied)
+    builder.add_loras(targets.factors())
+    return builder.adapter_for(base)
 
 
-def adapt(model: CausalLM, weight_map: WeightMap, files: AdapterFiles, changes: Changes) -> None:
-    """After an error, `changes.flip()` restores the model."""
-    known = {b.name: b for ways in bind(model, weight_map) for way in ways[::-1] for b in way}
-    named: dict[str, Factors | Stack | StoredTensor] = {**files.factors, **files.stacks}
-    named |= {name: tensor._replace(name=name) for name, tensor in files.whole.items()}
-    settled = {name: own.name for name, own in settle_names(known.keys(), named).items()}
-    unknown = {name: own for name, own in settled.items() if name not in known}
-    if stray := [
-        own for name, own in unknown.items() if not is_spare(name, own, weight_map.ignore)
-    ]:
-        raise ArchzooError(f"the adapter does not fit this model, which has no {some(stray)}")
-    bound = {own: known[name] for name, own in settled.items() if name in known}
-    if not bound and not files.extra_rows:
-        raise ArchzooError(f"the adapter {files.source.name} has no weights for this model")
-    fitter = _Fitter(model, changes)
-    fitter.replace({bound[name]: t for name, t in files.whole.items() if name in bound}, files)
-    updates = {bound[name]: f for name, f in files.factors.items() if name in bound}
-    for name in files.stacks.keys() & bound.keys():
-        updates |= _by_expert(bound[name], files.stacks[name], files)
-    used = {factors.a.name for factors in updates.values()}
-    saved = {a.name for name in files.stacks.keys() & bound for a, _ in files.stacks[name].pairs}
-    if saved - used:
-        raise ArchzooError(f"the adapter's target_parameters do not explain {some(saved - used)}")
-    fitter.add(updates)
+class _Builder:
+    """Edits a shallow copy of the model. What then differs from the base is the adapter."""
 
+    def __init__(self, model: CausalLM) -> None:
+        self.model = model
+        self._steps: dict[Attribute, list[derived.Step]] = defaultdict(list)
 
-def _by_expert(binding: Binding, stack: Stack, files: AdapterFiles) -> dict[Binding, Factors]:
-    if len(shape := binding.shape()) != 3:
-        raise ArchzooError(
-            f"target_parameters: {stack.name} is no stack of experts here; merge it with PEFT"
-        )
-    each = files.by_expert(stack, shape, binding.transposed)
-    return {replace(binding, expert=expert): factors for expert, factors in enumerate(each)}
+    def adapter_for(self, base: CausalLM) -> Adapter:
+        originals = dict(zip(self.model.modules(), base.modules(), strict=True))
+        attributes = {
+            (original, name): value
+            for module, original in originals.items()
+            for name, value in (vars(module) | own_weights(module)).items()
+            if name not in ("_parameters", "_modules")
+            and value is not getattr(original, name, None)
+        }
+        steps = {
+            (originals[module], name): own
+            for (module, name), own in self._steps.items()
+            if has_memory(getattr(module, name))  # or another PP stage holds it
+        }
+        return Adapter(attributes, steps)
 
-
-class _Fitter:
-    def __init__(self, model: CausalLM, changes: Changes) -> None:
-        self._model, self._changes = model, changes
-
-    def replace(self, tensors: Mapping[Binding, StoredTensor], files: AdapterFiles) -> None:
-        model, changes = self._model, self._changes
-        embed, head, vocab = model.embed, model.head, model.head.outputs
-        for binding, tensor in tensors.items():
-            slot = binding.slots[0]
-            if slot.name in _BY_TOKEN and tensor.shape[1:] == binding.shape()[1:]:
-                self._resize(slot.module, slot.attribute, tensor.shape)
-            if tensor.shape != binding.shape():
-                raise _misfit(tensor, binding.shape())
-            self._own(binding)
-            binding.load(_finite(tensor))
-        for side, rows in files.extra_rows.items():
-            module = embed if side == "input" else head
-            if rows.shape[1:] != (head.inputs,):
-                raise _misfit(rows, (*rows.shape[:1], head.inputs))
-            added, table = _finite(rows), whole(module, dense(module.weight, model._dtype))
-            table = torch.cat([table, added.to(table)])
-            self._resize(module, "weight", table.shape).copy_(share(module, table))
-        if head.tied:
-            self._settle_tie(tensors, files)
-        sizes = {embed._vocab, *(whole_shape(head, name)[0] for name in own_weights(head))}
-        if len(sizes) > 1 or 0 in sizes or (sizes != {vocab} and list(head.buffers())):
-            raise ArchzooError(
-                f"the adapter changes the vocabulary of {vocab} tokens, but this model's embedding "
-                f"and head would not agree on it ({some(sorted(sizes))})"
-            )
-        changes.set(head, "outputs", sizes.pop())
-
-    def add(self, updates: Mapping[Binding, Factors]) -> None:
-        by_module: dict[nn.Module, dict[Binding, Factors]] = defaultdict(dict)
-        merged: dict[nn.Module, int] = {}
-        for binding, factors in updates.items():
-            a, b = _checked(binding, factors)
-            if binding.expert is None:
-                for slot in binding.slots:
-                    by_module[slot.module][binding] = factors
-            else:
-                self._merge(binding, _finite(a), _finite(b), factors.scale)
-                merged |= {slot.module: slot.weight.nbytes for slot in binding.slots}
-        for module, own in by_module.items():
-            self._changes.set(module, "lora", self._matrices(module, own))
-        if merged:
-            size = size_of(sum(merged.values()))
-            warn(f"the adapter is merged into a copy of the experts, which takes {size}")
-
-    def _merge(self, binding: Binding, a: Tensor, b: Tensor, scale: float) -> None:
-        self._own(binding)
-        for _, place, own, _ in binding.pieces():
-            base, (rows, columns) = own.to_out_in(own.export()).float(), place or (slice(None),) * 2
-            update = b[rows].to(base) @ a[:, columns].to(base)
-            own.spread(base.add_(update, alpha=scale), plain_memory)
-
-    def _matrices(self, module: nn.Module, updates: Mapping[Binding, Factors]) -> LowRank:
-        """Each part of a fused weight has its own columns of `up`, and zeros in the others."""
-        assert isinstance(module, Linear | Embedding)
-        table = isinstance(module, Embedding)
-        outputs, inputs = whole_shape(module, "weight")[:: -1 if table else 1]
-        rank = sum(factors.a.shape[0] for factors in updates.values())
-        rank += -rank % _RANK_STEP
-        down, up = (self._new(module, shape).zero_() for shape in ((rank, inputs), (outputs, rank)))
-        start = 0
-        for binding, (_, a, b, scale) in updates.items():
-            own = slice(start, start := start + a.shape[0])
-            down[own] = _finite(a)
-
-            def columns(slot: ParamSlice, own: slice = own) -> Tensor | None:
-                return up[:, own] if slot.module is module else None
-
-            binding.spread(_finite(b).float() * scale, columns)
-        down, place = down.T.contiguous() if table else down, places(module).get("weight")
-        if table or (place is not None and place.axis == 1):
-            return LowRank(share(module, down), up)
-        return LowRank(down, share(module, up))
-
-    def _settle_tie(self, tensors: Mapping[Binding, StoredTensor], files: AdapterFiles) -> None:
-        """PEFT trains a copy of each of `modules_to_save`; any other saved table stays tied."""
-        embed, head, settings = self._model.embed, self._model.head, files.settings
-        changed = [module for module in (embed, head) if (module, "weight") in self._changes]
-        tables = [b.stored.name for b in tensors if b.slots[0].name in _BY_TOKEN[:2]]
-        copies = tuple(settings.modules_to_save or ()) * (not settings.ensure_weight_tying)
-        if len(changed) == 1 and not any(name.endswith(copies) for name in tables):
-            other = head if changed[0] is embed else embed
-            self._recut(other, "weight", whole_shape(changed[0], "weight")[0])
-            self._changes.set(other, "weight", changed[0].weight)
-        elif changed:
-            self._changes.set(head, "tied", False)
-
-    def _own(self, binding: Binding) -> None:
-        """Give the binding's parameters memory that may be written."""
+    def replace(self, binding: Binding, tensor: StoredTensor) -> None:
+        first, shape = binding.slots[0], binding.shape()
+        if first.name in _BY_TOKEN and tensor.shape[1:] == shape[1:] and tensor.shape != shape:
+            memory = self._resize(first.module, first.attribute, tensor.shape)
+            nothing = torch.zeros(len(memory), dtype=torch.bool)
+            self._steps[first.module, first.attribute] = [derived.Replace(memory, nothing)]
         for slot in binding.slots:
-            if (slot.module, slot.attribute) not in self._changes:
-                copy = dense(slot.weight, self._model._dtype).clone()
-                self._changes.set(slot.module, slot.attribute, copy)
+            if not (steps := self._steps[slot.module, slot.attribute]):
+                memory = self._own(slot.module, slot.attribute)
+                everything = torch.ones(memory.shape[: slot.row_axis + 1], dtype=torch.bool)
+                steps.append(derived.Replace(memory, everything))
+        binding.load(finite(tensor, binding.shape()))
+        for own in (piece.binding for piece in binding.pieces()):
+            for slot in own.slots:
+                [step] = self._steps[slot.module, slot.attribute]
+                assert isinstance(step, derived.Replace)
+                slot.within(step.from_base)[... if own.expert is None else own.expert] = False
+
+    def append_tokens(self, side: str, tensor: StoredTensor) -> None:
+        module = self.model.embed if side == "input" else self.model.head
+        vocab, hidden = whole_shape(module, "weight")
+        rows, before = finite(tensor, (*tensor.shape[:1], hidden)).clone(), copy.copy(module)
+        memory = self._resize(module, "weight", (vocab + len(rows), hidden))
+        self._steps[module, "weight"].append(derived.AppendTokens(memory, rows, before, module))
+
+    def keep_tie(self, replaced: Mapping[Binding, StoredTensor], config: AdapterConfig) -> None:
+        """PEFT trains a copy of each of `modules_to_save`; any other saved table stays tied."""
+        embed, head = self.model.embed, self.model.head
+        changed = [module for module in (embed, head) if (module, "weight") in self._steps]
+        tables = [binding.stored.name for binding in replaced if binding.slots[0].name in TIED]
+        copies = () if config.ensure_weight_tying else tuple(config.modules_to_save or ())
+        if len(changed) == 1 and not any(name.endswith(copies) for name in tables):
+            self._tie(head if changed[0] is embed else embed, changed[0])
+
+    def set_vocab(self) -> None:
+        embed, head = self.model.embed, self.model.head
+        sizes = {embed._vocab, *(whole_shape(head, name)[0] for name in own_weights(head))}
+        if len(sizes) > 1 or 0 in sizes or (sizes != {head.outputs} and list(head.buffers())):
+            raise BadCheckpoint(
+                f"the adapter changes the vocabulary of {head.outputs} tokens, but this model's "
+                f"embedding and head would not agree on it ({some(sorted(sizes))})"
+            )
+        head.outputs = sizes.pop()
+
+    def set_tokens(self, trained: Mapping[nn.Module, TokenRows], tied: bool) -> None:
+        """In a tied model, PEFT gives the embedding's rows to a head that has none of its own."""
+        embed, head = self.model.embed, self.model.head
+        head_follows = tied and trained.keys() == {embed}
+        one_table = head.weight is embed.weight
+        if one_table and not head_follows:
+            for module in trained:
+                self._set_rows(module, trained[module], self._own(module, "weight"))
+            return
+        for module in [*trained, *[head] * (head_follows and not one_table)]:
+            has_copy = (module, "weight") in self._steps
+            memory = module.get_parameter("weight") if has_copy else self._own(module, "weight")
+            self._set_rows(module, trained.get(module) or trained[embed], memory)
+        if one_table:
+            self._tie(head, embed)
+
+    def add_loras(self, updates: Mapping[Binding, Factors]) -> None:
+        by_module: dict[nn.Module, dict[Binding, Factors]] = defaultdict(dict)
+        for binding, factors in updates.items():
+            for slot in binding.slots:
+                by_module[slot.module][binding] = factors
+        merged = 0
+        for module, own in by_module.items():
+            assert isinstance(module, Linear | Embedding)
+            merged += self._add_lora(module, own)
+        if merged:
+            moe = any(binding.slots[0].stack for binding in updates)
+            what = "the experts" if moe else "some weights"
+            warn(f"the adapter is merged into a copy of {what}, which takes {size_of(merged)}")
+
+    def _add_lora(self, module: derived.Layer, updates: Mapping[Binding, Factors]) -> int:
+        """Returns the bytes of the merged copy, if it needs one."""
+        magnitude = fuse_magnitudes(module, updates)
+        # A plain Linear is never called: MoE and MLA kernels take its weight.
+        if type(module) is Linear and (module.stack is not None or magnitude is not None):
+            memory = self._own(module, "weight")
+            lora = fuse_factors(
+                module, updates, "meta" if memory.is_meta else "cpu", torch.float32, 1
+            )
+            self._steps[module, "weight"].append(derived.Merge(memory, module, lora, magnitude))
+            return 0 if memory.is_meta else memory.nbytes
+        device = self._device(module)
+        module.lora = lora = fuse_factors(
+            module, updates, device, self.model._dtype, _RANK_MULTIPLE
+        )
+        if magnitude is not None:
+            module.dora_scale = scale = torch.empty_like(magnitude, device=device)
+            self._steps[module, "weight"].append(derived.ScaleDora(scale, module, lora, magnitude))
+        return 0
+
+    def _set_rows(self, module: nn.Module, trained: TokenRows, memory: Tensor) -> None:
+        held = range(self.model.head.outputs)
+        if outside := [token for token in trained.ids if token not in held]:
+            raise BadCheckpoint(
+                f"the adapter's trainable_token_indices {some(outside)} lie past the vocabulary of "
+                f"{len(held)}; save it with save_embedding_layers=True"
+            )
+        if (place := places(module).get("weight")) is not None:
+            held = place.cut.spans[0].whole
+        own = [i for i, token in enumerate(trained.ids) if token in held]
+        ids = torch.tensor([trained.ids[i] - held.start for i in own], dtype=torch.long)
+        step = derived.SetTokens(memory, ids, trained.rows[own].to(memory))
+        self._steps[module, "weight"].append(step)
+
+    def _tie(self, module: nn.Module, to: nn.Module) -> None:
+        self._repartition(module, "weight", whole_shape(to, "weight")[0])
+        set_weight(module, "weight", to.get_parameter("weight"))
+        self._steps[module, "weight"] = list(self._steps[to, "weight"])
+
+    def _own(self, module: nn.Module, name: str) -> Tensor:
+        """New, unquantised memory for a parameter."""
+        weight = own_weights(module)[name]
+        if isinstance(weight, Tensor):
+            set_weight(module, name, torch.empty_like(weight))
+            return module.get_parameter(name)
+        return self._allocate(module, name, weight.shape)
 
     def _resize(self, module: nn.Module, name: str, shape: Sequence[int]) -> Tensor:
         """New memory for a parameter that has a row for each token."""
-        memory = self._new(module, (self._recut(module, name, shape[0]), *shape[1:]))
-        self._changes.set(module, name, memory)
-        return memory
+        return self._allocate(module, name, (self._repartition(module, name, shape[0]), *shape[1:]))
 
-    def _recut(self, module: nn.Module, name: str, vocab: int) -> int:
-        """Share out another vocabulary, and give the rows that this rank holds."""
+    def _allocate(self, module: nn.Module, name: str, shape: Sequence[int]) -> Tensor:
+        memory = torch.zeros(shape, device=self._device(module), dtype=self.model._dtype)
+        set_weight(module, name, memory)
+        return module.get_parameter(name)
+
+    def _repartition(self, module: nn.Module, name: str, vocab: int) -> int:
+        """Partition another vocabulary among TP ranks. Returns the rows that this rank holds."""
         if (place := places(module).get(name)) is None:
             return vocab
         cut = Partition.padded(place.cut.group, vocab)
-        self._changes.set(module, "_places", places(module) | {name: ParamShard(cut, 0)})
+        vars(module)["_places"] = places(module) | {name: ParamShard(cut, 0)}
         return cut.length
 
-    def _new(self, module: nn.Module, shape: Sequence[int]) -> Tensor:
-        device = self._model._device if has_memory(own_weights(module)["weight"]) else "meta"
-        return torch.empty(shape, device=device, dtype=self._model._dtype)
-
-
-def _checked(binding: Binding, factors: Factors) -> tuple[StoredTensor, StoredTensor]:
-    module, shape, (name, a, b, _) = binding.slots[0].module, binding.shape(), factors
-    whole_stack = binding.slots[0].stack is not None and binding.expert is None
-    if not isinstance(module, Linear | Embedding) or whole_stack or binding.stored.transform:
-        raise ArchzooError(f"{name} cannot take a LoRA update in this model; merge it with PEFT")
-    outputs, inputs = shape[::-1] if binding.transposed != isinstance(module, Embedding) else shape
-    for tensor, wanted in (a, (a.shape[0], inputs)), (b, (outputs, a.shape[0])):
-        if tensor.shape != wanted:
-            raise _misfit(tensor, wanted)
-    return a, b
-
-
-def _finite(tensor: StoredTensor) -> Tensor:
-    values = tensor.read()
-    if not values.isfinite().all():
-        raise ArchzooError(f"the adapter's {tensor.name} has values that are not finite")
-    return values
-
-
-def _misfit(tensor: StoredTensor, wanted: tuple[int, ...]) -> ArchzooError:
-    return ArchzooError(
-        f"the adapter does not fit this model: {tensor.name} is {list(tensor.shape)} "
-        f"but should be {list(wanted)}"
-    )
+    def _device(self, module: nn.Module) -> torch.device | str:
+        return self.model._device if has_memory(own_weights(module)["weight"]) else "meta"
