@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +14,8 @@ from safetensors.torch import load_file, save_file
 import archzoo
 import tiny_models
 from archzoo.checkpoint import writer
-from tiny_models import edit_json, editing_weights
+from peft_adapters import train
+from tiny_models import assert_logits_match, edit_json, editing_weights
 
 
 @pytest.fixture
@@ -92,6 +94,67 @@ def test_scales_follow_their_weights(convert, folder, tmp_path):
     torch.testing.assert_close(written, expected, atol=0, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore:::peft")
+def test_an_adapter_in_the_folder_comes_along(convert, folder, reference, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    adapted, out = train(folder, reference, modules_to_save=["lm_head"]), tmp_path / "out"
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(folder))
+    assert "50 tensors" in convert(folder, out)
+    convert(folder / "model.safetensors", tmp_path / "base")
+    shutil.rmtree(folder)
+    model = archzoo.load(out, "cpu")
+    assert_logits_match(model, adapted)
+    assert_logits_match(model, AutoModelForCausalLM.from_pretrained(out).requires_grad_(False))
+    model.set_adapter(None)
+    assert_logits_match(model, reference)
+    assert_logits_match(archzoo.load(tmp_path / "base", "cpu"), reference)
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+def test_an_adapter_alone_stays_an_adapter(convert, folder, reference, tmp_path):
+    source, out = tmp_path / "lora", tmp_path / "far" / "out"
+    adapted = train(source, reference)
+    tensors = load_file(source / "adapter_model.safetensors")
+    torch.save(tensors, source / "adapter_model.bin")
+    (source / "adapter_model.safetensors").unlink()
+    edit_json(source / "adapter_config.json", base_model_name_or_path=f"../{folder.name}")
+    convert(source, out)
+    written = load_file(out / "adapter_model.safetensors")
+    torch.testing.assert_close(written, tensors, atol=0, rtol=0)
+    assert_logits_match(archzoo.load(out, "cpu"), adapted)
+
+
+def test_templates_tokenizers_and_embedding_modules_come_along(convert, folder, tmp_path):
+    modules = [{"path": path} for path in ("", "1_Pooling", "2_Dense", "3_Normalize", "4_Router")]
+    files = {
+        "additional_chat_templates/tool_use.jinja": b"{{ tools }}",
+        "tekken.json": b"{}",
+        "modules.json": json.dumps(modules).encode(),
+        "config_sentence_transformers.json": b"{}",
+        "sentence_bert_config.json": b"{}",
+        "1_Pooling/config.json": b"{}",
+        "2_Dense/model.safetensors": b"\xff\x00",
+        "4_Router/router_config.json": b'{"types": {"query_0_Dense": "Dense"}}',
+        "4_Router/query_0_Dense/config.json": b"{}",
+    }
+    for name, content in (files | {"checkpoint-10/config.json": b"{}"}).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+    convert(folder, out := tmp_path / "out")
+    assert {name: (out / name).read_bytes() for name in files} == files
+    assert not (out / "checkpoint-10").exists()
+    (folder / "modules.json").write_text('[{"path": "../out"}]')
+    assert "outside the checkpoint" in convert(folder, tmp_path / "other", status=2)
+
+
+def test_the_weights_that_the_config_names_get_the_usual_name(convert, folder, reference, tmp_path):
+    (folder / "model.safetensors").rename(folder / "policy.safetensors")
+    edit_json(folder / "config.json", transformers_weights="policy.safetensors")
+    convert(folder, tmp_path / "out")
+    assert_transformers_reads(tmp_path / "out", reference)
+
+
 def test_a_dtype(convert, folder, reference, tmp_path):
     convert(folder, tmp_path / "out", "--dtype", "bfloat16")
     expected = {name: tensor.bfloat16() for name, tensor in reference.state_dict().items()}
@@ -127,8 +190,8 @@ def test_after_a_kill_there_is_no_dest_and_the_next_run_clears_up(
     convert, folder, reference, tmp_path
 ):
     script = (
-        "import os; from archzoo.model import conversion; from archzoo.cli.main import main\n"
-        "conversion._copy_side_files = lambda *_: os.kill(os.getpid(), 9)\nmain()"
+        "import os; from archzoo import convert; from archzoo.cli.main import main\n"
+        "convert._copy_file = lambda *_: os.kill(os.getpid(), 9)\nmain()"
     )
     killed = subprocess.run([sys.executable, "-c", script, "convert", folder, tmp_path / "out"])
     assert killed.returncode == -9 and not (tmp_path / "out").exists()
