@@ -114,7 +114,8 @@ def test_on_a_quantised_base(tmp_path):
         assert_logits_match(model, reference)
 
 
-def test_experts_adapted_one_by_one(tmp_path):
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_experts_adapted_one_by_one(tmp_path, use_dora):
     reference = tiny_models.save(tmp_path / "base", model_type="mixtral")
     merged, tensors = copy.deepcopy(reference), {}
     for part, rows in ("w1", slice(48)), ("w3", slice(48, 96)):
@@ -122,9 +123,13 @@ def test_experts_adapted_one_by_one(tmp_path):
         for expert in range(1, 8):
             name = f"base_model.model.model.layers.1.block_sparse_moe.experts.{expert}.{part}"
             tensors |= {f"{name}.lora_A.weight": a * expert, f"{name}.lora_B.weight": b.clone()}
-            merged.model.layers[1].mlp.experts.gate_up_proj[expert, rows] += 0.5 * expert * b @ a
+            weight = merged.model.layers[1].mlp.experts.gate_up_proj[expert, rows]
+            weight += 0.5 * expert * b @ a
+            if use_dora:
+                magnitude = tensors[f"{name}.lora_magnitude_vector"] = torch.rand(48) + 0.5
+                weight *= (magnitude / weight.norm(dim=1))[:, None]
     save_file(tensors, tmp_path / "adapter_model.safetensors")
-    edit_json(tmp_path / "adapter_config.json", r=2, lora_alpha=1)
+    edit_json(tmp_path / "adapter_config.json", r=2, lora_alpha=1, use_dora=use_dora)
     with archzoo.load(tmp_path / "base", "cpu") as model:
         with pytest.warns(ArchzooWarning, match="copy of the experts.* MB"):
             model.set_adapter(tmp_path)

@@ -125,7 +125,8 @@ class EmbedAndHead:
 
     def _refresh(self) -> None:
         versions = self._current_versions()
-        self._model.adapter.refresh(self._model.tables)
+        with self._engine.coordinator.lockstep():
+            self._model.adapter.refresh(self._model.tables)
         self._versions = versions
 
 

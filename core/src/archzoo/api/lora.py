@@ -51,7 +51,8 @@ class Adapters:
         if files is not None and files.maybe_merged and self._is_merged(files, adapter):
             warn(f"the model in {files.source.name} has its adapter merged, so it is used as it is")
             return
-        adapter.refresh()
+        with builder.coordinator.lockstep():
+            adapter.refresh()
         builder.coordinator.exchange("set_adapter")
 
         def activate() -> None:

@@ -59,7 +59,8 @@ class Weights:
                 binding, tensor = writes[0]
                 binding.load(tensor)
                 writes.popleft()
-            self._model.refresh(written)
+            with self._engine.coordinator.lockstep():
+                self._model.refresh(written)
 
         if any(slot.name in TIED for binding in written for slot in binding.slots):
             self.embed_and_head.write(partial(to_the_end, write))

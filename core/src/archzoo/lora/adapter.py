@@ -57,7 +57,7 @@ class AdaptedModel:
     def activate(self, adapter: Adapter) -> None:
         """Make the running model the base with this adapter, in place of the one before."""
         for module, name in {*self.tables, *self.adapter.attributes, *adapter.attributes}:
-            value = adapter.attributes.get((module, name), getattr(module, name, None))
+            value: Any = adapter.attributes.get((module, name), getattr(module, name, None))
             assign = set_weight if name in own_weights(module) else setattr
             assign(self._running[module], name, value)
         self.running.head.tied = self.running.head.weight is self.running.embed.weight

@@ -6,7 +6,7 @@ stack, or everything.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,8 @@ Step = Callable[[Weight, Index], Weight]
 _CHUNK_ROWS = 4096
 
 
-class Replace(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Replace:
     """The adapter brings some rows, such as one part of a fused weight. The rest are the base's."""
 
     memory: Tensor
@@ -38,7 +39,8 @@ class Replace(NamedTuple):
         return self.memory
 
 
-class AppendTokens(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class AppendTokens:
     """An embedding table with more rows. TP ranks partition it anew."""
 
     memory: Tensor
@@ -52,7 +54,8 @@ class AppendTokens(NamedTuple):
         return self.memory
 
 
-class SetTokens(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class SetTokens:
     """An embedding table in which some rows are the adapter's."""
 
     memory: Tensor
@@ -64,7 +67,8 @@ class SetTokens(NamedTuple):
         return self.memory
 
 
-class Merge(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Merge:
     """The weight plus the LoRA update, for layers whose kernels cannot apply it on the side."""
 
     memory: Tensor
@@ -85,7 +89,8 @@ class Merge(NamedTuple):
         return self.memory
 
 
-class ScaleDora(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class ScaleDora:
     """DoRA's magnitude over the norm of the updated weight, for each output."""
 
     scale: Tensor
