@@ -92,6 +92,25 @@ def test_adapters_come_and_go(tmp_path, reference):
         assert all(map(torch.equal, model.logits(PROMPTS), before))
 
 
+@pytest.mark.filterwarnings("ignore:the adapter is merged")
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_captured_graphs_see_an_update_under_an_adapter(tmp_path, model_type):
+    """DoRA's norms and the merged experts are recomputed in place."""
+    from peft import PeftModel
+
+    from peft_adapters import train
+
+    config = CONFIG | {"model_type": model_type, "intermediate_size": 128}
+    base, newer = tiny_models.save(tmp_path, **config), tiny_models.build(seed=1, **config)
+    adapter = tmp_path / "lora"
+    adapted = train(adapter, base, lora_alpha=1, use_dora=model_type == "llama")
+    with load(tmp_path, adapter=adapter) as model:
+        assert_generates(model, lambda ids: logits_of(adapted, ids))
+        model.update_weights(newer.state_dict())
+        both = PeftModel.from_pretrained(newer, adapter, torch_device="cpu").requires_grad_(False)
+        assert_generates(model, lambda ids: logits_of(both, ids))
+
+
 @pytest.mark.parametrize("name", ["int4-32", "int8", "fp8", "mxfp4"])
 def test_a_gpu_rounds_weights_as_a_cpu_does(name):
     weight = torch.randn(512, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()

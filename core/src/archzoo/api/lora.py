@@ -18,8 +18,6 @@ from archzoo.lora.peft import AdapterFiles
 from archzoo.registry.weight_map import WeightMap
 from archzoo.tokenizer.tokenizer import Tokenizer
 
-_TOKENIZERS = "tokenizer.json", "tokenizer.model"
-
 
 class Adapters:
     def __init__(self, builder: RequestBuilder, model: AdaptedModel, weight_map: WeightMap) -> None:
@@ -32,7 +30,7 @@ class Adapters:
     def set(self, files: AdapterFiles | None) -> None:
         """If the adapter does not fit, the one before it stays."""
         builder = self._builder
-        text = self._base_text if files is None else self._text_of(files.source)
+        text = self._base_text if files is None else self._base_text.for_adapter(files.source)
         if builder.coordinator.size > 1:
             builder.coordinator.agree("set_adapter", adapter=files and files.sample())
         try:
@@ -72,16 +70,6 @@ class Adapters:
                 "apply it, or name the model's weights file to load that alone"
             )
         return bool(merged)
-
-    def _text_of(self, source: Source) -> Tokenizer:
-        """An adapter's own tokenizer knows its added tokens and its chat template."""
-        base = self._base_text
-        if not source.matching(_TOKENIZERS):
-            return base
-        text = Tokenizer(source, base._config, base._trust_remote_code)
-        text._generation = text._generation or base._generation
-        text._stated_ends |= base._stated_ends
-        return text
 
 
 def model_and_adapter(
