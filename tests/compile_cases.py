@@ -17,6 +17,7 @@ from archzoo.kernels.specs import (
     Groups,
     Latent,
     LayerCache,
+    LogitEdits,
     Norm,
     Packed,
     QKPrep,
@@ -151,7 +152,7 @@ def delta_net(backend, size, dtype=BF16):
 
 
 def small_kernels(backend):
-    """Those without a matrix product."""
+    """Those without a matmul."""
     ids, floats = empty(16, dtype=torch.int32), empty(16, dtype=FP32)
     backend.resolve_tokens(ids, ids)
     for kind in "dense", "int4":
@@ -161,5 +162,9 @@ def small_kernels(backend):
     logits = empty(16, 256, dtype=FP32)
     backend.route(logits, 8, True)
     backend.route_groups(logits, Groups(logits[0], 8, 8, 4, True, 2.5))
+    counts, biases = empty(2, 50000, dtype=torch.int32), empty(2, 50000, dtype=FP32)
+    unread, bitmask = empty(2, 16, dtype=torch.int32), empty(2, 1563, dtype=torch.int32)
+    edits = LogitEdits(ids, ids, ids, floats, floats, floats, unread, ids, counts, biases, bitmask)
+    backend.edit_logits(empty(16, 50000, dtype=FP32), edits)
     draw = SamplingBatch(floats, ids, floats, floats, ids, ids, ids)
     backend.sample(empty(16, 50000, dtype=FP32), draw, True, ids)

@@ -29,7 +29,7 @@ from archzoo.layers import Embedding, Head, Router, Routing, SigmoidRouter
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.linear import Linear
 from archzoo.layers.norm import Norm
-from archzoo.layers.parallel.apply import check_split
+from archzoo.layers.parallel.apply import check_tp_size
 from archzoo.layers.stateful import KVLayer, StateLayer
 from archzoo.layers.stream import Stream
 from archzoo.loader.allocate import allocate
@@ -164,7 +164,7 @@ def has_cache(module: nn.Module) -> bool:
 
 def check_parallel(module: CausalLM, tensor_parallel: int, pipeline_parallel: int) -> None:
     """Raise as `load` does for a split that the sizes forbid."""
-    check_split(module, tensor_parallel)
+    check_tp_size(module, tensor_parallel)
     stages(len(module.blocks), pipeline_parallel)
 
 

@@ -159,7 +159,7 @@ def test_what_a_rank_holds_and_sends_is_what_it_does_in_a_real_step(tmp_path, mo
             assert sum(name != "send" for name, _ in sent[rank]) == stage.collectives_per_token
 
 
-def test_the_command_shows_a_split_or_says_which_would_work(run):
+def test_the_command_shows_a_tp_size_or_says_which_would_work(run):
     status, out, _ = run("explain", SHAPES / "llama-1b", "--tensor-parallel", 2)
     assert status == 0 and re.search(r"0-1 +0-15 +1\.2 GB +16\.4 kB +0 bytes +34 ", out)
     for option, count, words in ("tensor", 3, "1, 2, 4"), ("pipeline", 17, "1 to 16"):

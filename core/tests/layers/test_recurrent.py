@@ -26,7 +26,7 @@ def in_chunks(method, inputs, spec, shape, sizes):
     return torch.cat(outputs)
 
 
-def test_the_convolution_is_torchs_own_however_it_is_cut():
+def test_the_convolution_is_torchs_own_however_it_is_chunked():
     x, weight, bias = torch.randn(20, 6), torch.randn(6, 1, 4), torch.randn(6)
     expected = F.silu(F.conv1d(x.T, weight, bias, padding=3, groups=6))[:, :20].T
     spec = Convolution(weight, bias, Act("silu"))
@@ -74,7 +74,7 @@ def ones_for(layer, state):
     )
 
 
-def test_an_own_layer_cannot_spoil_a_state_that_others_start_from():
+def test_a_plugins_scan_cannot_overwrite_a_cached_prefix_state():
     layer, state = Total(), 10.0 * torch.arange(1, SLOTS + 1)[:, None].repeat(1, 2)
     assert layer(ones_for(layer, state)).tensor()[:4, 0].tolist() == [11, 21, 21, 1]
     assert state[:, 0].tolist() == [11, 20, 30, 40, 50, 21, 21, 1, 90]

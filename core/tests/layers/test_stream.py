@@ -113,7 +113,7 @@ def test_any_program_matches_torch_resolves_values_once_and_overwrites_nothing(p
     assert all(weight in backend.added for weight in repeated)
 
 
-def test_norms_and_adds_wait_and_then_ride_in_the_projections():
+def test_norms_and_adds_are_lazy_and_fuse_into_the_projections():
     backend, h, _ = start()
     for _ in range(2):
         h = h + 0.5 * filled(MLP(WIDTH, 5))(filled(RMSNorm(WIDTH, 0.1))(h))
@@ -123,7 +123,7 @@ def test_norms_and_adds_wait_and_then_ride_in_the_projections():
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_resolved_stream_lets_go_of_earlier_blocks(fused):
+def test_a_resolved_stream_frees_earlier_blocks(fused):
     _, h, _ = start(fused)
     first = weakref.ref(h.tensor())
     for _ in range(3):
@@ -174,7 +174,7 @@ def test_an_op_runs_its_kernel_only_where_kernels_run():
         Twice()(h)
 
 
-def test_a_plugins_slips_are_explained():
+def test_a_plugins_mistakes_are_explained():
     _, h, x = start()
     with pytest.raises(ArchzooError, match=r"takes a Stream, not Tensor; use h\.like"):
         RMSNorm(WIDTH, 0.1)(x)

@@ -161,7 +161,7 @@ def test_the_collectives_of_a_step(tmp_path, monkeypatch, config, per_block):
     assert calls == (["all_reduce"] * (1 + 2 * per_block) + ["all_gather"]) * 2
 
 
-def test_deterministic_ranks_give_the_same_bits_in_any_batch(tmp_path):
+def test_deterministic_ranks_are_batch_invariant(tmp_path):
     config = {"model_type": "olmoe", "num_experts": 4, "num_experts_per_tok": 2}
     reference = tiny_models.save(tmp_path, num_hidden_layers=1, **config)
     ids = tokens(9)
@@ -189,7 +189,7 @@ def test_deterministic_ranks_give_the_same_bits_in_any_batch(tmp_path):
     ],
     ids=["heads", "width", "kv heads", "experts"],
 )
-def test_a_forbidden_split_is_refused_from_the_config_alone(tmp_path, config, ranks, words):
+def test_an_uneven_tp_size_is_refused_from_the_config_alone(tmp_path, config, ranks, words):
     config = {"model_type": "llama", **tiny_models.SIZES, **config}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ArchzooError, match=words):

@@ -11,7 +11,7 @@ from archzoo.distributed import world
 from archzoo.distributed.coordinator import Coordinator, GlooCoordinator
 from archzoo.errors import BadRequest, Unsupported
 from archzoo.layers.causal_lm import CausalLM
-from archzoo.layers.parallel.apply import check_split, shard
+from archzoo.layers.parallel.apply import check_tp_size, shard
 from archzoo.quant.quantiser import Quantiser
 
 
@@ -56,7 +56,7 @@ class Parallelism:
     def check(self, module: CausalLM) -> None:
         """The model's sizes come first, so that a split can be tried without starting ranks."""
         if self._tensor > 1:
-            check_split(module, self._tensor)
+            check_tp_size(module, self._tensor)
         stages(len(module.blocks), self._pipeline)
         if self._pipeline > 1 and type(module).forward is not CausalLM.forward:
             name = type(module).__name__

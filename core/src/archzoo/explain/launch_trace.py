@@ -46,8 +46,8 @@ class Owner(NamedTuple):
 class Recorder(TorchBackend):
     """Run a model on the meta device with this, inside `watching()`, and then read `launches`.
 
-    A launch counts towards the block whose weights it uses, even when the lazy stream has put it
-    off until the next block.
+    A launch counts towards the block whose weights it uses, even when the lazy stream has deferred
+    it until the next block.
     """
 
     name = "recorder"

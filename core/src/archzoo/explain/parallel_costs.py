@@ -1,4 +1,4 @@
-"""What each rank of a split model would hold and send, from its config alone."""
+"""What each rank would hold and send under TP and PP, from the config alone."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _META = torch.device("meta")
 
 @dataclass(frozen=True)
 class RankCosts:
-    """The same for each of `ranks`, which share one stage."""
+    """The same for each of `ranks`, which form one PP stage."""
 
     ranks: list[int]
     blocks: list[int]
@@ -29,7 +29,7 @@ class RankCosts:
     state_bytes_per_request: int
     collectives_per_token: int | None
     sent_bytes_per_token: int | None
-    """For one decoded token, with collectives going round a ring; None if it cannot be traced."""
+    """For one decoded token, with ring collectives; None if it cannot be traced."""
 
 
 class _Counting(Group):
@@ -88,5 +88,5 @@ def _decode(
         if stage.stop == len(module.blocks):
             module.logits(h)
         else:
-            handed = h.tensor().nbytes  # first, since resolving the stream may send too
-            group.sent += handed
+            to_next_stage = h.tensor().nbytes  # first, since resolving the stream may send too
+            group.sent += to_next_stage

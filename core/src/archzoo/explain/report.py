@@ -1,4 +1,4 @@
-"""What can be said of a model from its config.json alone."""
+"""What `archzoo explain` says of a model, from its config.json alone."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -56,7 +56,7 @@ class Memory:
     cache_bytes_per_token: int
     max_length: int
     request_bytes: int
-    """The cache that one request of `max_length` holds, given windows, and its recurrent state."""
+    """The KV cache of one request of `max_length`, given sliding windows, and its state."""
     state_bytes_per_request: int
     quantised: bool
     """If so, `weight_bytes` is the size unquantised; the files alone tell the packed size."""
@@ -76,7 +76,7 @@ class Explanation:
     """Why there is no schedule, if the model cannot run without its weights' values."""
     memory: Memory
     ranks: list[RankCosts]
-    """One entry for each stage; none unless the model is split."""
+    """One entry for each PP stage; none without TP or PP."""
 
 
 def explain(
@@ -143,7 +143,7 @@ def _outline(module: nn.Module) -> Iterator[str]:
     """The module's parts as indented lines. Equal entries of a list are shown once."""
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList):
-            for numbers, lines in _alike([_described(item) for item in child]):
+            for numbers, lines in _group_equal([_described(item) for item in child]):
                 yield f"{name} {_ranges(numbers)}: {lines[0]}"
                 yield from lines[1:]
         else:
@@ -160,13 +160,21 @@ def _described(module: nn.Module) -> list[str]:
 def _placements(module: CausalLM, weight_map: WeightMap) -> list[Placement]:
     """One row for all blocks and experts alike, with `{i}` and `{e}` for their numbers."""
     rows = []
-    for ways in bind(module, weight_map):
-        firsts = [[binding for binding in way if not binding.expert] for way in ways]
+    for alternatives in bind(module, weight_map):
+        firsts = [
+            [binding for binding in alternative if not binding.expert]
+            for alternative in alternatives
+        ]
         for usual in firsts[0]:
             slots = {slot.name for slot in usual.slots}
-            rivals = [b for way in firsts for b in way if any(s.name in slots for s in b.slots)]
+            candidates = [
+                b
+                for alternative in firsts
+                for b in alternative
+                if any(s.name in slots for s in b.slots)
+            ]
             ours = tuple(_IN_BLOCK.sub("blocks.{i}.", slot.name) for slot in usual.slots)
-            stored = dict.fromkeys(_pattern(binding, weight_map) for binding in rivals)
+            stored = dict.fromkeys(_pattern(binding, weight_map) for binding in candidates)
             rows.append(Placement(ours, tuple(stored)))
     return list(dict.fromkeys(rows))
 
@@ -182,7 +190,7 @@ def _pattern(binding: Binding, weight_map: WeightMap) -> str:
 
 
 def _trace(module: CausalLM, dtype: torch.dtype) -> list[Launch]:
-    """Decode one row on the meta device. This uses the module up."""
+    """Decode one row on the meta device. The module cannot be used afterwards."""
     module.head.weight = parameter(*module.head.weight.shape)  # untied, so it has its own name
     allocate(module, _META, dtype)
     owners: dict[torch.Tensor, Owner] = {}
@@ -209,12 +217,12 @@ def _stages(launches: list[Launch], blocks: int) -> list[Stage]:
     outside = by_block.pop(None)
     stages = [
         Stage(f"block{'s' * (len(numbers) > 1)} {_ranges(numbers)}", numbers, own)
-        for numbers, own in _alike(list(by_block.values()))
+        for numbers, own in _group_equal(list(by_block.values()))
     ]
     return [*stages, Stage("outside the blocks", [], outside)]
 
 
-def _alike(items: Sequence[list[T]]) -> list[tuple[list[int], list[T]]]:
+def _group_equal(items: Sequence[list[T]]) -> list[tuple[list[int], list[T]]]:
     """Each distinct item, with the places where it occurs."""
     places: dict[tuple[T, ...], list[int]] = {}
     for index, item in enumerate(items):

@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache."""
+"""Causal attention over the paged KV cache."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ from archzoo.kernels.specs import AttentionSpec, QKPrep
 from archzoo.layers.linear import ColumnLinear, RowLinear
 from archzoo.layers.module import parameter
 from archzoo.layers.norm import QKNorm
-from archzoo.layers.parallel.heads import HeadShare
-from archzoo.layers.parallel.partition import Split, uneven
-from archzoo.layers.parallel.streams import own, sliced
+from archzoo.layers.parallel.heads import HeadShard
+from archzoo.layers.parallel.partition import Sharder, uneven
+from archzoo.layers.parallel.streams import local_columns, sliced
 from archzoo.layers.rotary import Rotary
 from archzoo.layers.stateful import KVLayer
 from archzoo.layers.stream import Stream, expect
@@ -23,7 +23,7 @@ MAX_HEAD_DIM = 256
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Scoring:
-    """How a query scores a key, as data that every backend honours."""
+    """How a query scores a key, as data that every backend supports."""
 
     scale: float | None = None
     """On `q·k`; by default `head_dim ** -0.5`."""
@@ -43,13 +43,13 @@ class PagedAttention(KVLayer):
     """Attention without its projections, from [q | k | v] to the heads' outputs.
 
     Queries and keys are normed (`q_norm`, `k_norm`), clipped to `±clip` along with the values,
-    and then turned. A `window` counts the query's own token. With `sinks`, each head has a
-    learned score that takes part in its softmax and brings no value; map it as `sinks`.
+    and then rotated by RoPE. A `window` counts the query's own token. With `sinks`, each head has a
+    learned score (an attention sink) in its softmax, with no value; map it as `sinks`.
     """
 
     slopes: Tensor | None
     block_mask: Tensor | None
-    _share: HeadShare | None = None
+    _head_shard: HeadShard | None = None
 
     def __init__(
         self,
@@ -95,12 +95,12 @@ class PagedAttention(KVLayer):
             query_scale = step.batch.once(by_position, lambda: by_position(x.positions).float())
         q_norm = None if self.q_norm is None else self.q_norm.spec()
         k_norm = None if self.k_norm is None else self.k_norm.spec()
-        if (share := self._share) is None:
+        if (head_shard := self._head_shard) is None:
             qkv = x.tensor()
         elif q_norm and k_norm and q_norm.weight.shape[-1] > self.head_dim:
-            qkv, q_norm, k_norm = share.normed(x, q_norm, k_norm), None, None
+            qkv, q_norm, k_norm = head_shard.normed(x, q_norm, k_norm), None, None
         else:
-            qkv = own(x, share.inputs)
+            qkv = local_columns(x, head_shard.inputs)
         prep = QKPrep(
             q_norm,
             k_norm,
@@ -109,9 +109,9 @@ class PagedAttention(KVLayer):
             rotary is not None and rotary.spec.interleaved,
             query_scale,
         )
-        heads = AttentionSpec(
-            self.heads if share is None else share.queries,
-            self.kv_heads if share is None else share.keys,
+        spec = AttentionSpec(
+            self.heads if head_shard is None else head_shard.heads,
+            self.kv_heads if head_shard is None else head_shard.kv_heads,
             self.head_dim,
             self.head_dim**-0.5 if scoring.scale is None else scoring.scale,
             self.window,
@@ -121,8 +121,8 @@ class PagedAttention(KVLayer):
             scoring.block_size,
             self.sinks,
         )
-        y = step.backend.attention(qkv, prep, heads, *self._paged(step))
-        return sliced(x, y, None if share is None else share.outputs)
+        y = step.backend.attention(qkv, prep, spec, *self._paged(step))
+        return sliced(x, y, None if head_shard is None else head_shard.outputs)
 
     def extra_repr(self) -> str:
         options = {
@@ -136,22 +136,22 @@ class PagedAttention(KVLayer):
         return ", ".join([f"{self.heads} heads of {self.head_dim}, {self.kv_heads} kv", *notes])
 
     def _cached(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        keys = self.kv_heads if self._share is None else self._share.keys
+        keys = self.kv_heads if self._head_shard is None else self._head_shard.kv_heads
         return (keys, self.head_dim), (keys, self.head_dim)
 
     def _uneven(self, ranks: int) -> str | None:
         keys = uneven(self.kv_heads, "key/value heads", ranks) if ranks % self.kv_heads else None
         return uneven(self.heads, "attention heads", ranks) or keys
 
-    def _shard(self, split: Split) -> None:
-        self._share = HeadShare.of(split, self.heads, self.kv_heads, self.head_dim)
-        queries = split.cut(self.heads)
-        keys = split.cut((self.kv_heads, min(self.kv_heads, split.size)))
-        for norm, cut in (self.q_norm, queries), (self.k_norm, keys):
+    def _shard(self, sharder: Sharder) -> None:
+        self._head_shard = HeadShard.of(sharder, self.heads, self.kv_heads, self.head_dim)
+        queries = sharder.partition(self.heads)
+        keys = sharder.partition((self.kv_heads, min(self.kv_heads, sharder.size)))
+        for norm, partition in (self.q_norm, queries), (self.k_norm, keys):
             if norm is not None and norm.weight.ndim == 2:
-                split.parameter(norm, "weight", cut)
-                split.parameter(norm, "bias", cut)
-        split.parameter(self, "sinks", queries)
+                sharder.parameter(norm, "weight", partition)
+                sharder.parameter(norm, "bias", partition)
+        sharder.parameter(self, "sinks", queries)
         if self.slopes is not None:
             self.slopes = queries.take(self.slopes, 0)
         if self.block_mask is not None and len(self.block_mask) > 1:
@@ -199,11 +199,11 @@ class Attention(PagedAttention):
     def forward(self, x: Stream) -> Stream:
         return self.o(super().forward(self.qkv(x)))
 
-    def _shard(self, split: Split) -> None:
-        super()._shard(split)
-        assert self._share is not None
-        self.qkv._shard_outputs(split, self._share.inputs)
-        self.o._shard_inputs(split, self._share.outputs)
+    def _shard(self, sharder: Sharder) -> None:
+        super()._shard(sharder)
+        assert self._head_shard is not None
+        self.qkv._shard_outputs(sharder, self._head_shard.inputs)
+        self.o._shard_inputs(sharder, self._head_shard.outputs)
 
 
 def _slopes(scoring: Scoring, heads: int) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""The frame of every model: embedding, blocks, final norm, head."""
+"""The base class of every model: embedding, blocks, final norm, head."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -20,9 +20,9 @@ class CausalLM(nn.Module):
     """Set for a checkpoint that was saved without its head."""
 
     _stage: range | None = None
-    """The blocks that this rank runs, if they are not all."""
+    """The blocks that this rank runs, under PP."""
     _foreign: frozenset[nn.Module] = frozenset()
-    """Modules whose weights another stage holds. They keep their shapes, on the meta device."""
+    """Modules of other PP stages. They keep their shapes, on the meta device."""
 
     _device: torch.device
     _dtype: torch.dtype
@@ -54,7 +54,7 @@ class CausalLM(nn.Module):
         """From token ids to the stream before the final norm."""
         h = self.embed(tokens)
         for block in self.blocks:
-            h = _through(block, h)
+            h = _run_block(block, h)
         return h
 
     def logits(self, h: Stream) -> Tensor:
@@ -63,26 +63,26 @@ class CausalLM(nn.Module):
         return logits
 
     def _keep(self, stage: range) -> None:
-        """Hold only these blocks, with the embedding if they are first and the head if last."""
-        own: list[nn.Module | None] = [self.blocks[index] for index in stage]
+        """Keep one PP stage: these blocks, with the embedding if first and the head if last."""
+        local: list[nn.Module | None] = [self.blocks[index] for index in stage]
         for layer, blocks in Counter(_stateful(self.blocks)).items():
             if blocks > 1:  # across stages, no rank would see it run twice
                 raise layer._reuse_error(f"is in {blocks} blocks")
-        own += [self.embed if stage.start == 0 else self.embed.positions]  # for input vectors
-        own += [self.norm, self.head] * (stage.stop == len(self.blocks))
-        held = {module for part in own if part is not None for module in part.modules()}
+        local += [self.embed if stage.start == 0 else self.embed.positions]  # for input vectors
+        local += [self.norm, self.head] * (stage.stop == len(self.blocks))
+        held = {module for part in local if part is not None for module in part.modules()}
         self._stage, self._foreign = stage, frozenset(self.modules()) - held - {self, self.blocks}
 
     def _run(self, h: Stream, blocks: Iterable[int]) -> Stream:
         for index in blocks:
-            h = _through(self.blocks[index], h)
+            h = _run_block(self.blocks[index], h)
         return h
 
-    def _walk(self, tokens: Stream, blocks: range, tap: Callable[[int, Stream], Stream]) -> Stream:
-        """As `forward`, over some blocks, with the stream passing through `tap` at every border."""
-        h = tap(blocks.start, self.embed(tokens))
+    def _walk(self, tokens: Stream, blocks: range, hook: Callable[[int, Stream], Stream]) -> Stream:
+        """As `forward`, over some blocks, with `hook` before the first and after each."""
+        h = hook(blocks.start, self.embed(tokens))
         for index in blocks:
-            h = tap(index + 1, _through(self.blocks[index], h))
+            h = hook(index + 1, _run_block(self.blocks[index], h))
         return h
 
 
@@ -90,7 +90,7 @@ def _stateful(blocks: Iterable[nn.Module]) -> list[StatefulLayer]:
     return [m for block in blocks for m in block.modules() if isinstance(m, StatefulLayer)]
 
 
-def _through(block: nn.Module, h: Stream) -> Stream:
+def _run_block(block: nn.Module, h: Stream) -> Stream:
     result = block(h)
     if not isinstance(result, Stream):
         raise ArchzooError(

@@ -1,4 +1,4 @@
-"""The frame of a draft that reads its target's hidden states."""
+"""The base class of a draft model that reads its target's hidden states, as EAGLE does."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +10,7 @@ from archzoo.layers.stream import Stream
 
 
 class DraftLM(CausalLM):
-    """From a state at position t and the token at t + 1, it guesses the token at t + 2.
+    """From a state at position t and the token at t + 1, it predicts the token at t + 2.
 
     The state comes from the target where the target has seen position t, and further ahead from
     the draft's own step before. `embed` is the target's unless the checkpoint holds another.

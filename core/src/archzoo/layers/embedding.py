@@ -7,7 +7,7 @@ from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Add, Weight
 from archzoo.layers.linear import Linear, LowRank
 from archzoo.layers.module import Module, parameter
-from archzoo.layers.parallel.partition import Partition, Split, places, whole_shape
+from archzoo.layers.parallel.partition import Partition, Sharder, places, whole_shape
 from archzoo.layers.stream import Step, Stream
 
 
@@ -55,12 +55,12 @@ class Embedding(Module):
     def _rows(self, tokens: Stream, scale: float = 1.0) -> Stream:
         """The table's own rows, without `self.scale` or positions."""
         step, ids = tokens._step, tokens.tensor()
-        if (place := places(self).get("weight")) is None:
+        if (shard := places(self).get("weight")) is None:
             return tokens.like(self._look_up(step, ids, scale))
-        ids = ids - place.cut.spans[0].whole.start
-        held = ids.clamp(0, place.cut.length - 1)
+        ids = ids - shard.cut.spans[0].whole.start
+        held = ids.clamp(0, shard.cut.length - 1)
         rows = self._look_up(step, held, scale).masked_fill_((held != ids)[:, None], 0)
-        return tokens.like(place.cut.group.all_reduce(rows))
+        return tokens.like(shard.cut.group.all_reduce(rows))
 
     def _look_up(self, step: Step, ids: Tensor, scale: float) -> Tensor:
         rows = step.backend.embed(ids, self.weight, scale, step.dtype)
@@ -70,9 +70,9 @@ class Embedding(Module):
         rows = step.backend.out_proj(low, self.lora.up, None, Add(rows))
         return rows if self.dora_scale is None else (rows * self.dora_scale).to(rows.dtype)
 
-    def _shard(self, split: Split) -> None:
-        split.parameter(self, "weight", Partition.padded(split.group, self._vocab))
-        split.whole(self.positions)
+    def _shard(self, sharder: Sharder) -> None:
+        sharder.parameter(self, "weight", Partition.padded(sharder.group, self._vocab))
+        sharder.replicate(self.positions)
 
 
 class Head(Linear):
@@ -97,8 +97,8 @@ class Head(Linear):
 
     def forward(self, x: Stream) -> Tensor:
         logits = self._product(x, fp32=True)
-        if (place := places(self).get("weight")) is not None:
-            logits = place.cut.join(logits)
+        if (shard := places(self).get("weight")) is not None:
+            logits = shard.cut.join(logits)
         if self.soft_cap is not None:
             return logits.mul_(self.scale / self.soft_cap).tanh_().mul_(self.soft_cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
@@ -108,6 +108,6 @@ class Head(Linear):
         cap = "" if self.soft_cap is None else f", soft cap {self.soft_cap:g}"
         return super().extra_repr() + ", tied" * self.tied + scale + cap
 
-    def _shard(self, split: Split) -> None:
+    def _shard(self, sharder: Sharder) -> None:
         for name in "weight", "bias":
-            split.parameter(self, name, Partition.padded(split.group, self.outputs))
+            sharder.parameter(self, name, Partition.padded(sharder.group, self.outputs))

@@ -1,4 +1,4 @@
-"""Projections into a sub-layer (column) and out of it (row)."""
+"""Projections into a sub-layer (column-parallel under TP) and out of it (row-parallel)."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -11,8 +11,8 @@ from archzoo.kernels.backend import Backend
 from archzoo.kernels.specs import Act, Add, Norm, Weight
 from archzoo.layers import activation
 from archzoo.layers.module import Module, parameter
-from archzoo.layers.parallel.partition import Partition, Split
-from archzoo.layers.parallel.streams import Partial, Sliced, Term, own, summed
+from archzoo.layers.parallel.partition import Partition, Sharder
+from archzoo.layers.parallel.streams import Partial, Sliced, Term, local_columns, summed
 from archzoo.layers.stream import Product, Stream, expect
 
 
@@ -28,14 +28,14 @@ class Linear(Module):
 
     In a weight map the parts stand in for the layer: `attn.qkv` with parts q, k and v is mapped
     as `attn.q`, `attn.k` and `attn.v`. `inputs`, `outputs` and `parts` are those of the whole
-    weight, even where a rank holds only a share of it.
+    weight, even where a rank holds only a shard of it.
     """
 
     lora: LowRank | None = None
     dora_scale: Tensor | None = None
     """DoRA's fp32 factor on each output, applied after the LoRA update and before the bias."""
     _cut: Partition | None = None
-    """How ranks share out its inputs or its outputs, if they do."""
+    """How its inputs or its outputs are partitioned under TP, if they are."""
 
     def __init__(
         self, inputs: int, outputs: int | Mapping[str, int], bias: bool, stack: int | None = None
@@ -54,20 +54,20 @@ class Linear(Module):
         outputs = " + ".join(f"{name} {size}" for name, size in self.parts.items()) or self.outputs
         return f"{stack}{self.inputs} -> {outputs}" + ("" if self.bias is None else ", bias")
 
-    def _shard_outputs(self, split: Split, cut: Partition) -> None:
+    def _shard_outputs(self, sharder: Sharder, partition: Partition) -> None:
         for name in "weight", "bias":
-            split.parameter(self, name, cut, int(self.stack is not None))
-        self._cut = cut
-        split.settled.add(self)
+            sharder.parameter(self, name, partition, int(self.stack is not None))
+        self._cut = partition
+        sharder.done.add(self)
 
-    def _shard_inputs(self, split: Split, cut: Partition) -> None:
+    def _shard_inputs(self, sharder: Sharder, partition: Partition) -> None:
         """Every rank holds the bias."""
-        split.parameter(self, "weight", cut, -1)
-        self._cut = cut
-        split.settled.add(self)
+        sharder.parameter(self, "weight", partition, -1)
+        self._cut = partition
+        sharder.done.add(self)
 
-    def _own_bias(self) -> Tensor | None:
-        """Of ranks that share out the inputs, only one may add the bias."""
+    def _local_bias(self) -> Tensor | None:
+        """In a row-parallel layer, only rank 0 adds the bias."""
         return None if self._cut is not None and self._cut.group.rank else self.bias
 
     def _product(self, x: Stream, act: Act | None = None, fp32: bool = False) -> Tensor:
@@ -96,7 +96,7 @@ class Linear(Module):
 
 
 class ColumnLinear(Linear):
-    """A sub-layer's first projection. It absorbs the pending norm and applies `act`.
+    """A sub-layer's first projection. It is fused with the pending norm and with `act`.
 
     With `gated`, `outputs` has two parts of one size, and the result is `act(first) * second`.
     """
@@ -116,22 +116,22 @@ class ColumnLinear(Linear):
         self.act = None if act is None else activation.resolve(act, gated)
 
     def forward(self, x: Stream) -> Stream:
-        y, cut = self._product(x, self.act), self._cut
-        if cut is None:
+        y, partition = self._product(x, self.act), self._cut
+        if partition is None:
             return Stream(x._step, tuple(y.shape), y)
-        return Sliced(x._step, y, cut.half if self.act and self.act.gated else cut)
+        return Sliced(x._step, y, partition.half if self.act and self.act.gated else partition)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.act is None else f", {self.act.function}")
 
-    def _shard(self, split: Split) -> None:
+    def _shard(self, sharder: Sharder) -> None:
         sizes = self.parts.values() or [self.outputs]
-        if not any(size % split.size for size in sizes):
-            self._shard_outputs(split, split.cut(*sizes))
+        if not any(size % sharder.size for size in sizes):
+            self._shard_outputs(sharder, sharder.partition(*sizes))
 
 
 class RowLinear(Linear):
-    """A sub-layer's last projection. It waits, so that the residual add can join it."""
+    """A sub-layer's last projection. It is lazy, so that the residual add can fuse with it."""
 
     def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
@@ -145,17 +145,17 @@ class RowLinear(Linear):
         run = partial(step.backend.out_proj, x.tensor(), self.weight, self.bias)
         return Product(step, (x.shape[0], self.outputs), run)
 
-    def _partial(self, x: Stream, cut: Partition) -> Stream:
-        backend, share = x._step.backend, own(x, cut)
+    def _partial(self, x: Stream, partition: Partition) -> Stream:
+        backend, shard = x._step.backend, local_columns(x, partition)
         if self.dora_scale is not None:
-            y = summed(x._step, cut.group, self._with_lora(backend, share, None, False))
+            y = summed(x._step, partition.group, self._with_lora(backend, shard, None, False))
             return x.like(self._with_dora(y, self.dora_scale))
-        terms = [Term(partial(backend.out_proj, share, self.weight, self._own_bias()))]
+        terms = [Term(partial(backend.out_proj, shard, self.weight, self._local_bias()))]
         if self.lora is not None:
-            low = backend.in_proj(share, self.lora.down)
+            low = backend.in_proj(shard, self.lora.down)
             terms.append(Term(partial(backend.out_proj, low, self.lora.up, None)))
-        return Partial(x._step, (x.shape[0], self.outputs), cut.group, terms)
+        return Partial(x._step, (x.shape[0], self.outputs), partition.group, terms)
 
-    def _shard(self, split: Split) -> None:
-        if not self.inputs % split.size:
-            self._shard_inputs(split, split.cut(self.inputs))
+    def _shard(self, sharder: Sharder) -> None:
+        if not self.inputs % sharder.size:
+            self._shard_inputs(sharder, sharder.partition(self.inputs))

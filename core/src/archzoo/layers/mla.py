@@ -1,12 +1,12 @@
-"""Attention whose keys and values all come from one small cached vector."""
+"""Multi-head latent attention (MLA), as in DeepSeek-V2 and V3."""
 
 from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Latent
 from archzoo.layers.attention import MAX_HEAD_DIM
 from archzoo.layers.linear import ColumnLinear, Linear, RowLinear
 from archzoo.layers.norm import RMSNorm
-from archzoo.layers.parallel.partition import Split, uneven
-from archzoo.layers.parallel.streams import own, sliced
+from archzoo.layers.parallel.partition import Sharder, uneven
+from archzoo.layers.parallel.streams import local_columns, sliced
 from archzoo.layers.rotary import Rotary
 from archzoo.layers.stateful import KVLayer
 from archzoo.layers.stream import Stream
@@ -17,9 +17,9 @@ MAX_RANK, MAX_ROTARY_DIM = 512, 128
 class LatentAttention(KVLayer):
     """Multi-head latent attention, which caches `kv_rank + rotary_dim` values for each token.
 
-    `kv_a` gives a latent vector and one rotary key for all heads. From the latent, normed by
-    `kv_norm`, `kv_b` gives each head the `plain_dim` other values of its key, then its value.
-    A head's query is [plain | rotary], from `q`, or with a `q_rank` from `q_a`, `q_norm` and `q_b`.
+    `kv_a` gives a latent vector and one RoPE key for all heads. From the latent, normed by
+    `kv_norm`, `kv_b` gives each head the `plain_dim` NoPE values of its key, then its value.
+    A head's query is [NoPE | RoPE], from `q`, or with a `q_rank` from `q_a`, `q_norm` and `q_b`.
     Map those and `o`. `bias` covers `q_a`, `kv_a` and `o`, and `eps` is the two norms'. `scale` is
     on `q·k`; by default `(plain_dim + rotary_dim) ** -0.5`.
     """
@@ -51,7 +51,7 @@ class LatentAttention(KVLayer):
         rotary._fit(rotary_dim)
         if rotary.width != rotary_dim:
             raise ArchzooError(
-                f"rotary must turn all of rotary_dim={rotary_dim}, not {rotary.width}"
+                f"RoPE must rotate all of rotary_dim={rotary_dim}, not {rotary.width}"
             )
         self.heads, self.q_rank, self.kv_rank = heads, q_rank, kv_rank
         self.plain_dim, self.rotary_dim, self.value_dim = plain_dim, rotary_dim, value_dim
@@ -71,10 +71,10 @@ class LatentAttention(KVLayer):
 
     def forward(self, x: Stream) -> Stream:
         if self.q_rank is None:
-            q, kv = own(self.q(x), self.q._cut), self.kv_a(x).tensor()
+            q, kv = local_columns(self.q(x), self.q._cut), self.kv_a(x).tensor()
         else:
             both = self.qkv_a(x).tensor()
-            q = own(self.q_b(self.q_norm(x.like(both[:, : self.q_rank]))), self.q_b._cut)
+            q = local_columns(self.q_b(self.q_norm(x.like(both[:, : self.q_rank]))), self.q_b._cut)
             kv = both[:, self.q_rank :]
         step = x._step
         spec = Latent(
@@ -88,8 +88,8 @@ class LatentAttention(KVLayer):
             self.kv_b.weight,
             self.kv_b.lora,
         )
-        mixed = step.backend.latent_attention(q, kv, spec, *self._paged(step))
-        return self.o(sliced(x, mixed, self.o._cut))
+        attended = step.backend.latent_attention(q, kv, spec, *self._paged(step))
+        return self.o(sliced(x, attended, self.o._cut))
 
     def extra_repr(self) -> str:
         key = f"{self.plain_dim} + {self.rotary_dim} rotary"
@@ -101,9 +101,9 @@ class LatentAttention(KVLayer):
     def _uneven(self, ranks: int) -> str | None:
         return uneven(self.heads, "attention heads", ranks)
 
-    def _shard(self, split: Split) -> None:
-        """By head. Every rank computes the latent vectors and caches them whole."""
-        split.whole(self.kv_a if self.q_rank is None else self.qkv_a)
+    def _shard(self, sharder: Sharder) -> None:
+        """By head. The latent vectors and their KV cache are replicated on every rank."""
+        sharder.replicate(self.kv_a if self.q_rank is None else self.qkv_a)
         for linear in self.q if self.q_rank is None else self.q_b, self.kv_b:
-            linear._shard_outputs(split, split.cut(linear.outputs))
-        self.o._shard_inputs(split, split.cut(self.o.inputs))
+            linear._shard_outputs(sharder, sharder.partition(linear.outputs))
+        self.o._shard_inputs(sharder, sharder.partition(self.o.inputs))

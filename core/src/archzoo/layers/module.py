@@ -79,7 +79,7 @@ def set_weight(module: nn.Module, name: str, weight: Weight) -> None:
 
 
 def has_memory(weight: Weight) -> bool:
-    """In a loaded model, it has none if another pipeline stage holds it."""
+    """In a loaded model, it has none if another PP stage holds it."""
     return not (weight.codes if isinstance(weight, Packed) else weight).is_meta
 
 

@@ -1,4 +1,4 @@
-"""Routed experts."""
+"""Mixture of experts (MoE): routers and experts."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +11,7 @@ from archzoo.kernels.specs import Groups, PartialRouting, Routing
 from archzoo.layers import activation
 from archzoo.layers.linear import Linear
 from archzoo.layers.module import Module, parameter
-from archzoo.layers.parallel.partition import Partition, Split
+from archzoo.layers.parallel.partition import Partition, Sharder
 from archzoo.layers.parallel.streams import Partial, Term
 from archzoo.layers.stream import Product, Stream, expect
 
@@ -50,8 +50,8 @@ class Router(Linear):
 class Experts(Module):
     """Gated MLPs mixed by a router. Map `router`, and `gate`, `up` and `down` (with `{e}`)."""
 
-    _by_expert: Partition | None = None
-    """Set where ranks hold whole experts, and not a part of each one's width."""
+    _expert_partition: Partition | None = None
+    """Set under expert parallelism: a rank holds whole experts, and not a slice of each."""
 
     def __init__(
         self,
@@ -71,34 +71,34 @@ class Experts(Module):
     def forward(self, x: Stream) -> Stream:
         step = expect(x, self.gate_up.inputs, self)
         routing = self.router._route(x)
-        if self._by_expert is not None:
-            routing = _among(self._by_expert.spans[0].whole, routing)
+        if self._expert_partition is not None:
+            routing = _local_routing(self._expert_partition.spans[0].whole, routing)
         weights = self.gate_up.weight, self.down.weight
-        biases = self.gate_up.bias, self.down._own_bias()
+        biases = self.gate_up.bias, self.down._local_bias()
         run = partial(
             step.backend.experts, *x._as_input(), *weights, self.act, routing, biases=biases
         )
-        if (cut := self._by_expert or self.down._cut) is not None:
-            return Partial(step, x.shape, cut.group, [Term(run)])
+        if (partition := self._expert_partition or self.down._cut) is not None:
+            return Partial(step, x.shape, partition.group, [Term(run)])
         return Product(step, x.shape, run)
 
     def _uneven(self, ranks: int) -> str | None:
         experts, width = self.router.outputs, self.down.inputs
         return f"{experts} experts of width {width}" if experts % ranks and width % ranks else None
 
-    def _shard(self, split: Split) -> None:
-        """By width, every rank has the same work to do. By expert, no group of scales is cut."""
+    def _shard(self, sharder: Sharder) -> None:
+        """By width, which balances the work, unless that would split a quantisation group."""
         experts, width = self.router.outputs, self.down.inputs
-        if experts % split.size or not width % (split.size * split.granule):
-            self.gate_up._shard_outputs(split, split.cut(width, width))
-            self.down._shard_inputs(split, split.cut(width))
+        if experts % sharder.size or not width % (sharder.size * sharder.quant_group):
+            self.gate_up._shard_outputs(sharder, sharder.partition(width, width))
+            self.down._shard_inputs(sharder, sharder.partition(width))
             return
-        self._by_expert = split.cut(experts)
+        self._expert_partition = sharder.partition(experts)
         for linear, name in product((self.gate_up, self.down), ("weight", "bias")):
-            split.parameter(linear, name, self._by_expert)
+            sharder.parameter(linear, name, self._expert_partition)
 
 
-def _among(held: range, routing: Routing) -> PartialRouting:
+def _local_routing(held: range, routing: Routing) -> PartialRouting:
     ids = routing.ids - held.start
     others = ids.clamp(0, len(held) - 1) != ids
     return PartialRouting(ids.masked_fill_(others, -1), routing.weights.masked_fill(others, 0))
@@ -107,7 +107,7 @@ def _among(held: range, routing: Routing) -> PartialRouting:
 class SigmoidRouter(Router):
     """Chooses by `sigmoid(logit) + selection_bias`, and mixes by the sigmoids alone.
 
-    Experts lie in `groups` of neighbours, each ranked by the sum of its best two, and only the best
+    Consecutive experts form `groups`, each scored by the sum of its best two, and only the best
     `top_groups` may be chosen from. Weights are rescaled to sum to one if asked, then by `scale`.
     Map `weight` and `selection_bias`, which stays in fp32.
     """

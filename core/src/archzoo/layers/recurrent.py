@@ -1,4 +1,4 @@
-"""Layers with a state for each request: an author's own, a convolution, and the delta rule."""
+"""Layers with recurrent state: a plugin's own, a short convolution, and the gated delta rule."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,8 +15,8 @@ from archzoo.layers.attention import MAX_HEAD_DIM
 from archzoo.layers.linear import ColumnLinear, RowLinear
 from archzoo.layers.module import parameter
 from archzoo.layers.norm import RMSNorm
-from archzoo.layers.parallel.partition import Partition, Split, uneven
-from archzoo.layers.parallel.streams import own, sliced
+from archzoo.layers.parallel.partition import Partition, Sharder, uneven
+from archzoo.layers.parallel.streams import local_columns, sliced
 from archzoo.layers.stateful import StateKind, StateLayer
 from archzoo.layers.stream import Step, Stream, expect
 
@@ -24,7 +24,7 @@ MAX_TAPS = 16
 
 
 class Recurrent(StateLayer):
-    """A layer of your own that remembers. Give the shape of each of its states, and write `scan`.
+    """A recurrent layer of your own. Give the shape of each of its states, and write `scan`.
 
     States are held in `dtype`, and are zeros where a sequence begins. Calling the layer with
     streams runs `scan` on each sequence of the step, so its model runs without CUDA graphs.
@@ -44,7 +44,7 @@ class Recurrent(StateLayer):
     def scan(self, *tensors: Any) -> tuple[Tensor, ...]:
         """From one sequence's next rows of each stream, then each state, to the output's rows,
         then each new state. Rows are [tokens, width]; the result must not depend on how a
-        sequence is cut into them.
+        sequence is chunked.
         """
         raise ArchzooError(f"{type(self).__name__} must define scan(), in plain torch")
 
@@ -81,7 +81,7 @@ class CausalConv(StateLayer):
     With `gated`, it takes [before | after | x] and gives `after * convolved(before * x)`.
     """
 
-    _cuts: tuple[Partition | None, Partition | None] = None, None
+    _partitions: tuple[Partition | None, Partition | None] = None, None
     """Of its input and of its output."""
 
     def __init__(
@@ -103,7 +103,9 @@ class CausalConv(StateLayer):
 
     def forward(self, x: Stream) -> Stream:
         step = expect(x, self.channels * (3 if self.gated else 1), self)
-        return sliced(x, self._convolved(own(x, self._cuts[0]), step), self._cuts[1])
+        return sliced(
+            x, self._convolved(local_columns(x, self._partitions[0]), step), self._partitions[1]
+        )
 
     def extra_repr(self) -> str:
         notes = self.bias is not None and "bias", self.act and self.act.function
@@ -120,11 +122,14 @@ class CausalConv(StateLayer):
     def _uneven(self, ranks: int) -> str | None:
         return uneven(self.channels, "convolution channels", ranks)
 
-    def _shard(self, split: Split) -> None:
-        cut = split.cut(self.channels)
+    def _shard(self, sharder: Sharder) -> None:
+        partition = sharder.partition(self.channels)
         for name in "weight", "bias":
-            split.parameter(self, name, cut)
-        self._cuts = split.cut(*[self.channels] * 3) if self.gated else cut, cut
+            sharder.parameter(self, name, partition)
+        self._partitions = (
+            sharder.partition(*[self.channels] * 3) if self.gated else partition,
+            partition,
+        )
 
 
 class GatedDeltaNet(StateLayer):
@@ -137,7 +142,7 @@ class GatedDeltaNet(StateLayer):
     """
 
     keep_fp32 = "A_log", "dt_bias"
-    _cuts: tuple[Partition | None, Partition | None, Partition | None] = None, None, None
+    _partitions: tuple[Partition | None, Partition | None, Partition | None] = None, None, None
     """Of `qkvz`, of `ba` and of the heads' outputs."""
 
     def __init__(
@@ -165,7 +170,7 @@ class GatedDeltaNet(StateLayer):
         self.key_dim, self.value_dim = key_dim, value_dim
         keys, values = key_heads * key_dim, heads * value_dim
         self.qkvz = ColumnLinear(hidden, {"q": keys, "k": keys, "v": values, "z": values})
-        # Apart, since checkpoints that quantise the large projection leave this one as it is.
+        # Separate, since checkpoints that quantise the large projection leave this one as it is.
         self.ba = ColumnLinear(hidden, {"b": heads, "a": heads})
         self.conv = CausalConv(2 * keys + values, taps, act=act)
         self.A_log, self.dt_bias = parameter(heads), parameter(heads)
@@ -176,13 +181,16 @@ class GatedDeltaNet(StateLayer):
         step = expect(x, self.ba.inputs, self)
         heads = len(self.A_log)
         channels = len(self.conv.weight)
-        qkvz, ba = own(self.qkvz(x), self._cuts[0]), own(self.ba(x), self._cuts[1])
+        qkvz, ba = (
+            local_columns(self.qkvz(x), self._partitions[0]),
+            local_columns(self.ba(x), self._partitions[1]),
+        )
         qkv = self.conv._convolved(qkvz[:, :channels], step)
         key_heads = self.key_heads * heads // self.heads
         rule = DeltaRule(key_heads, self.A_log, self.dt_bias, self.norm.spec())
         state = self._memory(step)[0]
         y = step.backend.delta_rule(qkv, qkvz[:, channels:], ba, rule, state, step.batch)
-        return self.o(sliced(x, y, self._cuts[2]))
+        return self.o(sliced(x, y, self._partitions[2]))
 
     def extra_repr(self) -> str:
         return f"{self.heads} heads of {self.key_dim} x {self.value_dim}, {self.key_heads} for keys"
@@ -193,17 +201,21 @@ class GatedDeltaNet(StateLayer):
     def _uneven(self, ranks: int) -> str | None:
         return uneven(self.key_heads, "delta-rule key heads", ranks)
 
-    def _shard(self, split: Split) -> None:
+    def _shard(self, sharder: Sharder) -> None:
         q, k, v, z = self.qkvz.parts.values()
-        qkvz, ba, values = split.cut(q, k, v, z), split.cut(self.heads, self.heads), split.cut(v)
-        self.qkvz._shard_outputs(split, qkvz)
-        self.ba._shard_outputs(split, ba)
-        self.o._shard_inputs(split, values)
-        split.parameter(self.conv, "weight", split.cut(q, k, v))
+        qkvz, ba, values = (
+            sharder.partition(q, k, v, z),
+            sharder.partition(self.heads, self.heads),
+            sharder.partition(v),
+        )
+        self.qkvz._shard_outputs(sharder, qkvz)
+        self.ba._shard_outputs(sharder, ba)
+        self.o._shard_inputs(sharder, values)
+        sharder.parameter(self.conv, "weight", sharder.partition(q, k, v))
         for name in "A_log", "dt_bias":
-            split.parameter(self, name, split.cut(self.heads))
-        split.whole(self.conv, self.norm)
-        self._cuts = qkvz, ba, values
+            sharder.parameter(self, name, sharder.partition(self.heads))
+        sharder.replicate(self.conv, self.norm)
+        self._partitions = qkvz, ba, values
 
 
 def _is_shape(shape: object) -> bool:

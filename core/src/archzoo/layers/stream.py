@@ -1,7 +1,7 @@
 """The lazy residual stream.
 
 A norm, a sub-layer's last projection and `+` compute nothing; they return a description. The next
-input projection sees the whole seam and hands it to the backend in as few calls as it likes.
+input projection resolves them together, so the backend can fuse them into few kernels.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,7 +24,7 @@ class Step:
     backend: Backend
     batch: Batch
     caches: Mapping[torch.nn.Module, Any]
-    """The memory of each layer of `layers.holding`."""
+    """The KV cache or recurrent state of each `StatefulLayer`."""
     dtype: torch.dtype
 
 
@@ -109,7 +109,7 @@ class Stream:
         raise NotImplementedError
 
     def _parts(self) -> Tensor:
-        """The value as [parts, tokens, width], to be summed."""
+        """The value as partial sums [parts, tokens, width]."""
         return self.tensor()[None]
 
     def _normalized(self, norm: Norm) -> Tensor:
@@ -130,7 +130,7 @@ def _plain(value: Any) -> Any:
 
 
 def expect(x: Stream, width: int, layer: object) -> Step:
-    """Check a layer's input, so that a plugin's slip never reaches a kernel."""
+    """Check a layer's input, so that a plugin's mistake never reaches a kernel."""
     name = type(layer).__name__
     if not isinstance(x, Stream):
         raise ArchzooError(f"{name} takes a Stream, not {type(x).__name__}; use h.like(tensor)")

@@ -1,4 +1,4 @@
-"""One rank's attention heads, and the norm that spans the heads of all ranks."""
+"""One TP rank's attention heads, and the QK norm that spans the heads of all ranks."""
 
 from typing import NamedTuple
 
@@ -6,46 +6,48 @@ import torch
 from torch import Tensor
 
 from archzoo.kernels.specs import Add, Norm
-from archzoo.layers.parallel.partition import Partition, Split
-from archzoo.layers.parallel.streams import own
+from archzoo.layers.parallel.partition import Partition, Sharder
+from archzoo.layers.parallel.streams import local_columns
 from archzoo.layers.stream import Stream
 
 
-class HeadShare(NamedTuple):
-    """With fewer key/value heads than ranks, neighbours hold the same one."""
+class HeadShard(NamedTuple):
+    """With fewer KV heads than ranks, each KV head is replicated on neighbouring ranks."""
 
-    queries: int
-    keys: int
+    heads: int
+    kv_heads: int
     inputs: Partition
     """Of [q | k | v]."""
     outputs: Partition
 
     @classmethod
-    def of(cls, split: Split, heads: int, kv_heads: int, size: int) -> "HeadShare":
-        pieces = min(kv_heads, split.size)
+    def of(cls, sharder: Sharder, heads: int, kv_heads: int, size: int) -> "HeadShard":
+        pieces = min(kv_heads, sharder.size)
         q, kv = heads * size, (kv_heads * size, pieces)
-        return cls(heads // split.size, kv_heads // pieces, split.cut(q, kv, kv), split.cut(q))
+        inputs, outputs = sharder.partition(q, kv, kv), sharder.partition(q)
+        return cls(heads // sharder.size, kv_heads // pieces, inputs, outputs)
 
     def normed(self, x: Stream, q_norm: Norm, k_norm: Norm) -> Tensor:
         """The rank's [q | k | v], after RMS norms over all queries and over all keys."""
-        cut, norms = self.inputs, (q_norm, k_norm)
+        partition, norms = self.inputs, (q_norm, k_norm)
         if x._step.backend.deterministic:
-            return cut.take(self._normed_whole(x, norms))
-        *qk, v = own(x, cut).split([part.length for part in cut.parts], -1)
+            return partition.take(self._normed_whole(x, norms))
+        *qk, v = local_columns(x, partition).split([part.length for part in partition.parts], -1)
         qk = [part.float() for part in qk]
-        # Each rank's mean stands for its piece, so a head that several hold still counts once.
+        # Averaging the ranks' means counts a replicated KV head only once.
         means = torch.stack([part.square().mean(-1, keepdim=True) for part in qk])
-        inverses = cut.group.all_reduce(means).div_(cut.group.size).add_(q_norm.eps).rsqrt_()
-        starts, results = (0, cut.parts[0].size), []
-        for part, inverse, norm, span, start in zip(
-            qk, inverses, norms, cut.spans[:2], starts, strict=True
+        group = partition.group
+        rstds = group.all_reduce(means).div_(group.size).add_(q_norm.eps).rsqrt_()
+        starts, results = (0, partition.parts[0].size), []
+        for part, rstd, norm, span, start in zip(
+            qk, rstds, norms, partition.spans[:2], starts, strict=True
         ):
-            gain = norm.weight.narrow(0, span.whole.start - start, len(span.whole))
-            results.append((part * inverse * gain).to(v.dtype))
+            weight = norm.weight.narrow(0, span.whole.start - start, len(span.whole))
+            results.append((part * rstd * weight).to(v.dtype))
         return torch.cat([*results, v], -1)
 
     def _normed_whole(self, x: Stream, norms: tuple[Norm, Norm]) -> Tensor:
-        """On a GPU, torch sums in an order that depends on the rows. The backend does not."""
+        """Batch-invariant: on a GPU, torch's order of summation depends on the number of rows."""
         step, results = x._step, []
         *qk, v = x.tensor().split([part.size for part in self.inputs.parts], -1)
         for part, norm in zip(qk, norms, strict=True):

@@ -1,4 +1,4 @@
-"""Stream values that are spread over ranks. Each has the whole value's shape, and can give it."""
+"""Stream values under TP. Each has the unsharded shape, and communicates only when it must."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -13,46 +13,52 @@ from archzoo.layers.stream import Step, Stream, Sum
 
 
 class Sliced(Stream):
-    """Each rank has some of the columns."""
+    """A column-parallel output: each rank has some of the columns. Resolving it all-gathers."""
 
-    def __init__(self, step: Step, share: Tensor, cut: Partition) -> None:
-        super().__init__(step, (len(share), cut.size))
-        self.share = share
-        self.cut = cut
+    def __init__(self, step: Step, shard: Tensor, partition: Partition) -> None:
+        super().__init__(step, (len(shard), partition.size))
+        self.shard = shard
+        self.partition = partition
 
     def __mul__(self, other: "Stream | Tensor | float") -> Stream:
         if isinstance(other, int | float):
-            return sliced(self, self.share * other, self.cut)
+            return sliced(self, self.shard * other, self.partition)
         if other.shape == self.shape:
-            factor = own(other, self.cut) if isinstance(other, Stream) else self.cut.take(other)
-            return sliced(self, self.share * factor, self.cut)
+            factor = (
+                local_columns(other, self.partition)
+                if isinstance(other, Stream)
+                else self.partition.take(other)
+            )
+            return sliced(self, self.shard * factor, self.partition)
         if other.shape == (self.shape[0], 1):
             column = other.tensor() if isinstance(other, Stream) else other
-            return sliced(self, self.share * column, self.cut)
+            return sliced(self, self.shard * column, self.partition)
         return super().__mul__(other)
 
     __rmul__ = __mul__
 
     def _resolve(self) -> Tensor:
-        return self.cut.join(self.share)
+        return self.partition.join(self.shard)
 
 
-def own(x: Stream, cut: Partition | None) -> Tensor:
-    """This rank's columns of a stream. One that is cut in the same way costs nothing."""
-    if cut is None:
+def local_columns(x: Stream, partition: Partition | None) -> Tensor:
+    """This rank's columns of a stream. This is free if the stream is already so partitioned."""
+    if partition is None:
         return x.tensor()
-    return x.share if isinstance(x, Sliced) and x.cut == cut else cut.take(x.tensor())
+    if isinstance(x, Sliced) and x.partition == partition:
+        return x.shard
+    return partition.take(x.tensor())
 
 
-def sliced(x: Stream, share: Tensor, cut: Partition | None) -> Stream:
+def sliced(x: Stream, shard: Tensor, partition: Partition | None) -> Stream:
     """As `x.like`, for this rank's columns."""
-    if cut is None:
-        return x.like(share)
-    return Sliced(x._step, share.to(x._step.dtype).contiguous(), cut)
+    if partition is None:
+        return x.like(shard)
+    return Sliced(x._step, shard.to(x._step.dtype).contiguous(), partition)
 
 
 class Term(NamedTuple):
-    """This rank's part of a last projection. `run` behaves as `Backend.out_proj`."""
+    """This rank's partial sum of a row-parallel projection. `run` behaves as `Backend.out_proj`."""
 
     run: Callable[[Add | None], Tensor]
     scale: float = 1.0
@@ -112,7 +118,7 @@ class Partial(Stream):
         return normed
 
     def _reduced(self) -> Stream:
-        """The add is still to come, so that it can join the next norm."""
+        """All-reduce. The residual add stays lazy, so that it can fuse with the next norm."""
         step, total = self._step, None
         for run, scale in self.terms:
             if step.backend.fuses(self.shape[0]):
@@ -129,9 +135,9 @@ class Partial(Stream):
         return branch if base is None else Sum(base, branch, 1.0)
 
 
-def summed(step: Step, group: Group, share: Tensor) -> Tensor:
-    """The sum over the ranks. It may overwrite `share`."""
+def summed(step: Step, group: Group, shard: Tensor) -> Tensor:
+    """All-reduce, batch-invariant if the backend is. It may overwrite `shard`."""
     if step.backend.deterministic and group.size > 2:
-        # A ring adds each element up in an order that depends on where it lies.
-        return reduce(Tensor.add, group.all_gather(share).float().unbind()).to(share.dtype)
-    return group.all_reduce(share.contiguous())
+        # A ring all-reduce sums each element in an order that depends on its position.
+        return reduce(Tensor.add, group.all_gather(shard).float().unbind()).to(shard.dtype)
+    return group.all_reduce(shard.contiguous())
