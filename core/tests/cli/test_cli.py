@@ -139,7 +139,8 @@ def test_chat_keeps_the_history_and_uses_the_checkpoints_sampling(run, talker):
     first, greedy = answer("brief", "one"), answer("brief", "one", temperature=0)
     expected = [first, answer("brief", "one", first, "two"), answer("brief", "three")]
     status, out, err = run(*command, stdin=b"one\n\ntwo\r\n/clear\nthree\n/exit\nfour\n")
-    assert (status, out.splitlines(), err) == (0, expected, "")
+    assert (status, out.splitlines()) == (0, expected)
+    assert err == "archzoo: the answer was cut short after 8 tokens by --max-new-tokens\n" * 3
     assert run(*command, "--temperature", 0, stdin=b"one")[1] == greedy + "\n" != first + "\n"
 
 
@@ -157,6 +158,18 @@ def test_at_a_terminal_an_error_or_ctrl_c_ends_only_the_turn(run, checkpoint, mo
     status, out, err = run("chat", checkpoint, stdin=b"one\nlong\ntwo\n", terminal=True)
     assert (status, out) == (0, "> half\n> > half\n> \n") and "too long" in err
     assert asked[-1] == ["one", "half", "two"]
+    assert err.count("cut short by Ctrl-C") == 2
+
+
+def test_chat_finishes_the_turn_or_says_that_the_context_is_full(run, talker):
+    edit_json(talker / "config.json", max_position_embeddings=100)
+    [answer] = archzoo.load(talker, "cpu").chat([{"role": "user", "content": "a"}])
+    status, out, err = run("chat", talker, stdin="\ufeffa".encode())
+    assert len(answer.token_ids) > 64
+    assert (status, out) == (0, answer.text + "\n")
+    assert f"after {len(answer.token_ids)} tokens by the end of the context" in err
+    edit_json(talker / "config.json", eos_token_id=answer.token_ids[-1])
+    assert run("chat", talker, stdin=b"a")[::2] == (0, "")
 
 
 def test_chat_refuses_early_without_a_template_and_a_conversation_too_long(run, folder):

@@ -84,7 +84,9 @@ def test_ctrl_c_ends_a_turn_and_a_killed_command_leaves_no_process(folder):
     endless = "--max-new-tokens", "100000", "--cache-tokens", "200000"
     command = sys.executable, "-m", "archzoo", "chat", folder, *STAGES, *endless
     keys, terminal = pty.openpty()
-    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command, stdin=terminal, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
         try:
             read_until(b"> ")
             for _ in range(2):
