@@ -185,6 +185,7 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="sends itself SIGKILL")
 def test_after_a_kill_there_is_no_dest_and_the_next_run_clears_up(
     convert, folder, reference, tmp_path

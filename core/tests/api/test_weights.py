@@ -1,6 +1,7 @@
 """Changing and reading a loaded model's weights, and lending out the cache's memory."""
 
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from functools import reduce
 
@@ -224,6 +225,22 @@ def test_the_other_models_request_goes_on_under_the_new_tensor(load, reference):
             step()
     ids = seq.tokens.tolist()
     assert tiny_models.logits_of(expected, ids)[known - 1 : -1].argmax(-1).tolist() == ids[known:]
+
+
+def test_threads_update_a_shared_tensor_through_both_models(checkpoint, reference):
+    models = [archzoo.load(checkpoint, "cpu") for _ in range(2)]
+    models[1].set_embed_and_head(*models[0].get_embed_and_head())
+    table = reference.model.embed_tokens.weight
+
+    def work(model):
+        for sign in [-1, 1] * 10:
+            model.update_weights({EMBED: sign * table})
+            model.generate([tokens(40)], 1)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, models))
+    for model in models:
+        assert_greedy(model.generate([tokens(40)], 3, **GREEDY)[0], reference)
 
 
 def test_a_model_that_shares_its_tensors_is_still_freed(checkpoint, model):

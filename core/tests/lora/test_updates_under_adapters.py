@@ -112,6 +112,7 @@ def check_an_update(tmp_path, case, run):
     torch.testing.assert_close(weights, dict(state), atol=0, rtol=0)
 
 
+@pytest.mark.sample("experts", "part of a fused bias", "saved modules", "DoRA", "DoRA on MLA")
 @pytest.mark.parametrize("case", CASES)
 def test_an_update_shows_under_the_adapter_and_after_it(tmp_path, case):
     check_an_update(tmp_path, case, lambda work: work(archzoo.load(tmp_path / "base", "cpu")))
