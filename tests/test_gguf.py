@@ -192,7 +192,9 @@ def test_an_embedding_models_pooling(tmp_path):
     reference, ids = build("qwen3"), tiny_models.tokens(9)
     path = write(tmp_path / "a.gguf", reference, extra=stating(qwen3__pooling_type=1))
     mean = reference.model(torch.tensor([ids])).last_hidden_state.mean(1)
-    tiny_models.close(archzoo.load(path, "cpu").embed([ids], normalize=False), mean)
+    convert(Source(path), tmp_path / "out", None, "auto", 10**9)
+    for source in path, tmp_path / "out":
+        tiny_models.close(archzoo.load(source, "cpu").embed([ids], normalize=False), mean)
 
 
 def test_the_files_written_here_are_read_alike_by_transformers(tmp_path):

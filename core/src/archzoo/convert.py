@@ -72,15 +72,16 @@ def _write_model(
     with open_tensors(source, rules) as stored:
         found = plan.format or side_format(stored, source.json)
         gathered = stored if found is None else found.gather(stored)
-        rules = drop_absent_head(plan.module, config, rules, stored)
+        rules = drop_absent_head(plan.module, config, rules, stored, source.matching(["*.json"]))
         matches = match(rules, gathered, weight_map.ignore, plan.module.head.tied)
         if cast is not None:
             if found is not None:
                 raise BadRequest("a quantised checkpoint is copied as it is; drop --dtype")
             config.pop("torch_dtype", None)
             config["dtype"] = str(cast).removeprefix("torch.")
-        # A multimodal config's class expects its own prefixes.
-        names = {} if plan.config.section in config else _names(matches)
+        # A multimodal config's class expects its own prefixes, and a backbone is known by its own.
+        own_names = plan.config.section in config or plan.module._headless
+        names = {} if own_names else _names(matches)
         if plan.module.head.tied:
             stored = _tie(stored, matches, rules, names, config)
         kept = {

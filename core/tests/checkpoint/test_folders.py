@@ -15,6 +15,7 @@ import archzoo
 import tiny_models
 from archzoo import ArchzooError, ArchzooWarning
 from archzoo.checkpoint.source import Source
+from archzoo.convert import convert
 from archzoo.loader.tensors import open_tensors
 from tiny_models import assert_logits_match, edit_json, editing_weights, refused
 
@@ -150,7 +151,8 @@ def test_the_weights_that_the_config_names_win_as_in_transformers(folder, refere
     assert torch.equal(theirs.state_dict()[KEYS], tuned[KEYS])
     loads(folder, theirs)
     loads(folder / SINGLE, reference)
-    assert "transformers_weights" not in Source(folder).config()
+    convert(Source(folder), folder.with_name("copy"), None, "auto", 10**9)
+    loads(folder.with_name("copy"), theirs)
 
 
 @pytest.mark.parametrize(
@@ -313,11 +315,14 @@ def test_an_embedder_without_a_head_whatever_its_class(tmp_path, reference, clas
             tensors.update({f"model.{name}": tensors.pop(name) for name in list(tensors)})
         (tmp_path / "modules.json").write_text("[]")
     edit_json(tmp_path / "config.json", architectures=classes)
-    model, ids = archzoo.load(tmp_path, "cpu"), tiny_models.tokens(9)
+    convert(Source(tmp_path), tmp_path / "copy", None, "auto", 10**9)
+    ids = tiny_models.tokens(9)
     expected = reference.model(torch.tensor([ids])).last_hidden_state[:, -1]
-    tiny_models.close(model.embed([ids], pooling="last", normalize=False), expected)
-    with pytest.raises(ArchzooError, match="saved without"):
-        model.generate([ids])
+    for source in tmp_path, tmp_path / "copy":
+        model = archzoo.load(source, "cpu")
+        tiny_models.close(model.embed([ids], pooling="last", normalize=False), expected)
+        with pytest.raises(ArchzooError, match="saved without"):
+            model.generate([ids])
 
 
 def test_an_empty_folder(tmp_path):
