@@ -241,8 +241,8 @@ class Embedder:
                 return self._read_dense(module, config, width), config.out_features
             case "LayerNorm":
                 shapes = {"norm.weight": (width,), "norm.bias": (width,)}
-                weights = self._read_weights(module, shapes)
-                return lambda x: F.layer_norm(x, x.shape, *map(weights.get, shapes)), width
+                weight, bias = map(self._read_weights(module, shapes).get, shapes)
+                return lambda x: F.layer_norm(x, x.shape, weight, bias), width
             case "Normalize":
                 if module.file("") != ".":
                     self._settings(_VectorConfig, module.file("config.json"))

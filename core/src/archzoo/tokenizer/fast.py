@@ -77,7 +77,7 @@ def _class_prototype(settings: Mapping[str, Any], config: Mapping[str, Any]) -> 
     from transformers import AutoTokenizer, PreTrainedConfig
     from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
-    bare = PreTrainedConfig()  # the family's config class would take most of a second to import
+    bare: Any = PreTrainedConfig()  # the family's config class takes most of a second to import
     bare.model_type = str(config.get("model_type"))
     name = stated or TOKENIZER_MAPPING_NAMES.get(bare.model_type)
     if name in _GENERIC_CLASSES:
