@@ -113,6 +113,8 @@ def test_tools_that_the_template_ignores_are_refused(render):
     assert render(PRINTS, HI, tools=[]) == "<user>hi"
     with pytest.raises(Unsupported, match="ignores tools"):
         render(PRINTS, HI, tools=TOOLS)
+    with pytest.raises(Unsupported, match="ignores tool_calls"):
+        render(NAMED["tool_use"], [*HI, call({})], tools=TOOLS)
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
@@ -171,6 +173,13 @@ def test_a_call_takes_the_templates_form(
     expected = theirs(text, [*HI, call(taken, content=no_content)])
     assert "Zürich" in expected
     assert render(text, [*HI, call(arguments, **content)]) == expected
+
+
+def test_a_template_that_prints_calls_only_beside_a_content_of_none(render):
+    call_or_content = "m.tool_calls[0].function.arguments if m.content is none else m.content"
+    text = "\n " + template(f"{{{{ {call_or_content} }}}}")
+    messages = [*HI, call({"a": 1}, content=None), {"role": "tool", "content": {"b": 2}}]
+    assert render(text, messages) == '\n<user>hi<assistant>{"a": 1}<tool>{"b": 2}'
 
 
 def test_arguments_that_are_not_json(render):

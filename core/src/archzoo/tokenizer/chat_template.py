@@ -36,6 +36,12 @@ _TOOL = {
         "parameters": {"type": "object", "properties": {}, "required": []},
     },
 }
+_RESTORE_NONE = (
+    "{% set restored = namespace(all=[]) %}{% for m in messages %}"
+    "{% set restored.all = restored.all + [dict(m, content=m.get('content'))] %}"
+    "{% endfor %}{% set messages = restored.all %}\n"
+)
+"""Goes before a template that needs a content of None, which `apply_chat_template` drops."""
 
 
 class _CallForm(NamedTuple):
@@ -63,7 +69,14 @@ class ChatTemplate:
             text = self._apply(adapted, options)
         except Exception as error:
             raise BadRequest(f"the chat template refused the conversation: {error}") from error
-        if options.get("tools") and text == self._attempt(adapted, {**options, "tools": None}):
+        if not options.get("tools"):
+            return text
+        if "tool_calls" not in self._text and any("tool_calls" in item for item in messages):
+            raise Unsupported(
+                "the chat template ignores tool_calls, so the model would not see its calls; "
+                "pass the text that it wrote as the message's content"
+            )
+        if text == self._attempt(adapted, {**options, "tools": None}):
             raise Unsupported(
                 "the chat template ignores tools, so the model would never see them; "
                 "describe them in a system message, or pass another chat_template"
@@ -77,7 +90,11 @@ class ChatTemplate:
             return None
 
     def _apply(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
-        options = {**options, "chat_template": self._text}
+        has_none = any(message.get("content", "") is None for message in messages)
+        options = {
+            **options,
+            "chat_template": _RESTORE_NONE + self._text if has_none else self._text,
+        }
         text: str = self._tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
         return text
 
@@ -132,9 +149,9 @@ class ChatTemplate:
 
     @cached_property
     def _call_form(self) -> _CallForm:
-        """Some templates need content beside tool calls, and some print calls only without it."""
+        """Some templates need a string beside tool calls, and some print calls only without one."""
         user, empty = self._user(), {"content": self._text_content("assistant", "")}
-        for no_content in empty, {}:
+        for no_content in empty, {}, {"content": None}:
             calls = {form: _call(_SAMPLES[form][0]) | no_content for form in ("dict", "json")}
             if forms := {form for form, call in calls.items() if self._prints([user, call], form)}:
                 return _CallForm(no_content, forms)
