@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from archzoo.distributed.group import Gloo, Group, Nccl
+from archzoo.distributed.group import FOREVER, Gloo, Group, Nccl
 from archzoo.distributed.watchdog import LOOPBACK
 from archzoo.errors import ArchzooError
 
@@ -52,7 +52,9 @@ def gloo(place: GroupAddress, one_machine: bool, lost: Lost) -> Group:
 
 def nccl(place: GroupAddress, lost: Lost) -> Group:
     kind: Any = dist.ProcessGroupNCCL
-    return Nccl(kind(*place.arguments(), kind.Options()), lost)
+    options = kind.Options()
+    options._timeout = FOREVER  # by default, NCCL's watchdog ends the process after 10 minutes
+    return Nccl(kind(*place.arguments(), options), lost)
 
 
 def warm_up(group: Group, gpu: torch.device, chain: bool, check: Callable[[], None]) -> None:
