@@ -2,6 +2,8 @@
 
 import json
 import random
+import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -95,8 +97,158 @@ def test_what_cannot_be_honoured_is_refused(saved):
         ({"num_beams": 2}, "beams"),
         ({"max_gen_toks": 64}, "max_length is 64"),
         ({"typical_p": 0.5}, "typical_p"),
+        ({"stop_strings": ["a"]}, "stop_strings"),
     ]:
         with pytest.raises(archzoo.ArchzooError, match=message):
             lm.generate_until([Instance("generate_until", {}, ("a", options), 0)])
     with pytest.raises(archzoo.ArchzooError, match="continuation of 70 tokens"):
         lm.loglikelihood([Instance("loglikelihood", {}, ("a", "b" * 70), 0)])
+
+
+THINKS = (
+    "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' else m.content }}"
+    "{% endfor %}{{ extra }}{% if enable_thinking is false %}<think></think>{% endif %}"
+)
+CONTEXTS = ["hello well", "<s>otter tide", "wall " * 20]
+
+
+def assert_same(folder, task=None, **options):
+    """On every kind of request. It gives the generated texts."""
+    from lm_eval.models.huggingface import HFLM
+
+    from archzoo.harness import ArchzooLM
+
+    def requests(*each):
+        return [SimpleNamespace(args=args, task_name="t") for args in each]
+
+    def results(kind):
+        lm = kind(str(folder), device="cpu", dtype="float32", **options)
+        talk = [{"role": "system", "content": "brief"}, {"role": "user", "content": "hi"}]
+        asked = {"until": ["~~", "<end>"], "max_gen_toks": 20, "do_sample": False} | (task or {})
+        texts = lm.generate_until(requests(*((context, asked) for context in CONTEXTS)))
+        scores = lm.loglikelihood_rolling(requests(*zip(CONTEXTS, strict=True)))
+        if not options.get("enable_thinking"):
+            pairs = requests(*((context, " hell") for context in [*CONTEXTS, ""]))
+            scores += [score for score, _ in lm.loglikelihood(pairs)]
+        return texts, lm.apply_chat_template(talk), scores
+
+    (*ours, our_scores), (*theirs, their_scores) = map(results, (ArchzooLM, HFLM))
+    assert ours == theirs
+    assert our_scores == pytest.approx(their_scores, rel=1e-5)
+    return ours[0]
+
+
+@pytest.fixture
+def own(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "model")
+
+
+@pytest.fixture(scope="module")
+def plain(saved):
+    return assert_same(saved)
+
+
+def token(text):
+    return tiny_models.byte_level().token_to_id(text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"repetition_penalty": 1.3, "do_sample": True, "temperature": 0.7, "typical_p": 0.5},
+        {"no_repeat_ngram_size": 2, "repetition_penalty": 1.1},
+        {"max_new_tokens": 7},
+        {"eos_token_id": [token(letter) for letter in "etao"], "min_new_tokens": 4},
+        {"suppress_tokens": [token("e")], "bad_words_ids": [[token("t")]]},
+        {"sequence_bias": [[[token("z")], 50.0]], "forced_eos_token_id": token("y")},
+    ],
+    ids=lambda config: next(iter(config)),
+)
+def test_the_checkpoints_generation_config_counts(own, plain, config):
+    tiny_models.edit_json(own / "generation_config.json", **config)
+    assert assert_same(own) != plain
+    assert_same(own, {"repetition_penalty": 1.05, "until": ["l"]})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adds_bos", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"add_bos_token": True},
+        {"add_bos_token": False},
+        {"prefix_token_id": 9, "max_length": 40},
+    ],
+    ids=str,
+)
+def test_bos_and_the_prefix_token(own, adds_bos, options):
+    if not adds_bos:
+        tiny_models.edit_json(own / "tokenizer.json", post_processor=None)
+    assert_same(own, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the chat template takes no system message")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"enable_thinking": False, "chat_template_args": {"extra": "x"}, "think_end_token": "e"},
+        {"enable_thinking": True, "think_end_token": str(token("e"))},
+    ],
+    ids=["string", "id"],
+)
+def test_thinking_and_a_template_without_a_system_role(own, plain, options):
+    tiny_models.edit_json(own / "tokenizer_config.json", chat_template=THINKS)
+    assert assert_same(own, **options) != plain
+
+
+@pytest.mark.slow
+def test_another_tokenizer(saved, plain, tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
+    tiny_models.save_tokenizer(tmp_path, tiny_models.sentencepiece())
+    for tokenizer in str(tmp_path), PreTrainedTokenizerFast.from_pretrained(tmp_path):
+        assert assert_same(saved, {"until": ["d"]}, tokenizer=tokenizer) != plain
+
+
+@pytest.mark.slow
+def test_peft(tmp_path):
+    peft = pytest.importorskip("peft")
+    tokenizer, base = tiny_models.byte_level(), tmp_path / "base"
+    model = tiny_models.save(base, tokenizer, vocab_size=tokenizer.get_vocab_size())
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    peft.get_peft_model(model, config).save_pretrained(tmp_path / "adapter")
+    assert assert_same(base, peft=str(tmp_path / "adapter")) != assert_same(base)
+
+
+def test_sampling_takes_its_defaults_from_the_checkpoint_then_from_transformers():
+    from archzoo.harness.generation import sampling_for
+
+    def sampled(**config):
+        found = sampling_for({"do_sample": True, "temperature": 0.8}, config, 3, 9, 1, [], "cpu")
+        return found.temperature, found.top_k, found.top_p
+
+    assert sampled() == (0.8, 50, 1)
+    assert sampled(temperature=0.6, top_k=20, top_p=0.9) == (0.8, 20, 0.9)
+    with pytest.raises(archzoo.Unsupported, match=r"generation config sets typical_p=0\.5"):
+        sampled(typical_p=0.5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"delta": "a"},
+        {"parallelize": True},
+        {"load_in_4bit": True},
+        {"enable_thinking": True},
+        {"x": 1},
+    ],
+    ids=str,
+)
+def test_options_that_cannot_be_honoured_are_refused_before_loading(options):
+    from archzoo.harness import ArchzooLM
+
+    with pytest.raises(archzoo.ArchzooError, match=f"^{next(iter(options))}"):
+        ArchzooLM("./absent", **options)
