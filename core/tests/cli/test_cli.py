@@ -1,16 +1,19 @@
 """The `archzoo` command: in this process where that will do, and as a real one where not."""
 
+import inspect
 import json
 import os
 import signal
 import subprocess
 import sys
+from contextlib import redirect_stdout
 
 import pytest
 
 import archzoo
 import tiny_models
 from archzoo.cli import main
+from archzoo.cli.loading import Loading
 from tiny_models import edit_json, editing_weights, install
 
 COMMAND = [sys.executable, "-m", "archzoo"]
@@ -72,7 +75,8 @@ def test_generate_gives_what_the_library_gives(run, talker):
     [text] = model.generate("é", sampling=sampling)
     [answer] = model.chat([{"role": "user", "content": "é"}], sampling=sampling)
     for flags, expected in ([], text), (["--chat"], answer):
-        assert run("generate", talker, "é", *options, *flags) == (0, expected.text + "\n", "")
+        cut = "archzoo: the answer was cut short after 9 tokens by --max-new-tokens\n" * len(flags)
+        assert run("generate", talker, "é", *options, *flags) == (0, expected.text + "\n", cut)
         status, out, _ = run(
             "generate", talker, "-", *options, *flags, "--json", stdin="é".encode()
         )
@@ -238,3 +242,31 @@ def test_an_interrupt_or_a_closed_pipe_ends_it_quietly(talker, act, status):
         assert process.stdout.read(1)
         act(process)
         assert (process.stderr.read(), process.wait()) == (b"", status)
+
+
+def test_the_commands_defaults_are_those_of_load():
+    _, *options = inspect.signature(Loading).parameters.values()
+    of_load = inspect.signature(archzoo.load).parameters
+    assert [option.default for option in options] == [of_load[o.name].default for o in options]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize(
+    "command",
+    [
+        "--version",
+        "--help",
+        "list",
+        "explain {model} --json",
+        "chat {model} --max-new-tokens 2",
+        "generate {model} a",
+        "generate {model} --prompts {prompts}",
+        "generate {model} --prompts {prompts} --output /dev/full",
+    ],
+)
+def test_a_full_disk_is_one_line(run, checkpoint, tmp_path, command):
+    (prompts := tmp_path / "a.txt").write_text("a")
+    arguments = [word.format(model=checkpoint, prompts=prompts) for word in command.split()]
+    with open("/dev/full", "w") as full, redirect_stdout(full):
+        result = run(*arguments, stdin=b"a\n")
+    assert_refused(result, "No space left on device")

@@ -4,14 +4,18 @@ import json
 
 import pytest
 
+import archzoo
+import tiny_models
 from archzoo import ArchzooError
-from archzoo.cli import batch
-from archzoo.cli.prompt_files import read_prompts
-from archzoo.engine.engine import Engine
+from archzoo.cli.prompt_files import read_values
+from archzoo.cli.rows import parse_rows
 
 TEXTS = ["hello", ' "été", 日本\u2028 ', "42", "{name} is"]
 OBJECTS = [{"id": i, "prompt": text} for i, text in enumerate(TEXTS)]
-ENDS = ["--stop", "e", "--stop", "\ufffd", "--max-new-tokens", "6"]
+
+
+def read_prompts(path, key):
+    return parse_rows(read_values(path), key, archzoo.Sampling(), chat=False)
 
 
 def lines(values, end="\n"):
@@ -29,9 +33,11 @@ def lines(values, end="\n"):
         ("a.jsonl.txt", lines(OBJECTS)),
         ("a.JSONL", lines(TEXTS)),
         ("a.json", json.dumps(OBJECTS, indent=2)),
+        ("a.txt", json.dumps(TEXTS, indent=2)),
+        ("a.txt", json.dumps(TEXTS)),
         ("a.jsonl", "\n".join(json.dumps({"Text": text}, indent=1) for text in TEXTS)),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_files_as_people_save_them(tmp_path, name, text, encoding):
     (tmp_path / name).write_bytes(text.encode(encoding))
@@ -41,21 +47,92 @@ def test_files_as_people_save_them(tmp_path, name, text, encoding):
 @pytest.mark.parametrize(
     "name, data, message",
     [
-        ("a.txt", "a\nété\n".encode("cp1252"), "line 2 is not utf-8"),
+        ("a.txt", "a\nété\n".encode("cp1252"), "is not UTF-8"),
         ("a.txt", b" \n", "no prompts"),
         ("a.csv", b"prompt\na\n", "table"),
         ("a.jsonl", b'"a"\n\n{"prompt": "b', "line 3 is not JSON"),
-        ("a.jsonl", b'"a"\n{"question": "b"}', "line 2 has the keys question.*--prompt-key"),
+        ("a.jsonl", b'"a"\n{"question": "b"}', "line 2: it has the keys question.*--prompt-key"),
         ("a.jsonl", b'{"prompt": "a", "text": "b"}', "--prompt-key"),
-        ("a.jsonl", b'{"prompt": null}', "line 1: a prompt is.*None"),
+        ("a.jsonl", b'{"prompt": 3}', "line 1: a prompt is.*not 3"),
+        ("a.txt", b'[\n"a",\n"b",\n', "line 1 is not JSON"),
+        ("a.txt", b"['a', 'b']", "line 1 is not JSON"),
+        ("a.txt", b"[]\n", "no prompts"),
         ("a.jsonl", b"[" * 100_000, "not JSON"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_files_that_cannot_be_read(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(ArchzooError, match=message):
         read_prompts(tmp_path / name, None)
+
+
+@pytest.mark.parametrize("text", ["[INST] a [/INST]", "[1] See", '["a", "b"] sorted is', "[x]"])
+def test_text_that_starts_with_a_bracket_stays_text(tmp_path, text):
+    (path := tmp_path / "a.txt").write_text(f"{text}\nmore")
+    assert [row.prompt for row in read_prompts(path, None)] == [text, "more"]
+
+
+@pytest.mark.parametrize(
+    "row, message",
+    [
+        ({"response_format": {"type": "json_object"}}, "response_format=.* is not supported"),
+        ({"num_beams": 4}, "num_beams=4"),
+        ({"guided_json": {"type": "object"}}, "guided_json is not"),
+        ({"images": ["a.png"]}, "images is not"),
+        ({"sampling_params": {"temprature": 1}}, "temprature is not"),
+        ({"url": "/v1/embeddings", "body": {}}, "url='/v1/embeddings'"),
+        ({"body": {"model": "other"}}, "a run has one model"),
+        ({"max_tokens": 2, "max_new_tokens": 3}, "max_new_tokens twice"),
+        ({"temperature": "hot"}, "temperature='hot'"),
+        ({"system": "Be brief."}, "system needs the chat template"),
+        ({"tools": [{}]}, "tools needs the chat template"),
+    ],
+)
+def test_what_a_row_asks_for_is_never_dropped(tmp_path, row, message):
+    first = {"body": {"model": "one", "prompt": "a"}}
+    (path := tmp_path / "a.jsonl").write_text(lines([first, {"prompt": "a"} | row]))
+    with pytest.raises(ArchzooError, match=f"line 2: .*{message}"):
+        read_prompts(path, None)
+
+
+def test_rows_with_options_of_their_own(run, folder, tmp_path):
+    template = "{{ extra }}{% for m in messages %}{{ m.role }}:{{ m.content }}{% endfor %}"
+    tiny_models.edit_json(folder / "tokenizer_config.json", chat_template=template)
+    talk, system = [{"role": "user", "content": "hi"}], [{"role": "system", "content": "s"}]
+    body = {"model": "m", "messages": talk, "max_completion_tokens": 3, "n": 2, "stream": False}
+    body |= {"temperature": 1, "seed": 7, "response_format": {"type": "text"}, "stop": None}
+    rows = [
+        {"prompt": "a", "Max_Tokens": 2, "custom_id": "q1", "label": "x", "url": "a.html"},
+        {"custom_id": "q2", "method": "POST", "url": "/v1/chat/completions", "body": body},
+        {"text": "b", "sampling_params": {"logit_bias": {"9": 99}, "top_k": -1, "logprobs": 2}},
+        {"messages": talk, "system": "s", "chat_template_kwargs": {"extra": "x"}},
+        {"prompt": "c", "add_special_tokens": False, "temperature": 2, "do_sample": False},
+    ]
+    (path := tmp_path / "a.jsonl").write_text(lines(rows))
+    out = run("generate", folder, "--prompts", path, "--max-new-tokens", 5, "--json")[1]
+    model, results = archzoo.load(folder, cache_tokens=512), json.loads(out)
+    expected = [
+        *model.generate("a", 2),
+        *model.chat(talk, 3, n=2, temperature=1, seed=7),
+        *model.generate("b", 5, logit_bias={9: 99}, logprobs=True),
+        *model.chat(system + talk, 5, template_options={"extra": "x"}),
+        *model.generate("c", 5, add_special_tokens=False),
+    ]
+    assert [result["token_ids"] for result in results] == [c.token_ids for c in expected]
+    named = [(result.get("custom_id"), result.get("sample")) for result in results]
+    assert named[:4] == [("q1", None), ("q2", 0), ("q2", 1), (None, None)]
+    assert results[3]["logprobs"] == pytest.approx(expected[3].logprobs, abs=1e-4)
+
+
+def test_a_conversation_finishes_its_turn_and_a_cut_answer_is_marked(run, checkpoint, tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(lines(["hi", [{"role": "user", "content": "hi"}]]))
+    command = "generate", checkpoint, "--max-length", 110, "--min-new-tokens", 60
+    _, out, err = run(*command, "--prompts", path, "--json")
+    text, turn = (len(result["token_ids"]) for result in json.loads(out))
+    assert text == 64 < turn and "2 of 2 answers were cut" in err
+    assert f"after {turn} tokens by the end of the context" in run(*command, "hi", "--chat")[2]
+    assert "cut short after 64 tokens by --max-new-tokens" in run(*command, "hi")[2]
 
 
 def test_texts_ids_and_conversations(run, checkpoint, model, tmp_path):
@@ -70,55 +147,3 @@ def test_texts_ids_and_conversations(run, checkpoint, model, tmp_path):
     ]
     out = run(*command, "--max-new-tokens", 5, "--chat", "--deterministic")[1]
     assert json.loads(out.splitlines()[0])["token_ids"] == expected[2].token_ids
-
-
-def test_an_interrupted_run_resumes_with_nothing_lost_or_repeated(
-    run, checkpoint, model, tmp_path, monkeypatch
-):
-    texts = [f"prompt {i % 20} {'x' * (i % 5)}" for i in range(30)]
-    (path := tmp_path / "a.txt").write_text("\n".join(texts))
-    output, step, steps = tmp_path / "out.jsonl", Engine.step, iter(range(15))
-    command = "generate", checkpoint, "--prompts", path, "--output", output, "--cache-tokens", 96
-
-    def interrupted(engine, client):
-        if next(steps, None) is None:
-            raise KeyboardInterrupt
-        return step(engine, client)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Engine, "step", interrupted)
-        assert run(*command, *ENDS)[0] == 130
-    written = output.read_bytes()
-    assert 2 < written.count(b"\n") < 30
-    output.write_bytes(written[:-20])  # as a kill would leave it
-    for _ in range(2):
-        status, out, err = run(*command, *ENDS)
-        assert (status, out) == (0, "") and "results already" in err
-        records = map(json.loads, output.read_text().splitlines())
-        assert sorted((r["index"], r["token_ids"]) for r in records) == [
-            (i, c.token_ids) for i, c in enumerate(model.generate(texts, 6, stop=["e", "\ufffd"]))
-        ]
-
-
-def test_an_output_that_is_not_this_runs_is_left_alone(run, checkpoint, tmp_path):
-    path, output = tmp_path / "a.txt", tmp_path / "out.jsonl"
-
-    def refused(message, *options, output=output):
-        before = output.read_bytes()
-        status, _, err = run(
-            "generate", checkpoint, "--prompts", path, "--output", output, *options
-        )
-        assert status == 2 and message in err and output.read_bytes() == before
-
-    output.touch()
-    path.write_text("a\n\n" + "b" * 300)
-    refused("line 3: the prompt has 301 tokens")
-    path.write_text("a")
-    refused("not a result", output=path)
-    with batch.results_file(output, [], ""):
-        refused("another run")
-    assert run("generate", checkpoint, "--prompts", path, "--output", output, *ENDS)[0] == 0
-    refused("other options")
-    refused("either a PROMPT", "hello")
-    path.write_text("b\na")
-    refused("other prompts", *ENDS)

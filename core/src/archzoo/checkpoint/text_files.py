@@ -28,9 +28,9 @@ def decode_text(data: bytes) -> str:
     return data.decode(json.detect_encoding(data))
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int | None = None) -> str:
     """UTF-8, -16 or -32, with or without a byte order mark."""
-    limit = MAX_TABLE if path.name.endswith(_TABLES) else MAX_SETTINGS
+    limit = limit or (MAX_TABLE if path.name.endswith(_TABLES) else MAX_SETTINGS)
     try:
         if (size := path.stat().st_size) > limit:
             raise BadCheckpoint(f"{path} has {size:,} bytes; the limit is {limit:,}")

@@ -61,13 +61,12 @@ def _bench(
     with stdout_kept_clear():
         from archzoo.bench.baseline import transformers_generate
         from archzoo.bench.run import benchmark
-        from archzoo.checkpoint.source import Source
 
         model = loading.load(random_weights=random_weights)
         defaults = workloads.GPU_DEFAULTS if model.device.type == "cuda" else workloads.CPU_DEFAULTS
         baseline = None
         if against and not ranks.rank:
-            folder = Source(source, revision=loading.revision, subfolder=loading.subfolder).folder
+            folder = loading.files().folder
             baseline = partial(
                 transformers_generate, folder, model.device, model.dtype, random_weights
             )
@@ -80,7 +79,10 @@ def _bench(
     if plot is not None and not ranks.rank:
         from archzoo.bench.plot import plot as draw
 
-        draw(measured, plot)
+        try:
+            draw(measured, plot)
+        except OSError as error:
+            raise ArchzooError(f"cannot write to {plot}: {error.strerror}") from None
 
 
 def _check_plot(path: Path) -> None:
@@ -118,4 +120,4 @@ def _show(measured: "Report") -> None:
     peak = cell(measured.peak_bytes and measured.peak_bytes / 1e9, ", peak {:.2f} GB")
     show(f"\nread bandwidth {measured.read_bytes_per_second / 1e9:,.0f} GB/s")
     weights, cache = measured.weight_bytes / 1e9, measured.cache_bytes / 1e9
-    show(f"weights {weights:.2f} GB, cache {cache:.2f} GB{peak}")
+    show(f"weights {weights:.2f} GB, KV cache {cache:.2f} GB{peak}")

@@ -83,7 +83,7 @@ def _converse(
             messages = [*history, {"role": "user", "content": text}]
             try:
                 pieces = model.stream(messages, sampling=sampling)
-                answer, completion = _show_answer(pieces, ranks, interactive)
+                answer, completion = show_answer(pieces, ranks, interactive)
             except archzoo.ArchzooError as error:
                 if not interactive:
                     raise
@@ -119,7 +119,7 @@ def _next_message(read: Callable[[str], str], interactive: bool) -> str:
     return text if "\n" in text else text.lstrip()
 
 
-def _show_answer(
+def show_answer(
     pieces: Generator[str, None, "archzoo.Completion"], ranks: "Coordinator", interactive: bool
 ) -> tuple[str, "archzoo.Completion | None"]:
     """The text that was shown, and its completion unless Ctrl-C came first."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from rich.filesize import decimal
 
 from archzoo.cli import options
+from archzoo.cli.loading import Loading, reads_model
 from archzoo.cli.terminal import one_line, show, show_json, show_table, stdout_kept_clear
 
 if TYPE_CHECKING:
@@ -13,27 +14,17 @@ if TYPE_CHECKING:
     from archzoo.explain.report import Explanation
 
 
-def explain(
-    source: options.Source,
-    json: options.Json = False,
-    revision: options.Revision = None,
-    subfolder: options.Subfolder = None,
-    plugin: options.Plugin = None,
-    dtype: options.Dtype = "auto",
-    max_length: options.MaxLength = None,
-    tensor_parallel: options.TensorParallel = 1,
-    pipeline_parallel: options.PipelineParallel = 1,
-) -> None:
+@reads_model("dtype", "max_length", "tensor_parallel", "pipeline_parallel")
+def explain(loading: Loading, json: options.Json = False) -> None:
     """Show a model's layers, weight map, kernel schedule and memory.
 
     It needs only config.json, and no GPU. For a split, it adds what each rank holds and sends.
     """
-    from archzoo.checkpoint.source import Source
     from archzoo.explain.report import explain
 
     with stdout_kept_clear():
-        files = Source(source, revision=revision, subfolder=subfolder)
-        found = explain(files, plugin, dtype, max_length, tensor_parallel, pipeline_parallel)
+        split = loading.tensor_parallel, loading.pipeline_parallel
+        found = explain(loading.files(), loading.plugin, loading.dtype, loading.max_length, *split)
     if json:
         show_json(asdict(found))
     else:

@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from archzoo import __version__
-from archzoo.cli.terminal import BAD_INPUT, one_line, report, stdout_kept_clear
+from archzoo.cli.terminal import BAD_INPUT, one_line, report, show, stdout_kept_clear
 from archzoo.errors import ArchzooError
 
 COMMANDS = "archzoo.commands"
@@ -64,9 +64,16 @@ class _Commands(TyperGroup):
         except KeyboardInterrupt:
             sys.exit(_INTERRUPTED)
         except BrokenPipeError:
-            # Python flushes stdout once more as it exits.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _drop_unwritten()
             sys.exit(_PIPE_CLOSED)
+
+
+def _drop_unwritten() -> None:
+    """Python flushes stdout once more as it exits, and would report the same error again."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _command(name: str, function: Any, **options: Any) -> Any:
@@ -86,7 +93,7 @@ def _unavailable(name: str, state: str, detail: str) -> Any:
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"archzoo {__version__}")
+        show(f"archzoo {__version__}")
         raise typer.Exit
 
 
@@ -113,4 +120,14 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = lambda message, *_, **__: report(f"warning: {message}")
-    app(prog_name="archzoo")
+    if sys.stdout is None:
+        report("stdout is closed; redirect it to /dev/null instead")
+        sys.exit(BAD_INPUT)
+    try:
+        app(prog_name="archzoo")
+    except OSError as error:  # such as a full disk, whichever command or library met it
+        if error.errno is None:
+            raise
+        report(f"{error.filename}: {error.strerror}" if error.filename else error.strerror)
+        _drop_unwritten()
+        sys.exit(BAD_INPUT)

@@ -4,7 +4,8 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, redirect_stdout
+from contextlib import AbstractContextManager, redirect_stdout, suppress
+from typing import TextIO
 
 BAD_INPUT = 2
 """The exit status after an `ArchzooError`."""
@@ -23,15 +24,24 @@ def one_line(text: object) -> str:
 
 def report(message: object) -> None:
     """One line on stderr."""
-    print(f"archzoo: {one_line(message)}", file=sys.stderr)
+    with suppress(OSError):  # a log that is full must not end the work
+        print(f"archzoo: {one_line(message)}", file=sys.stderr)
+
+
+def write(text: str, stdout: TextIO | None = None) -> None:
+    try:
+        print(text, end="", file=stdout, flush=True)
+    except OSError as error:
+        error.filename = "stdout"  # for the message
+        raise
 
 
 def show(text: str, end: str = "\n") -> None:
-    print(plain(text), end=end, flush=True)
+    write(plain(text) + end)
 
 
 def show_json(document: object) -> None:
-    print(json.dumps(document, indent=2), flush=True)
+    write(json.dumps(document, indent=2) + "\n")
 
 
 def show_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:

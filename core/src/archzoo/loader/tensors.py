@@ -24,11 +24,7 @@ def open_tensors(source: Source, rules: Sequence[Alternatives] = ()) -> Iterator
 
     If the caller finds that they do not fit, and another tool's format is why, the error says so.
     """
-    kind, files = source.layout()
-    index: dict[str, str] = {}
-    if kind == "index":
-        index = _index(source.find_all(files)[0])
-        files = list(dict.fromkeys(index.values()))
+    kind, (files, index) = source.layout().kind, weight_files(source)
     paths = source.find_all(files)
     by_file = {file: _open(source, path) for file, path in zip(files, paths, strict=True)}
     others = set(discovery.candidates(source.names(), source.readers)) - set(files)
@@ -45,6 +41,13 @@ def open_tensors(source: Source, rules: Sequence[Alternatives] = ()) -> Iterator
         if saved_by_mlx(paths[0]):
             raise Unsupported(f"{source.name} {foreign.MLX_LAYOUT} ({error})") from None
         raise
+
+
+def weight_files(source: Source) -> tuple[list[str], dict[str, str]]:
+    """The files that hold the tensors, and each tensor's file if an index names them."""
+    kind, files = source.layout()
+    index = _index(source.find_all(files)[0]) if kind == "index" else {}
+    return list(dict.fromkeys(index.values())) or files, index
 
 
 def _merge_ranks(by_file: dict[str, Tensors], rules: Sequence[Alternatives]) -> Tensors:
