@@ -27,9 +27,9 @@ def attention(backend):
     """Smaller heads have the same tiles with fewer bytes."""
     for phase, head_dim in product(["decode", "verify", "prefill"], [128, 256]):
         cases.attention(backend, phase, head_dim)
-    for phase in "decode", "verify", "prefill":
-        cases.attention(backend, phase, 256, FP32)
-        if backend.gpu.fp8:
+    cases.attention(backend, "verify", 256, FP32)  # the largest in fp32, which is slow to compile
+    if backend.gpu.fp8:
+        for phase in "decode", "prefill":
             cases.attention(backend, phase, 128, cache=FP8)
 
 

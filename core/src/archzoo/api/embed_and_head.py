@@ -12,7 +12,7 @@ from archzoo.errors import BadRequest, Unsupported
 from archzoo.kernels.specs import Packed
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.module import set_weight
-from archzoo.layers.parallel.partition import share, whole, whole_shape
+from archzoo.layers.parallel.partition import gather_shards, take_shard, whole_shape
 from archzoo.lora.adapter import AdaptedModel
 
 
@@ -35,7 +35,7 @@ class EmbedAndHead:
         def table(name: str, weight: Tensor) -> Tensor | None:
             if weight.is_meta:
                 return None
-            own = whole(getattr(running, name), tensor := weight.detach())
+            own = gather_shards(getattr(running, name), tensor := weight.detach())
             shared = self._shareable and weight is getattr(base, name).weight
             return own if shared or own is not tensor else own.clone()
 
@@ -104,7 +104,7 @@ class EmbedAndHead:
             raise BadRequest(f"{name} must be contiguous")
 
     def _own(self, name: str, new: Tensor) -> Tensor:
-        own = share(getattr(self._model.base, name), tensor := new.detach())
+        own = take_shard(getattr(self._model.base, name), tensor := new.detach())
         return own if self._shareable or own is not tensor else own.clone()
 
     def _register(self) -> None:

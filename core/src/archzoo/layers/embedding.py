@@ -7,7 +7,7 @@ from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Add, Weight
 from archzoo.layers.linear import Linear, LowRank
 from archzoo.layers.module import Module, parameter
-from archzoo.layers.parallel.partition import Partition, Sharder, places, whole_shape
+from archzoo.layers.parallel.partition import Partition, Sharder, param_shards, whole_shape
 from archzoo.layers.stream import Step, Stream
 
 
@@ -55,12 +55,12 @@ class Embedding(Module):
     def _rows(self, tokens: Stream, scale: float = 1.0) -> Stream:
         """The table's own rows, without `self.scale` or positions."""
         step, ids = tokens._step, tokens.tensor()
-        if (shard := places(self).get("weight")) is None:
+        if (shard := param_shards(self).get("weight")) is None:
             return tokens.like(self._look_up(step, ids, scale))
-        ids = ids - shard.cut.spans[0].whole.start
-        held = ids.clamp(0, shard.cut.length - 1)
+        ids = ids - shard.partition.spans[0].whole.start
+        held = ids.clamp(0, shard.partition.length - 1)
         rows = self._look_up(step, held, scale).masked_fill_((held != ids)[:, None], 0)
-        return tokens.like(shard.cut.group.all_reduce(rows))
+        return tokens.like(shard.partition.group.all_reduce(rows))
 
     def _look_up(self, step: Step, ids: Tensor, scale: float) -> Tensor:
         rows = step.backend.embed(ids, self.weight, scale, step.dtype)
@@ -97,8 +97,8 @@ class Head(Linear):
 
     def forward(self, x: Stream) -> Tensor:
         logits = self._product(x, fp32=True)
-        if (shard := places(self).get("weight")) is not None:
-            logits = shard.cut.join(logits)
+        if (shard := param_shards(self).get("weight")) is not None:
+            logits = shard.partition.join(logits)
         if self.soft_cap is not None:
             return logits.mul_(self.scale / self.soft_cap).tanh_().mul_(self.soft_cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)

@@ -34,7 +34,7 @@ class Linear(Module):
     lora: LowRank | None = None
     dora_scale: Tensor | None = None
     """DoRA's fp32 factor on each output, applied after the LoRA update and before the bias."""
-    _cut: Partition | None = None
+    _partition: Partition | None = None
     """How its inputs or its outputs are partitioned under TP, if they are."""
 
     def __init__(
@@ -57,18 +57,18 @@ class Linear(Module):
     def _shard_outputs(self, sharder: Sharder, partition: Partition) -> None:
         for name in "weight", "bias":
             sharder.parameter(self, name, partition, int(self.stack is not None))
-        self._cut = partition
+        self._partition = partition
         sharder.done.add(self)
 
     def _shard_inputs(self, sharder: Sharder, partition: Partition) -> None:
         """Every rank holds the bias."""
         sharder.parameter(self, "weight", partition, -1)
-        self._cut = partition
+        self._partition = partition
         sharder.done.add(self)
 
     def _local_bias(self) -> Tensor | None:
         """In a row-parallel layer, only rank 0 adds the bias."""
-        return None if self._cut is not None and self._cut.group.rank else self.bias
+        return None if self._partition is not None and self._partition.group.rank else self.bias
 
     def _product(self, x: Stream, act: Act | None = None, fp32: bool = False) -> Tensor:
         backend = expect(x, self.inputs, self).backend
@@ -116,7 +116,7 @@ class ColumnLinear(Linear):
         self.act = None if act is None else activation.resolve(act, gated)
 
     def forward(self, x: Stream) -> Stream:
-        y, partition = self._product(x, self.act), self._cut
+        y, partition = self._product(x, self.act), self._partition
         if partition is None:
             return Stream(x._step, tuple(y.shape), y)
         return Sliced(x._step, y, partition.half if self.act and self.act.gated else partition)
@@ -138,8 +138,8 @@ class RowLinear(Linear):
 
     def forward(self, x: Stream) -> Stream:
         step = expect(x, self.inputs, self)
-        if self._cut is not None:
-            return self._partial(x, self._cut)
+        if self._partition is not None:
+            return self._partial(x, self._partition)
         if self.lora is not None:
             return x.like(self._product(x))
         run = partial(step.backend.out_proj, x.tensor(), self.weight, self.bias)

@@ -71,10 +71,12 @@ class LatentAttention(KVLayer):
 
     def forward(self, x: Stream) -> Stream:
         if self.q_rank is None:
-            q, kv = local_columns(self.q(x), self.q._cut), self.kv_a(x).tensor()
+            q, kv = local_columns(self.q(x), self.q._partition), self.kv_a(x).tensor()
         else:
             both = self.qkv_a(x).tensor()
-            q = local_columns(self.q_b(self.q_norm(x.like(both[:, : self.q_rank]))), self.q_b._cut)
+            q = local_columns(
+                self.q_b(self.q_norm(x.like(both[:, : self.q_rank]))), self.q_b._partition
+            )
             kv = both[:, self.q_rank :]
         step = x._step
         spec = Latent(
@@ -89,7 +91,7 @@ class LatentAttention(KVLayer):
             self.kv_b.lora,
         )
         attended = step.backend.latent_attention(q, kv, spec, *self._paged(step))
-        return self.o(sliced(x, attended, self.o._cut))
+        return self.o(sliced(x, attended, self.o._partition))
 
     def extra_repr(self) -> str:
         key = f"{self.plain_dim} + {self.rotary_dim} rotary"

@@ -78,7 +78,7 @@ class Experts(Module):
         run = partial(
             step.backend.experts, *x._as_input(), *weights, self.act, routing, biases=biases
         )
-        if (partition := self._expert_partition or self.down._cut) is not None:
+        if (partition := self._expert_partition or self.down._partition) is not None:
             return Partial(step, x.shape, partition.group, [Term(run)])
         return Product(step, x.shape, run)
 

@@ -53,8 +53,8 @@ class Binding:
         if any(isinstance(slot.weight, Packed) for slot in self.slots):
             raise Unsupported(f"{self.name} is quantised in this model, so it cannot be written")
         values = self.to_out_in(tensor)
-        if (place := self.slots[0].place) is not None and isinstance(place.cut, Shuffled):
-            values = values[..., place.cut.order.to(values.device)]
+        if (place := self.slots[0].place) is not None and isinstance(place.partition, Shuffled):
+            values = values[..., place.partition.order.to(values.device)]
         for piece in self.pieces():
             piece.binding.spread(values[piece.to_out_in], plain_memory)
 
@@ -111,7 +111,7 @@ class Binding:
     @property
     def group(self) -> Group | None:
         """The TP group that shards it, if any."""
-        return next((place.cut.group for slot in self.slots if (place := slot.place)), None)
+        return next((place.partition.group for slot in self.slots if (place := slot.place)), None)
 
     @property
     def transposed(self) -> bool:
@@ -147,8 +147,8 @@ class Binding:
             if first:
                 whole[window] = binding.export()
         group.all_reduce(whole.view(torch.uint8))  # as bytes, so that every bit survives
-        if (place := self.slots[0].place) is not None and isinstance(place.cut, Shuffled):
-            return whole.index_select(-1 - self.transposed, place.cut.order.argsort())
+        if (place := self.slots[0].place) is not None and isinstance(place.partition, Shuffled):
+            return whole.index_select(-1 - self.transposed, place.partition.order.argsort())
         return whole
 
     def _view(self, slot: ParamSlice, whole: Tensor) -> Tensor:

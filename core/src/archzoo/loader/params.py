@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from archzoo.kernels.specs import Weight
 from archzoo.layers.linear import Linear
 from archzoo.layers.module import has_memory, own_weights
-from archzoo.layers.parallel.partition import ParamShard, Span, places, whole_shape
+from archzoo.layers.parallel.partition import ParamShard, Span, param_shards, whole_shape
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class ParamSlice:
 
     @property
     def place(self) -> ParamShard | None:
-        return None if self.own else places(self.module).get(self.attribute)
+        return None if self.own else param_shards(self.module).get(self.attribute)
 
     @property
     def here(self) -> bool:
@@ -63,9 +63,9 @@ class ParamSlice:
         rows = range(offset, offset + len(box[axis]))
         spans = [Span(rows, offset, rank == 0)]
         if place is not None and place.axis == axis:
-            spans = place.cut.spans
+            spans = place.partition.spans
         elif place is not None:
-            [span] = place.cut.spans
+            [span] = place.partition.spans
             box[place.axis], spans = span.whole, [Span(rows, offset, span.first)]
         stack = self.stack and len(box[0])
         for whole, start, first in spans:

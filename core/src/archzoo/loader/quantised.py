@@ -11,7 +11,7 @@ from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding, Head
 from archzoo.layers.linear import Linear
 from archzoo.layers.moe import Experts, Router
-from archzoo.layers.parallel.partition import places
+from archzoo.layers.parallel.partition import param_shards
 from archzoo.loader.bindings import Alternatives, Binding
 from archzoo.loader.match import Match, is_spare_bias
 from archzoo.loader.names import settle_names
@@ -44,7 +44,7 @@ def quantised_layouts(
             elif module.outputs > 1:
                 layouts[weight] = layout
     if left:
-        whose = "a rank's share of " if any(map(places, model.modules())) else ""
+        whose = "a rank's share of " if any(map(param_shards, model.modules())) else ""
         warn(
             f"groups of {quantiser.group} do not divide {whose}the inputs of {some(left, 3)}, "
             f"which stay unquantised and take {size_of(sum(left.values()))}; "

@@ -37,8 +37,8 @@ def _in_stored_order(binding: Binding, tensor: LazyTensor, device: torch.device)
         return tensor
     if not isinstance(slot.module, RowLinear) or slot.place is None or len(binding.slots) > 1:
         return tensor
-    slot.module._cut = cut = Shuffled(slot.place.cut, layout.order.to(device))
-    vars(slot.module)["_places"] = {"weight": slot.place._replace(cut=cut)}
+    slot.module._partition = partition = Shuffled(slot.place.partition, layout.order.to(device))
+    vars(slot.module)["_param_shards"] = {"weight": slot.place._replace(partition=partition)}
     return sorted_by_group(tensor)
 
 

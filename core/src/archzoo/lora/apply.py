@@ -12,7 +12,7 @@ from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding
 from archzoo.layers.linear import Linear
 from archzoo.layers.module import has_memory, own_weights, set_weight
-from archzoo.layers.parallel.partition import ParamShard, Partition, places, whole_shape
+from archzoo.layers.parallel.partition import ParamShard, Partition, param_shards, whole_shape
 from archzoo.loader.bindings import Binding
 from archzoo.loader.match import TIED
 from archzoo.loader.quantised import size_of
@@ -170,8 +170,8 @@ class _Builder:
                 f"the adapter's trainable_token_indices {some(outside)} lie past the vocabulary of "
                 f"{len(held)}; save it with save_embedding_layers=True"
             )
-        if (place := places(module).get("weight")) is not None:
-            held = place.cut.spans[0].whole
+        if (place := param_shards(module).get("weight")) is not None:
+            held = place.partition.spans[0].whole
         own = [i for i, token in enumerate(trained.ids) if token in held]
         ids = torch.tensor([trained.ids[i] - held.start for i in own], dtype=torch.long)
         step = derived.SetTokens(memory, ids, trained.rows[own].to(memory))
@@ -201,11 +201,11 @@ class _Builder:
 
     def _repartition(self, module: nn.Module, name: str, vocab: int) -> int:
         """Partition another vocabulary among TP ranks. Returns the rows that this rank holds."""
-        if (place := places(module).get(name)) is None:
+        if (place := param_shards(module).get(name)) is None:
             return vocab
-        cut = Partition.padded(place.cut.group, vocab)
-        vars(module)["_places"] = places(module) | {name: ParamShard(cut, 0)}
-        return cut.length
+        partition = Partition.padded(place.partition.group, vocab)
+        vars(module)["_param_shards"] = param_shards(module) | {name: ParamShard(partition, 0)}
+        return partition.length
 
     def _device(self, module: nn.Module) -> torch.device | str:
         return self.model._device if has_memory(own_weights(module)["weight"]) else "meta"

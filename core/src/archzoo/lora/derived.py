@@ -15,7 +15,7 @@ from archzoo.kernels.reference.elementwise import dense
 from archzoo.kernels.specs import Weight
 from archzoo.layers.embedding import Embedding
 from archzoo.layers.linear import Linear, LowRank
-from archzoo.layers.parallel.partition import places, share, whole
+from archzoo.layers.parallel.partition import gather_shards, param_shards, take_shard
 
 Layer = Linear | Embedding
 Index = int | slice
@@ -49,8 +49,8 @@ class AppendTokens:
     after: nn.Module
 
     def __call__(self, weight: Weight, index: Index) -> Weight:
-        table = whole(self.before, dense(weight, self.memory.dtype))
-        self.memory.copy_(share(self.after, torch.cat([table, self.rows.to(table)])))
+        table = gather_shards(self.before, dense(weight, self.memory.dtype))
+        self.memory.copy_(take_shard(self.after, torch.cat([table, self.rows.to(table)])))
         return self.memory
 
 
@@ -125,17 +125,17 @@ def inputs_axis(module: Layer) -> int:
 
 def held_rows(module: Layer) -> int:
     """The rows of a matrix on this TP rank, without a vocabulary's padding."""
-    place = places(module).get("weight")
+    place = param_shards(module).get("weight")
     if place is None or place.axis != 0:
         return module.weight.shape[0]
-    return sum(len(span.whole) for span in place.cut.spans)
+    return sum(len(span.whole) for span in place.partition.spans)
 
 
 def _dora_scale(module: Layer, magnitude: Tensor, squares: Tensor) -> Tensor:
     """A magnitude of NaN marks an output that the adapter leaves alone."""
-    place = places(module).get("weight")
+    place = param_shards(module).get("weight")
     if place is not None and place.axis == inputs_axis(module):
-        squares = place.cut.group.all_reduce(squares)
+        squares = place.partition.group.all_reduce(squares)
     magnitude = magnitude.to(squares.device)
     scale = torch.where(squares > 0, magnitude / squares.sqrt(), 0)
     return scale.masked_fill_(magnitude.isnan(), 1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from archzoo.layers.embedding import Embedding
 from archzoo.layers.linear import LowRank
-from archzoo.layers.parallel.partition import places, whole_shape
+from archzoo.layers.parallel.partition import param_shards, whole_shape
 from archzoo.loader.bindings import Binding
 from archzoo.loader.params import ParamSlice
 from archzoo.lora.derived import Layer, inputs_axis
@@ -39,9 +39,9 @@ def fuse_factors(
         (down if binding.expert is None else down[binding.expert])[..., columns[binding], :] = a
         binding.spread(b.float() * scale, partial(_only_for, module, up[..., columns[binding]]))
     down = down.T.contiguous() if isinstance(module, Embedding) else down
-    place = places(module).get("weight")
+    place = param_shards(module).get("weight")
     if place is not None and (place.axis == inputs_axis(module) or place.axis < len(experts)):
-        down = place.cut.take(down, place.axis)
+        down = place.partition.take(down, place.axis)
     return LowRank(down, _own_outputs(module, up))
 
 
@@ -67,7 +67,7 @@ def _only_for(module: Layer, memory: Tensor, slot: ParamSlice) -> Tensor | None:
 
 
 def _own_outputs(module: Layer, tensor: Tensor) -> Tensor:
-    place = places(module).get("weight")
+    place = param_shards(module).get("weight")
     if place is None or place.axis == inputs_axis(module):
         return tensor
-    return place.cut.take(tensor, place.axis)
+    return place.partition.take(tensor, place.axis)

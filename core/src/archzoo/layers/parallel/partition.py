@@ -108,37 +108,37 @@ class Shuffled(Partition):
 class ParamShard(NamedTuple):
     """How a parameter is sharded."""
 
-    cut: Partition
+    partition: Partition
     axis: int
 
 
-def places(module: nn.Module) -> dict[str, ParamShard]:
+def param_shards(module: nn.Module) -> dict[str, ParamShard]:
     """A module's own sharded parameters, by name. Do not change the result in place."""
-    found: dict[str, ParamShard] = vars(module).get("_places", {})
+    found: dict[str, ParamShard] = vars(module).get("_param_shards", {})
     return found
 
 
 def whole_shape(module: nn.Module, name: str) -> tuple[int, ...]:
     """A parameter's unsharded shape."""
     shape = list(getattr(module, name).shape)
-    if (shard := places(module).get(name)) is not None:
-        shape[shard.axis] = shard.cut.size
+    if (shard := param_shards(module).get(name)) is not None:
+        shape[shard.axis] = shard.partition.size
     return tuple(shape)
 
 
-def share(module: nn.Module, tensor: Tensor) -> Tensor:
+def take_shard(module: nn.Module, tensor: Tensor) -> Tensor:
     """This rank's shard of a tensor that is sharded like the module's weight."""
-    shard = places(module).get("weight")
-    return tensor if shard is None else shard.cut.take(tensor, shard.axis)
+    shard = param_shards(module).get("weight")
+    return tensor if shard is None else shard.partition.take(tensor, shard.axis)
 
 
-def whole(module: nn.Module, tensor: Tensor) -> Tensor:
-    """The reverse of `share`. All ranks must call it."""
-    if (shard := places(module).get("weight")) is None:
+def gather_shards(module: nn.Module, tensor: Tensor) -> Tensor:
+    """The reverse of `take_shard`. All ranks must call it."""
+    if (shard := param_shards(module).get("weight")) is None:
         return tensor
     if tensor.is_meta:
         return tensor.new_empty(whole_shape(module, "weight"))
-    return shard.cut.join(tensor, shard.axis)
+    return shard.partition.join(tensor, shard.axis)
 
 
 def uneven(count: int, what: str, ranks: int) -> str | None:
@@ -179,7 +179,7 @@ class Sharder:
         )
         shape[axis] = partition.length
         setattr(module, name, self._shards.setdefault((full, shard), parameter(*shape)))
-        vars(module)["_places"] = places(module) | {name: shard}
+        vars(module)["_param_shards"] = param_shards(module) | {name: shard}
 
     def replicate(self, *modules: nn.Module | None) -> None:
         """Leave these modules unsharded: every rank holds and runs all of them."""

@@ -218,8 +218,8 @@ def _decode(
     result = acc * (value_scale / row_sum)[:, None]
     out += (row * HEADS + first_head) * HEAD_DIM
     if used == 1:
-        target = out + g[:, None] * HEAD_DIM + d
-        tl.store(target, result, mask=(g[:, None] < heads) & (d < HEAD_DIM))
+        live = (g[:, None] < heads) & (d < HEAD_DIM)
+        tl.store(out + g[:, None] * HEAD_DIM + d, result, mask=live)
     else:
         counter = row * (KV_HEADS * HEAD_TILES) + head_tile
         # The LSE is stored for each output element, so that the merge needs no shuffles.
