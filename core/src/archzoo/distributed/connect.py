@@ -1,4 +1,4 @@
-"""Making a model's own groups. They are unknown to torch.distributed, and go with the model."""
+"""A model's own process groups. They are unknown to torch.distributed, and go with the model."""
 
 import os
 import socket
@@ -16,8 +16,8 @@ from archzoo.distributed.watchdog import LOOPBACK
 from archzoo.errors import ArchzooError
 
 Lost = Callable[[str], ArchzooError]
-_CONNECTING = timedelta(seconds=25)
-"""The ranks have just met, so they connect at once or not at all."""
+_CONNECT_TIMEOUT = timedelta(seconds=25)
+"""The rendezvous is over, so the ranks connect at once or not at all."""
 
 
 class GroupAddress(NamedTuple):
@@ -38,23 +38,23 @@ def gpu_of(device: torch.device) -> str | None:
     return f"{host} {torch.cuda.get_device_properties(device).uuid}"
 
 
-def gloo(place: GroupAddress, one_machine: bool, lost: Lost) -> Group:
+def gloo(address: GroupAddress, one_machine: bool, lost: Lost) -> Group:
     kind: Any = dist.ProcessGroupGloo
-    setting = _CONNECTING
+    setting = _CONNECT_TIMEOUT
     try:
         if one_machine:
             setting = options = kind._Options()
-            options._devices, options._timeout = [kind.create_device(LOOPBACK)], _CONNECTING
-        return Gloo(kind(*place.arguments(), setting), lost)
+            options._devices, options._timeout = [kind.create_device(LOOPBACK)], _CONNECT_TIMEOUT
+        return Gloo(kind(*address.arguments(), setting), lost)
     except RuntimeError as error:
         raise lost(str(error).partition("\n")[0]) from None
 
 
-def nccl(place: GroupAddress, lost: Lost) -> Group:
+def nccl(address: GroupAddress, lost: Lost) -> Group:
     kind: Any = dist.ProcessGroupNCCL
     options = kind.Options()
     options._timeout = FOREVER  # by default, NCCL's watchdog ends the process after 10 minutes
-    return Nccl(kind(*place.arguments(), options), lost)
+    return Nccl(kind(*address.arguments(), options), lost)
 
 
 def warm_up(group: Group, gpu: torch.device, chain: bool, check: Callable[[], None]) -> None:

@@ -171,7 +171,7 @@ class GlooCoordinator(Coordinator):
         except harmless:
             raise
         except BaseException as error:
-            self._watchdog.cut(self._failed(self.rank, describe(error)))
+            self._watchdog.abort(self._failed(self.rank, describe(error)))
             _raised_by_all(error)
             raise
 
@@ -205,10 +205,10 @@ class GlooCoordinator(Coordinator):
             return
         self._closed, cause = True, f"rank {self._world.rank} has closed the model or exited"
         self._deferred.clear()
-        self._watchdog.cut_later(_GRACE, cause)
+        self._watchdog.abort_after(_GRACE, cause)
         with suppress(ArchzooError):
             self.exchange("close")
-        self._watchdog.cut(cause)
+        self._watchdog.abort(cause)
         self._watchdog.join()
         for group in self._groups:
             group.close()
@@ -251,7 +251,7 @@ class GlooCoordinator(Coordinator):
 
     def _lost(self, detail: str) -> ArchzooError:
         if not self._watchdog.broken.wait(_GRACE):
-            self._watchdog.cut(f"rank {self._world.rank} lost its connection ({detail})")
+            self._watchdog.abort(f"rank {self._world.rank} lost its connection ({detail})")
         message = f"{self._watchdog.cause}; the other ranks cannot go on with this model"
         return _raised_by_all(EngineDead(message))
 

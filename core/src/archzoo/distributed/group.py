@@ -1,4 +1,4 @@
-"""Ranks that exchange tensors. Every rank of a group must make the same calls in the same order."""
+"""Process groups. Every rank of a group must make the same calls in the same order."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ _UNUSED_TAG = 1 << 20
 
 
 class Group:
-    """A place among `size` ranks. This base has no peers: it serves for planning, and for one rank.
+    """A process group of `size` ranks. This base has no peers; it is for planning, or one rank.
 
     A tensor that is written to must be contiguous.
     """

@@ -25,13 +25,13 @@ if TYPE_CHECKING:
     from archzoo.distributed.world import World
 
 T = TypeVar("T")
-_STRAGGLING = 10.0
+_GRACE_SECONDS = 10.0
 """Seconds that the others get to end a function that has failed here."""
 
 
 class _Worker(NamedTuple):
     process: "subprocess.Popen[bytes]"
-    line: Connection
+    connection: Connection
     log: Path
 
 
@@ -66,24 +66,24 @@ class LocalRanks:
         assert count <= self.size
         others, job = range(1, count), pickle.dumps((function, arguments, count))
         for rank in others:
-            with suppress(OSError):  # waiting for its answer will tell
-                self._workers[rank - 1].line.send_bytes(job)
+            with suppress(OSError):  # waiting for its result will tell
+                self._workers[rank - 1].connection.send_bytes(job)
         self._world = self._world or _open_world(self._folder, 0)
         self._world.watch = self._watch
-        self._answers: dict[int, Any] = {}
+        self._results: dict[int, Any] = {}
         try:
-            with _among(self._world, count):
+            with _as_world(self._world, count):
                 own = function(*arguments)
-            answers = [self._answer(rank) for rank in others]
+            results = [self._result(rank) for rank in others]
         except BaseException as error:
-            deadline = time.monotonic() + _STRAGGLING * isinstance(error, Exception)
-            if not all(self._has_answered(rank, deadline - time.monotonic()) for rank in others):
+            deadline = time.monotonic() + _GRACE_SECONDS * isinstance(error, Exception)
+            if not all(self._has_result(rank, deadline - time.monotonic()) for rank in others):
                 self.close()
             raise
-        for answer in answers:
-            if isinstance(answer, Exception):
-                raise answer
-        return [own, *(answer[0] for answer in answers)]
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        return [own, *(result[0] for result in results)]
 
     def close(self) -> None:
         workers, self._workers, self._world = self._workers, [], None
@@ -91,7 +91,7 @@ class LocalRanks:
             worker.process.kill()
         for worker in workers:
             worker.process.communicate()
-            worker.line.close()
+            worker.connection.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def __enter__(self) -> Self:
@@ -116,28 +116,28 @@ class LocalRanks:
             )
         return _Worker(process, Connection(ours.detach()), log)
 
-    def _has_answered(self, rank: int, timeout: float = 0) -> bool:
-        if rank not in self._answers and self._workers[rank - 1].line.poll(max(timeout, 0)):
-            self._answer(rank)
-        return rank in self._answers
+    def _has_result(self, rank: int, timeout: float = 0) -> bool:
+        if rank not in self._results and self._workers[rank - 1].connection.poll(max(timeout, 0)):
+            self._result(rank)
+        return rank in self._results
 
-    def _answer(self, rank: int) -> Any:
+    def _result(self, rank: int) -> Any:
         """A tuple of the rank's result, or an exception."""
-        if rank not in self._answers:
-            process, line, log = self._workers[rank - 1]
+        if rank not in self._results:
+            process, connection, log = self._workers[rank - 1]
             try:
-                self._answers[rank] = pickle.loads(line.recv_bytes())
+                self._results[rank] = pickle.loads(connection.recv_bytes())
             except (EOFError, OSError):
                 last = log.read_text(errors="replace").strip().rpartition("\n")[2]
                 message = f"rank {rank} has died with status {process.wait()}. {last}"
-                self._answers[rank] = ArchzooError(message.rstrip(". "))
-        return self._answers[rank]
+                self._results[rank] = ArchzooError(message.rstrip(". "))
+        return self._results[rank]
 
     def _watch(self, ranks: range) -> None:
         for rank in ranks:
-            if rank and self._has_answered(rank):
-                if isinstance(answer := self._answers[rank], Exception):
-                    raise answer
+            if rank and self._has_result(rank):
+                if isinstance(result := self._results[rank], Exception):
+                    raise result
                 raise ArchzooError(f"rank {rank} has finished without making this call")
 
 
@@ -151,7 +151,7 @@ def _open_world(folder: Path, rank: int) -> "World":
 
 
 @contextmanager
-def _among(own: "World", count: int) -> Iterator[None]:
+def _as_world(own: "World", count: int) -> Iterator[None]:
     """The ranks share out the CPU's threads, unless the user has set their number."""
     import torch
 
@@ -170,7 +170,7 @@ def _among(own: "World", count: int) -> Iterator[None]:
             del os.environ["NCCL_SOCKET_IFNAME"]
 
 
-def _serve(folder: Path, rank: int, line: Connection) -> None:
+def _serve(folder: Path, rank: int, connection: Connection) -> None:
     def end_with_parent() -> None:
         os.read(0, 1)
         shutil.rmtree(folder, ignore_errors=True)
@@ -179,14 +179,14 @@ def _serve(folder: Path, rank: int, line: Connection) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     own = _open_world(folder, rank)
     while True:
-        job = line.recv_bytes()
+        job = connection.recv_bytes()
         try:
             function, arguments, count = pickle.loads(job)
-            with _among(own, count):
-                answer = pickle.dumps((function(*arguments),))
+            with _as_world(own, count):
+                result = pickle.dumps((function(*arguments),))
         except Exception as error:
-            answer = _pickled(error, rank)
-        line.send_bytes(answer)
+            result = _pickled(error, rank)
+        connection.send_bytes(result)
 
 
 def _pickled(error: Exception, rank: int) -> bytes:

@@ -1,7 +1,7 @@
 """Noticing that a rank has gone, even while this one waits on a GPU.
 
 Each rank keeps an idle TCP connection to the first. The system closes it when a process dies, and
-keep-alive probes fail when a machine does. The first rank passes the news on.
+keep-alive probes fail when a machine does. The first rank tells the others.
 """
 
 import math
@@ -23,15 +23,15 @@ from archzoo.distributed.world import World
 LOOPBACK = "127.0.0.1"
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 """Twenty seconds of silence mean that a machine is gone."""
-_GREETING = 40
+_HANDSHAKE_BYTES = 40
 
 _open: WeakSet[socket.socket] = WeakSet()
 
 
 def _close_in_child() -> None:
-    """A forked child, such as a data loader's, must not keep a dead rank's line open."""
-    for line in list(_open):
-        line.close()
+    """A forked child, such as a data loader's, must not keep a dead rank's connection open."""
+    for peer in list(_open):
+        peer.close()
 
 
 if hasattr(os, "register_at_fork"):
@@ -48,93 +48,93 @@ class Watchdog:
         self.broken = threading.Event()
         self._on_break, self._lock = on_break, threading.Lock()
         self._deadline = math.inf, ""
-        self._lines: dict[socket.socket, int] = {}
+        self._peers: dict[socket.socket, int] = {}
         try:
             (self._accept if world.rank == ranks[0] else self._connect)(world, ranks, store)
         except BaseException:
-            for line in self._lines:
-                line.close()
+            for peer in self._peers:
+                peer.close()
             raise
-        self._watcher = threading.Thread(target=self._watch, name="archzoo lifeline", daemon=True)
+        self._watcher = threading.Thread(target=self._watch, name="archzoo watchdog", daemon=True)
         self._watcher.start()
 
-    def cut(self, cause: str) -> None:
+    def abort(self, cause: str) -> None:
         """Tell every rank why they cannot go on. Only the first cause counts."""
         with self._lock:
             if self.cause is not None:
                 return
             self.cause = cause
-            for line in self._lines:
+            for peer in self._peers:
                 with suppress(OSError):
-                    line.sendall(cause[:1000].encode(errors="replace"))
-                    line.shutdown(socket.SHUT_RDWR)
+                    peer.sendall(cause[:1000].encode(errors="replace"))
+                    peer.shutdown(socket.SHUT_RDWR)
         self.broken.set()
 
-    def cut_later(self, seconds: float, cause: str) -> None:
+    def abort_after(self, seconds: float, cause: str) -> None:
         self._deadline = time.monotonic() + seconds, cause
 
     def join(self) -> None:
-        """After `cut`: wait until nothing of this runs any more."""
+        """After `abort`: wait until nothing of this runs any more."""
         if self._watcher is not threading.current_thread():
             self._watcher.join()
 
     def _watch(self) -> None:
-        while not (ready := _readable(self._lines, 0.5)):
+        while not (ready := _readable(self._peers, 0.5)):
             if time.monotonic() > self._deadline[0]:
-                self.cut(self._deadline[1])
-        line = ready[0]
+                self.abort(self._deadline[1])
+        peer = ready[0]
         try:
-            news = line.recv(4096).decode(errors="replace")
+            cause = peer.recv(4096).decode(errors="replace")
         except OSError:
-            news = ""
-        self.cut(news or f"rank {self._lines[line]} has died")
+            cause = ""
+        self.abort(cause or f"rank {self._peers[peer]} has died")
         self._on_break()
-        for line in self._lines:
-            line.close()
+        for peer in self._peers:
+            peer.close()
 
     def _accept(self, world: World, ranks: range, store: dist.Store) -> None:
-        def all_here() -> bool:
-            with suppress(OSError):  # nobody yet, or a stranger
-                line, _ = server.accept()
-                line.settimeout(5)
-                with line.makefile("rb", buffering=0) as file:
-                    word, _, rank = file.readline(_GREETING).partition(b" ")
+        def all_connected() -> bool:
+            with suppress(OSError):  # no connection yet, or not from a rank
+                peer, _ = server.accept()
+                peer.settimeout(5)
+                with peer.makefile("rb", buffering=0) as file:
+                    word, _, rank = file.readline(_HANDSHAKE_BYTES).partition(b" ")
                 if word == password.encode():
-                    self._keep(line, int(rank))
+                    self._keep(peer, int(rank))
                 else:
-                    line.close()
-            return len(self._lines) == len(ranks) - 1
+                    peer.close()
+            return len(self._peers) == len(ranks) - 1
 
         family, address = _own_address(world.master)
         password = secrets.token_hex(8)
         with socket.create_server((address, 0), family=family, backlog=len(ranks)) as server:
             server.setblocking(False)
-            store.set("lifeline", f"{address} {server.getsockname()[1]} {password}")
-            world.wait(ranks, all_here)
-        for line in self._lines:
-            line.sendall(b"!")
+            store.set("watchdog", f"{address} {server.getsockname()[1]} {password}")
+            world.wait(ranks, all_connected)
+        for peer in self._peers:
+            peer.sendall(b"!")
 
     def _connect(self, world: World, ranks: range, store: dist.Store) -> None:
-        world.wait(ranks, lambda: store.check(["lifeline"]))
-        address, port, password = store.get("lifeline").decode().split()
-        self._keep(line := socket.create_connection((address, int(port)), 20), ranks[0])
-        line.sendall(f"{password} {world.rank}\n".encode())
-        world.wait(ranks, lambda: bool(_readable([line], 0)))
-        if not line.recv(1):
+        world.wait(ranks, lambda: store.check(["watchdog"]))
+        address, port, password = store.get("watchdog").decode().split()
+        self._keep(peer := socket.create_connection((address, int(port)), 20), ranks[0])
+        peer.sendall(f"{password} {world.rank}\n".encode())
+        world.wait(ranks, lambda: bool(_readable([peer], 0)))
+        if not peer.recv(1):
             raise ConnectionError(f"rank {ranks[0]} has given up")
 
-    def _keep(self, line: socket.socket, rank: int) -> None:
-        line.settimeout(None)
-        line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    def _keep(self, peer: socket.socket, rank: int) -> None:
+        peer.settimeout(None)
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _KEEP_ALIVE.items():
             if hasattr(socket, name):
-                line.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-        self._lines[line] = rank
-        _open.add(line)
+                peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        self._peers[peer] = rank
+        _open.add(peer)
 
 
-def _readable(lines: Iterable[socket.socket], timeout: float | None) -> list[socket.socket]:
-    return cast(list[socket.socket], wait(list(lines), timeout))
+def _readable(peers: Iterable[socket.socket], timeout: float | None) -> list[socket.socket]:
+    return cast(list[socket.socket], wait(list(peers), timeout))
 
 
 def _own_address(master: str | None) -> tuple[socket.AddressFamily, str]:

@@ -1,4 +1,4 @@
-"""This process's place among those that were started together."""
+"""This process's rank, the world size, and the rendezvous store."""
 
 import os
 import time
@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from archzoo.errors import ArchzooError
 
-PATIENCE = timedelta(minutes=10)
+LOAD_TIMEOUT = timedelta(minutes=10)
 """How long a rank waits for the others to call `load`."""
 
 _VARIABLES = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
@@ -29,7 +29,7 @@ class World:
     """The address of the store's machine, if there may be more machines than this one."""
     watch: Callable[[range], None] = lambda ranks: None
     """Raises if one of these ranks is known to have given up."""
-    _gatherings: Counter[range] = field(default_factory=Counter)
+    _rendezvous: Counter[range] = field(default_factory=Counter)
 
     def replica(self, size: int) -> range:
         """The ranks that share a model with this one."""
@@ -37,20 +37,20 @@ class World:
         return range(first, first + size)
 
     def fresh_store(self, ranks: range) -> dist.Store:
-        """Keys of their own for each time that these ranks gather."""
-        self._gatherings[ranks] += 1
+        """A fresh key prefix for each rendezvous of these ranks."""
+        self._rendezvous[ranks] += 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-        name = f"archzoo/{attempt}/{ranks.start}-{ranks.stop}/{self._gatherings[ranks]}"
+        name = f"archzoo/{attempt}/{ranks.start}-{ranks.stop}/{self._rendezvous[ranks]}"
         return dist.PrefixStore(name, self.store)
 
     def wait(self, ranks: range, arrived: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + PATIENCE.total_seconds()
+        deadline = time.monotonic() + LOAD_TIMEOUT.total_seconds()
         while not arrived():
             self.watch(ranks)
             if time.monotonic() > deadline:
                 raise ArchzooError(
                     f"ranks {ranks[0]} to {ranks[-1]} did not all call load with the same "
-                    f"tensor_parallel and pipeline_parallel within {PATIENCE.seconds} seconds"
+                    f"tensor_parallel and pipeline_parallel within {LOAD_TIMEOUT.seconds} seconds"
                 )
             time.sleep(0.005)
 
@@ -88,7 +88,7 @@ def _of_group(group: dist.ProcessGroup) -> World:
 @cache
 def _of_environment() -> World:
     try:
-        return _world(*next(dist.rendezvous("env://", timeout=PATIENCE)))
+        return _world(*next(dist.rendezvous("env://", timeout=LOAD_TIMEOUT)))
     except (RuntimeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise ArchzooError(f"cannot reach the other ranks: {cause}") from None
