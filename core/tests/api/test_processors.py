@@ -99,6 +99,16 @@ def with_default():
     return lambda ids, logits, history=[]: with_history(history, ids, logits)
 
 
+def with_class_attribute():
+    class Remembers:
+        history = []  # noqa: RUF012
+
+        def __call__(self, ids, logits):
+            return with_history(self.history, ids, logits)
+
+    return Remembers()
+
+
 def in_a_script(source):
     scope = dict(globals())
     exec(source, scope)
@@ -116,6 +126,7 @@ STATEFUL = {
     "nonlocal": with_nonlocal,
     "dict": with_dict,
     "default": with_default,
+    "class attribute": with_class_attribute,
     "matcher": lambda: taking(Matcher().advance),
     "pop": lambda: taking(SCRIPT[::-1].pop),
     "iterator": lambda: taking(partial(next, itertools.cycle([*SCRIPT, 3]))),

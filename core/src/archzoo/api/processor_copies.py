@@ -151,7 +151,7 @@ class Copier:
             return _native_copy(value)
         outer, self._in_object = self._in_object, True
         if hasattr(value, "__dict__"):
-            vars(new).update(self._values(vars(value)))
+            vars(new).update(self._values(_class_containers(kind) | vars(value)))
         for slot in (slot for base in kind.__mro__ for slot in vars(base).values()):
             if isinstance(slot, MemberDescriptorType):
                 with suppress(AttributeError):
@@ -191,6 +191,12 @@ def _is_table(container: Any) -> bool:
             return True  # a vocabulary
     blank = isinstance(first, (str, *_CONTAINERS)) and not first
     return not (blank or isinstance(first, int | float | None))
+
+
+def _class_containers(kind: type) -> dict[str, Any]:
+    """`history = []` in a class's body is state too, when it is reached through `self`."""
+    found = {name: item for base in kind.__mro__[::-1] for name, item in vars(base).items()}
+    return {k: v for k, v in found.items() if isinstance(v, _CONTAINERS) and not k.startswith("__")}
 
 
 def _native_copy(value: Any) -> Any:
