@@ -56,10 +56,12 @@ def test_files_as_people_save_them(tmp_path, name, text, encoding):
         ("a.jsonl", b'{"prompt": 3}', "line 1: a prompt is.*not 3"),
         ("a.txt", b'[\n"a",\n"b",\n', "line 1 is not JSON"),
         ("a.txt", b"['a', 'b']", "line 1 is not JSON"),
+        ("a.jsonl", b'{"prompt": null}', "line 1: its prompt is null"),
+        ("a.jsonl", b'{"prompt": "a", "top_p": NaN}', "top_p=nan"),
         ("a.txt", b"[]\n", "no prompts"),
         ("a.jsonl", b"[" * 100_000, "not JSON"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_files_that_cannot_be_read(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)

@@ -235,6 +235,7 @@ def test_a_file_of_format_1_resumes(batch, folder, output, monkeypatch, name):
         results, "realpath", lambda path: "/models/tiny" if path == str(folder) else realpath(path)
     )
     output.write_bytes(old)
+    os.utime(output, (0, 0))  # as if the weights had been copied since
     for count in 4, 5:
         assert len(batch(folder, [*rows, "more"][:count], *options)[1]) == count
         assert output.read_bytes().startswith(old)
@@ -242,4 +243,6 @@ def test_a_file_of_format_1_resumes(batch, folder, output, monkeypatch, name):
     assert "other options" in batch(folder, rows, *options, "--top-k", 2)[2]
     if name == "greedy":
         tiny_models.save(folder, seed=1)
+        os.utime(output, (0, 0))
         assert "other weights" in batch(folder, rows)[2]
+        assert "other weights" in batch(folder, rows[:3])[2]

@@ -18,6 +18,7 @@ from archzoo.api.generate import Job, as_completed, jobs_for, max_new_tokens
 from archzoo.api.model import Model
 from archzoo.api.prompts import samplings_of
 from archzoo.api.requests import Input
+from archzoo.cli.fingerprint import weights_changed_at
 from archzoo.cli.loading import Loading
 from archzoo.cli.prompt_files import read_values
 from archzoo.cli.results import Batch, Key, Record, is_seeded, results_file
@@ -153,11 +154,14 @@ def _rescore(
     output: Path | None,
     records: Sequence[Record],
 ) -> None:
-    """Format 1 has no digest of the weights. Its greedy answers show whether they were replaced."""
+    """Format 1 has no digest of the weights. If they are newer than the results, they may be a
+    copy or other weights, and greedy answers show which.
+    """
     greedy = not batch.sampling.temperature and not batch.sampling._penalizes()
-    if len(records) == len(batch.keys) or any("checkpoint" in record for record in records):
-        records = []  # nothing will be added, or an earlier resume has checked them
-    answers = [[r["index"], r["token_ids"][:_RESCORED_TOKENS]] for r in records if greedy]
+    unchecked = greedy and records and not any("checkpoint" in record for record in records)
+    if not (unchecked and output and weights_changed_at(batch.loading) > output.stat().st_mtime):
+        records = []
+    answers = [[r["index"], r["token_ids"][:_RESCORED_TOKENS]] for r in records]
     if not (answers := ranks.share("earlier answers", answers[:_RESCORED_RESULTS])):
         return
     gaps = []

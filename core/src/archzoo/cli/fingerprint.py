@@ -35,14 +35,25 @@ _BLOCK, _STRIDE = 4096, 1 << 20
 
 def fingerprint(loading: Loading) -> str:
     """Of the weights, the config and the tokenizer, and the adapter's."""
+    parts = []
+    for source, weights in _weight_files(loading):
+        parts += [*map(_whole, _settings(source)), *_weights(weights)]
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:12]
+
+
+def weights_changed_at(loading: Loading) -> float:
+    """When a weights file was last written, copied or moved."""
+    return max(path.stat().st_ctime for _, paths in _weight_files(loading) for path in paths)
+
+
+def _weight_files(loading: Loading) -> Iterator[tuple[Source, list[Path]]]:
     model, adapter = model_and_adapter(loading.files(), loading.adapter)
-    parts = [*map(_whole, _settings(model)), *_weights(model.find_all(weight_files(model)[0]))]
+    yield model, model.find_all(weight_files(model)[0])
     if adapter is not None:
         source = adapter.source
         named = source.named_file not in (None, "adapter_config.json")
         names = [str(source.named_file)] if named else source.matching(["adapter_model.*"])
-        parts += [*map(_whole, _settings(source)), *_weights(source.find_all(names))]
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:12]
+        yield source, source.find_all(names)
 
 
 def _settings(source: Source) -> list[Path]:

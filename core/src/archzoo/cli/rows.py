@@ -103,6 +103,9 @@ def _split(row: dict[str, Any], key: str | None) -> tuple[Any, dict[str, Any], d
     fields = list(_fields(row, key))
     found = [v for name, v, _ in fields if (name == key if key else name in _PROMPT_KEYS)]
     if len(found) != 1:
+        nulls = [name for name in ([key] if key else _PROMPT_KEYS) if row.get(name, "") is None]
+        if nulls and not found:
+            raise BadRequest(f"its {nulls[0]} is null")
         keys = some((name for name, _, _ in fields), 12)
         raise BadRequest(f"it has the keys {keys}; name the prompt's with --prompt-key")
     ids, options = {}, dict[str, Any]()
@@ -113,8 +116,9 @@ def _split(row: dict[str, Any], key: str | None) -> tuple[Any, dict[str, Any], d
         elif name == key or name in _PROMPT_KEYS:
             continue
         elif option in _KNOWN or (name == "model" and is_option):
-            if options.setdefault(option, value) != value:
+            if option in options and options[option] != value:
                 raise BadRequest(f"it gives {option} twice: {options[option]!r} and {value!r}")
+            options[option] = value
         elif name in _NEUTRAL:
             if value not in _NEUTRAL[name] and (name != "url" or "body" in row):
                 raise Unsupported(f"{name}={value!r:.60} is not supported; remove it")
