@@ -246,3 +246,24 @@ def test_a_file_of_format_1_resumes(batch, folder, output, monkeypatch, name):
         os.utime(output, (0, 0))
         assert "other weights" in batch(folder, rows)[2]
         assert "other weights" in batch(folder, rows[:3])[2]
+
+
+def test_a_run_that_fills_the_disk_resumes(run, batch, checkpoint, output, tmp_path, monkeypatch):
+    resource = pytest.importorskip("resource")
+    rows, limits = [str(number) for number in range(9)], resource.getrlimit(resource.RLIMIT_FSIZE)
+    whole, record = batch(checkpoint, rows)[1], results.Batch.record
+    output.unlink()
+
+    def with_little_room(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+        return record(*arguments)
+
+    command = "generate", checkpoint, "--prompts", tmp_path / "rows.jsonl", "--output", output
+    with monkeypatch.context() as patch:
+        patch.setattr(results.Batch, "record", with_little_room)
+        try:
+            status, _, err = run(*command, "--max-new-tokens", 6, "--device", "cpu")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 2 and err.endswith(f"cannot write to {output}: File too large\n")
+    assert output.stat().st_size == 500 and batch(checkpoint, rows)[1] == whole
