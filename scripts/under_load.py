@@ -25,7 +25,6 @@ import torch
 
 import archzoo
 from archzoo import Model, Sampling
-from archzoo.api.generate import as_completed
 from archzoo.engine.runner.runner import Launched
 from archzoo.engine.scheduler import Plan
 from archzoo.testing import reset_prefix_cache
@@ -93,17 +92,16 @@ def crowd(folder: str, args: argparse.Namespace) -> tuple[bool, str]:
             Sampling(max_new_tokens=new, temperature=draw.choice([0.0, 1.0]), ignore_eos=True)
             for _, new in sizes
         ]
-        jobs = model._jobs(model._parts.builder.read(prompts, True), None, samplings, {})
         whole, readings = set(), []
-        for count, (index, done) in enumerate(as_completed(model._engine, jobs), 1):
+        for count, (index, done) in enumerate(model.as_completed(prompts, sampling=samplings), 1):
             if (done.prompt_token_ids, len(done.token_ids)) == (prompts[index], sizes[index][1]):
                 whole.add(index)
-            if 10 * count % len(jobs) < 10:
+            if 10 * count % len(prompts) < 10:
                 readings.append(round(memory(model)))
         pool = model._engine.scheduler.pool
-        lost, leaked = len(jobs) - len(whole), pool.count - pool.available
+        lost, leaked = len(prompts) - len(whole), pool.count - pool.available
         cache = f"a cache of {model._engine.capacity} tokens for a demand of {demand}"
-    found = f"{len(jobs)} requests, {cache}: {lost} lost, {leaked} pages leaked; MB: {readings}"
+    found = f"{len(prompts)} requests, {cache}: {lost} lost, {leaked} pages leaked; MB: {readings}"
     return lost == leaked == 0, found
 
 

@@ -3,6 +3,7 @@
 from array import array
 from contextlib import contextmanager
 
+from archzoo.api.calls import jobs_of
 from archzoo.engine.request import Request
 from archzoo.engine.sequence import Client, SequenceState
 
@@ -30,7 +31,7 @@ def sequence_of(length, new=10**6):
 def under_way(model, prompts, **options):
     """A call that the test steps by hand: gives its sequences, and a function that runs a step."""
     engine, client, idle = model._engine, Client(), Client()
-    jobs = model._jobs(model._parts.builder.read(prompts, True), None, None, options)
+    jobs = jobs_of(model._builder, prompts, "prompts", **options)
     engine.add([job.request for job in jobs], client)
     try:
         yield list(client.sequences.values()), lambda: engine.step(idle)

@@ -1,5 +1,6 @@
 """What the ranks of test_ranks.py run. Each function gets the options of `load`."""
 
+import asyncio
 import os
 import signal
 import threading
@@ -10,7 +11,6 @@ from unittest.mock import patch
 import torch
 
 import archzoo
-from archzoo.api.generate import as_completed
 from archzoo.distributed import coordinator, world
 from archzoo.layers.module import held_bytes
 
@@ -178,11 +178,48 @@ def disagreements(options, other, adapter):
 def slow_reader(options):
     """The first rank is still reading results when the last has none left, and closes."""
     with load(options) as model, patch.object(coordinator, "_GRACE", 0.0):
-        jobs = model._jobs(model._parts.builder.read([[5], [6]], True), 4, None, {})
-        finished = as_completed(model._engine, jobs)
+        finished = model.as_completed([[5], [6]], 4)
         indices = [time.sleep(0 if rank() else 0.7) or index for index, _ in finished]
         model.close()
     return sorted(indices)
+
+
+def led(options):
+    """The first rank's async calls, among them a bad one and a cancelled one."""
+
+    async def stopped():
+        [whole] = await model.agenerate([PROMPTS[1]], 30)
+        return [d.text async for d in model.astream(PROMPTS[1], 200, stop=whole.text[5:7])]
+
+    async def main():
+        endless = asyncio.create_task(model.agenerate([[7]], 250))
+        sampling = archzoo.Sampling(temperature=1, seed=3, n=2, logit_bias={5: -torch.inf})
+        *answers, scores, vectors, pieces, bad, local = await asyncio.gather(
+            *(model.agenerate([prompt], 12) for prompt in PROMPTS),
+            model.achat(TALK, 12),
+            model.agenerate([[4]], sampling=sampling),
+            model.ascore(PROMPTS[2:]),
+            model.aembed(PROMPTS),
+            stopped(),
+            model.agenerate([[10**6]]),
+            model.agenerate([[4]], logits_processor=lambda _, logits: logits),
+            return_exceptions=True,
+        )
+        endless.cancel()
+        await asyncio.wait([endless])
+        stats = model.stats()
+        return {
+            "answers": [[completion.token_ids for completion in answer] for answer in answers],
+            "read": [[found.logprobs for found in scores], vectors],
+            "stopped": "".join(pieces),
+            "bad": repr(bad),
+            "left": [endless.cancelled(), stats.running, stats.kv_cache_usage],
+        }, [type(local).__name__, outcome(model.generate, [[3]], 1), stats.steps]
+
+    with load(options) as model:
+        unled = outcome(asyncio.run, model.agenerate([[3]], 1))
+        found = model.lead(lambda: asyncio.run(main()))
+        return found, unled, model.generate([[3]], 5)[0].token_ids
 
 
 def breaks(options):

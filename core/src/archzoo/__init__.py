@@ -18,7 +18,7 @@ from archzoo.errors import (
 if TYPE_CHECKING:
     from archzoo.api.load import load
     from archzoo.api.model import Model
-    from archzoo.api.results import Completion, Scores, Span
+    from archzoo.api.results import Completion, Delta, Scores, Span
     from archzoo.engine.sampling import Sampling
     from archzoo.engine.stats import Stats
     from archzoo.layers.causal_lm import CausalLM
@@ -42,6 +42,7 @@ __all__ = [
     "CausalLM",
     "Completion",
     "Config",
+    "Delta",
     "Draft",
     "DraftLM",
     "EngineDead",
@@ -76,7 +77,7 @@ _HOMES = {
     "layers.stream": ("Stream",),
     "api.load": ("load",),
     "api.model": ("Model",),
-    "api.results": ("Completion", "Scores", "Span"),
+    "api.results": ("Completion", "Delta", "Scores", "Span"),
     "registry.architecture": ("API_VERSION", "Architecture", "Draft"),
     "registry.config": ("Config", "WindowedConfig", "key"),
     "registry.plugins": ("architectures", "hookimpl", "register", "unregister"),

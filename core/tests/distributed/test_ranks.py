@@ -155,3 +155,17 @@ def test_splits_that_cannot_work_are_refused(on, saved, local_ranks):
     tiny_models.refused(saved[0], "positive integer", pipeline_parallel=0)
     with pytest.raises(archzoo.ArchzooError, match="3 processes or a multiple of that, not 4"):
         local_ranks.run(calls.load, {"source": saved[0], "pipeline_parallel": 3})
+
+
+@pytest.mark.sample("2-1")
+@pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (1, 2), (2, 2)])
+def test_the_other_ranks_follow_the_async_calls_of_the_first(on, saved, tensor, pipeline):
+    (expected, _), _, plain = calls.led({"source": saved[0]})
+    (led, unled, after), *others = on(calls.led, tensor, pipeline)
+    found, (with_function, plain_call, steps) = led
+    assert_alike(found, expected, 1e-4)
+    assert found["left"] == [True, 0, 0] and "token id 1000000" in found["bad"]
+    assert steps < (30 + 64 + 12 * 6) * pipeline  # the calls shared their steps
+    assert with_function == "Unsupported" and "one call at a time" in plain_call
+    assert "inside model.lead" in unled
+    assert after == plain and others == [(None, unled, plain)] * len(others)

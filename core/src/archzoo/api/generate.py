@@ -7,7 +7,7 @@ import torch
 
 from archzoo.api.processors import Processors
 from archzoo.api.requests import Input, RequestBuilder
-from archzoo.api.results import Completion
+from archzoo.api.results import Completion, Delta
 from archzoo.api.seeds import sequence_seeds
 from archzoo.device import check_fits
 from archzoo.engine.constraints import MinLength
@@ -35,7 +35,7 @@ class Job:
         self.token_ids: list[int] = []
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
-        self._drafted = self._accepted = 0
+        self._drafted = self._accepted = self._streamed = 0
         self.finish_reason: FinishReason | None = None if request.max_new_tokens else "length"
 
     def take(self, output: Output) -> None:
@@ -55,6 +55,22 @@ class Job:
         self._top_logprobs += output.top_logprobs[:count]
         self._drafted += output.drafted_tokens
         self._accepted += min(output.accepted_tokens, count)
+
+    def delta(self) -> Delta:
+        """What it has gained since the last delta."""
+        assert self.detokenizer is not None
+        first, self._streamed = self._streamed, len(self.token_ids)
+        sampling, text = self.request.sampling, self.detokenizer.take()
+        return Delta(
+            index=self.request.id,
+            text=text,
+            token_ids=self.token_ids[first:],
+            logprobs=self._logprobs[first:] if sampling.logprobs or sampling.top_logprobs else None,
+            top_logprobs=self._top_logprobs[first:] if sampling.top_logprobs else None,
+            content=text,
+            finish_reason=self.finish_reason,
+            completion=self.completion() if self.finish_reason else None,
+        )
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None

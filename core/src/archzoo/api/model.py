@@ -12,14 +12,19 @@ from torch import Tensor
 
 from archzoo.api import prefill_only
 from archzoo.api import prompts as given
-from archzoo.api.generate import Job, as_completed, jobs_for, text_pieces
+from archzoo.api.async_calls import AsyncCalls
+from archzoo.api.calls import jobs_of
+from archzoo.api.engine_thread import EngineThread
+from archzoo.api.generate import Job, as_completed, text_pieces
 from archzoo.api.lora import Adapters
 from archzoo.api.pooling import Pooler
+from archzoo.api.progress import progress_bar
 from archzoo.api.prompts import Conversation, Prompt, Prompts
-from archzoo.api.requests import Input, Intercept, RequestBuilder
+from archzoo.api.requests import Intercept, RequestBuilder
 from archzoo.api.results import Completion, Scores
 from archzoo.api.sentence_transformers import Embedder
 from archzoo.api.weights import NamedTensors, Weights
+from archzoo.api.work import Work
 from archzoo.engine.engine import Engine
 from archzoo.engine.sampling import Sampling
 from archzoo.engine.stats import Stats
@@ -40,7 +45,7 @@ def _call(method: Method) -> Method:
     def call(self: "Model", /, *arguments: Any, **options: Any) -> Any:
         def on_every_rank() -> Any:
             with self._coordinator.call(method.__name__):
-                self._parts.weights.embed_and_head.follow()
+                self._catch_up()
                 return method(self, *arguments, **options)
 
         return self._engine.fork_guard.call(on_every_rank)
@@ -54,9 +59,10 @@ class _Parts(NamedTuple):
     builder: RequestBuilder
     weights: Weights
     adapters: Adapters
+    engine_thread: EngineThread
 
 
-class Model:
+class Model(AsyncCalls):
     """A loaded checkpoint; `archzoo.load` makes one. Calls from several threads share steps."""
 
     def __init__(
@@ -82,7 +88,10 @@ class Model:
         builder, weight_map = RequestBuilder(engine, text), architecture._weight_map(config)
         adapted = AdaptedModel(module)
         self._open: _Parts | None = _Parts(
-            builder, Weights(engine, adapted, weight_map), Adapters(builder, adapted, weight_map)
+            builder,
+            Weights(engine, adapted, weight_map),
+            Adapters(builder, adapted, weight_map),
+            EngineThread(engine),
         )
 
     @property
@@ -103,14 +112,17 @@ class Model:
         *,
         sampling: Sampling | Sequence[Sampling] | None = None,
         add_special_tokens: bool = True,
+        progress: bool | None = None,
         **options: Any,
     ) -> list[Completion]:
         """Continue texts, token ids or input embeddings. The options are the fields of `Sampling`.
 
         Results come in the prompts' order, with the `n` samples of a prompt side by side.
+        `progress` shows a bar or not; by default a long call shows one on a terminal.
         """
-        inputs = self._parts.builder.read(prompts, add_special_tokens)
-        return self._complete(self._jobs(inputs, max_new_tokens, sampling, options))
+        options |= {"max_new_tokens": max_new_tokens, "add_special_tokens": add_special_tokens}
+        jobs = jobs_of(self._builder, prompts, "prompts", sampling=sampling, **options)
+        return self._complete(jobs, progress)
 
     @_call
     def chat(
@@ -120,6 +132,7 @@ class Model:
         *,
         sampling: Sampling | Sequence[Sampling] | None = None,
         template_options: Mapping[str, Any] | None = None,
+        progress: bool | None = None,
         **options: Any,
     ) -> list[Completion]:
         """Answer conversations, each a list of {"role": ..., "content": ...}, as `generate` does.
@@ -127,10 +140,23 @@ class Model:
         Without `max_new_tokens`, an answer runs to the end of the turn or of the context.
         `template_options` go to the chat template, which alone adds the special tokens.
         """
-        if options.pop("add_special_tokens", False):
-            raise BadRequest("chat takes its special tokens from the template alone")
-        inputs = self._parts.builder.read_conversations(conversations, template_options)
-        return self._complete(self._jobs(inputs, max_new_tokens, sampling, options))
+        options |= {"max_new_tokens": max_new_tokens, "template_options": template_options}
+        jobs = jobs_of(self._builder, conversations, "conversations", sampling=sampling, **options)
+        return self._complete(jobs, progress)
+
+    @_call
+    def as_completed(
+        self,
+        prompts: Prompts | Sequence[Conversation],
+        max_new_tokens: int | None = None,
+        **options: Any,
+    ) -> Generator[tuple[int, Completion], None, None]:
+        """Yield the results of `generate` or `chat` as they finish, each after its index there.
+
+        Dropping the iterator cancels the rest.
+        """
+        jobs = jobs_of(self._builder, prompts, "any", max_new_tokens=max_new_tokens, **options)
+        return as_completed(self._engine, jobs)
 
     @_call
     def stream(
@@ -148,14 +174,9 @@ class Model:
         `prompt` is a text, a list of token ids or a conversation. Dropping the iterator cancels it.
         The generator's return value is the `Completion`.
         """
-        builder, one = self._parts.builder, cast(Any, prompt)
-        if given.is_conversation(one):
-            inputs = builder.read_conversations(one, template_options)
-        elif template_options:
-            raise BadRequest("template_options need a conversation, not a text or token ids")
-        else:
-            inputs = builder.read([one], add_special_tokens)
-        jobs = self._jobs(inputs, max_new_tokens, sampling, options, streaming=True)
+        options |= {"max_new_tokens": max_new_tokens, "template_options": template_options}
+        options |= {"sampling": sampling, "add_special_tokens": add_special_tokens}
+        jobs = jobs_of(self._builder, [prompt], "any", streaming=True, **options)
         if len(jobs) != 1:
             raise BadRequest(f"stream gives one sample, not n={len(jobs)}; use generate")
         return text_pieces(self._engine, jobs[0])
@@ -185,17 +206,7 @@ class Model:
 
         What lies before `start` can come from the prefix cache. Logits are never held whole.
         """
-        builder = self._parts.builder
-        inputs = builder.read(prompts, add_special_tokens)
-        given.check_integer(top_k, "top_k", 0, self._vocab)
-        starts = given.integers_of(start, "start", len(inputs))
-        if len(starts) != len(inputs):
-            raise BadRequest(f"start has {len(starts)} entries for {len(inputs)} prompts")
-        for index, (prompt, first) in enumerate(zip(inputs, starts, strict=True)):
-            if prompt.vectors is not None:
-                raise BadRequest(f"prompt {index} has no tokens to score; use logits")
-            given.check_integer(first, f"the start of prompt {index}", 1, len(prompt.ids))
-        return prefill_only.score(builder, [prompt.ids for prompt in inputs], starts, top_k)
+        return self._scoring(prompts, start, top_k, add_special_tokens).run(self._engine)
 
     @_call
     def hidden_states(
@@ -236,18 +247,11 @@ class Model:
         Without `pooling`, a sentence-transformers checkpoint's own modules are followed, and any
         other gives its last token. `prompt_name` picks one of such a checkpoint's prompts.
         """
-        builder = self._parts.builder
-        if pooling is None and (embedder := self._adapter_embedder or self._embedder):
-            inputs, pooler = embedder.prepare(builder, prompts, prompt_name, add_special_tokens)
-        elif prompt_name is not None:
-            raise BadRequest("prompt_name needs a sentence-transformers checkpoint, and no pooling")
-        else:
-            pooler = Pooler.named("last" if pooling is None else pooling, builder.hidden)
-            inputs = builder.read(prompts, add_special_tokens)
-        return prefill_only.embed(builder, inputs, pooler.normalized() if normalize else pooler)
+        work = self._embedding(prompts, pooling, normalize, prompt_name, add_special_tokens)
+        return work.run(self._engine)
 
     def intercept(self, block: int, function: Intercept) -> AbstractContextManager[None]:
-        """Read or edit the stream that enters a block, in the calls that this thread starts inside.
+        """Read or edit the stream that enters a block, in this thread's or task's calls inside.
 
         `function(h, span)` gets some rows [tokens, hidden] of one sequence, in prefill and decode.
         It may keep them, change them in place or return others. Such calls neither read nor fill
@@ -329,6 +333,17 @@ class Model:
     def _engine(self) -> Engine:
         return self._parts.builder.engine
 
+    @property
+    def _builder(self) -> RequestBuilder:
+        return self._parts.builder
+
+    @property
+    def _engine_thread(self) -> EngineThread:
+        return self._parts.engine_thread
+
+    def _catch_up(self) -> None:
+        self._parts.weights.embed_and_head.follow()
+
     def _empty_cuda_cache(self) -> None:
         if self.device.type == "cuda":
             gc.collect()
@@ -341,20 +356,44 @@ class Model:
         self._adapter_embedder = embedder
         self._text, self._vocab = self._parts.builder.text, self._parts.builder.vocab
 
-    def _jobs(
-        self,
-        inputs: Sequence[Input],
-        max_new_tokens: int | None,
-        sampling: Sampling | Sequence[Sampling] | None,
-        options: dict[str, Any],
-        streaming: bool = False,
-    ) -> list[Job]:
-        if max_new_tokens is not None:
-            options = options | {"max_new_tokens": max_new_tokens}
-        samplings = given.samplings_of(sampling, options, len(inputs), self._vocab)
-        return jobs_for(self._parts.builder, inputs, samplings, streaming)
+    def _scoring(
+        self, prompts: Prompts, start: Any, top_k: int, add_special_tokens: bool = True
+    ) -> Work[list[Scores]]:
+        builder = self._parts.builder
+        inputs = builder.read(prompts, add_special_tokens)
+        given.check_integer(top_k, "top_k", 0, self._vocab)
+        starts = given.integers_of(start, "start", len(inputs))
+        if len(starts) != len(inputs):
+            raise BadRequest(f"start has {len(starts)} entries for {len(inputs)} prompts")
+        for index, (prompt, first) in enumerate(zip(inputs, starts, strict=True)):
+            if prompt.vectors is not None:
+                raise BadRequest(f"prompt {index} has no tokens to score; use logits")
+            given.check_integer(first, f"the start of prompt {index}", 1, len(prompt.ids))
+        return prefill_only.score(builder, [prompt.ids for prompt in inputs], starts, top_k)
 
-    def _complete(self, jobs: Sequence[Job]) -> list[Completion]:
-        with closing(as_completed(self._engine, jobs)) as finished:
-            completions = dict(finished)
+    def _embedding(
+        self,
+        prompts: Prompts,
+        pooling: Any,
+        normalize: bool,
+        prompt_name: str | None = None,
+        add_special_tokens: bool = True,
+    ) -> Work[Tensor]:
+        builder = self._parts.builder
+        if pooling is None and (embedder := self._adapter_embedder or self._embedder):
+            inputs, pooler = embedder.prepare(builder, prompts, prompt_name, add_special_tokens)
+        elif prompt_name is not None:
+            raise BadRequest("prompt_name needs a sentence-transformers checkpoint, and no pooling")
+        else:
+            pooler = Pooler.named("last" if pooling is None else pooling, builder.hidden)
+            inputs = builder.read(prompts, add_special_tokens)
+        return prefill_only.embed(builder, inputs, pooler.normalized() if normalize else pooler)
+
+    def _complete(self, jobs: Sequence[Job], progress: bool | None) -> list[Completion]:
+        completions: dict[int, Completion] = {}
+        with (
+            progress_bar(progress, self._engine, completions, len(jobs)),
+            closing(as_completed(self._engine, jobs)) as finished,
+        ):
+            completions.update(finished)
         return [completions[index] for index in range(len(jobs))]

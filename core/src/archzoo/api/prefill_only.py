@@ -16,6 +16,7 @@ from torch import Tensor
 from archzoo.api.pooling import Pooler
 from archzoo.api.requests import Input, RequestBuilder
 from archzoo.api.results import Scores, Top
+from archzoo.api.work import Work
 from archzoo.device import check_fits
 from archzoo.engine.loop import not_finite
 from archzoo.engine.request import RowConsumer
@@ -43,7 +44,7 @@ def logits(builder: RequestBuilder, inputs: Sequence[Input]) -> list[Tensor]:
 
 def score(
     builder: RequestBuilder, sequences: Sequence["array[int]"], starts: Sequence[int], top_k: int
-) -> list[Scores]:
+) -> Work[list[Scores]]:
     """A sequence's last token is never fed in, so it may lie one past `max_length`."""
     builder.require_head("score")
     scored = [ids[start:] for ids, start in zip(sequences, starts, strict=True)]
@@ -74,19 +75,22 @@ def score(
             consumer = RowConsumer("fp32 logits", partial(take, low - (start - 1)), start - 1)
             prompt, length = Input(tokens[:-1]), min(len(tokens), builder.max_length)
             requests.append(builder.request(prompt, index, consumer=consumer, rope_length=length))
-    builder.engine.run(requests)
-    builder.coordinator.from_last_stage(logprobs, best, *top)
-    if logprobs.isnan().any():
-        raise not_finite(builder.module._dtype)
-    greedy = (best == targets).tolist()
-    return [
-        Scores(
-            logprobs=logprobs[low:high],
-            is_greedy=all(greedy[low:high]),
-            top=Top(top.logprobs[low:high], top.token_ids[low:high]) if top_k else None,
-        )
-        for low, high in bounds
-    ]
+
+    def finish() -> list[Scores]:
+        builder.coordinator.from_last_stage(logprobs, best, *top)
+        if logprobs.isnan().any():
+            raise not_finite(builder.module._dtype)
+        greedy = (best == targets).tolist()
+        return [
+            Scores(
+                logprobs=logprobs[low:high],
+                is_greedy=all(greedy[low:high]),
+                top=Top(top.logprobs[low:high], top.token_ids[low:high]) if top_k else None,
+            )
+            for low, high in bounds
+        ]
+
+    return Work(requests, finish)
 
 
 def hidden_states(
@@ -111,7 +115,7 @@ def hidden_states(
     return results
 
 
-def embed(builder: RequestBuilder, inputs: Sequence[Input], pooler: Pooler) -> Tensor:
+def embed(builder: RequestBuilder, inputs: Sequence[Input], pooler: Pooler) -> Work[Tensor]:
     _check_room(builder, inputs)
     builder.coordinator.agree("embed", pooling=[*pooler.modes, len(pooler.layers), pooler.skip])
     [result] = _empty(builder, "the embeddings", [(len(inputs), pooler.width)])
@@ -130,11 +134,14 @@ def embed(builder: RequestBuilder, inputs: Sequence[Input], pooler: Pooler) -> T
         first = pooler.first_row(len(prompt.ids))
         consumer = RowConsumer("normed", partial(take, index, first), first)
         requests.append(builder.request(prompt, index, consumer=consumer))
-    builder.engine.run(requests)
-    builder.coordinator.from_last_stage(result)
-    if not result.isfinite().all():
-        raise ArchzooError(f"the embeddings are not finite in {builder.module._dtype}")
-    return result
+
+    def finish() -> Tensor:
+        builder.coordinator.from_last_stage(result)
+        if not result.isfinite().all():
+            raise ArchzooError(f"the embeddings are not finite in {builder.module._dtype}")
+        return result
+
+    return Work(requests, finish)
 
 
 def _check_room(builder: RequestBuilder, inputs: Sequence[Input]) -> None:

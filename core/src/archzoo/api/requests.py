@@ -1,9 +1,9 @@
 """From a call's prompts to the engine's requests, with input embeddings and intercepts attached."""
 
-import threading
 from array import array
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,9 +33,8 @@ class Input(NamedTuple):
     is_conversation: bool = False
 
 
-class _Intercepts(threading.local):
-    def __init__(self) -> None:
-        self.active: dict[object, tuple[int, Intercept]] = {}
+_entered: ContextVar[frozenset[object]] = ContextVar("intercepts", default=frozenset())
+"""The keys of the intercepts that this thread or asyncio task is inside."""
 
 
 class RequestBuilder:
@@ -46,7 +45,7 @@ class RequestBuilder:
         self.max_length, self.coordinator = engine.options.max_length, engine.coordinator
         self.vocab, self.hidden = self.module.embed._vocab, self.module.embed._hidden
         self.blocks = len(self.module.blocks)
-        self._intercepts = _Intercepts()
+        self._intercepts: dict[object, tuple[int, Intercept]] = {}
 
     @property
     def module(self) -> CausalLM:
@@ -104,7 +103,7 @@ class RequestBuilder:
         if vectors is not None:
             embed = self.module.embed if first is None else None
             hooks[first or 0] = [partial(_embeddings, vectors, embed)]
-        for block, function in self._intercepts.active.values():
+        for block, function in self.intercepts():
             hooks.setdefault(block, []).append(partial(_intercept, function, sequence, len(ids)))
         for block, hook in (last_hooks or {}).items():
             hooks.setdefault(block, []).append(hook)
@@ -121,17 +120,23 @@ class RequestBuilder:
             **fields,
         )
 
+    def intercepts(self) -> list[tuple[int, Intercept]]:
+        """Those that the caller is inside, each with its block."""
+        return [found for key, found in self._intercepts.copy().items() if key in _entered.get()]
+
     @contextmanager
     def intercepting(self, block: int, function: Intercept) -> Iterator[None]:
         self.check_block(block, "block")
         if not callable(function):
             raise BadRequest(f"intercept takes a function of (h, span), not {function!r:.80}")
-        active, key = self._intercepts.active, object()
+        key = object()
         try:
-            active[key] = block, function
+            self._intercepts[key] = block, function
+            _entered.set(_entered.get() | {key})
             yield
         finally:
-            active.pop(key, None)
+            self._intercepts.pop(key, None)
+            _entered.set(_entered.get() - {key})
 
     def check_block(self, block: object, name: str, first: int = 0) -> None:
         given.check_integer(block, name, first, self.blocks)

@@ -27,6 +27,25 @@ class Completion:
     """How many of those were kept."""
 
 
+@dataclass(kw_only=True, slots=True)
+class Delta:
+    """What one sample has gained since its last delta. The pieces join to its `Completion`."""
+
+    index: int
+    """Of the sample, as in the results of `generate`."""
+    text: str
+    """Whole characters. What may yet be part of one, or of a stop string, is held back."""
+    token_ids: list[int]
+    logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None
+    content: str
+    """The part of the answer in it."""
+    reasoning: str = ""
+    finish_reason: Literal["stop", "length"] | None = None
+    """Set in a sample's last delta, as is `completion`."""
+    completion: Completion | None = None
+
+
 class Top(NamedTuple):
     """The likeliest tokens at each position, best first. Both are [tokens, top_k]."""
 

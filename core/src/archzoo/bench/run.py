@@ -95,7 +95,7 @@ def _time_model(
         options = {
             n: Sampling(max_new_tokens=n, temperature=temperature, ignore_eos=True) for n in counts
         }
-        completions = model.generate(prompts, sampling=[options[n] for n in counts])
+        completions = model.generate(prompts, sampling=[options[n] for n in counts], progress=False)
         assert [len(completion.token_ids) for completion in completions] == counts
 
     draw = random.Random(1)  # all ranks must draw the same prompts

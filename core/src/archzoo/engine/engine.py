@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -71,6 +71,10 @@ class Engine:
         """A client's new outputs. If others' steps have left it none, this runs a step first."""
         return self.locked(partial(self._update, partial(self._step, client)))
 
+    def step_many(self, clients: Collection[Client]) -> list[tuple[Client, list[Output]]]:
+        """`step` for several clients at once. It gives only those that have outputs."""
+        return self.locked(partial(self._update, partial(self._step_many, clients)))
+
     def abort(self, request_id: int, client: Client) -> None:
         """The request gives no more outputs, and its pages are freed before the next step."""
         if (seq := client.sequences.pop(request_id, None)) is not None:
@@ -105,6 +109,7 @@ class Engine:
     def stats(self) -> Stats:
         def snapshot() -> Stats:
             self._check_open()
+            self.coordinator.check()
             scheduler, pool = self.scheduler, self.scheduler.pool
             return replace(
                 scheduler.stats,
@@ -208,9 +213,20 @@ class Engine:
 
     def _step(self, client: Client) -> list[Output]:
         if not client.updated:
-            if not self.runner.kv_cache.allocated:
-                self._allocate_cache()
-            self._on_device(self.loop.advance)
+            self._advance()
+        return self._take_outputs(client)
+
+    def _step_many(self, clients: Collection[Client]) -> list[tuple[Client, list[Output]]]:
+        if not any(client.updated for client in clients):
+            self._advance()
+        return [(client, self._take_outputs(client)) for client in clients if client.updated]
+
+    def _advance(self) -> None:
+        if not self.runner.kv_cache.allocated:
+            self._allocate_cache()
+        self._on_device(self.loop.advance)
+
+    def _take_outputs(self, client: Client) -> list[Output]:
         outputs = client.take_outputs()
         if outputs and (not client.sequences or any(output.error for output in outputs)):
             self._on_device(self.loop.drain)  # the call is over, and others' transfers may follow

@@ -220,9 +220,8 @@ class ArchzooLM(TemplateLM):  # type: ignore[misc]
             starts.append(len(ids) - len(rest))
         calls, results = [slice(i, i + _CALL) for i in range(0, len(pairs), _CALL)], []
         for call in _shown(calls, "Scoring", len(calls)):
-            results += prefill_only.score(
-                self.model._parts.builder, sequences[call], starts[call], 0
-            )
+            work = prefill_only.score(self.model._builder, sequences[call], starts[call], 0)
+            results += work.run(self.model._engine)
         by_index = dict(zip(order, results, strict=True))
         in_order = (by_index[index] for index in range(len(pairs)))
         return [(scores.logprobs.sum().item(), scores.is_greedy) for scores in in_order]

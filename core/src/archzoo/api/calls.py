@@ -1,0 +1,52 @@
+"""From the arguments of any call that generates to its jobs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from archzoo.api import prompts as given
+from archzoo.api.generate import Job, jobs_for
+from archzoo.api.requests import Input, RequestBuilder
+from archzoo.engine.sampling import Sampling
+from archzoo.errors import BadRequest
+
+Form = Literal["prompts", "conversations", "any"]
+"""What a call takes. "any" is either kind, and also one bare list of token ids."""
+
+
+def jobs_of(
+    builder: RequestBuilder,
+    prompts: Any,
+    form: Form,
+    /,
+    *,
+    streaming: bool = False,
+    max_new_tokens: int | None = None,
+    sampling: Sampling | Sequence[Sampling] | None = None,
+    add_special_tokens: bool | None = None,
+    template_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> list[Job]:
+    """Everything is checked here, before any work starts."""
+    if form == "conversations" and add_special_tokens:
+        raise BadRequest("chat takes its special tokens from the template alone")
+    if form == "any":
+        prompts, form = _either(prompts)
+    inputs: list[Input]
+    if form == "conversations":
+        inputs = builder.read_conversations(prompts, template_options)
+    elif template_options:
+        raise BadRequest("template_options need a conversation, not a text or token ids")
+    else:
+        inputs = builder.read(prompts, add_special_tokens is None or add_special_tokens)
+    if max_new_tokens is not None:
+        options["max_new_tokens"] = max_new_tokens
+    samplings = given.samplings_of(sampling, options, len(inputs), builder.vocab)
+    return jobs_for(builder, inputs, samplings, streaming)
+
+
+def _either(prompts: Any) -> tuple[list[Any], Form]:
+    items = given.listed(prompts)
+    if given.is_conversation(items) or any(map(given.is_conversation, items)):
+        return items, "conversations"
+    is_one = items and not isinstance(items[0], Iterable)
+    return [items] if is_one else items, "prompts"
