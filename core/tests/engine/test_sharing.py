@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import count
 
 import pytest
@@ -13,7 +14,8 @@ import pytest
 import archzoo
 import tiny_models
 from archzoo import ArchzooError, EngineDead
-from engine_watch import PAGE, assert_idle, steps_of, under_way
+from archzoo.engine.sequence import Client
+from engine_watch import PAGE, assert_idle, sequence_of, steps_of, under_way
 from tiny_models import assert_greedy, logits_of, tokens
 
 GREEDY = {"ignore_eos": True, "logprobs": True}
@@ -60,6 +62,72 @@ def test_calls_that_take_turns_are_seldom_preempted(load):
         while model._engine.busy:
             step()
     assert 2 <= model.stats().preemptions <= 8
+
+
+def test_long_prompts_that_take_turns_are_not_computed_again_and_again(load):
+    model = load(cache_tokens=66 * PAGE, max_length=2000)
+    with (
+        under_way(model, [tokens(1000)], max_new_tokens=40, ignore_eos=True) as (_, step),
+        under_way(model, [tokens(1000, 1)], max_new_tokens=40, ignore_eos=True),
+    ):
+        while model._engine.busy:
+            step()
+    assert model.stats().preemptions == 0
+
+
+def test_a_short_call_overtakes_two_long_ones_that_take_turns(load):
+    model = load(max_sequences=1)
+    with (
+        under_way(model, [[3]], max_new_tokens=200, ignore_eos=True) as (_, step),
+        under_way(model, [[4]], max_new_tokens=200, ignore_eos=True),
+    ):
+        while model.stats().preemptions < 4:
+            step()
+        with steps_of(model) as rows:
+            model.generate([[5]], 2)
+    assert len(rows) < 24
+
+
+def test_a_stream_of_new_calls_does_not_starve_a_preempted_one(load):
+    model, short = load(max_sequences=1), []
+    with ExitStack() as calls:
+        [long], step = calls.enter_context(
+            under_way(model, [[3]], max_new_tokens=40, ignore_eos=True)
+        )
+        for _ in range(200):
+            short = [seq for seq in short if not seq.done]
+            if len(short) < 2:
+                short += calls.enter_context(under_way(model, [[4]], max_new_tokens=4))[0]
+            step()
+            if long.done:
+                break
+        assert long.done and model.stats().preemptions
+
+
+def test_a_call_that_shares_the_running_prefix_preempts_nothing(load):
+    model, document = load(cache_tokens=16 * PAGE), tokens(10 * PAGE)
+    prompts = [[*document, question] for question in (3, 4, 5)]
+    with under_way(model, prompts, max_new_tokens=12, ignore_eos=True) as (_, step):
+        step(), step()
+        model.generate([[*document, 6]], 3)
+    assert model.stats().preemptions == 0
+
+
+def test_a_step_does_not_look_at_every_waiting_call(load):
+    class Watched(Client):
+        def __hash__(self):
+            seen.add(id(self))
+            return id(self)
+
+    model, clients, seen = load(max_sequences=2), [Watched() for _ in range(100)], set()
+    for client in clients:
+        model._engine.add([sequence_of(1, 2).request], client)
+    seen.clear()
+    for _ in range(4):
+        model._engine.step(Client())
+    assert len(seen) < 10
+    for client in reversed(clients):
+        model._engine.disconnect(client)
 
 
 def test_stats_count_tokens_and_show_the_queue(load):

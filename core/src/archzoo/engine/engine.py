@@ -114,7 +114,7 @@ class Engine:
             return replace(
                 scheduler.stats,
                 running=sum(not seq.done for seq in scheduler.running),
-                waiting=len(scheduler.waiting),
+                waiting=sum(not seq.done for seq in scheduler.waiting),
                 kv_cache_usage=1 - pool.available / pool.count,
             )
 

@@ -18,7 +18,9 @@ from archzoo.kernels.batch import MAX_SEQUENCES
 _log = logging.getLogger(__name__)
 _END = attrgetter("end")
 _TIME_SLICE = 16
-"""The fewest tokens that a sequence generates before it is preempted for an equal of its own."""
+"""The fewest tokens that a sequence generates before it has to swap places with a waiting one."""
+_PREFILL_PER_DECODE = 32
+"""About how many tokens are prefilled in the time of a decode step."""
 
 
 class Chunk(NamedTuple):
@@ -73,13 +75,12 @@ class Scheduler:
         self.tables.reset()
         if self.states is not None:
             self.states.reset()
-        self.waiting = WaitingQueue()
+        self.waiting = WaitingQueue(self.stats)
         self.running: list[SequenceState] = []
         self._sampler_slots = list(reversed(range(self.max_sequences)))
-        self._admissions = 0
         for seq in sequences:
             seq.rewind()
-            seq.client.running = seq.client.last_admitted = 0
+            seq.client.running = 0
             self.waiting.extend(seq.client, [seq])
 
     def plan(
@@ -115,7 +116,7 @@ class Scheduler:
         """Between steps: free what the sequences that are done hold."""
         if self.states is not None:
             self.states.end_step()
-        self.waiting.prune()
+        self.waiting.peek()  # drops what was aborted
         # In a fixed order, so that every rank's pool stays the same.
         if done := dict.fromkeys(seq for seq in self.running if seq.done):
             self.running = [seq for seq in self.running if seq not in done]
@@ -131,35 +132,33 @@ class Scheduler:
     def _preempt_for_fairness(self) -> None:
         """Make room for the next waiting sequence at the cost of clients that hold more."""
         seq = self.waiting.peek()
-        if seq is None or seq.client.running == len(self.running):
+        if seq is None or seq.unread or seq.client.running == len(self.running):
             return
-        while not self._has_room(seq) and (victim := self._victim_for(seq)):
+        while (victim := self._victim_for(seq)) and not self._has_room(seq):
             self.running.remove(victim)
             self._preempt(victim)
 
     def _victim_for(self, seq: SequenceState) -> SequenceState | None:
         """The newest sequence of the client that runs the most, if that is fair to preempt.
 
-        Where the two clients would only swap places, the victim must have run for longer than the
-        waiting sequence has in all. Turns thus grow, and the recomputing stays a small part.
+        Where the two clients would only swap places, the victim must have run for longer than it
+        takes to recompute the waiting sequence, and than that has run in all. Time slices thus
+        grow, and recomputing stays a small part of the work.
         """
         unfinished = [s for s in reversed(self.running) if s.generates or s.computed < s.length]
         victim = max(unfinished, key=lambda other: other.client.running, default=None)
         if victim is None or (lead := victim.client.running - seq.client.running) < 1:
             return None
-        turn = len(victim.tokens) - victim.admitted_length
-        is_due = turn >= len(seq.tokens) - seq.prompt_length + _TIME_SLICE
+        time_slice = _TIME_SLICE + seq.generated + seq.prompt_length // _PREFILL_PER_DECODE
+        is_due = len(victim.tokens) - victim.admitted_length >= time_slice
         return victim if lead > 1 or is_due else None
 
     def _has_room(self, seq: SequenceState) -> bool:
-        rows = len(self.running) < min(self.max_sequences, self.max_batch_tokens)
-        return rows and self._has_pages(seq) and (self.states is None or self.states.has_room)
-
-    def _has_pages(self, seq: SequenceState) -> bool:
-        # Spare pages let the running sequences go on a while before any is preempted.
-        spare = len(self.running) // 2 * len(self.tables.windows)
-        missing = self.tables.footprint(seq.length) - self.tables.held(seq)
-        return missing + spare <= self.pool.available
+        if len(self.running) >= min(self.max_sequences, self.max_batch_tokens):
+            return False
+        fits = self._open(seq)  # a prefix that running sequences hold takes no more pages
+        self._release(seq)
+        return fits
 
     def _admit(self, plan: Plan, budget: int) -> None:
         deferred: list[SequenceState] = []
@@ -206,17 +205,17 @@ class Scheduler:
             seq.saves = seen * self.page_size, most * self.page_size
             if not states.open(seq, page_hash(count - 1) if count else None):
                 return False
-        return self._has_pages(seq)
+        # Spare pages let the running sequences go on a while before any is preempted.
+        spare = len(self.running) // 2 * len(tables.windows)
+        return tables.footprint(seq.length) - tables.held(seq) + spare <= self.pool.available
 
     def _start(self, seq: SequenceState) -> None:
         if not seq.admitted_length:
             self.stats.prompt_tokens += seq.prompt_length
             self.stats.cached_prompt_tokens += seq.computed
-        self._admissions += 1
         self.running.append(seq)
         seq.admitted_length, seq.sampler_slot = seq.length, self._sampler_slots.pop()
         seq.client.running += 1
-        seq.client.last_admitted = self._admissions
 
     def _grow(self, seq: SequenceState, budget: int) -> Chunk | None:
         """The sequence's next chunk, at the cost of newer ones; None if it was preempted itself."""
@@ -252,6 +251,7 @@ class Scheduler:
         if seq.sampler_slot != NO_SLOT:
             self._sampler_slots.append(seq.sampler_slot)
             seq.client.running -= 1
+            self.waiting.reorder(seq.client)
         if self.states is not None:
             self.states.release(seq)
         self.tables.release(seq)

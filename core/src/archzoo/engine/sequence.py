@@ -22,14 +22,14 @@ class Client:
         self.updated: dict[SequenceState, None] = {}
         """Those that have an output."""
         self.running = 0
-        self.last_admitted = 0
+        """How many of its sequences the scheduler runs."""
 
     def take_outputs(self) -> list[Output]:
         updated, self.updated = self.updated, {}
         outputs = [seq.take_output() for seq in updated if seq.request.id in self.sequences]
         for output in outputs:
             if output.finish_reason or output.error:
-                del self.sequences[output.id]
+                self.sequences.pop(output.id, None)  # another thread may have aborted it
         return outputs
 
 
@@ -101,6 +101,10 @@ class SequenceState:
     def length(self) -> int:
         return len(self.tokens) + len(self.unread)
 
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
     def append(self, token: int) -> None:
         if self.request.streams:
             self.client.updated[self] = None
@@ -117,15 +121,14 @@ class SequenceState:
 
     def rewind(self) -> None:
         """Keep only the tokens. Ctrl-C may have cut the bookkeeping of the last one short."""
-        generated = len(self.tokens) - self.prompt_length
-        del self.logprobs[generated:], self.top_logprobs[generated:]
+        del self.logprobs[self.generated :], self.top_logprobs[self.generated :]
         self.unread = []
         self.clear_cache_state()
-        if generated:
+        if self.generated:
             self._finish_if_ended()
 
     def take_output(self) -> Output:
-        first, self._reported = self._reported, len(self.tokens) - self.prompt_length
+        first, self._reported = self._reported, self.generated
         counts, self.drafted, self.accepted = (self.drafted, self.accepted), 0, 0
         return Output(
             self.request.id,
