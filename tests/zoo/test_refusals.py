@@ -16,6 +16,7 @@ REFUSED = [
     ("chatglm", {"quantization_bit": 4}, "quantization_bit"),
     ("chatglm", {"pre_seq_len": 128}, "pre_seq_len"),
     ("chatglm", {"rope_ratio": 0}, "rope_ratio"),
+    ("chatglm", {"rope_ratio": 16, "_name_or_path": "runs/7"}, "rope_ratio_scales"),
     ("qwen", {"apply_residual_connection_post_layernorm": True}, "apply_residual"),
     ("qwen", {"seq_length": 1}, "seq_length"),
     ("qwen", {"rotary_pct": 0}, "rotary_pct"),

@@ -4,7 +4,6 @@ This goes the other way from the plugins' references, and shares nothing with th
 """
 
 import math
-import warnings
 
 import pytest
 import torch
@@ -143,26 +142,23 @@ def test_chatglm(tmp_path, grouped):
 
 
 @pytest.mark.parametrize(
-    "ratio, keys, scales, warns",
+    "ratio, keys, scales",
     [
-        (16, {"_name_or_path": "THUDM/chatglm2-6b-32k"}, "positions", False),
-        (50, {"_name_or_path": "THUDM/chatglm3-6b-32k"}, "base", False),
-        (16, {"_name_or_path": "/chatglm2/ChatGLM3-6B"}, "base", False),
-        (500, {"_name_or_path": "THUDM/glm-4-9b-chat"}, "base", False),
-        (16, {"_name_or_path": "runs/glm-2024"}, "positions", True),
-        (50, {}, "base", True),
-        (4, {"rope_ratio_scales": "positions"}, "positions", False),
-        (16, {"_name_or_path": "chatglm2", "rope_ratio_scales": "base"}, "base", False),
+        (16, {"_name_or_path": "THUDM/chatglm2-6b-32k"}, "positions"),
+        (50, {"_name_or_path": "THUDM/chatglm3-6b-32k"}, "base"),
+        (16, {"_name_or_path": "/chatglm2/ChatGLM3-6B"}, "base"),
+        (500, {"_name_or_path": "THUDM/glm-4-9b-chat"}, "base"),
+        (16, {"_name_or_path": "runs/glm-2024", "seq_length": 32768}, "positions"),
+        (50, {}, "base"),
+        (4, {"rope_ratio_scales": "positions"}, "positions"),
+        (16, {"_name_or_path": "chatglm2", "rope_ratio_scales": "base"}, "base"),
     ],
 )
-def test_both_meanings_of_rope_ratio(tmp_path, ratio, keys, scales, warns):
+def test_both_meanings_of_rope_ratio(tmp_path, ratio, keys, scales):
     linear = {"rope_scaling": {"rope_type": "linear", "factor": float(ratio)}}
     rope = linear if scales == "positions" else {"rope_theta": 10000.0 * ratio}
     expected = chatglm(tmp_path, rope, rope_ratio=ratio, **keys)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        kit.assert_gives(tmp_path, expected)
-    assert warns == any("rope_ratio_scales" in str(item.message) for item in caught)
+    kit.assert_gives(tmp_path, expected)
 
 
 def baichuan(folder, sizes, normalized, **keys):

@@ -43,8 +43,8 @@ class ChatGLMConfig(Config):
         return raw
 
     def rope(self) -> RopeSpec:
-        ratio = self.rope_ratio
-        if (self.rope_ratio_scales or meaning(ratio, self.name, self.vocab_size)) == "base":
+        ratio, length = self.rope_ratio, self.max_position_embeddings
+        if (self.rope_ratio_scales or meaning(ratio, self.name, self.vocab_size, length)) == "base":
             return RopeSpec(partial=0.5, interleaved=True, theta=10000 * ratio)
         return RopeSpec(partial=0.5, interleaved=True, kind="linear", factor=ratio)
 
