@@ -79,8 +79,9 @@ def test_a_trainers_names_whole_and_one_by_one(checkpoint, reference, other, wra
     assert_logits_match(model, reference)
 
 
-def test_a_live_peft_model_is_taken_once_merged(checkpoint, reference, other, tmp_path):
-    model, adapted = archzoo.load(checkpoint, "cpu"), train(tmp_path, other)
+@pytest.mark.parametrize("saved", [{}, {"modules_to_save": ["lm_head", "norm"]}], ids=len)
+def test_a_live_peft_model_is_taken_once_merged(checkpoint, reference, other, tmp_path, saved):
+    model, adapted = archzoo.load(checkpoint, "cpu"), train(tmp_path, other, **saved)
     with pytest.raises(ArchzooError, match=r"lora_A.*merge it"):
         model.update_weights(adapted.state_dict())
     assert_logits_match(model, reference)
@@ -208,6 +209,25 @@ def test_a_write_to_a_shared_tensor_drops_every_prefix_cache(load, reference, wr
         (owner if writer == "owner" else borrower).update_weights({EMBED: table})
     for model in owner, borrower, third:
         assert_greedy(model.generate([tokens(40)], 3, **GREEDY)[0], expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_write_that_autograd_does_not_see_drops_the_prefix_cache(checkpoint, dtype):
+    owner, borrower, fresh = (archzoo.load(checkpoint, "cpu", dtype) for _ in range(3))
+    embed, head = owner.get_embed_and_head()
+    borrower.set_embed_and_head(embed, head)
+    ids, table = tokens(40), embed.data
+    changes = table.neg_, lambda: table.copy_(table.roll(1, 0)), table[ids[0], :1].zero_
+    for change in changes:
+        for model in owner, borrower:
+            model.generate([ids], 1)
+        change()
+        fresh.update_weights({EMBED: table})
+        expected = fresh.generate([ids], 2, **GREEDY)
+        assert [model.generate([ids], 2, **GREEDY) for model in (owner, borrower)] == [expected] * 2
+    before = owner.stats().cached_prompt_tokens
+    owner.generate([ids], 1)
+    assert owner.stats().cached_prompt_tokens > before
 
 
 def test_the_other_models_request_goes_on_under_the_new_tensor(load, reference):

@@ -19,13 +19,16 @@ from archzoo.lora.adapter import AdaptedModel
 class EmbedAndHead:
     """Whoever writes to these two tensors, every model that uses them drops what it has cached.
 
-    Models find each other through the tensors' storage. Other writers, such as an optimizer, show
-    in the tensors' version counters. On several ranks nothing is shared.
+    Models find each other through the tensors' storage. Once the caller has held the tensors, each
+    call compares their checksums too: a write through `.data` or NumPy leaves no other trace.
+    On several ranks nothing is shared.
     """
 
     def __init__(self, engine: Engine, model: AdaptedModel) -> None:
         self._engine, self._model = engine, model
         self._shareable = engine.coordinator.size == 1
+        self._checksums: list[Tensor] | None = None
+        """None until the caller has held the tensors."""
         self._register()
 
     def get(self) -> tuple[Tensor | None, Tensor | None]:
@@ -41,6 +44,8 @@ class EmbedAndHead:
 
         def read() -> tuple[Tensor | None, Tensor | None]:
             embed, head = _tables(running)
+            if self._checksums is None:
+                self._checksums = self._current_checksums()
             first = table("embed", embed)
             return first, first if running.head.tied else table("head", head)
 
@@ -63,6 +68,7 @@ class EmbedAndHead:
             base.head.tied = tied
             self._model.activate(self._model.adapter)
             self._register()
+            self._checksums = []
             self._refresh()
 
         def checked() -> None:
@@ -90,8 +96,13 @@ class EmbedAndHead:
 
     def follow(self) -> None:
         """Catch up with any write in place that came from outside archzoo."""
-        if self._versions != self._current_versions():
-            self._engine.modify(self._refresh)
+
+        def compare() -> None:
+            if not all(map(torch.equal, self._checksums or (), self._current_checksums())):
+                self._engine.modify(self._refresh)
+
+        if self._checksums:
+            self._engine.locked(compare)
 
     def _check(self, name: str, new: Tensor) -> None:
         base = self._model.base
@@ -112,10 +123,9 @@ class EmbedAndHead:
         self._plain = [table for table in tables if self._shareable and isinstance(table, Tensor)]
         for table in self._plain:
             _users(table).add(self)
-        self._versions = self._current_versions()
 
-    def _current_versions(self) -> list[int]:
-        return [table._version for table in self._plain if not table.is_inference()]
+    def _current_checksums(self) -> list[Tensor]:
+        return [_checksum(table) for table in dict.fromkeys(self._plain)]
 
     def _refresh_after(self, change: Callable[[], None]) -> None:
         try:
@@ -124,10 +134,10 @@ class EmbedAndHead:
             to_the_end(self._refresh)
 
     def _refresh(self) -> None:
-        versions = self._current_versions()
+        checksums = None if self._checksums is None else self._current_checksums()
         with self._engine.coordinator.lockstep():
             self._model.adapter.refresh(self._model.tables)
-        self._versions = versions
+        self._checksums = checksums
 
 
 def to_the_end(change: Callable[[], None]) -> None:
@@ -142,6 +152,12 @@ def to_the_end(change: Callable[[], None]) -> None:
 def describe_tensor(tensor: Tensor) -> str:
     layout = "" if tensor.layout == torch.strided else f", {tensor.layout}"
     return f"{list(tensor.shape)} of {tensor.dtype} on {tensor.device}{layout}"
+
+
+def _checksum(table: Tensor) -> Tensor:
+    """Sums of columns' bits show the smallest change; those of rows' values, a move or a sign."""
+    values, bits = table.detach(), torch.int16 if table.itemsize == 2 else torch.int32
+    return torch.cat([values.view(bits).sum(0, dtype=bits), values.sum(1).view(bits)])
 
 
 def _users(table: Tensor) -> WeakSet[EmbedAndHead]:

@@ -24,7 +24,7 @@ from archzoo.registry.weight_map import WeightMap
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 _Writes = deque[tuple[Binding, Tensor]]
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
-_ADAPTERS_OWN = re.compile(r"\.(lora_|modules_to_save\.|token_adapter\.)")
+_ADAPTERS_OWN = re.compile(r"\.(lora_|modules_to_save\.(?!default\.)|token_adapter\.)")
 
 
 class Weights:
@@ -82,7 +82,7 @@ class Weights:
         if adapters := [name for name in tensors if _ADAPTERS_OWN.search(name)]:
             raise BadRequest(
                 f"update_weights takes no tensors of an adapter, such as {adapters[0]}; merge it "
-                "and send the rest, or save it and call set_adapter"
+                "with merge_and_unload, or save it and call set_adapter"
             )
         names = settle(known.keys(), tensors)
         unknown = {name: given for name, given in names.items() if name not in known}

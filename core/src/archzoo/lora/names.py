@@ -8,7 +8,8 @@ from archzoo.errors import BadRequest
 from archzoo.loader.match import is_spare, is_value_head, is_vision
 from archzoo.loader.names import settle_names, unwrap
 
-_BASE_LAYER = re.compile(r"\.(base_layer|original_module)(?=\.|$)")
+_BASE_LAYER = re.compile(r"\.(base_layer|original_module|modules_to_save\.default)(?=\.|$)")
+_TRAINED = ".modules_to_save.default."
 
 
 class _Name(NamedTuple):
@@ -21,9 +22,13 @@ def unwrap_peft(name: str) -> str:
 
 
 def settle(known: Set[str], names: Iterable[str]) -> dict[str, str]:
-    """From the weight map's spelling of each name to the given one."""
-    bare: dict[str, _Name] = {}
-    for name in names:
+    """From the weight map's spelling of each name to the given one.
+
+    A live PEFT model holds each of `modules_to_save` twice. The frozen copy is left out.
+    """
+    names, bare = list(names), dict[str, _Name]()
+    frozen = {name.replace(_TRAINED, ".original_module.") for name in names if _TRAINED in name}
+    for name in (name for name in names if name not in frozen):
         first = bare.setdefault(_BASE_LAYER.sub("", unwrap_peft(name)), _Name(name))
         if first.name != name:
             raise BadRequest(f"one weight is given twice: {first.name} and {name}")
