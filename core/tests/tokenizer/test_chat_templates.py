@@ -113,8 +113,28 @@ def test_tools_that_the_template_ignores_are_refused(render):
     assert render(PRINTS, HI, tools=[]) == "<user>hi"
     with pytest.raises(Unsupported, match="ignores tools"):
         render(PRINTS, HI, tools=TOOLS)
-    with pytest.raises(Unsupported, match="ignores tool_calls"):
-        render(NAMED["tool_use"], [*HI, call({})], tools=TOOLS)
+    with pytest.raises(Unsupported, match="ignores documents"):
+        render(PRINTS, HI, documents=[{"text": "a"}])
+    for options in {"tools": TOOLS}, {}:
+        with pytest.raises(Unsupported, match="ignores tool_calls"):
+            render(NAMED["tool_use"], [*HI, call({})], **options)
+
+
+@pytest.mark.parametrize("role", ["system", "tool", "function", "User"])
+def test_a_message_that_the_template_passes_over_is_refused(render, role):
+    text = "{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content }}{% endfor %}"
+    with pytest.raises(BadRequest, match=f"ignores the role '{role}'"):
+        render(text, [*HI, {"role": role, "content": "a"}])
+    assert render(text, [*HI, {"role": role, "content": ""}]) == "hi"
+
+
+def test_openais_older_form_of_a_call_and_its_result(render):
+    text = with_calls("{{ c['function'].arguments }}", "{{ m.content if m.role == 'tool' }}")
+    messages = [
+        {"role": "assistant", "content": None, "function_call": {"name": "f", "arguments": "{}"}},
+        {"role": "function", "name": "f", "content": "22"},
+    ]
+    assert render(text, [*HI, *messages]) == "<user><assistant>f{}<tool>22"
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])

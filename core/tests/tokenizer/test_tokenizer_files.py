@@ -124,6 +124,15 @@ def test_tekken(tmp_path, settings):
     assert ours.end_tokens == {2}
 
 
+def test_tekken_starts_with_bos_where_mistrals_own_tokenizer_is_installed(tmp_path, monkeypatch):
+    write_tekken(tmp_path)
+    edit_json(tmp_path / "config.json", model_type="mistral")
+    monkeypatch.setattr("archzoo.tokenizer.fast.find_spec", "mistral_common".__eq__)
+    tokenizer = open_tokenizer(tmp_path)
+    assert tokenizer.encode(["he"], True) == [[1, 8 + 256]]
+    assert tokenizer.encode(["he"], False) == [[8 + 256]]
+
+
 def test_an_adapter_supplies_only_what_it_has(checkpoint, tmp_path):
     base = open_tokenizer(checkpoint)
     assert base.for_adapter(Source(tmp_path)) is base

@@ -25,6 +25,7 @@ from archzoo.engine.sampling import Sampling
 from archzoo.errors import BadRequest, warn
 from archzoo.harness.generation import sampling_for
 from archzoo.harness.loading import load_model, load_options, open_tokenizer
+from archzoo.tokenizer.chat_template import IgnoredRole
 
 _Pair = tuple[list[int], list[int]]
 _CALL = 2048
@@ -125,7 +126,8 @@ class ArchzooLM(TemplateLM):  # type: ignore[misc]
             return self._text.render(chat_history, options)
         except BadRequest as error:
             rest = [message for message in chat_history if message["role"] != "system"]
-            if not isinstance(error.__cause__, TemplateError) or len(rest) == len(chat_history):
+            by_template = isinstance(error.__cause__, TemplateError) or type(error) is IgnoredRole
+            if not by_template or len(rest) == len(chat_history):
                 raise
         warn("the chat template takes no system message, so it is left out, as `hf` leaves it out")
         return self._text.render(rest, options)

@@ -44,6 +44,10 @@ _RESTORE_NONE = (
 """Goes before a template that needs a content of None, which `apply_chat_template` drops."""
 
 
+class IgnoredRole(BadRequest):
+    """The template prints nothing of a message, where others raise an error."""
+
+
 class _CallForm(NamedTuple):
     """How a template takes tool calls."""
 
@@ -69,19 +73,32 @@ class ChatTemplate:
             text = self._apply(adapted, options)
         except Exception as error:
             raise BadRequest(f"the chat template refused the conversation: {error}") from error
-        if not options.get("tools"):
-            return text
+        self._refuse_ignored(adapted, options, text)
+        return text
+
+    def _refuse_ignored(
+        self, messages: Sequence[Message], options: Mapping[str, Any], text: str
+    ) -> None:
+        """A template passes over what it does not know, so the model would never see that."""
         if "tool_calls" not in self._text and any("tool_calls" in item for item in messages):
             raise Unsupported(
                 "the chat template ignores tool_calls, so the model would not see its calls; "
-                "pass the text that it wrote as the message's content"
+                "pass the text that it wrote as the message's content, or another chat_template"
             )
-        if text == self._attempt(adapted, {**options, "tools": None}):
-            raise Unsupported(
-                "the chat template ignores tools, so the model would never see them; "
-                "describe them in a system message, or pass another chat_template"
-            )
-        return text
+        for key in "tools", "documents":
+            if options.get(key) and text == self._attempt(messages, {**options, key: None}):
+                raise Unsupported(
+                    f"the chat template ignores {key}, so the model would never see them; "
+                    "put them into a message, or pass another chat_template"
+                )
+        roles = {item["role"] for item in messages if item.get("content")} - {"user", "assistant"}
+        for role in sorted(roles):
+            others = [item for item in messages if item["role"] != role]
+            if not self._mentions(role) and text == self._attempt(others, options):
+                raise IgnoredRole(
+                    f"the chat template ignores the role {role!r:.40}, so the model would never "
+                    "see that message; put its text into a 'user' message"
+                )
 
     def _attempt(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str | None:
         try:
@@ -102,6 +119,8 @@ class ChatTemplate:
         message = dict(given)
         if message["role"] == "developer" and not self._mentions("developer"):
             message["role"] = "system"
+        if message["role"] == "function" and self._mentions("tool"):  # OpenAI's older name
+            message["role"] = "tool"
         if "tool_calls" in message:
             message["tool_calls"] = [self._adapt_call(call) for call in message["tool_calls"]]
             if not message.get("content"):

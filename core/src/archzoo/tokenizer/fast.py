@@ -8,6 +8,7 @@ space (`legacy` and `add_prefix_space`).
 
 import json
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from tokenizers import pre_tokenizers
@@ -27,8 +28,12 @@ _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
 
 def open_tekken(files: TokenizerFiles) -> Any:
-    """The format fixes the names of its special tokens, which a chat template needs."""
-    return _from_files(files.staged_files(_TEKKEN_SPECIALS))
+    """The format fixes the names of its special tokens, which a chat template needs.
+
+    AutoTokenizer adds BOS where it can hand the file to mistral-common, and not otherwise.
+    """
+    bos = {"add_bos_token": True} if find_spec("mistral_common") else {}
+    return _from_files(files.staged_files(_TEKKEN_SPECIALS | bos))
 
 
 def open_tokenizer_json(files: TokenizerFiles, config: Mapping[str, Any]) -> Any:
