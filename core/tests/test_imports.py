@@ -26,8 +26,10 @@ def test_core_imports_no_plugin_and_no_model_of_transformers():
     assert not imported_from("archzoo_")
     borrowed = imported_from("transformers")
     borrowed.remove("transformers.generation.logits_process")  # once, for the harness to match `hf`
+    borrowed.remove("transformers.PreTrainedConfig")  # once, to tell AutoTokenizer the model_type
     # The dynamic-module loader is for a checkpoint's own tokenizer.
-    assert borrowed and not [n for n in borrowed if not re.search("Tokenizer|dynamic_module", n)]
+    allowed = re.compile("tokenizer|dynamic_module", re.IGNORECASE)
+    assert borrowed and not [name for name in borrowed if not allowed.search(name)]
 
 
 def test_every_public_name_resolves():
