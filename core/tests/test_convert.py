@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -153,6 +154,20 @@ def test_the_weights_that_the_config_names_get_the_usual_name(convert, folder, r
     edit_json(folder / "config.json", transformers_weights="policy.safetensors")
     convert(folder, tmp_path / "out")
     assert_transformers_reads(tmp_path / "out", reference)
+
+
+def test_a_folder_of_format_1_loads_whole():
+    """0.1.0 wrote it, from a tied Llama with `--dtype bfloat16 --max-shard-size 1500`."""
+    from transformers import AutoModelForCausalLM
+
+    folder = Path(__file__).parent / "converted_format_1"
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype="float32").requires_grad_(False)
+    with archzoo.load(folder, "cpu") as model:
+        for name, weight in reference.named_parameters():
+            assert torch.equal(model.get_weight(name), weight)
+        [answer] = model.chat([{"role": "user", "content": "a d"}], 1)
+        assert answer.prompt_token_ids == [2, 4, 7, 1, 3]
+        assert_logits_match(model, reference, answer.prompt_token_ids)
 
 
 def test_a_dtype(convert, folder, reference, tmp_path):

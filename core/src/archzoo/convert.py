@@ -68,7 +68,6 @@ def _write_model(
     plan = Blueprint.read(source, plugin)
     weight_map = plan.architecture._weight_map(plan.config)
     rules, config = bind(plan.module, weight_map), dict(plan.raw)
-    config.pop("transformers_weights", None)  # the files get the usual names
     with open_tensors(source, rules) as stored:
         found = plan.format or side_format(stored, source.json)
         gathered = stored if found is None else found.gather(stored)

@@ -157,7 +157,7 @@ def test_the_weights_that_the_config_names_win_as_in_transformers(folder, refere
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("gone.safetensors", "is missing"), ("../a.safetensors", "outside"), (3, "a file name")],
+    [("gone.safetensors", "remove that key"), ("../a.safetensors", "outside"), (3, "a file name")],
 )
 def test_a_config_that_names_no_usable_weights(folder, name, words):
     edit_json(folder / "config.json", transformers_weights=name)

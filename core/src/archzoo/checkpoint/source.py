@@ -88,7 +88,13 @@ class Source:
         stated = parse_object(text, path).get(_WEIGHTS_KEY)
         if not isinstance(stated, str | None):
             raise BadCheckpoint(f"{path}: {_WEIGHTS_KEY} must be a file name, not {stated!r:.80}")
-        return None if stated is None else inner_path(stated, f"{path}'s {_WEIGHTS_KEY}")
+        name = None if stated is None else inner_path(stated, f"{path}'s {_WEIGHTS_KEY}")
+        if name is not None and not self._has(name):
+            raise BadCheckpoint(
+                f"{name:.200} is missing from {self.name}, though config.json's {_WEIGHTS_KEY} "
+                "names it; to load the weights that are there, name their file or remove that key"
+            )
+        return name
 
     def names(self, subfolder: str = "") -> list[str]:
         """What the folder or one of its subfolders holds, whether or not it has been fetched."""
