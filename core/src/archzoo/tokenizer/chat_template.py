@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from archzoo.errors import BadRequest, Unsupported
 from archzoo.tokenizer.messages import Message, Parts
+from archzoo.tokenizer.time_limit import within_time_limit
 
 _ONE, _TWO, _UNREAD, _NUMBER = "zqone", "zqtwo", "zqunread", 918273645
 _PART = {"type": "text", "text": _ONE, "unread": _UNREAD}
@@ -112,7 +113,8 @@ class ChatTemplate:
             **options,
             "chat_template": _RESTORE_NONE + self._text if has_none else self._text,
         }
-        text: str = self._tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+        apply = self._tokenizer.apply_chat_template
+        text: str = within_time_limit(lambda: apply(list(messages), tokenize=False, **options))
         return text
 
     def _adapt(self, given: Message) -> Message:

@@ -1,0 +1,1 @@
+"""`archzoo serve`: OpenAI's HTTP API for any archzoo model."""

@@ -1,0 +1,40 @@
+"""`archzoo serve`. It imports torch and the HTTP stack only when it runs."""
+
+from typing import Annotated
+
+from typer import Option
+
+from archzoo.cli.loading import Loading, loads_model
+from archzoo_server.settings import Settings
+
+
+@loads_model
+def serve(
+    loading: Loading,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Where to listen. Any but loopback needs a key.")
+    ] = Settings.host,
+    port: Annotated[
+        int, Option(metavar="N", min=0, max=65535, help="0 takes any free port.")
+    ] = Settings.port,
+    api_key: Annotated[
+        str | None,
+        Option(
+            metavar="KEY",
+            envvar="ARCHZOO_API_KEY",
+            help="Clients must send it to every route but /health.",
+        ),
+    ] = None,
+    max_requests: Annotated[
+        int, Option(metavar="N", min=1, help="The most requests under way. More get a 429.")
+    ] = Settings.max_requests,
+) -> None:
+    """Serve a model over OpenAI's HTTP API.
+
+    Its id there is MODEL as typed.
+    """
+    settings = Settings(loading.source, host, port, api_key, max_requests)
+    from archzoo.cli.ranks import on_ranks
+    from archzoo_server.run import run
+
+    on_ranks(loading, run, settings)

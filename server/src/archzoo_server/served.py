@@ -1,0 +1,40 @@
+"""The model, and what the routes must know of it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from archzoo import Model, Unsupported
+from archzoo_server.fields import Generating
+from archzoo_server.logprobs import Vocabulary
+from archzoo_server.settings import MAX_CHARACTERS_PER_TOKEN
+from archzoo_server.template_options import TemplateOptions
+from archzoo_server.wire import TOO_LONG, ApiError, Json
+
+
+class Served:
+    def __init__(self, model: Model, name: str) -> None:
+        if (tokenizer := model.tokenizer) is None:
+            raise Unsupported(f"serving needs a tokenizer, and {name} has none")
+        self.model, self.name = model, name
+        self.vocabulary = Vocabulary(tokenizer)
+        self.template_options = TemplateOptions(tokenizer)
+        self._defaults = {"temperature": 1.0} | model.sampling_defaults
+
+    def check_name(self, name: str) -> None:
+        if name != self.name:
+            message = f"there is no model {name!r:.80} here, only {self.name!r}"
+            raise ApiError(404, message, "model", "model_not_found")
+
+    def check_length(self, texts: Iterable[Any], param: str) -> None:
+        """Tokenizing megabytes takes seconds, for which other requests would wait."""
+        limit = MAX_CHARACTERS_PER_TOKEN * self.model.max_length
+        if (length := sum(len(text) for text in texts if isinstance(text, str))) > limit:
+            message = (
+                f"{param} has {length} characters, and a context of {self.model.max_length} "
+                f"tokens takes at most {limit}"
+            )
+            raise ApiError(400, message, param, TOO_LONG)
+
+    def sampling(self, request: Generating) -> Json:
+        """The request's options, over the checkpoint's, over OpenAI's temperature of 1."""
+        return self._defaults | request.sampling()

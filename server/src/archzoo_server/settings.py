@@ -1,0 +1,45 @@
+"""What the operator chooses, and the fixed caps on a request."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from ipaddress import ip_address
+
+from archzoo import BadRequest
+
+MAX_BODY_BYTES = 8 << 20
+MAX_BODY_SECONDS = 60
+MAX_N = 128
+MAX_SEQUENCES = 2048
+"""A request's prompts times its `n`."""
+MAX_MESSAGES = 4096
+MAX_CHARACTERS_PER_TOKEN = 32
+"""Text that is longer than this times the context is refused without being tokenized."""
+MAX_STOPS, MAX_STOP_CHARACTERS = 32, 1024
+MAX_LOGPROBS = 20
+MAX_BIASES = 1024
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    """The model's id."""
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    max_requests: int = 1024
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+            raise BadRequest("the API key must be one or more ASCII characters, without spaces")
+        if self.api_key is None and not is_loopback(self.host):
+            raise BadRequest(
+                f"--host {self.host!r} lets other machines in, so it needs a key; "
+                "pass --api-key or set ARCHZOO_API_KEY"
+            )
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host.lower() == "localhost"
