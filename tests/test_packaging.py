@@ -178,7 +178,5 @@ def test_core_and_one_plugin_run_that_family_and_nothing_else(wheels, tmp_path):
     tiny_models.assert_greedy(Completion(**json.loads(done.stdout)), reference)
     refused = run(archzoo, "generate", "llama", "hello")
     assert refused.returncode == 2
-    assert re.search(
-        r"no architecture matches .* Installed: (olmo\w+[,.] )+Install", refused.stderr
-    )
+    assert "not installed: run `pip install ./plugins/llama`" in refused.stderr
     assert "archzoo-conformance" in run(archzoo, "check").stderr

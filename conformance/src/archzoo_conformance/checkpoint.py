@@ -4,7 +4,7 @@ import os
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 import archzoo
-from archzoo import ArchzooError, Model, testing
-from archzoo_conformance import tolerance
+from archzoo import Architecture, ArchzooError, Model, testing
+from archzoo_conformance import plugins, tolerance
 from archzoo_conformance.comparison import compare, with_resampling
 from archzoo_conformance.errors import Mismatch, Skip, one_line
 from archzoo_conformance.oracles import select
@@ -35,6 +35,8 @@ class Options:
     revision: str | None = None
     subfolder: str | None = None
     plugin: str | None = None
+    architecture: str | None = None
+    """To run the model as, whatever its config names."""
     device: str = "auto"
     dtype: str = "auto"
     backend: str = "auto"
@@ -78,7 +80,7 @@ class _Run:
         where: dict[str, Any] = {"revision": options.revision, "subfolder": options.subfolder}
         self.source = testing.Source(options.model, **where)
         self.other = None if options.reference is None else testing.Source(options.reference)
-        self.plan = testing.Blueprint.read(self.source, options.plugin)
+        self.plan = testing.Blueprint.read(self.source, self._chosen())
         self.ids = self._ids()
         plain = stack.enter_context(testing.dequantised_tensors(self.source, self.plan))
         self.quantised = plain is not None
@@ -97,6 +99,15 @@ class _Run:
         yield "decode", partial(self._compare, oracle, prompt, None)
         if self.other is not None and (lossy or narrowed):
             yield "distance", partial(self._distance, self._oracle(self.other, exact=True)[0])
+
+    def _chosen(self) -> Architecture | str | None:
+        """Another family's own reference would prove nothing about this checkpoint."""
+        plugin, name = self.options.plugin, self.options.architecture
+        if name is None:
+            return plugin
+        chosen = plugins.choose(plugin, [name])[0][name]
+        its_own = self.source.config().get("model_type") in (chosen.model_type, *chosen.model_types)
+        return chosen if its_own else replace(chosen, reference=None)
 
     def _compare(self, oracle: Oracle, prompt: int | None, trace: bool | None) -> Result:
         def attempt(samples: int, trace: bool | None) -> Result:

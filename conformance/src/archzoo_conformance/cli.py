@@ -52,7 +52,9 @@ def check(
     ] = False,
     revision: shared.Revision = None,
     subfolder: shared.Subfolder = None,
-    architecture: Annotated[_Names, _option("NAME", "Plugins only: just this one.")] = None,
+    architecture: Annotated[
+        _Names, _option("NAME", "Just this one; or run MODEL as this one, whatever it names.")
+    ] = None,
     only: Annotated[_Names, _option("NAME", _CHECKS, "--check")] = None,
     budget: Annotated[
         int | None,
@@ -88,7 +90,6 @@ def check(
         "subfolder": subfolder,
     }
     of_plugins = {
-        "architecture": architecture,
         "check": only,
         "budget": budget,
         "replay": replay,
@@ -104,7 +105,9 @@ def check(
         raise ArchzooError("--max-kl takes a bound in nats on the distance from a --reference")
     if html is not None and (html.is_dir() or not html.parent.is_dir()):
         raise ArchzooError(f"--html {html}: that is no file in a folder that exists")
-    dtypes, backends = _split(dtype), _split(backend)
+    dtypes, backends, architectures = _split(dtype), _split(backend), _split(architecture)
+    if model is not None and len(architectures) > 1:
+        raise ArchzooError("a MODEL is checked as one --architecture at a time")
     if model is not None and (len(dtypes) > 1 or len(backends) > 1):
         raise ArchzooError("a MODEL is checked in one dtype and on one backend at a time")
 
@@ -113,7 +116,7 @@ def check(
     if model is None:
         report = running.check_plugins(
             plugin=plugin,
-            architectures=_split(architecture),
+            architectures=architectures,
             only=_split(only),
             device=device,
             backends=backends,
@@ -128,6 +131,7 @@ def check(
     else:
         report = running.check_checkpoint(
             model=model,
+            architecture=(*architectures, None)[0],
             plugin=plugin,
             device=device,
             dtype=(*dtypes, "auto")[0],

@@ -37,6 +37,7 @@ from archzoo.loader.bindings import Alternatives, Binding, bind, export
 from archzoo.loader.blueprint import Blueprint
 from archzoo.loader.fill import load_weights
 from archzoo.loader.match import match
+from archzoo.loader.params import slices_of
 from archzoo.loader.quantised import dequantised
 from archzoo.loader.tensors import open_tensors
 from archzoo.quant.formats import detect
@@ -56,6 +57,7 @@ __all__ = [
     "parse_device",
     "parse_dtype",
     "select_backend",
+    "slices_of",
     "some",
 ]
 

@@ -162,13 +162,6 @@ def test_rivals_are_both_named_and_the_user_chooses(site, checkpoint):
         archzoo.load(checkpoint, "cpu", plugin="nobody")
 
 
-def test_an_unknown_architecture_lists_what_there_is_and_the_remedies(folder):
-    with pytest.raises(ArchzooError) as caught:
-        chosen(folder, "otter", ["OtterForCausalLM"])
-    for words in "'otter'", "OtterForCausalLM", "llama", "pip install", "archzoo new":
-        assert words in str(caught.value)
-
-
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

@@ -49,6 +49,9 @@ class Source:
             raise BadRequest(f"reader_options must be a mapping, not {type(options).__name__}")
         self.options, self._token = dict(options or {}), token
         self.name = os.fspath(source)
+        flags = {"--revision": revision, "--subfolder": subfolder}
+        self.arguments = [self.name, *(f"{flag}={v}" for flag, v in flags.items() if v)]
+        """What names it on the command line."""
         self.readers = Readers()
         self.hub: Repository | None = None
         self._subfolder = PurePosixPath()

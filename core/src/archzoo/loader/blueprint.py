@@ -46,9 +46,10 @@ class Blueprint:
     @classmethod
     def read(cls, source: Source, plugin: str | Architecture | None) -> "Blueprint":
         raw = source.config()
-        chosen = (
-            plugin if isinstance(plugin, Architecture) else architectures()._choose(raw, plugin)
-        )
+        if isinstance(plugin, Architecture):
+            chosen = plugin
+        else:
+            chosen = architectures()._choose(raw, plugin, source.arguments)
         config = chosen.config._parse(raw)
         stated = stated_format(raw, config.section)
         return cls(raw, chosen, config, chosen._build(config).eval(), stated)

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from archzoo.errors import BadCheckpoint, BadRequest, Unsupported, warn
+from archzoo.errors import BadCheckpoint, BadRequest, Unsupported, some, warn
+from archzoo.registry import unknown
 from archzoo.registry.architecture import Architecture, Draft
 
 _ROLE = re.compile(r"(Model)?(For[A-Z]\w*|LMHeadModel|Model)$")
@@ -12,6 +13,10 @@ _ROLE = re.compile(r"(Model)?(For[A-Z]\w*|LMHeadModel|Model)$")
 
 class UnknownArchitecture(Unsupported, KeyError):
     __str__ = Unsupported.__str__
+
+
+class _NoMatch(Exception):
+    """Whoever asked knows the remedy."""
 
 
 class Catalog(Mapping[str, Architecture]):
@@ -44,13 +49,21 @@ class Catalog(Mapping[str, Architecture]):
     def __getitem__(self, name: str) -> Architecture:
         if name in self._listed:
             return self._listed[name]
-        return self._only(self._of_type(name) or self._of_class(name), repr(name))
+        try:
+            return self._only(self._of_type(name) or self._of_class(name), repr(name))
+        except _NoMatch as error:
+            raise self._unknown(error, "`archzoo list` shows those installed.") from None
 
     def __repr__(self) -> str:
         return f"<architectures: {', '.join(self)}>"
 
-    def _choose(self, raw: Mapping[str, Any], plugin: str | None) -> Architecture:
-        """The architecture for a config: by both of its names, or else by `model_type`."""
+    def _choose(
+        self, raw: Mapping[str, Any], plugin: str | None, model: Sequence[str] = ("MODEL",)
+    ) -> Architecture:
+        """The architecture for a config: by both of its names, or else by `model_type`.
+
+        `model` names the checkpoint in the commands that an error suggests.
+        """
         chosen = self if plugin is None else self._of_plugin(plugin)
         if (draft := chosen._draft(raw)) is not None:
             raise BadRequest(
@@ -58,7 +71,16 @@ class Catalog(Mapping[str, Architecture]):
                 "the model that it was trained for, and pass it as draft= (--draft on the "
                 "command line)"
             )
-        return chosen._by_names(raw)
+        try:
+            return chosen._by_names(raw)
+        except _NoMatch as error:
+            if plugin is not None:
+                remedy = f"The plugin {plugin!r} has only {some(list(chosen))}."
+            elif self.failures.keys() & {*unknown.shipped(raw)[-1:]}:
+                remedy = "Its plugin is installed, but broken."
+            else:
+                remedy = unknown.remedy(raw, self, model)
+            raise self._unknown(error, remedy) from None
 
     def _draft(self, raw: Mapping[str, Any]) -> Draft | None:
         """The family of drafts that claims a config, if any does."""
@@ -141,12 +163,11 @@ class Catalog(Mapping[str, Architecture]):
                 f"the plugins {claimants} each claim {wanted}; choose one with plugin=NAME "
                 "(--plugin NAME on the command line)"
             )
+        raise _NoMatch(f"no architecture matches {wanted}")
+
+    def _unknown(self, error: _NoMatch, remedy: str) -> UnknownArchitecture:
         failures = "".join(f" Note that {self._failure(name)}." for name in self.failures)
-        raise UnknownArchitecture(
-            f"no architecture matches {wanted}. Installed: {', '.join(self) or 'none'}. "
-            "Install the plugin for this family with pip (`pip install ./plugins/NAME` in an "
-            f"archzoo checkout), or write one, starting from `archzoo new NAME`.{failures}"
-        )
+        return UnknownArchitecture(f"{error}. {remedy}{failures}")
 
 
 def _has_own_code(raw: Mapping[str, Any], classes: Sequence[str]) -> bool:
