@@ -79,7 +79,9 @@ class Rotary(Module):
         self._head_dim = head_dim
         spec, width = self.spec, self._given_width
         self.width = width = int(head_dim * (spec.partial or 1)) if width is None else width
-        if width % 2 or not (2 if spec.kind == "dynamic" else 0) < width <= head_dim:
+        if self._given_width is None and width < head_dim and spec.kind in ("default", "linear"):
+            self.width += width % 2  # as in transformers, an odd share rotates one dimension more
+        if self.width % 2 or not (2 if spec.kind == "dynamic" else 0) < width <= head_dim:
             raise ArchzooError(f"RoPE cannot rotate {width} dimensions of a head of {head_dim}")
         periods = spec.theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
         self._gain = _gain(spec)

@@ -25,6 +25,7 @@ class ApertusConfig(Config):
     num_hidden_layers: int = 32
     num_attention_heads: int = 32
     num_key_value_heads: int | None = None
+    head_dim: int | None = None
     hidden_act: Literal["xielu"] = "xielu"
     attention_bias: bool = False
     rms_norm_eps: float = 1e-5
@@ -34,11 +35,13 @@ class ApertusConfig(Config):
 
     @model_validator(mode="before")
     @classmethod
-    def _require_rope_config(cls, raw: Any) -> Any:
+    def _scaled_unless_stated(cls, raw: Any) -> Any:
         """With neither key, transformers ignores `rope_theta` and assumes a scaling."""
-        if not (raw.get("rope_parameters") or raw.get("rope_scaling")):
-            raise ValueError("Apertus needs rope_parameters or rope_scaling")
-        return raw
+        if raw.get("rope_parameters") is not None or raw.get("rope_scaling"):
+            return raw
+        table = {"rope_type": "llama3", "rope_theta": 12e6, "factor": 8.0}
+        table |= {"original_max_position_embeddings": 8192}
+        return raw | {"rope_parameters": table | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}
 
 
 class ApertusMLP(Module):
@@ -60,6 +63,7 @@ class ApertusBlock(Module):
             c.hidden_size,
             c.num_attention_heads,
             kv_heads=c.num_key_value_heads,
+            head_dim=c.head_dim,
             bias=c.attention_bias,
             qk_norm=RMSNorm.per_head(c.rms_norm_eps),
             rotary=Rotary(c.rope),

@@ -1,8 +1,8 @@
 """Gemma 3's language model: Gemma 2 with QK-norm, and RoPE settings per layer type."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 
 from archzoo import Architecture, key
 from archzoo.layers import Attention, RMSNorm, RopeKeys, RopeSpec, Rotary, Scoring
@@ -43,6 +43,12 @@ class Gemma3Config(Gemma2Config):
             window=window,
             scoring=Scoring(scale=self.query_pre_attn_scalar**-0.5),
         )
+
+    @model_validator(mode="after")
+    def _no_cap_in_the_wrapper(self) -> Self:
+        if self.model_type == "gemma3":  # the multimodal class never caps its logits
+            self.final_logit_softcapping = None
+        return self
 
 
 class Gemma3ForCausalLM(Gemma2ForCausalLM):

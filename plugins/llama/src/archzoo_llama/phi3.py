@@ -1,6 +1,8 @@
 """Phi-3 and Phi-4: Llama with fused projections, a sliding window, partial RoPE and LongRoPE."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import model_validator
 
 from archzoo import Architecture, WeightMap
 from archzoo.layers import Attention, RopeKeys, RopeSpec, Rotary
@@ -18,7 +20,7 @@ class Phi3Config(llama.LlamaConfig):
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
     rms_norm_eps: float = 1e-5
-    rope: Annotated[RopeSpec, ROPE_KEYS] = RopeSpec(partial=1, original_length=4096)
+    rope: Annotated[RopeSpec, ROPE_KEYS] = RopeSpec(partial=1)
 
     def attention(self, i: int) -> Attention:
         return Attention(
@@ -29,6 +31,12 @@ class Phi3Config(llama.LlamaConfig):
             rotary=Rotary(self.rope, recompute=True),
             window=self.sliding_window,
         )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _trained_length(cls, raw: Any) -> Any:
+        """This key, or else its default, overrules the one in the RoPE table."""
+        return {"original_max_position_embeddings": 4096} | raw if isinstance(raw, dict) else raw
 
 
 class Phi3ForCausalLM(llama.LlamaForCausalLM):

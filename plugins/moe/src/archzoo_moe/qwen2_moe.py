@@ -1,6 +1,9 @@
 """Qwen2-MoE: Qwen2's attention, routed experts, and a shared expert with its own gate."""
 
+from typing import Self
+
 import torch
+from pydantic import model_validator
 
 from archzoo import Architecture, Stream, WindowedConfig
 from archzoo.layers import Attention, ColumnLinear, GatedMLP, Rotary
@@ -37,6 +40,12 @@ class Qwen2MoeConfig(QwenMoeConfig, WindowedConfig):
 
     def sparse_block(self, i: int) -> MoeBlock:
         return Qwen2MoeBlock(self, i)
+
+    @model_validator(mode="after")
+    def _check_window(self) -> Self:
+        if not self.use_sliding_window and "sliding_attention" in (self.layer_types or ()):
+            raise ValueError("layer_types has sliding_attention, but use_sliding_window is false")
+        return self
 
 
 class SharedExpert(GatedMLP):
