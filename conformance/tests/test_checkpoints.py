@@ -226,6 +226,16 @@ def test_a_quantised_copy_is_judged_by_its_own_weights(
     assert ran.status == 1 and ran.json["first_divergence"]["part"] == "attention"
 
 
+@pytest.mark.parametrize(("model_type", "more"), [("qwen3", {}), ("glm", {"head_dim": 16})])
+def test_rope_scaling_added_to_a_saved_config_keeps_the_base(model_type, more, checkpoint, command):
+    rope = {"rope_type": "default", "rope_theta": 100.0}
+    path = checkpoint(model_type=model_type, rope_parameters=rope, **more) / "config.json"
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"rope_scaling": scaling}))
+    ran = command("check", path.parent, "--device", "cpu", "--tokens", 12)
+    assert ran.status == 0 and "it drops the RoPE base" in ran.out
+
+
 def test_the_quantised_check_sees_a_layer_that_misreads_packed_weights(
     family, results, monkeypatch
 ):

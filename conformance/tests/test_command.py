@@ -17,6 +17,7 @@ from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.registry.plugins import _plugins
 from archzoo_conformance import router_ties
 from archzoo_conformance.comparison import PLAIN
+from archzoo_conformance.reports import html
 from archzoo_conformance.results import Report
 from archzoo_conformance.scenarios import Scenario
 
@@ -49,9 +50,17 @@ def test_a_whole_plugin_passes_and_says_what_it_skipped():
     assert [subject["name"] for subject in report["subjects"]] == ["gpt2", "gpt_bigcode"]
     for subject in Report.model_validate(report).subjects:
         passed = [result for result in subject.results if result.status == "passed"]
-        assert len({result.check for result in passed}) == 13
+        assert len({result.check for result in passed}) == 14
         assert {result.dtype for result in passed} == {"float32", "bfloat16", "float16"}
         assert all(result.reason for result in subject.results if result not in passed)
+
+
+def test_a_report_of_the_first_release_still_opens():
+    result = {"check": "keys", "case": "example 0 with mlp_bias=true", "status": "passed"}
+    subject = {"name": "llama", "plugin": "llama", "results": [result], "status": "passed"}
+    old = {"schema_version": 1, "kind": "plugins", "versions": {}, "settings": {}, "passed": True}
+    report = Report.model_validate_json(json.dumps(old | {"subjects": [subject]}))
+    assert report.passed and report.subjects[0].keys is None and "1/1" in html.render(report)
 
 
 def test_absent_back_ends_and_an_empty_budget_are_skipped(command, monkeypatch):

@@ -400,7 +400,7 @@ MUTANTS = {
         "window", default("sliding_window", int | None, None), None, "defaults"
     ),
     "norm_topk_prob unread": Mutant("olmoe", unread("norm_topk_prob"), (0, "mlp"), "keys"),
-    "rope_parameters unread": Mutant("llama", unread("rope_parameters"), FIRST, "spellings"),
+    "rope_parameters unread": Mutant("llama", unread("rope_parameters"), FIRST, "keys"),
     # Fused kernels and the engine
     "fused norm drops epsilon": Mutant(
         "llama", patched(TorchBackend, "in_proj", fused_norm_without_eps), FIRST, "decode"

@@ -40,13 +40,14 @@ def test_a_new_package_passes_untouched(command, installed, tmp_path):
     ran = installed(package, "-m", "pytest", "-v", package)
     outcomes = dict(re.findall(r"test_conformance\[my_model2-(\w+)\] (\w+)", ran.stdout))
     assert ran.returncode == 0, ran.stdout
-    assert outcomes == dict.fromkeys(checks.ALL, "PASSED") | {"spellings": "SKIPPED"}
+    skipped = dict.fromkeys(["draft", "kernels", "wrapper", "spellings"], "SKIPPED")
+    assert outcomes == dict.fromkeys(checks.ALL, "PASSED") | skipped
 
 
 @pytest.mark.slow
 def test_the_example_passes(installed):
     ran = installed(EXAMPLE, "-m", "pytest", "-p", "no:cacheprovider", EXAMPLE / "tests")
-    assert ran.returncode == 0 and f"{len(checks.ALL)} passed" in ran.stdout, ran.stdout
+    assert ran.returncode == 0 and f"{len(checks.ALL) - 2} passed" in ran.stdout, ran.stdout
 
 
 @pytest.mark.slow

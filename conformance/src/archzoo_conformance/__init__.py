@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from archzoo_conformance.pytest_plugin import plugin_tests
-    from archzoo_conformance.references import KnownFault, Plain, Twin, Unsupported
+    from archzoo_conformance.references import KnownFault, Plain, PlainDraft, Twin, Unsupported
 
-__all__ = ["KnownFault", "Plain", "Twin", "Unsupported", "plugin_tests"]
+__all__ = ["KnownFault", "Plain", "PlainDraft", "Twin", "Unsupported", "plugin_tests"]
 
 if not TYPE_CHECKING:
 

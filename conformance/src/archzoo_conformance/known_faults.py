@@ -9,32 +9,15 @@ from archzoo_conformance.errors import Skip
 from archzoo_conformance.oracles import library
 from archzoo_conformance.references import KnownFault
 
-
-def _dbrx_base(config: Mapping[str, Any]) -> Any:
-    return (config.get("attn_config") or {}).get("rope_theta")
+_BASE_KEYS = "rope_theta", "partial_rotary_factor"
 
 
-def _dbrx_overlooked(config: Mapping[str, Any]) -> bool:
-    """Saving such a model writes the default beside the published base."""
-    used = (config.get("rope_parameters") or config).get("rope_theta", 10000)
-    return used == 10000 and _dbrx_base(config) not in (None, 10000)
-
-
-def _dbrx_mended(config: Mapping[str, Any]) -> dict[str, Any]:
-    base = {"rope_theta": _dbrx_base(config)}
-    table = config.get("rope_parameters")
-    return {**config, **({"rope_parameters": table | base} if table else base)}
-
-
-def _olmo3_tables(config: Mapping[str, Any]) -> dict[str, Any]:
-    plain = {"rope_type": "default", "rope_theta": config["rope_theta"]}
-    scaling = dict(config.get("rope_scaling") or {})
-    if "type" in scaling:
-        scaling.setdefault("rope_type", scaling.pop("type"))
-    rest = {k: v for k, v in config.items() if k not in ("rope_theta", "rope_scaling")}
-    return rest | {
-        "rope_parameters": {"sliding_attention": plain, "full_attention": plain | scaling}
-    }
+def _lost_base(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What transformers 5 saved in `rope_parameters`, and drops once `rope_scaling` is added."""
+    scaling, saved = config.get("rope_scaling"), config.get("rope_parameters")
+    if not (scaling and isinstance(scaling, dict) and isinstance(saved, dict)):
+        return {}
+    return {key: saved[key] for key in _BASE_KEYS if key in saved and key not in scaling}
 
 
 def _rope_table(config: Mapping[str, Any]) -> str:
@@ -58,24 +41,11 @@ def _attn_factor_mended(config: Mapping[str, Any]) -> dict[str, Any]:
 
 TRANSFORMERS = [
     KnownFault(
-        "dbrx",
-        "it ignores attn_config.rope_theta and turns with base 10000",
+        None,
+        "it drops the RoPE base of rope_parameters where rope_scaling is given too",
         versions=">=5",
-        when=_dbrx_overlooked,
-        mend=_dbrx_mended,
-    ),
-    KnownFault(
-        "olmo3",
-        "it gives a top-level rope_theta to the full layers only",
-        versions=">=5",
-        when=lambda c: "rope_theta" in c and "rope_parameters" not in c,
-        mend=_olmo3_tables,
-    ),
-    KnownFault(
-        "gemma3_text",
-        "it reads attn_logit_softcapping but never applies it",
-        versions=">=5",
-        when=lambda c: c.get("attn_logit_softcapping"),
+        when=_lost_base,
+        mend=lambda c: {**c, "rope_scaling": _lost_base(c) | c["rope_scaling"]},
     ),
     KnownFault(
         None,
@@ -91,6 +61,7 @@ TRANSFORMERS = [
         when=lambda c: c.get("rope_is_neox_style") is False,
     ),
 ]
+"""In every family. One family's faults are its plugin's `KNOWN_FAULTS`."""
 
 
 def mend(

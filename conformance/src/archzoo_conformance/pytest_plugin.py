@@ -47,6 +47,8 @@ def plugin_tests(plugin: str | None = None) -> Callable[..., None]:
             lines += [f"  {heading}: {text}" for heading, text in summary.findings(result)]
         if lines:
             pytest.fail(plain("\n".join(lines)), pytrace=False)
+        if not results:
+            pytest.skip(f"the check does not apply to {architecture}")
         if subject.status == "skipped":
             pytest.skip("; ".join(dict.fromkeys(r.reason or "" for r in results)))
 

@@ -8,12 +8,12 @@ imports the module, which may import transformers and `archzoo_conformance`.
   before arithmetic. They are mapped from disk, so views and renames cost no memory.
 
 It returns a `Twin`, a `Plain`, or None for transformers' own class. A subclass of `Plain` is itself
-such a function.
+such a function, and so, for a `Draft`, is one of `PlainDraft`.
 
 A reference proves something only if it shares nothing with the plugin. Spell out each tensor's
 name and layout, and let the *config* say which tensors exist: `if name in tensors` would forgive a
 plugin that drops a bias. (It is fine for telling two layouts of the same weights apart.) A tiny
-checkpoint holds independent noise under the names that the weight map asks for, so any name, order
+checkpoint holds random values under the names that the weight map asks for, so any name, order
 or transposition on which the two disagree fails.
 
 Read a key as `config.get(key, default)`, with the original code's default, and the plugin's default
@@ -25,7 +25,7 @@ itself is wrong.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -95,6 +95,49 @@ class Plain(ABC):
     @abstractmethod
     def head(self, h: Tensor) -> Tensor:
         """From the stream that leaves the last block, through the final norm, to the logits."""
+
+
+class PlainDraft(ABC):
+    """A `Draft`'s reference in straight-line torch, for one sequence and with no cache.
+
+    Row t has the state at position t and the token at t + 1, and predicts the token at t + 2.
+    The suite makes the target. As in `Plain`, compute in `self.dtype`.
+    """
+
+    dtype: torch.dtype = torch.float32
+    target_embedding: Tensor
+    """The target's table, for a checkpoint that has none. The suite sets it."""
+
+    def __init__(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        self.config = config
+        self.tensors = tensors
+
+    def weight(self, name: str) -> Tensor:
+        return self.tensors[name].to(self.dtype)
+
+    def extra_tensors(self) -> Mapping[str, Tensor]:
+        """What a checkpoint holds beside its weights, such as a map of token ids."""
+        return {}
+
+    @abstractmethod
+    def target_sizes(self) -> tuple[int, int]:
+        """The vocabulary size and the hidden size of the target that the config asks for."""
+
+    @abstractmethod
+    def read(self, hidden_states: Sequence[Tensor]) -> Tensor:
+        """The states [tokens, width], from what enters each target block and leaves the last."""
+
+    @abstractmethod
+    def step(self, ids: Tensor, states: Tensor) -> Tensor:
+        """The stream before the final norm, in one causal pass over all rows."""
+
+    def carry(self, h: Tensor) -> Tensor:
+        """The state for the next proposal, from a row of that stream."""
+        return h
+
+    @abstractmethod
+    def head(self, h: Tensor) -> Tensor:
+        """Logits over the target's vocabulary, with -inf for the tokens that the draft lacks."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, computed_field
 
 Status = Literal["passed", "failed", "skipped"]
+Proof = Literal["followed", "refused", "failed"]
 Part = Literal["embedding", "norm", "attention", "mlp", "residual", "head", "unknown"]
 
 
@@ -86,6 +87,22 @@ class Result(_Record):
     """The tiny config, on a failure."""
     replay: str | None = None
     """A command that runs a failed case again."""
+    key: str | None = None
+    """The config key that the case is about."""
+    proof: Proof | None = None
+    """What it shows of that key, if anything."""
+
+
+class Keys(_Record):
+    """What was proven of each key that the reference reads. A key is in one list only."""
+
+    followed: list[str]
+    """A change moved the reference's logits, and the plugin's with them."""
+    refused: list[str]
+    """The plugin refuses, by name, every such change that was tried."""
+    failed: list[str]
+    never_mattered: list[str]
+    """No config was found in which it moves the logits, so nothing is proven of it."""
 
 
 class Subject(_Record):
@@ -104,6 +121,19 @@ class Subject(_Record):
     @property
     def references(self) -> list[str]:
         return list(dict.fromkeys(r.reference for r in self.results if r.reference))
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def keys(self) -> Keys | None:
+        """None unless the check `keys` ran."""
+        left = {result.key for result in self.results if result.key is not None}
+        if not left:
+            return None
+        lists = {}
+        for proof in "failed", "followed", "refused":
+            lists[proof] = sorted(left & {r.key for r in self.results if r.proof == proof})
+            left.difference_update(lists[proof])
+        return Keys(**lists, never_mattered=sorted(left))
 
 
 class Report(_Record):

@@ -4,32 +4,50 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
 import torch
 
-from archzoo import Architecture, ArchzooError, testing
+from archzoo import Architecture, ArchzooError, Draft, testing
 from archzoo.testing import LocalRanks
 from archzoo_conformance import checks
-from archzoo_conformance.checks import config, deterministic, engine, quantised, weights
+from archzoo_conformance.checks import (
+    defaults,
+    depth,
+    deterministic,
+    draft,
+    engine,
+    kernels,
+    keys,
+    quantised,
+    spellings,
+    variants,
+    weights,
+    wrapper,
+)
 from archzoo_conformance.checks.case import Case
 from archzoo_conformance.comparison import PLAIN, Target, outcome
+from archzoo_conformance.draft_checkpoint import DraftCheckpoint
 from archzoo_conformance.errors import one_line
+from archzoo_conformance.keys.search import Search
 from archzoo_conformance.multi_rank import MultiRankCheckpoint, Split
 from archzoo_conformance.results import Result
 from archzoo_conformance.scenarios import Tokens
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
-_CONFIG_CHECKS = {
-    "weights": weights.cases,
-    "defaults": config.defaults,
-    "keys": config.keys,
-    "spellings": config.spellings,
-    "deterministic": deterministic.cases,
-    "quantised": quantised.cases,
+_Cases = Callable[[Search], variants.Cases]
+_CONFIG_CHECKS: dict[str, _Cases] = {
+    "weights": lambda search: weights.cases(search.examples),
+    "keys": keys.cases,
+    "defaults": defaults.cases,
+    "depth": depth.cases,
+    "spellings": lambda search: spellings.cases(search.examples),
+    "wrapper": lambda search: wrapper.cases(search.examples),
+    "deterministic": lambda search: deterministic.cases(search.examples),
+    "quantised": lambda search: quantised.cases(search.examples),
 }
 
 
@@ -78,6 +96,8 @@ def run(name: str, architecture: Architecture, options: Options) -> Iterator[Res
         yield from suite.build(stack)
         if suite.examples:
             yield from suite.engine()
+            yield from suite.draft()
+            yield from suite.kernels()
             yield from suite.config()
             yield from suite.drawn()
 
@@ -86,11 +106,21 @@ class _Suite:
     def __init__(self, name: str, architecture: Architecture, options: Options) -> None:
         self.name, self.architecture, self.options = name, architecture, options
         self.examples: list[tuple[str, TinyCheckpoint]] = []
+        self._is_draft = isinstance(architecture, Draft)
+        self._only = [
+            check
+            for check in options.only
+            if (check in checks.OF_A_DRAFT if self._is_draft else check != "draft")
+        ]
+
+    @cached_property
+    def search(self) -> Search:
+        return Search(self.examples)
 
     def build(self, stack: ExitStack) -> Iterator[Result]:
         """Make the examples' checkpoints. One that cannot be made stands in for all its checks."""
         options = self.options
-        make: Callable[..., TinyCheckpoint] = TinyCheckpoint
+        make: Callable[..., TinyCheckpoint] = DraftCheckpoint if self._is_draft else TinyCheckpoint
         if options.ranks is not None:
             make = partial(MultiRankCheckpoint, self.name, options.split, options.ranks)
 
@@ -101,13 +131,15 @@ class _Suite:
             return Result(status="passed")
 
         obstacles = {}
+        if not self._only:
+            return
         if not self.architecture.examples:
             obstacles[""] = Result(status="skipped", reason="the architecture has no examples")
         for index, example in enumerate(self.architecture.examples):
             label = f"example {index}"
             if (result := outcome(partial(add, label, example))).status != "passed":
                 obstacles[label] = result
-        for (label, result), check in product(obstacles.items(), self.options.only):
+        for (label, result), check in product(obstacles.items(), self._only):
             yield self._labelled(result, check, label)
 
     def engine(self) -> Iterator[Result]:
@@ -126,17 +158,36 @@ class _Suite:
         for backend, why in self.options.absent.items():
             yield Result(check="backends", status="skipped", backend=backend, reason=why)
 
+    def draft(self) -> Iterator[Result]:
+        if "draft" not in self._only:
+            return
+        for (label, tiny), target in product(self.examples, self.options.targets):
+            for name, case in draft.cases(label, tiny, target):
+                result = outcome(case)
+                result.config = tiny.config
+                yield self._labelled(result, "draft", name, target)
+            tiny.unload()
+
+    def kernels(self) -> Iterator[Result]:
+        if "kernels" not in self._only:
+            return
+        try:
+            for label, target, case in kernels.cases(self.search, self.options.targets):
+                yield self._labelled(outcome(case), "kernels", label, target)
+        except Exception as error:  # as below
+            yield self._labelled(Result(status="failed", reason=one_line(error)), "kernels", "")
+
     def config(self) -> Iterator[Result]:
         for check in self._among(checks.CONFIG):
             try:
-                for label, case in _CONFIG_CHECKS[check](self.examples):
+                for label, case in _CONFIG_CHECKS[check](self.search):
                     yield self._labelled(outcome(case), check, label, PLAIN)
             except Exception as error:  # in listing the cases, which runs the plugin's code too
                 yield self._labelled(Result(status="failed", reason=one_line(error)), check, "")
 
     def drawn(self) -> Iterator[Result]:
         options, examples = self.options, [tiny for _, tiny in self.examples]
-        if "drawn" not in options.only:
+        if "drawn" not in self._only:
             return
         exact = [target for target in options.targets if target.dtype == torch.float32]
         if not exact or not (options.budget or options.replay):
@@ -149,11 +200,11 @@ class _Suite:
             else:
                 from archzoo_conformance.checks import drawn  # Hypothesis is slow to import
 
-                result, case = drawn.search(examples, target, options.budget)
+                result, case = drawn.find_failure(self.search, target, options.budget)
             yield self._labelled(result, "drawn", result.case, target, case)
 
     def _among(self, group: Sequence[str]) -> list[str]:
-        return [check for check in group if check in self.options.only]
+        return [check for check in group if check in self._only]
 
     def _labelled(
         self,
@@ -165,7 +216,9 @@ class _Suite:
     ) -> Result:
         """The result with its place in the report, and on a failure the command to repeat it."""
         labels = {} if target is None else target.labels()
-        labelled = result.model_copy(update={"check": check, "case": label, **labels})
+        labelled = result.model_copy(
+            update={"check": check, "case": result.case or label, **labels}
+        )
         if result.status != "failed":
             labelled.config = None
             labelled.by_position = labelled.by_block and labelled.by_position

@@ -16,7 +16,7 @@ import archzoo
 from archzoo import Architecture, ArchzooError, Model, testing
 from archzoo_conformance import random_weights
 from archzoo_conformance.comparison import Target, compare
-from archzoo_conformance.errors import Skip
+from archzoo_conformance.errors import Mismatch, Skip
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.oracles.select import Reference
@@ -24,8 +24,9 @@ from archzoo_conformance.results import Result
 from archzoo_conformance.scenarios import Scenario, Tokens
 
 MAX_PARAMETERS = 5_000_000
+SHORT = 48
+"""Tokens that are enough to judge a config, since examples have small windows and lengths."""
 _MAX_LENGTH = 256
-_CACHE_TOKENS = 1024
 # A family's default ids lie outside a tiny vocabulary.
 _NO_SPECIAL_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 _layouts: dict[object, dict[str, tuple[int, ...]]] = {}
@@ -33,6 +34,12 @@ _layouts: dict[object, dict[str, tuple[int, ...]]] = {}
 
 class Refused(ArchzooError):
     """The plugin declines a config, as it may any but its examples."""
+
+
+def full_config(architecture: Architecture, config: Mapping[str, Any]) -> dict[str, Any]:
+    """An example as a whole config.json."""
+    names = {"model_type": architecture.model_type, "architectures": [architecture.names[0]]}
+    return dict(json.loads(json.dumps(names | _NO_SPECIAL_TOKENS | dict(config))))
 
 
 class TinyCheckpoint:
@@ -44,42 +51,52 @@ class TinyCheckpoint:
         config: Mapping[str, Any],
         seed: int,
         tensors: Mapping[str, Tensor] | None = None,
+        max_length: int = _MAX_LENGTH,
     ) -> None:
-        names = {"model_type": architecture.model_type, "architectures": [architecture.names[0]]}
         self.architecture, self.seed = architecture, seed
         self.config: dict[str, Any] = json.loads(json.dumps(dict(config)))
-        self.raw: dict[str, Any] = names | _NO_SPECIAL_TOKENS | self.config
+        self.raw = full_config(architecture, config)
         try:
             self.plan = testing.blueprint(architecture, self.raw)
         except ArchzooError as error:
             raise Refused(f"the plugin refuses the config: {error}") from error
-        _require_tiny(self.plan.module)
-        self._max_length = min(self.plan.max_positions or _MAX_LENGTH, _MAX_LENGTH)
+        self._require_tiny()
+        self._max_length = min(self.plan.max_positions or max_length, max_length)
         self.tensors = random_weights.weights(self.plan, seed) if tensors is None else dict(tensors)
-        if tensors is None and self._reference.given is None:
-            shapes = _layout(self._reference.parsed)
+        if tensors is None and self.is_native:
+            shapes = _layout(self.reference.parsed)
             if shapes != {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}:
                 self.tensors = random_weights.weights(self.plan, seed, shapes)
         self._models: dict[object, Model] = {}
         self._folder = TemporaryDirectory(prefix="archzoo-", ignore_cleanup_errors=True)
         self.folder = Path(self._folder.name)
         (self.folder / "config.json").write_text(json.dumps(self.raw))
-        save_file(self.tensors, self.folder / "model.safetensors")
+        save_file(self._stored(), self.folder / "model.safetensors")
+
+    def variant(
+        self, config: Mapping[str, Any], tensors: Mapping[str, Tensor] | None = None, **more: int
+    ) -> Self:
+        return type(self)(self.architecture, config, self.seed, tensors, **more)
 
     @cached_property
-    def _reference(self) -> Reference:
+    def reference(self) -> Reference:
         return Reference(self.architecture, self.raw, self.tensors)
 
     @cached_property
     def oracle(self) -> Oracle:
-        return self._reference.open(self.tensors)
+        return self.reference.open(self.tensors)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether the reference is transformers' own class, as it is."""
+        return self.reference.given is None
 
     @property
     def native(self) -> Any:
         """The config as transformers holds it, if the reference is the family's own class."""
-        given = self._reference.given
-        same = given is None or given.config.get("model_type") == self.raw["model_type"]
-        return self._reference.parsed if same else None
+        given = self.reference.given
+        same = given is None or self.reference.config.get("model_type") == self.raw["model_type"]
+        return self.reference.parsed if same else None
 
     def tokens(self, label: object, length: int) -> tuple[int, ...]:
         """The same ids for the same seed and label."""
@@ -106,7 +123,7 @@ class TinyCheckpoint:
             "plugin": self.architecture,
             "backend": target.backend,
             "max_batch_tokens": scenario.max_batch_tokens,
-            "cache_tokens": scenario.cache_tokens or _CACHE_TOKENS,
+            "cache_tokens": scenario.cache_tokens or 4 * self._max_length,
             "max_length": self._max_length,
             "deterministic": scenario.deterministic,
         }
@@ -132,6 +149,26 @@ class TinyCheckpoint:
         while self._models:
             self._models.popitem()[1].close()
 
+    def _stored(self) -> dict[str, Tensor]:
+        return self.tensors
+
+    def _require_tiny(self) -> None:
+        """A plugin that is large where transformers' class is tiny has misread a size."""
+        try:
+            require_tiny(self.plan.module)
+        except Skip as large:
+            try:
+                reference = Reference(self.architecture, self.raw, {})
+            except Mismatch:  # the plugin's own, which wants tensors
+                raise large from None
+            if reference.given is not None:
+                raise
+            require_tiny(theirs := library.skeleton(reference.parsed))
+            counts = (
+                f"{_count(self.plan.module):,} parameters, and the reference {_count(theirs):,}"
+            )
+            raise Mismatch(f"the plugin has {counts}") from None
+
     def __enter__(self) -> Self:
         return self
 
@@ -140,15 +177,19 @@ class TinyCheckpoint:
         self._folder.cleanup()
 
 
-def _require_tiny(model: nn.Module) -> None:
-    if (count := sum(parameter.numel() for parameter in model.parameters())) > MAX_PARAMETERS:
+def _count(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def require_tiny(model: nn.Module) -> None:
+    if (count := _count(model)) > MAX_PARAMETERS:
         raise Skip(f"{count:,} parameters are not tiny; the most is {MAX_PARAMETERS:,}")
 
 
 def _layout(parsed: Any) -> dict[str, tuple[int, ...]]:
     """The names and shapes that transformers saves."""
     model = library.skeleton(parsed)
-    _require_tiny(model)
+    require_tiny(model)
     shapes = tuple((name, parameter.shape) for name, parameter in model.named_parameters())
     if (key := (type(parsed), shapes)) not in _layouts:
         with library.quiet(), torch.no_grad():

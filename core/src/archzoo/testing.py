@@ -3,6 +3,7 @@
 These names are not part of the stable interface: they change together with `archzoo-conformance`.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from archzoo.distributed.launcher import LocalRanks
 from archzoo.engine.build import build_engine
 from archzoo.engine.options import EngineOptions
 from archzoo.engine.scheduler import Chunk
+from archzoo.engine.speculative.loop import Speculative
 from archzoo.errors import ArchzooError, describe, some
 from archzoo.kernels.reference.routing import route as route_groups
 from archzoo.kernels.select import NAMES as BACKENDS
@@ -42,6 +44,7 @@ from archzoo.loader.quantised import dequantised
 from archzoo.loader.tensors import open_tensors
 from archzoo.quant.formats import detect
 from archzoo.registry.architecture import Architecture
+from archzoo.registry.catalog import Catalog
 from archzoo.registry.config import Config, _paths
 from archzoo.registry.plugins import architectures
 from archzoo.tokenizer.tokenizer import Tokenizer
@@ -86,9 +89,24 @@ class Role(NamedTuple):
 
 
 def installed(plugin: str | None) -> tuple[dict[str, Architecture], dict[str, str]]:
-    """Architectures by name, of one plugin or of all, and why each broken plugin is broken."""
-    catalog = architectures() if plugin is None else architectures()._of_plugin(plugin)
-    return dict(catalog), {name: catalog._failure(name) for name in catalog.failures}
+    """Architectures and drafts by name, of one plugin or of all; and why any plugin is broken."""
+    catalog = architectures()
+    names = plugin, re.sub(r"^archzoo[-_]", "", plugin or "")
+    drafts = {d.model_type: d for d in catalog.drafts if plugin is None or d.plugin in names}
+    if plugin is not None:
+        if drafts and not any(item.plugin in names for item in catalog.values()):
+            return dict(drafts), {}
+        catalog = catalog._of_plugin(plugin)
+    return {**drafts, **catalog}, {name: catalog._failure(name) for name in catalog.failures}
+
+
+def claims(architecture: Architecture, raw: Mapping[str, Any]) -> bool:
+    """Whether `load` would choose it for this config, if nothing else were installed."""
+    try:
+        Catalog([architecture], {})._choose(raw, None)
+    except ArchzooError:
+        return False
+    return True
 
 
 def claimant(raw: Mapping[str, Any], beside: Blueprint) -> Architecture | None:
@@ -211,6 +229,45 @@ def observe(model: Model, on_step: Callable[[list[Rows]], object]) -> Iterator[N
         yield
     finally:
         observers.remove(observer)
+
+
+@contextmanager
+def draft_logits(model: Model) -> Iterator[dict[int, Tensor]]:
+    """For one request to a model with a `DraftLM`: each round's logits, a row for each proposal.
+
+    A round is listed under the number of tokens that the sequence had as it began.
+    """
+    loop = model._engine.loop
+    assert isinstance(loop, Speculative)
+    proposer, rounds = loop.proposer, dict[int, Tensor]()
+    passes: list[Tensor] = []
+    ends: list[int] = []
+
+    def on_pass(head: nn.Module, args: Any, logits: Tensor) -> None:
+        passes.append(proposer._by_target_id(logits).clone())
+
+    def on_step(rows: list[Rows]) -> None:
+        # The first pass followed each row of the target's last step. Any others went on from one.
+        if passes and rows[0].start in ends:
+            first = passes[0][ends.index(rows[0].start)]
+            rounds[rows[0].start + 1] = torch.stack([first, *(later[0] for later in passes[1:])])
+        passes.clear()
+        ends[:] = [row.end for row in rows]
+
+    head = proposer.draft.module.head
+    with eager(model), observe(model, on_step), head.register_forward_hook(on_pass):
+        yield rounds
+
+
+@contextmanager
+def plugin_kernels(model: Model) -> Iterator[None]:
+    """A plugin's own kernels run, whatever the backend."""
+    backend = model._engine.runner.backend
+    before, backend.runs_kernels = backend.runs_kernels, True
+    try:
+        yield
+    finally:
+        backend.runs_kernels = before
 
 
 @contextmanager

@@ -2,9 +2,13 @@
 
 ENGINE = ("prefill", "decode", "greedy", "chunked", "ragged", "prefix")
 """Run for every example, on every backend and in every dtype."""
-CONFIG = ("weights", "defaults", "keys", "spellings", "quantised", "deterministic")
+CONFIG = (
+    *("weights", "defaults", "keys", "depth", "spellings", "wrapper", "quantised", "deterministic"),
+)
 """Run in fp32 on the CPU's torch backend: they are about the plugin alone."""
-ALL = (*ENGINE, *CONFIG, "drawn")
+ALL = (*ENGINE, "draft", "kernels", *CONFIG, "drawn")
+OF_A_DRAFT = ("draft", "defaults", "keys")
+"""A draft gets these and no others."""
 GROUPS = {"engine": ENGINE, "config": CONFIG}
 BUDGET = 4
 """How many cases Hypothesis draws for each architecture, unless told otherwise."""

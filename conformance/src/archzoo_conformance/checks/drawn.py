@@ -1,35 +1,30 @@
 """Configs and batches that nobody thought of, drawn by Hypothesis."""
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import hypothesis
 from hypothesis import strategies as st
 
-from archzoo_conformance.checks import edits
+from archzoo import testing
+from archzoo_conformance.checks import depth
 from archzoo_conformance.checks.case import Case
 from archzoo_conformance.comparison import Target
+from archzoo_conformance.keys import values
+from archzoo_conformance.keys.edits import Changes, last_name, leaves
+from archzoo_conformance.keys.search import Search
 from archzoo_conformance.results import Result
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 _SHRINKS = 80
 """The most cases to run in search of a smaller failure."""
 _FREE_SIZES = re.compile(r"intermediate_size|n_inner|ffn_hidden_size|vocab_size|experts$|layers?$")
-_ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 16}
-_SCALINGS = [
-    {"rope_type": "linear", "factor": 2.5},
-    {"rope_type": "yarn", **_ORIGINAL},
-    {"rope_type": "yarn", "truncate": False, **_ORIGINAL},
-    {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_ORIGINAL},
-]
 
 
-def search(
-    examples: Sequence[TinyCheckpoint], target: Target, budget: int
-) -> tuple[Result, Case | None]:
+def find_failure(search: Search, target: Target, budget: int) -> tuple[Result, Case | None]:
     """One result for the whole budget: on a failure, that of the smallest failing case."""
+    examples, options = [tiny for _, tiny in search.examples], _options(search)
     results: dict[str, Result] = {}
     failures: list[Case] = []
     spare = iter(range(_SHRINKS))
@@ -45,7 +40,7 @@ def search(
         suppress_health_check=list(hypothesis.HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,
     )
-    @hypothesis.given(st.one_of([_cases(tiny) for tiny in examples]))
+    @hypothesis.given(st.one_of([_cases(search, tiny, options) for tiny in examples]))
     def holds(case: Case) -> None:
         # Hypothesis always begins with the simplest case, which would waste a small budget.
         hypothesis.assume(failures or case.batch != [(1, 0)])
@@ -74,21 +69,35 @@ class _Found(Exception):
     pass
 
 
-def _cases(tiny: TinyCheckpoint) -> st.SearchStrategy[Case]:
-    options = {k: st.sampled_from(values) for k, values in edits.alternatives(tiny).items()}
-    for key, value in edits.leaves(tiny.config):
-        if type(value) is int and _FREE_SIZES.search(key):
-            steps = (1, 2) if value < 16 else (2, -6, 34)
-            options[key] = st.sampled_from([value + step for step in steps])
-    rope = getattr(tiny.native, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "default" and "rope_parameters" not in tiny.config:
-        options["rope_scaling"] = st.sampled_from(_SCALINGS)
-    one_change = st.one_of([st.tuples(st.just(key), values) for key, values in options.items()])
+def _options(search: Search) -> list[Changes]:
+    """The changes that matter, but for sizes, lists and what needs another depth."""
+    found = []
+    for finding in search.outcome.findings:
+        changes = finding.changes
+        scaling = last_name(finding.key) == "rope_type" and not finding.context.changes
+        lists = any(isinstance(value, list) for _, value in leaves(changes))
+        deeper = values.depth_key(search.run(finding.context)) in changes
+        if (scaling or depth.is_option(search, finding)) and not (lists or deeper):
+            found.append(changes)
+    return found
+
+
+def _cases(search: Search, tiny: TinyCheckpoint, options: list[Changes]) -> st.SearchStrategy[Case]:
+    sizes = [
+        {key: value + step}
+        for key, value in leaves(tiny.config)
+        if type(value) is int and _FREE_SIZES.search(key)
+        for step in ((1, 2) if value < 16 else (2, -6, 34))
+    ]
+    one_change = st.sampled_from([{}, *options, *sizes])
     shapes = st.tuples(st.integers(1, 3), st.sampled_from([1, 2, 3, 7]), st.sampled_from([8, 24]))
 
-    def make(changes: list[tuple[str, Any]], shape: Any, **rest: Any) -> Case:
-        sizes = _head_sizes(tiny, *shape) if shape else {}
-        return Case(config=edits.edited(tiny.config, dict(changes) | sizes), **rest)
+    def make(changes: list[Changes], shape: Any, **rest: Any) -> Case:
+        merged = {key: value for change in changes for key, value in change.items()}
+        config = search.runs.edit(
+            tiny.config, merged | (_head_sizes(tiny, *shape) if shape else {})
+        )
+        return Case(config=config, **rest)
 
     return st.builds(
         make,
@@ -106,7 +115,14 @@ def _head_sizes(tiny: TinyCheckpoint, kv_heads: int, group: int, size: int) -> d
         "num_attention_heads": kv_heads * group,
         "num_key_value_heads": kv_heads,
     }
-    keys = {field: edits.spelling(tiny, field) for field in sizes}
+    keys = {field: _spelling(tiny, field) for field in sizes}
     if not (keys["hidden_size"] and keys["num_attention_heads"]):
         return {}
     return {key: sizes[field] for field, key in keys.items() if key}
+
+
+def _spelling(tiny: TinyCheckpoint, field: str) -> str | None:
+    """The key under which the config states one of the plugin's fields, if it does."""
+    stated = dict(leaves(tiny.config))
+    names = testing.spellings(tiny.architecture).get(field, ())
+    return next((name for name in names if name in stated), None)

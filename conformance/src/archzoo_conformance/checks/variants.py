@@ -1,6 +1,6 @@
 """Checkpoints that differ a little from an example."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,15 +11,15 @@ from archzoo_conformance.comparison import PLAIN, Target
 from archzoo_conformance.errors import Mismatch, Skip, one_line
 from archzoo_conformance.results import Result
 from archzoo_conformance.scenarios import Scenario, Tokens
-from archzoo_conformance.tiny_checkpoint import Refused, TinyCheckpoint
+from archzoo_conformance.tiny_checkpoint import SHORT, Refused, TinyCheckpoint
 
+Examples = Sequence[tuple[str, TinyCheckpoint]]
 Cases = Iterator[tuple[str, Callable[[], Result]]]
 """A check's cases: a label, and how to run it."""
-LENGTH = 48
 
 
 def one_prefill(tiny: TinyCheckpoint) -> Scenario:
-    return Scenario([[Tokens(tiny.tokens("variant", tiny.room(LENGTH)))]])
+    return Scenario([[Tokens(tiny.tokens("variant", tiny.room(SHORT)))]])
 
 
 def compare(
@@ -30,22 +30,25 @@ def compare(
     target: Target = PLAIN,
     make_scenario: Callable[[TinyCheckpoint], Scenario] = one_prefill,
     trace: bool | None = None,
+    known_valid: bool = False,
+    **limits: int,
 ) -> Result:
-    """Either side may decline a variant, which is then skipped. Neither may misread it."""
+    """Either side may decline a variant, which is then skipped. Neither may misread it.
+
+    If the reference is `known_valid` for it, whatever the plugin raises is left to the caller.
+    """
     with ExitStack() as stack:
         try:
-            tiny = stack.enter_context(
-                TinyCheckpoint(base.architecture, config, base.seed, tensors)
-            )
+            tiny = stack.enter_context(base.variant(config, tensors, **limits))
             scenario = make_scenario(tiny)
             for tokens in scenario.sequences:
                 if not tiny.oracle.logits(tokens).amax(-1).isfinite().all():
                     raise Skip("the reference's logits are not finite")
-        except Refused as error:
-            raise Skip(str(error)) from error
-        except (Skip, Mismatch, ArchzooError):
-            raise
         except Exception as error:
+            if isinstance(error, Refused) and not known_valid:
+                raise Skip(str(error)) from error
+            if known_valid or isinstance(error, Skip | Mismatch | ArchzooError):
+                raise
             raise Skip(f"the reference cannot run the config: {one_line(error)}") from error
         try:
             result = tiny.compare(target, scenario, trace)

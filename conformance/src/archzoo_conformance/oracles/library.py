@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,12 +14,20 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.initialization import no_init_weights
+from transformers.modeling_rope_utils import RopeParameters
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 from transformers.utils import logging
 
 from archzoo_conformance.errors import Mismatch, Missing, Skip, one_line
 
 VERSION: str = transformers.__version__
+ROPE_TYPES: dict[str, Any] = RopeParameters.__annotations__
+"""The keys of `rope_parameters` that all families share, with their types."""
 _EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
@@ -47,7 +55,27 @@ def has_class(model_type: object) -> bool:
     )
 
 
-@quiet()
+def label(model: Any) -> str:
+    return f"{type(model).__name__} (transformers {VERSION})"
+
+
+def wrappers(model_types: Collection[str], class_names: Collection[str]) -> dict[str, Any]:
+    """The multimodal models among these names: each `model_type`, with its class."""
+    known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    found = {}
+    for model_type, name in known.items():
+        if model_type in model_types or name in class_names:
+            kind, config = getattr(transformers, name), transformers.CONFIG_MAPPING[model_type]
+            named = model_type in model_types or kind.config_class is config
+            if named and "text_config" in config.sub_configs:
+                found[model_type] = kind
+    return found
+
+
+def causal_class(parsed: Any) -> Any:
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(parsed)]
+
+
 def parse(config: Mapping[str, Any]) -> Any:
     """Read a config.json as `from_pretrained` would, with no code of the checkpoint's."""
     if not has_class(model_type := config.get("model_type")):
@@ -55,6 +83,12 @@ def parse(config: Mapping[str, Any]) -> Any:
             f"transformers {VERSION} has no class for the model_type {model_type!r}, "
             "and the plugin names no other reference"
         )
+    return parse_any(config)
+
+
+@quiet()
+def parse_any(config: Mapping[str, Any]) -> Any:
+    """The same for a model that may have no causal class."""
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         try:
@@ -65,7 +99,7 @@ def parse(config: Mapping[str, Any]) -> Any:
 
 @quiet()
 def load(parsed: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype = torch.float32) -> Any:
-    kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(parsed)]
+    kind = causal_class(parsed)
     if (text := parsed.get_text_config()) is not parsed and type(text) is kind.config_class:
         # The class is a multimodal model's language model alone.
         text.tie_word_embeddings |= bool(getattr(parsed, "tie_word_embeddings", False))
@@ -127,11 +161,32 @@ def load_own_code(source: str) -> Any:
 
 
 @quiet()
-def skeleton(parsed: Any) -> Any:
-    """The model on the meta device."""
+def uninitialised(kind: Any, parsed: Any, limit: int) -> Any:
+    """The model on the CPU with no values in its weights, unless it has over `limit` of them."""
+    count = 0
+
+    def counted(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        nonlocal count
+        if (count := count + (0 if parameter is None else parameter.numel())) > limit:
+            raise Skip(f"over {limit:,} parameters are not tiny")
+
+    with nn.modules.module.register_module_parameter_registration_hook(counted), no_init_weights():
+        model = kind._from_config(parsed, dtype=torch.float32, **_EAGER)
+    model.tie_weights()
+    return model.eval()
+
+
+@quiet()
+def skeleton(parsed: Any, kind: Any = None) -> Any:
+    """The model on the meta device; by default of the config's causal class."""
     try:
-        with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
+        with torch.device("meta"), no_init_weights():
+            if kind is None:
+                model = AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
+            else:
+                model = kind._from_config(parsed, **_EAGER)
+        model.tie_weights()
+        return model
     except Exception as error:
         raise Skip(f"transformers {VERSION} cannot build the config: {one_line(error)}") from error
 
@@ -142,6 +197,15 @@ def saved(model: Any, original_format: bool = True) -> dict[str, Tensor]:
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         model.save_pretrained(folder, save_original_format=original_format)
         return {k: v.clone() for k, v in load_file(Path(folder, "model.safetensors")).items()}
+
+
+@quiet()
+def as_saved(model: Any) -> dict[str, Tensor]:
+    """As `saved`, for a model that is partly on the meta device. Of tied tensors, the first."""
+    held = model.state_dict(keep_vars=True)
+    first = {id(tensor): name for name, tensor in reversed(held.items())}
+    tensors = {name: held[name].detach() for name in first.values()}
+    return dict(revert_weight_conversion(model, tensors))
 
 
 def _require_complete(model: Any, found: Mapping[str, Any]) -> None:

@@ -14,9 +14,10 @@ from archzoo_conformance import known_faults
 from archzoo_conformance.errors import Mismatch, Missing, Skip, one_line
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.base import Oracle
+from archzoo_conformance.oracles.draft import DraftOracle
 from archzoo_conformance.oracles.plain import PlainOracle
 from archzoo_conformance.oracles.transformers_model import TransformersOracle
-from archzoo_conformance.references import KnownFault, Plain, Twin, Unsupported
+from archzoo_conformance.references import KnownFault, Plain, PlainDraft, Twin, Unsupported
 
 
 class _Tensors(Mapping[str, Tensor]):
@@ -43,34 +44,39 @@ class Reference:
         architecture: Architecture | None,
         config: Mapping[str, Any],
         tensors: Mapping[str, Tensor],
+        wrap: Callable[[dict[str, Any]], Mapping[str, Any]] = dict,
     ) -> None:
+        """A plugin's own reference gets its copy of the config through `wrap`."""
         path = None if architecture is None else architecture.reference
         self.parsed: Any = None
-        """The config as transformers holds it; a plain reference has none."""
-        function, faults = _import(path) if path else (None, [])
-        self.given = given = _call(function, config, tensors)
-        if isinstance(given, Plain):
+        """The config as transformers holds it; a reference in plain torch has none."""
+        self.function: Callable[..., object] | None
+        self.function, faults = _import(path) if path else (None, [])
+        self.given = given = _call(self.function, config, tensors, wrap)
+        if isinstance(given, Plain | PlainDraft):
             assert path is not None
             package, version = _package(path.partition(":")[0])
-            mended, self._notes = known_faults.mend(config, faults, package, version)
+            self.config, self._notes = known_faults.mend(config, faults, package, version)
             self._label = f"plain torch {path}" + (f" ({package} {version})" if version else "")
             if self._notes:
-                self.given = _call(function, mended, tensors)
+                self.given = _call(self.function, self.config, tensors, wrap)
             return
-        faults = [*faults, *known_faults.TRANSFORMERS]
-        mended, self._notes = known_faults.mend(
+        faults = [*known_faults.TRANSFORMERS, *faults]
+        self.config, self._notes = known_faults.mend(
             config if given is None else given.config, faults, "transformers", library.VERSION
         )
-        self.parsed = library.parse(mended)
+        self.parsed = library.parse(self.config)
 
     def open(self, tensors: Mapping[str, Tensor], by_block: bool = False) -> Oracle:
         """`tensors` are for transformers' own class; any other reference has its own already."""
         twin = self.given
         if isinstance(twin, Plain):
             return PlainOracle(twin, self._label, self._notes)
+        if isinstance(twin, PlainDraft):
+            return DraftOracle(twin, self._label, self._notes)
         tensors = tensors if twin is None else twin.tensors
         model = (library.load_as_stored if by_block else library.load)(self.parsed, tensors)
-        name = f"{type(model).__name__} (transformers {library.VERSION})"
+        name = library.label(model)
         if twin is None:
             return TransformersOracle(model, name, self._notes, None, by_block)
         return TransformersOracle(model, f"twin on {name}", self._notes, twin.prepare, by_block)
@@ -86,13 +92,16 @@ def own_code(folder: str, rounded_to: torch.dtype | None) -> Oracle:
 
 
 def _call(
-    function: Callable[..., object] | None, config: Mapping[str, Any], tensors: Mapping[str, Tensor]
-) -> Twin | Plain | None:
+    function: Callable[..., object] | None,
+    config: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    wrap: Callable[[dict[str, Any]], Mapping[str, Any]],
+) -> Twin | Plain | PlainDraft | None:
     try:
-        given = function and function(json.loads(json.dumps(config)), _Tensors(tensors))
+        given = function and function(wrap(json.loads(json.dumps(config))), _Tensors(tensors))
     except Unsupported as error:
         raise Skip(f"the reference cannot express the config: {error}") from error
-    if not isinstance(given, Twin | Plain | None):
+    if not isinstance(given, Twin | Plain | PlainDraft | None):
         raise Mismatch(f"a reference must return a Twin, a Plain or None, not {given!r:.80}")
     return given
 

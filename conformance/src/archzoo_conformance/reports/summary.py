@@ -12,6 +12,7 @@ _MEASURES = {
     "median_relative_error": "median relative error",
     "max_regret": "largest gap to the reference's best token",
     "median_regret": "median gap to the reference's best token",
+    "max_relative_error": "largest relative error of a row",
     "kl": "mean KL",
 }
 _SHORT = {"max_error": "max", "median_relative_error": "rel.", "kl": "KL"}
@@ -89,11 +90,26 @@ def distinct_failures(subject: Subject) -> list[tuple[Result, str]]:
     return found
 
 
+def proven(subject: Subject) -> dict[str, list[str]]:
+    """The keys of the reference, under a heading for what was proven of them."""
+    if (keys := subject.keys) is None:
+        return {}
+    lists = {
+        "keys not followed": keys.failed,
+        "keys followed": keys.followed,
+        "keys refused": keys.refused,
+        "keys never made to matter": keys.never_mattered,
+    }
+    return {heading: names for heading, names in lists.items() if names}
+
+
 def skips(report: Report) -> dict[str, list[str]]:
-    """For each reason to skip, what was skipped for it."""
+    """For each reason to skip, what was skipped for it. `proven` has the keys."""
     found: dict[str, dict[str, None]] = {}
     for subject in report.subjects:
-        for result in (result for result in subject.results if result.status == "skipped"):
+        keys = subject.keys
+        listed = [] if keys is None else [*keys.refused, *keys.never_mattered]
+        for result in (r for r in subject.results if r.status == "skipped" and r.key not in listed):
             what = " ".join(filter(None, (subject.name, result.case or result.check)))
             if result.check == "backends":
                 what = f"the {result.backend} backend"

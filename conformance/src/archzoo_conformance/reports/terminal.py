@@ -39,6 +39,8 @@ def show(report: Report) -> None:
     for subject in report.subjects:
         if subject.references:
             line(f"{subject.name} against {'; '.join(subject.references)}")
+        for heading, names in summary.proven(subject).items():
+            line(f"{heading}: {', '.join(names)}", indent="  ")
     for note in summary.notes(report):
         line(note, "dim")
     for reason, what in summary.skips(report).items():

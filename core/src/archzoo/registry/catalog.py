@@ -141,7 +141,7 @@ class Catalog(Mapping[str, Architecture]):
         found = [item for item in self._found if item.plugin in (plugin, name)]
         if not found and any(item.plugin in (plugin, name) for item in self.drafts):
             raise BadRequest(
-                f"the plugin {name!r} has only drafts, which cannot run or be checked alone; "
+                f"the plugin {name!r} has only drafts, which cannot run alone; "
                 "pass a draft's checkpoint as draft= (--draft on the command line)"
             )
         if not found:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from archzoo import BadCheckpoint, Draft, DraftLM, Module, StoredTensor, Stream, WeightMap
 from archzoo.layers import Attention, ColumnLinear, Embedding, GatedMLP, Head, RMSNorm, Rotary
+from archzoo_eagle3 import examples
 from archzoo_eagle3.config import CLASS_NAMES, Eagle3Config, claims
 
 
@@ -137,4 +138,6 @@ EAGLE3 = Draft(
     class_names=CLASS_NAMES,
     claims=claims,
     token_ids=token_ids,
+    examples=examples.EAGLE3,
+    reference="archzoo_eagle3.references:Eagle3",
 )

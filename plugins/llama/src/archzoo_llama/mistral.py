@@ -38,4 +38,5 @@ MISTRAL = Architecture(
     model_types=["ministral"],
     class_names=["MinistralForCausalLM"],
     examples=examples.MISTRAL,
+    reference="archzoo_llama.references:native",
 )

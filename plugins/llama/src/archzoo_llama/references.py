@@ -1,14 +1,34 @@
-"""InternLM2 as a twin in transformers' Llama."""
+"""InternLM2 as a twin in transformers' Llama, and transformers' known faults."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from archzoo_conformance import Twin
+from archzoo_conformance import KnownFault, Twin
 
 Raw = Mapping[str, Any]
 Tensors = Mapping[str, Tensor]
+
+
+def native(config: Raw, tensors: Tensors) -> None:
+    """transformers' own class, with `KNOWN_FAULTS`."""
+
+
+def _with_head_dim(config: Raw) -> dict[str, Any]:
+    size = config.get("hidden_size", 4096) // config.get("num_attention_heads", 32)
+    return {**config, "head_dim": size}
+
+
+KNOWN_FAULTS = [
+    KnownFault(
+        "mistral",
+        "with layer_types, it fails unless head_dim is given",
+        versions=">=5",
+        when=lambda c: "layer_types" in c and not c.get("head_dim"),
+        mend=_with_head_dim,
+    )
+]
 
 
 def internlm2(config: Raw, tensors: Tensors) -> Twin:

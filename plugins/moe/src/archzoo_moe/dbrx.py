@@ -101,4 +101,5 @@ DBRX = Architecture(
     weights=WEIGHTS,
     model_type="dbrx",
     examples=examples.DBRX,
+    reference="archzoo_moe.references:native",
 )

@@ -56,4 +56,5 @@ MIXTRAL = Architecture(
     weights=WEIGHTS,
     model_type="mixtral",
     examples=examples.MIXTRAL,
+    reference="archzoo_moe.references:native",
 )

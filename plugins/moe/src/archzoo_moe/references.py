@@ -1,10 +1,65 @@
-"""Grok-1 in plain torch, from the maths of xAI's release."""
+"""Grok-1 in plain torch, from the maths of xAI's release; and transformers' known faults."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from archzoo_conformance import Plain, Unsupported
+from archzoo_conformance import KnownFault, Plain, Unsupported
+
+Raw = Mapping[str, Any]
+_UNSCALED = None, "default"
+
+
+def native(config: Raw, tensors: Mapping[str, Tensor]) -> None:
+    """transformers' own class, with `KNOWN_FAULTS`."""
+
+
+def _published_base(config: Raw) -> Any:
+    return (config.get("attn_config") or {}).get("rope_theta")
+
+
+def _overlooks_base(config: Raw) -> bool:
+    """Saving such a model writes the default beside the published base."""
+    tables = config, config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
+    used = [table["rope_theta"] for table in tables if "rope_theta" in table]
+    return used[-1:] in ([], [10000]) and _published_base(config) not in (None, 10000)
+
+
+def _with_published_base(config: Raw) -> dict[str, Any]:
+    base = {"rope_theta": _published_base(config)}
+    tables = [name for name in ("rope_parameters", "rope_scaling") if config.get(name)]
+    return {**config, **base, **{name: config[name] | base for name in tables}}
+
+
+def _scales_without_head_dim(config: Raw) -> bool:
+    table = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return not config.get("head_dim") and table.get("rope_type", table.get("type")) not in _UNSCALED
+
+
+def _with_head_dim(config: Raw) -> dict[str, Any]:
+    size = config.get("hidden_size", 4096) // config.get("num_attention_heads", 32)
+    return {**config, "head_dim": size}
+
+
+KNOWN_FAULTS = [
+    KnownFault(
+        "dbrx",
+        "it ignores attn_config.rope_theta and uses a RoPE base of 10000",
+        versions=">=5",
+        when=_overlooks_base,
+        mend=_with_published_base,
+    ),
+    KnownFault(
+        "mixtral",
+        "its RoPE scalings fail unless head_dim is given",
+        versions=">=5",
+        when=_scales_without_head_dim,
+        mend=_with_head_dim,
+    ),
+]
 
 
 class Grok1(Plain):

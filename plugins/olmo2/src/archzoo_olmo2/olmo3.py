@@ -43,4 +43,5 @@ OLMO3 = Architecture(
     weights=WEIGHTS,
     model_type="olmo3",
     examples=examples.OLMO3,
+    reference="archzoo_olmo2.references:olmo3",
 )

@@ -1,0 +1,168 @@
+"""A key that is left out means to the plugin what it means to the reference."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import MISSING
+from functools import partial
+from typing import Any
+
+from archzoo import Architecture, ArchzooError, testing
+from archzoo_conformance import structure
+from archzoo_conformance.checks import variants
+from archzoo_conformance.errors import Skip
+from archzoo_conformance.keys import values
+from archzoo_conformance.keys.edits import DELETED, Config, describe, edited, leaves
+from archzoo_conformance.keys.search import Finding, Search, resized
+from archzoo_conformance.oracles import library
+from archzoo_conformance.oracles.select import Reference
+from archzoo_conformance.results import Result
+from archzoo_conformance.tiny_checkpoint import MAX_PARAMETERS, TinyCheckpoint, full_config
+
+_BLOCKS = 41
+"""For a layer pattern's default. Nothing is run at this depth."""
+
+
+def cases(search: Search) -> variants.Cases:
+    yield from _deletions(search.examples)
+    if search.base.native is not None:
+        yield "the family's default config", partial(_default_config, search.base)
+    yield "each default, stated and left out", partial(_stated_defaults, search)
+
+
+def _deletions(examples: variants.Examples) -> variants.Cases:
+    """Each key but the sizes is deleted in turn, from the first example that has it."""
+    seen = set()
+    for label, tiny in examples:
+        tables = {key: value for key, value in tiny.config.items() if key.startswith("rope_")}
+        for key, value in (dict(leaves(tiny.config)) | tables).items():
+            config = edited(tiny.config, {key: DELETED})
+            if key not in seen and _can_go(tiny, key, value, config):
+                yield f"{label} without {key}", partial(variants.compare, tiny, config)
+            seen.add(key)
+
+
+def _can_go(tiny: TinyCheckpoint, key: str, value: Any, without: Config) -> bool:
+    """Sizes stay, and so do the keys that a kind of RoPE scaling cannot do without."""
+    if key in ("model_type", "architectures"):
+        return False
+    if type(value) is not int and not re.search(r"rope_\w+\.", key):
+        return True
+    try:
+        plan = testing.blueprint(tiny.architecture, without)
+    except ArchzooError:
+        return False
+    before, after = (sum(p.numel() for p in x.module.parameters()) for x in (tiny.plan, plan))
+    return after <= min(2 * before, MAX_PARAMETERS)
+
+
+def _default_config(tiny: TinyCheckpoint) -> Result:
+    """At full size, on the meta device: with no key at all, and with all as transformers saves."""
+    names = {name: tiny.raw[name] for name in ("model_type", "architectures")}
+    parsed = library.parse(names)
+    result = Result(status="failed", reference=tiny.oracle.name)
+    plans = []
+    for config in names, json.loads(parsed.to_json_string()):
+        try:
+            plans.append(testing.blueprint(tiny.architecture, config))
+        except ArchzooError as error:
+            library.skeleton(parsed)  # a default config that the reference cannot build is skipped
+            result.reason = f"the plugin refuses its family's default config: {error}"
+            result.config = config
+            return result
+    limits = [plan.config.max_position_embeddings for plan in plans]
+    found = structure.difference(plans[0].module, plans[1].module)
+    if found is None and limits[0] != limits[1]:
+        found = "max_position_embeddings is {}, not {}".format(*limits)
+    if found is None:
+        return Result(status="passed", reference=tiny.oracle.name)
+    result.reason = f"the plugin's defaults are not the reference's: with no key given, {found}"
+    return result
+
+
+def _stated_defaults(search: Search) -> Result:
+    """Stating a default must change nothing, wherever the key matters.
+
+    The check `keys` shows that the plugin follows a stated value. So this proves defaults that no
+    tiny model could run, such as a window of 4096 or the sizes.
+    """
+    wrong = []
+    for finding in {f.key: f for f in reversed(search.outcome.findings)}.values():
+        for absent, default, declared in _defaults(search, finding):
+            found = _difference(search.base.architecture, absent, finding.key, default, declared)
+            if found is not None:
+                wrong.append(f"{describe({finding.key: default}):.200} (without the key, {found})")
+                break
+    reason = f"the plugin's defaults differ from the reference's {'; '.join(wrong)}"
+    status: Any = "failed" if wrong else "passed"
+    return Result(
+        status=status, reason=reason if wrong else None, reference=search.base.oracle.name
+    )
+
+
+def _defaults(search: Search, finding: Finding) -> Iterator[tuple[Config, Any, bool]]:
+    """A config without the key, a value that it then has, and whether that is the declared one."""
+    name, run, base = finding.key, search.run(finding.context), search.base
+    key = run.keys[name]
+    absent = full_config(base.architecture, finding.context.config)
+    absent = edited(absent, dict.fromkeys((name, *key.aliases), DELETED))
+    if key.default is not MISSING:
+        default = list(key.default) if isinstance(key.default, tuple) else key.default
+        if not base.is_native or _same_to_reference(base, absent, name, default):
+            yield absent, default, True
+    if base.is_native and "." not in name and key.default in (None, MISSING):
+        depth = values.depth_key(run)
+        if isinstance(key.value, list) and depth is not None:
+            absent |= {depth: _BLOCKS} | next(resized(absent, values.depth(run), _BLOCKS))
+            absent = edited(absent, dict.fromkeys(run.keys[depth].aliases, DELETED))
+        derived = (_resolved(base, absent) or {}).get(name)
+        if derived is not None and _same_to_reference(base, absent, name, derived):
+            yield absent, derived, False
+
+
+def _resolved(base: TinyCheckpoint, config: Config) -> Config | None:
+    try:
+        parsed = Reference(base.architecture, config, base.tensors).parsed
+    except Skip:
+        return None
+    return dict(json.loads(parsed.to_json_string(use_diff=False)))
+
+
+def _same_to_reference(base: TinyCheckpoint, absent: Config, name: str, value: Any) -> bool:
+    first, second = _resolved(base, absent), _resolved(base, edited(absent, {name: value}))
+    return (
+        first is not None
+        and second is not None
+        and first | {k: second.get(k) for k in first} == first
+    )
+
+
+def _difference(
+    architecture: Architecture, absent: Config, name: str, default: Any, declared: bool
+) -> str | None:
+    """A refusal is no misreading, unless it shows that the plugin's own default is another."""
+    configs = absent, edited(absent, {name: default})
+    try:
+        ours = testing.parse(architecture, absent)
+    except ArchzooError:
+        return None
+    try:
+        theirs = testing.parse(architecture, configs[1])
+    except ArchzooError:
+        return "it accepts a config that it refuses with it" if default is not None else None
+    if ours == theirs:
+        return None
+    stated = dict(leaves(theirs.model_dump()))
+    for field, value in leaves(ours.model_dump()):
+        numbers = all(type(x) in (int, float) for x in (value, stated.get(field)))
+        if declared and numbers and value != stated[field]:
+            return f"it takes {value}"
+    modules, refusals = [], []
+    for config in configs:
+        try:
+            modules.append(testing.blueprint(architecture, config).module)
+        except ArchzooError as error:
+            refusals.append(str(error))
+    if len(refusals) == 1:
+        return f"only one of the two is refused: {refusals[0]}"
+    return None if refusals else structure.difference(*modules)

@@ -1,0 +1,113 @@
+"""Rules that show only in a deep model or a long sequence, and options that meet each other."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from archzoo import ArchzooError, testing
+from archzoo_conformance import structure
+from archzoo_conformance.checks import variants
+from archzoo_conformance.errors import Skip
+from archzoo_conformance.keys import values
+from archzoo_conformance.keys.edits import Changes, Config
+from archzoo_conformance.keys.search import Context, Finding, Search, is_rope, resized
+from archzoo_conformance.results import Result
+from archzoo_conformance.scenarios import Scenario, Tokens
+from archzoo_conformance.tiny_checkpoint import SHORT, TinyCheckpoint, full_config
+
+BLOCKS = 13
+"""Two periods of the usual layer patterns, and a last block that is on none of them."""
+_DECODED = 3
+_LONGEST_WINDOW = 4096
+"""The reference's attention is eager, so its memory grows with the square."""
+
+
+def cases(search: Search) -> variants.Cases:
+    if not search.roots:
+        return
+    plain = search.deeper(search.bare(search.roots[0]), BLOCKS)
+    compare = partial(variants.compare, search.base, make_scenario=_prefill_and_decode)
+    for label, context in ("its defaults", plain), *combined(search, BLOCKS):
+        blocks = values.depth(search.run(context))
+        run = partial(compare, context.config)
+        yield f"{context.example} with {blocks} blocks and {label}", run
+    for context, window in _unexplained_windows(search, plain):
+        yield (
+            f"{context}, past {window} tokens",
+            partial(_past, search.base, context.config, window),
+        )
+        break
+
+
+def combined(search: Search, blocks: int) -> Iterator[tuple[str, Context]]:
+    """With as many options changed at once as both sides accept. A switch may turn off what a
+    number is for, so switches and lists change only in the second."""
+    findings = [f for f in search.outcome.findings if is_option(search, f)]
+    numbers = [f for f in findings if not isinstance(f.options[0].get(f.key), bool | list)]
+    for label, root, chosen in (
+        ("other constants", search.roots[0], numbers[::-1]),
+        ("other constants, switches and lists", search.roots[-1], findings),
+    ):
+        root = search.deeper(root, blocks)
+        count = values.depth(search.run(root))
+        one_each = {finding.key: finding for finding in chosen}.values()
+        changes = [_at_depth(search, finding, count) for finding in one_each]
+        changes.sort(key=len)  # so that a change does not undo another's companions
+        yield label, search.with_most(root, changes, partial(accepts, search))
+
+
+def accepts(search: Search, config: Config) -> bool:
+    return _plan(search, config) is not None
+
+
+def _plan(search: Search, config: Config) -> testing.Blueprint | None:
+    architecture = search.base.architecture
+    try:
+        return testing.blueprint(architecture, full_config(architecture, config))
+    except ArchzooError:
+        return None
+
+
+def is_option(search: Search, finding: Finding) -> bool:
+    """Neither a size, a null nor a RoPE scaling, and not refused."""
+    if search.is_size(finding) or finding.options[0].get(finding.key) is None or is_rope(finding):
+        return False
+    return accepts(search, next(search.moving(finding)).config)
+
+
+def _at_depth(search: Search, finding: Finding, count: int) -> Changes:
+    run = search.run(finding.context)
+    changes = finding.changes | next(resized(finding.changes, values.depth(run), count))
+    return {key: value for key, value in changes.items() if key != values.depth_key(run)}
+
+
+def _prefill_and_decode(tiny: TinyCheckpoint) -> Scenario:
+    ids = tiny.tokens("depth", tiny.room(SHORT))
+    decoded = [] if tiny.oracle.decodes_stepwise else [[Tokens(ids, len(ids) - _DECODED)]]
+    return Scenario([[Tokens(ids)], *decoded])
+
+
+def _unexplained_windows(search: Search, plain: Context) -> Iterator[tuple[Context, int]]:
+    """A window that is too long to show, and that no key of the reference's states."""
+    nulls = [f for f in search.outcome.findings if f.options[0].get(f.key, 0) is None]
+    for context in *search.roots, *(next(search.moving(finding)) for finding in nulls), plain:
+        keys = search.run(context).keys
+        stated = [key.value for name, key in keys.items() if "window" in name]
+        if (plan := _plan(search, context.config)) is not None:
+            for window in sorted(structure.windows(plan.module)):
+                if window >= SHORT and window not in stated:
+                    yield context, window
+
+
+def _past(base: TinyCheckpoint, config: Config, window: int) -> Result:
+    if window > _LONGEST_WINDOW:
+        raise Skip(f"the plugin has a window of {window} that no key states: too long to run")
+
+    def scenario(tiny: TinyCheckpoint) -> Scenario:
+        return Scenario([[Tokens(tiny.tokens("long", tiny.room(window + 16)))]])
+
+    result = variants.compare(
+        base, config, make_scenario=scenario, trace=False, max_length=window + 17
+    )
+    if result.status == "failed":
+        result.notes.append(f"the plugin has a window of {window}, which no key states")
+    return result

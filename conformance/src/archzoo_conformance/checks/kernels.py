@@ -1,0 +1,115 @@
+"""A plugin's own kernels against its own torch reference, call by call.
+
+The rest of the model runs in torch, so this needs no GPU: Triton's interpreter runs the kernels.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from archzoo import Model, Stream, testing
+from archzoo_conformance import tolerance
+from archzoo_conformance.checks import depth
+from archzoo_conformance.comparison import Target
+from archzoo_conformance.errors import Skip
+from archzoo_conformance.keys.edits import Config
+from archzoo_conformance.keys.search import Search
+from archzoo_conformance.results import Result, Verdict
+from archzoo_conformance.scenarios import Scenario, Tokens
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
+
+_FP32_BOUND = 1e-5
+_HALF_FACTOR = 2.0
+"""Times the dtype's epsilon. Both sides get the same inputs, and each rounds its result."""
+
+
+class _Call(NamedTuple):
+    module: str
+    output: Tensor
+
+
+def cases(search: Search, targets: Sequence[Target]) -> Iterator[tuple[str, Target, Any]]:
+    """Each example that has kernels, and other constants, which a kernel may have built in."""
+    configs = {label: t.config for label, t in search.examples if _with_kernels(t.plan.module)}
+    if configs and search.roots:
+        configs |= {f"{c.example} with {label}": c.config for label, c in depth.combined(search, 0)}
+    for target in dict.fromkeys(target._replace(backend="torch") for target in targets):
+        # The interpreter computes in NumPy, which has no bfloat16.
+        if target.device.type != "cpu" or target.dtype == torch.float32:
+            for label, config in configs.items():
+                yield label, target, partial(_compare, search.base, config, target)
+
+
+def _with_kernels(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: m for name, m in model.named_modules() if callable(getattr(m, "kernel", None))}
+
+
+def _compare(base: TinyCheckpoint, config: Config, target: Target) -> Result:
+    if find_spec("triton") is None:
+        raise Skip("the plugin's kernels need Triton, which is not installed")
+    with base.variant(config) as tiny:
+        long, short = (tiny.tokens(("kernels", n), tiny.room(n)) for n in (37, 5))
+        batches = [Tokens(long), Tokens(short)], [Tokens(long[:9], 7), Tokens(short, 2)]
+        scenario = Scenario([list(batch) for batch in batches])
+        model = tiny.load(target, scenario)
+        expected, wanted = _run(model, scenario, None)
+        if not expected:
+            raise Skip("no module with a kernel runs in this config")
+        with testing.plugin_kernels(model), _interpreted(target.device):
+            found, logits = _run(model, scenario, expected)
+    errors = [
+        (tolerance.relative_errors(ours.output, theirs.output).max().item(), ours.module)
+        for ours, theirs in zip(found, expected, strict=True)
+    ]
+    exact = target.dtype == torch.float32
+    bound = _FP32_BOUND if exact else _HALF_FACTOR * torch.finfo(target.dtype).eps
+    verdict = Verdict(measure="max_relative_error", value=max(errors)[0], bound=bound)
+    result = Result(status=verdict.status, verdict=verdict, config=dict(config))
+    if not verdict.holds:
+        module = next(module for error, module in errors if error > bound)
+        result.reason = f"the kernel of {module} does not compute what its torch reference does"
+    elif not torch.allclose(logits, wanted, atol=tolerance.FP32_BOUND, rtol=bound):
+        result.status = "failed"
+        result.reason = "the kernels' results are right, but one changes its input or a weight"
+    return result
+
+
+def _run(
+    model: Model, scenario: Scenario, feed: Sequence[_Call] | None
+) -> tuple[list[_Call], Tensor]:
+    """With `feed`, the model goes on from those outputs, so that each call's error is its own."""
+    calls: list[_Call] = []
+
+    def note(name: str, module: nn.Module, args: Any, y: Stream) -> Stream:
+        calls.append(_Call(name, y.tensor().clone()))
+        return y.like((feed or calls)[len(calls) - 1].output.clone())
+
+    testing.reset_prefix_cache(model)
+    with testing.eager(model), ExitStack() as hooks:
+        for name, module in _with_kernels(testing.module_of(model)).items():
+            hooks.enter_context(module.register_forward_hook(partial(note, name)))
+        return calls, torch.cat(scenario.run(model))
+
+
+@contextmanager
+def _interpreted(device: torch.device) -> Iterator[None]:
+    """As under TRITON_INTERPRET=1, which counts only if it was set before a kernel was imported."""
+    with ExitStack() as stack:
+        if device.type == "cpu":
+            from triton.runtime.interpreter import InterpretedFunction
+            from triton.runtime.jit import JITFunction
+
+            def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+                return InterpretedFunction(kernel.fn).run(*args, **kwargs)
+
+            def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+                return InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+
+            stack.enter_context(patch.multiple(JITFunction, run=run, __call__=call))
+        yield

@@ -1,0 +1,122 @@
+"""Each key that moves the reference's logits, the plugin must follow or refuse by name."""
+
+import json
+import re
+from functools import partial
+
+from archzoo import ArchzooError, testing
+from archzoo_conformance.checks import variants
+from archzoo_conformance.errors import Skip, one_line
+from archzoo_conformance.keys.edits import DELETED, Config, describe, leaves
+from archzoo_conformance.keys.search import Context, Finding, Search, is_rope_key
+from archzoo_conformance.results import Result
+from archzoo_conformance.tiny_checkpoint import Refused, full_config
+
+
+def cases(search: Search) -> variants.Cases:
+    outcome, judge = search.outcome, _Judge(search)
+    for finding in [*outcome.findings, *_aliases(search)]:
+        yield _label(finding), partial(judge.follows, finding)
+    for finding in outcome.inert:
+        if _plugin_reads(search, finding):
+            yield _label(finding), partial(judge.ignores, finding)
+    for name in search.never_mattered():
+        reason = "no value that was tried moves the reference's logits"
+        yield name, partial(Result, status="skipped", reason=reason, key=name)
+
+
+class _Judge:
+    def __init__(self, search: Search) -> None:
+        self._search = search
+        self._verdicts: dict[str, Result | Refused | Skip] = {}
+
+    def follows(self, finding: Finding) -> Result:
+        """It must be right both before and after the change, or it may have one value built in."""
+        declined = []
+        before = self._verdict(finding.context)
+        if not isinstance(before, Result):
+            declined.append((finding.context, before))
+        elif before.status == "failed":
+            return before.model_copy(update={"key": finding.key, "proof": "failed"})
+        else:
+            for context in self._search.moving(finding):
+                if isinstance(verdict := self._verdict(context), Result):
+                    proof = "followed" if verdict.status == "passed" else "failed"
+                    return verdict.model_copy(update={"key": finding.key, "proof": proof})
+                declined.append((context, verdict))
+        refusals = [(context, why) for context, why in declined if isinstance(why, Refused)]
+        result = Result(status="skipped", reason=str(declined[0][1]), key=finding.key)
+        for context, why in refusals:
+            if _names_a_change(str(why), context):
+                result.case, result.reason, result.proof = str(context), str(why), "refused"
+                return result
+        if refusals:
+            result.status, result.proof, result.config = "failed", "failed", refusals[0][0].config
+            result.reason = f"{refusals[0][1]}; a refusal must name the key, here {finding.key}"
+        return result
+
+    def ignores(self, finding: Finding) -> Result:
+        context = self._search.after(finding.context, finding.options[0])
+        assert context is not None
+        if not isinstance(verdict := self._verdict(context), Result):
+            raise Skip(str(verdict))
+        if verdict.status == "passed":
+            return verdict
+        notes = [*verdict.notes, f"in this config, the reference ignores {finding.key}"]
+        return verdict.model_copy(update={"key": finding.key, "proof": "failed", "notes": notes})
+
+    def _verdict(self, context: Context) -> Result | Refused | Skip:
+        if (key := json.dumps(context.config, sort_keys=True)) not in self._verdicts:
+            try:
+                result = variants.compare(self._search.base, context.config, known_valid=True)
+            except (Refused, Skip) as declined:
+                self._verdicts[key] = declined.with_traceback(None)
+                return declined
+            except Exception as error:  # the plugin's code, on a config that the reference runs
+                result = Result(status="failed", reason=one_line(error), config=context.config)
+            result.case = str(context)
+            self._verdicts[key] = result
+        return self._verdicts[key]
+
+
+def _label(finding: Finding) -> str:
+    return f"{finding.context.example} with {describe(finding.changes)}"
+
+
+def _aliases(search: Search) -> list[Finding]:
+    """A key's first finding under each of its other names, if that is the same to the reference."""
+    found = []
+    for finding in {f.key: f for f in reversed(search.outcome.findings)}.values():
+        changes, context = finding.options[0], finding.context
+        key = search.run(context).keys[finding.key]
+        for alias in () if key.inherited or finding.key not in changes else key.aliases:
+            respelt = changes | {finding.key: DELETED, alias: changes[finding.key]}
+            same, usual = (search.after(context, c) for c in (respelt, changes))
+            if same and usual and not search.run(same).differs(search.run(usual)):
+                found.append(Finding(alias, context, [respelt]))
+    return found
+
+
+def _plugin_reads(search: Search, finding: Finding) -> bool:
+    """Whether the plugin takes a change that the reference ignores for a different config."""
+    architecture, context = search.base.architecture, finding.context
+    if search.run(context).keys[finding.key].inherited or is_rope_key(finding.key):
+        return False
+    changed = search.after(context, finding.options[0])
+    assert changed is not None
+
+    def parse(config: Config) -> object:
+        return testing.parse(architecture, full_config(architecture, config))
+
+    try:
+        return parse(context.config) != parse(changed.config)
+    except ArchzooError:
+        return False
+
+
+def _names_a_change(message: str, context: Context) -> bool:
+    """A changed key, or its value: core's layers know only values."""
+    words = set()
+    for key, value in leaves(context.changes):
+        words |= {*key.split("."), *map(str, value if isinstance(value, list) else [value])}
+    return any(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", message) for word in words)

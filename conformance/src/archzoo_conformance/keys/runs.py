@@ -1,0 +1,175 @@
+"""Running a reference on edited configs, to see what moves its logits.
+
+The weights here depend on a tensor's name and shape alone: not on the seed, nor on what the plugin
+takes it for. So a plugin cannot hide a key, and every seed tries the same configs.
+"""
+
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import MISSING
+from math import prod, sqrt
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from archzoo import ArchzooError, testing
+from archzoo_conformance import tolerance
+from archzoo_conformance.errors import Mismatch
+from archzoo_conformance.keys import catalog, recording
+from archzoo_conformance.keys.catalog import Key
+from archzoo_conformance.keys.edits import DELETED, Changes, Config, edited
+from archzoo_conformance.oracles import library
+from archzoo_conformance.oracles.select import Reference
+from archzoo_conformance.scenarios import Tokens
+from archzoo_conformance.tiny_checkpoint import (
+    MAX_PARAMETERS,
+    SHORT,
+    TinyCheckpoint,
+    full_config,
+    require_tiny,
+)
+
+_MOVED = 2e-3
+"""The relative change in some token's logits that counts: far above what fp32 lets pass."""
+_VOCABULARY = 24
+
+
+class Run(NamedTuple):
+    """What a reference made of a config that it accepts."""
+
+    logits: Tensor | None
+    """None if it is the plugin's own, and wants other tensors than the plugin has."""
+    keys: dict[str, Key]
+    reads: frozenset[str]
+    shapes: dict[str, tuple[int, ...]]
+    tables: dict[str, Any]
+    """The dicts of transformers' config, such as `rope_parameters`, with their defaults."""
+    rope_pairs: tuple[int, ...] = ()
+    """How many frequencies its RoPE layers have."""
+
+    def differs(self, other: "Run") -> bool:
+        if self.logits is None or other.logits is None or self.logits.shape != other.logits.shape:
+            return self.logits is not other.logits
+        return bool(tolerance.relative_errors(self.logits, other.logits).max() > _MOVED)
+
+
+class Runs:
+    """One architecture's reference, which remembers each config's run."""
+
+    def __init__(self, base: TinyCheckpoint) -> None:
+        self._base = base
+        self._runs: dict[str, Run | None] = {}
+        self._weights: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+        self._tokens = Tokens(tuple(i % _VOCABULARY for i in _ids(base.room(SHORT))))
+
+    @property
+    def accepted(self) -> int:
+        return sum(run is not None for run in self._runs.values())
+
+    def __call__(self, config: Config) -> Run | None:
+        """None if the reference refuses the config, fails on it, or is no longer tiny."""
+        if (key := json.dumps(config, sort_keys=True)) not in self._runs:
+            try:
+                self._runs[key] = self._run(full_config(self._base.architecture, config))
+            except Exception:  # the reference's code, on a config that may make no sense
+                self._runs[key] = None
+        return self._runs[key]
+
+    def edit(self, config: Config, changes: Changes) -> Config:
+        """Under no second spelling, and with the rest of a dict as the reference had it."""
+        if (run := self(config)) is None:
+            return edited(config, changes)
+        result = dict(config)
+        for name, value in changes.items():
+            top = name.partition(".")[0]
+            if top == "rope_parameters" and top in run.tables and result.pop("rope_scaling", None):
+                result[top] = run.tables[top]
+            if top != name and top in run.tables and not result.get(top) and value is not DELETED:
+                result[top] = run.tables[top]
+            aliases = run.keys[name].aliases if name in run.keys else ()
+            result = edited(result, dict.fromkeys(aliases, DELETED) | {name: value})
+        return result
+
+    def _run(self, raw: Config) -> Run | None:
+        with recording.recorded() as reads:
+            run = (self._native if self._base.is_native else self._own)(raw, reads)
+        finite = run.logits is None or run.logits.amax(-1).isfinite().all()
+        return run if finite else None
+
+    def _native(self, raw: Config, reads: recording.Reads) -> Run:
+        parsed = Reference(self._base.architecture, raw, self._base.tensors).parsed
+        kind, plain = library.causal_class(parsed), type(parsed)
+        tables = _tables(parsed)
+        reads.clear()
+        recording.record(parsed)
+        model = library.uninitialised(kind, parsed, MAX_PARAMETERS)
+        shapes = {}
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            shapes[name] = tuple(tensor.shape)
+            if tensor.is_floating_point():
+                tensor.data = self._weight(name, shapes[name]).clone()
+        with library.quiet(), torch.no_grad():
+            logits = model(torch.tensor([self._tokens.ids]), use_cache=False).logits[0]
+        object.__setattr__(parsed, "__class__", plain)
+        keys = catalog.of_class(parsed, raw, reads)
+        return Run(logits, keys, frozenset(reads), shapes, tables, _rope_pairs(model))
+
+    def _own(self, raw: Config, reads: recording.Reads) -> Run:
+        """Only the plugin knows the tensors' shapes. If it refuses, the example's may do."""
+        base = self._base
+        try:
+            plan = testing.blueprint(base.architecture, raw)
+        except ArchzooError:
+            plan = base.plan
+        require_tiny(plan.module)
+        shapes = {name: role.shape for name, role in testing.roles(plan).items()}
+        tensors = {name: self._weight(name, shape) for name, shape in shapes.items()}
+        logits = reference = None
+        try:
+            reference = Reference(base.architecture, raw, tensors, recording.RecordingDict.of)
+            logits = reference.open(tensors).logits(self._tokens)
+        except Mismatch:
+            if plan is base.plan:
+                raise
+        keys, tables = {}, {}
+        if reference is not None and reference.parsed is not None:
+            passed_on = catalog.of_class(reference.parsed, reference.config, {})
+            keys = {n: k._replace(default=MISSING, inherited=True) for n, k in passed_on.items()}
+            tables = _tables(reference.parsed)
+        for name, key in catalog.of_function(base.reference.function, raw, reads).items():
+            twin = keys.get(name, key)
+            value = twin.value if key.value is None else key.value
+            scaling = name.startswith("rope_scaling.") and "rope_parameters" in tables
+            if not scaling and (name.partition(".")[0] not in tables or name not in keys):
+                keys[name] = key._replace(value=value, hint=twin.hint)
+        for table in tables.keys() & keys.keys():
+            del keys[table]
+        return Run(logits, keys, frozenset(reads), shapes, tables)
+
+    def _weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if (name, shape) not in self._weights:
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{name} {shape}".encode()))
+            if len(shape) > 1:
+                values = torch.randn(shape, generator=generator) * 1.2 / sqrt(shape[-1])
+            else:
+                values = torch.rand(shape, generator=generator) + (-0.5 if "bias" in name else 0.5)
+            if prod(shape) > 2**15:
+                return values
+            self._weights[name, shape] = values
+        return self._weights[name, shape]
+
+
+def _ids(count: int) -> list[int]:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def _tables(parsed: Any) -> dict[str, Any]:
+    held: Mapping[str, Any] = vars(parsed)
+    tables = {k: v for k, v in held.items() if isinstance(v, dict) and not k.startswith("_")}
+    return dict(json.loads(json.dumps(tables)))
+
+
+def _rope_pairs(model: torch.nn.Module) -> tuple[int, ...]:
+    return tuple({len(b): None for name, b in model.named_buffers() if name.endswith("inv_freq")})

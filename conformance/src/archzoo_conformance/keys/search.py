@@ -1,0 +1,385 @@
+"""For each key of a reference, a config in which it matters, and values that show it.
+
+1. Each key is changed alone, in each example.
+2. Keys that changed nothing are changed all at once, since many matter only together (a switch, a
+   window, and the layers that have it). If that moves the logits, the fewest changes that still do
+   make a new config to start from.
+3. So does any change after which the reference reads keys that it had not read before.
+4. What is left is tried in a deeper model, beside each change that mattered, and in pairs.
+"""
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+from archzoo_conformance.keys import values
+from archzoo_conformance.keys.catalog import Key
+from archzoo_conformance.keys.edits import DELETED, Changes, Config, describe, last_name
+from archzoo_conformance.keys.runs import Run, Runs
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
+
+_DEEPER = 7
+"""Blocks: more than the usual periods of layer patterns."""
+_GUESSES = 4
+_MOST_RUNS = 600
+"""Once the reference has accepted this many configs, the open keys count as never mattering."""
+_NOT_FOR_LOGITS = re.compile(
+    r"dropout|pdrop|layerdrop|^init(ializer)?_|loss_(coef|weight)|jitter|^summary_|_token_id$"
+    r"|^(use_cache|output_router_logits|pretraining_tp)$"
+)
+"""The usual settings of training and generation. Each is tried once, and not listed if inert."""
+
+
+class Context(NamedTuple):
+    """An example, after some changes. The reference accepts it."""
+
+    example: str
+    changes: Changes
+    config: Config
+
+    def __str__(self) -> str:
+        return self.example + (f" with {describe(self.changes)}" if self.changes else "")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """In `context`, the first of `options` moves the reference's logits. The rest are untried."""
+
+    key: str
+    context: Context
+    options: values.Options
+
+    @property
+    def changes(self) -> Changes:
+        return self.context.changes | self.options[0]
+
+
+@dataclass
+class Outcome:
+    findings: list[Finding] = field(default_factory=list)
+    inert: list[Finding] = field(default_factory=list)
+    """Changes that the reference accepts and ignores."""
+    keys: dict[str, Key] = field(default_factory=dict)
+    """Every key that came up."""
+
+
+class Search:
+    """Nothing runs until the outcome is asked for."""
+
+    def __init__(self, examples: Sequence[tuple[str, TinyCheckpoint]]) -> None:
+        self.examples, self.base = examples, examples[0][1]
+        self.runs = Runs(self.base)
+        self._examples = [Context(label, {}, tiny.config) for label, tiny in examples]
+        self._outcome = Outcome()
+        self._queue: deque[Context] = deque()
+        self._read: set[str] = set()
+        self._settled: set[str] = set()
+        self._never_valid: set[str] = set()
+        self._risky: list[Changes] = []
+        """Guesses that were once refused. They are tried last and alone, which saves bisecting."""
+        self._derived: list[Context] = []
+
+    @cached_property
+    def roots(self) -> list[Context]:
+        return [context for context in self._examples if self.runs(context.config)]
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        if self.roots:
+            first = self.roots[0]
+            self._explore(self.roots)
+            self._explore([self.deeper(self.bare(first), _DEEPER), self.deeper(first, _DEEPER)])
+            self._explore(self._beside_findings())
+            self._in_pairs(first)
+        return self._outcome
+
+    def never_mattered(self) -> list[str]:
+        """A twin's keys are left out, since the plugin's family need not have them."""
+        found = {_unit(finding.key) for finding in self.outcome.findings} | self._settled
+        keys = self.outcome.keys.items()
+        found |= {name.rpartition(".")[0] for name, _ in keys}  # a dict is listed by its keys
+        return [name for name, key in keys if _unit(name) not in found and not key.inherited]
+
+    def run(self, context: Context) -> Run:
+        run = self.runs(context.config)
+        assert run is not None
+        return run
+
+    def after(self, context: Context, changes: Changes) -> Context | None:
+        """None unless the reference accepts it. Per-layer lists follow a change of depth."""
+        before = self.run(context)
+        count = changes.get(values.depth_key(before) or "")
+        for lists in resized(context.config, values.depth(before), count):
+            config = self.runs.edit(context.config, lists | changes)
+            if (run := self.runs(config)) is None:
+                continue
+            if "head_dim" in changes and _is_stray_head_dim(before, run):
+                return None
+            inherited = any(before.keys[k].inherited for k in changes if k in before.keys)
+            if run.logits is not None or not inherited:
+                return Context(context.example, context.changes | lists | changes, config)
+        return None
+
+    def moving(self, finding: Finding) -> Iterator[Context]:
+        """The context after each of the options that moves the logits."""
+        before = self.run(finding.context)
+        for changes in finding.options:
+            if (new := self.after(finding.context, changes)) and self.run(new).differs(before):
+                yield new
+
+    def is_size(self, finding: Finding) -> bool:
+        """Whether it is a number that changes a tensor's shape, or the number of blocks."""
+        before, after = self.run(finding.context), self.run(next(self.moving(finding)))
+        resizes = any(after.shapes.get(name, old) != old for name, old in before.shapes.items())
+        is_depth = finding.key == values.depth_key(before)
+        return type(finding.options[0].get(finding.key)) is int and (resizes or is_depth)
+
+    def deeper(self, context: Context, blocks: int) -> Context:
+        """With this many blocks if the reference takes that, and otherwise as it is."""
+        run = self.run(context)
+        if (before := values.depth(run)) >= blocks:
+            return context
+        name = values.depth_key(run)
+        count = {} if name is None else {name: blocks}
+        implied = {name: key.value for name, key in run.keys.items() if "." not in name}
+        for changes in count, count | next(resized(implied, before, blocks)):  # a list may set it
+            if (new := self.after(context, changes)) and values.depth(self.run(new)) > before:
+                return new
+        return context
+
+    def bare(self, context: Context) -> Context:
+        """Without the lists and dicts that it can do without, which may overrule other keys."""
+        for name, value in context.config.items():
+            if isinstance(value, list | dict) and name != "architectures":
+                context = self.after(context, {name: DELETED}) or context
+        return context
+
+    def with_most(
+        self,
+        context: Context,
+        changes: Sequence[Changes],
+        accepts: Callable[[Config], bool] = lambda config: True,
+    ) -> Context:
+        """After as many of the changes as go together, found by bisection."""
+        merged = {key: value for change in changes for key, value in change.items()}
+        if merged and (new := self.after(context, merged)) and accepts(new.config):
+            return new
+        if len(changes) > 1:
+            for half in changes[: len(changes) // 2], changes[len(changes) // 2 :]:
+                context = self.with_most(context, half, accepts)
+        return context
+
+    def _explore(self, contexts: Sequence[Context]) -> None:
+        self._queue += contexts
+        while self._queue and not self._is_spent:
+            context = self._queue.popleft()
+            run, known = self.run(context), self._outcome.keys
+            fresh = {name for name in run.reads if name not in self._read}
+            self._read |= fresh
+            for name in self._pending(context):
+                if name not in known or name in fresh or self._is_valid_now(context, name):
+                    self._alone(context, name)
+            for guess in range(_GUESSES):
+                while not self._is_spent and self._together(context, guess):
+                    pass
+
+    def _pending(self, context: Context) -> list[str]:
+        """After a change of RoPE scaling, only the keys that may have to do with it."""
+        run = self.run(context)
+        names = [name for name in run.keys if _unit(name) not in self._settled]
+        if not _is_scaled(context):
+            return names
+        usual = self.run(self.roots[0]).reads
+        return [
+            name
+            for name in names
+            if "position" in name
+            or (is_rope_key(name) and last_name(name) != "partial_rotary_factor")
+            or (run.keys[name].hint and name in run.reads - usual)
+        ]
+
+    def _is_valid_now(self, context: Context, name: str) -> bool:
+        """Whether a key for which the reference has refused every value so far takes one here."""
+        groups = values.options(name, self.run(context)) if name in self._never_valid else []
+        return any(self.after(context, options[0]) for options in groups[:2])
+
+    def _alone(self, context: Context, name: str) -> None:
+        before, outcome = self.run(context), self._outcome
+        if name not in outcome.keys:
+            self._never_valid.add(name)
+        outcome.keys.setdefault(name, before.keys[name])
+        for options in values.options(name, before):
+            is_null = options[0].get(name, 0) is None
+            for index, changes in enumerate(options):
+                if (new := self.after(context, changes)) is None:
+                    continue
+                self._follow_reads(new)
+                if self.run(new).differs(before):
+                    self._found(Finding(name, context, options[index:]))
+                    if name.endswith(".rope_type"):
+                        self._queue.append(new)
+                    break
+                if name in self._never_valid and not is_null:
+                    self._never_valid.remove(name)
+                    outcome.inert.append(Finding(name, context, [changes]))
+                if name not in before.reads:  # it can matter only as the config is parsed
+                    break
+        if _NOT_FOR_LOGITS.search(last_name(name)):
+            self._settled.add(name)
+
+    def _follow_reads(self, context: Context) -> None:
+        run = self.run(context)
+        known = {_unit(name) for name in self._read} | self._settled
+        known |= {_unit(name) for other in self._queue for name in self.run(other).reads}
+        if any(_unit(name) not in known for name in run.reads & run.keys.keys()):
+            self._queue.append(context)
+
+    def _together(self, context: Context, guess: int) -> bool:
+        """Whether that settled a key."""
+        before, settled = self.run(context), len(self._settled)
+        new, chosen = self._all_at_once(context, guess)
+        if not self.run(new).differs(before):
+            # Equal numbers may cancel, as when 2 of 2 groups are chosen.
+            if guess != 1 or not (found := self._one_more(new, chosen)):
+                return False
+            new, chosen = found
+        for name in sorted(chosen, key=lambda name: not _is_list(chosen[name])):
+            rest = {k: v for other, c in chosen.items() if other != name for k, v in c.items()}
+            if (fewer := self.after(context, rest)) and self.run(fewer).differs(before):
+                new = fewer
+                del chosen[name]
+        needed = {key: value for changes in chosen.values() for key, value in changes.items()}
+        for name in chosen:
+            if name in self.run(start := new if len(chosen) > 1 else context).keys:
+                self._alone(start, name)
+        if len(self._settled) == settled:
+            for name in chosen:
+                self._found(Finding(name, context, [needed]))
+        if len(self._settled) == settled:
+            return False
+        self._queue.append(new)
+        self._derived.append(new)
+        return True
+
+    def _all_at_once(self, context: Context, guess: int) -> tuple[Context, dict[str, Changes]]:
+        """With a guess for each open key. Lists join only the last, as they overrule the rest."""
+        chosen = {}
+        for name in self._pending(context):
+            guesses = values.guesses(name, self.run(context))
+            if guesses and (guess == _GUESSES - 1 or not _is_list(guesses[0])):
+                chosen[name] = guesses[guess % 3 % len(guesses)]
+        usual = [
+            c for n, c in chosen.items() if n not in self._never_valid and c not in self._risky
+        ]
+        new = self.with_most(context, usual)
+        self._risky += [changes for changes in usual if not _holds(new, changes)]
+        # Some are valid only once the rest have changed, and some switches only together.
+        left = [changes for changes in chosen.values() if not _holds(new, changes)]
+        switches = {k: v for changes in left for k, v in changes.items() if isinstance(v, bool)}
+        for changes in *left, switches:
+            if not _holds(new, changes):
+                new = self.after(new, changes) or new
+        return new, {name: changes for name, changes in chosen.items() if _holds(new, changes)}
+
+    def _one_more(
+        self, context: Context, chosen: dict[str, Changes]
+    ) -> tuple[Context, dict[str, Changes]] | None:
+        """The first change to one of the integers that moves the logits, if there are several."""
+        run = self.run(context)
+        names = [n for n in chosen if n in run.reads and type(chosen[n].get(n)) is int]
+        for name, value in product(names if len(names) > 1 else (), (1, 4)):
+            if (new := self.after(context, {name: value})) and self.run(new).differs(run):
+                return new, chosen | {name: {name: value}}
+        return None
+
+    def _beside_findings(self) -> list[Context]:
+        """After a change of options, and in deeper models with the options that were turned on."""
+        others = [*self.roots[1:], *self._derived]
+        found = [self.deeper(self.bare(c), _DEEPER) for c in others if not _is_scaled(c)]
+        for finding in self._outcome.findings:
+            if not self.is_size(finding):
+                found.append(next(self.moving(finding)))
+        return [context for context in found if self._opens_up(context)]
+
+    def _opens_up(self, context: Context) -> bool:
+        """Whether some key that is still open becomes valid here, or matters."""
+        if self._is_spent:
+            return False
+        changed = (self._all_at_once(context, guess)[0] for guess in (0, 1))
+        return any(self.run(new).differs(self.run(context)) for new in changed)
+
+    def _in_pairs(self, context: Context) -> None:
+        """Sizes that the reference ties to each other change only together."""
+        keys = self.run(context).keys
+        sizes = {name: key.value for name, key in keys.items() if type(key.value) is int}
+        others = sorted(sizes, key=lambda name: name in self._settled)
+        for name in self._pending(context):
+            tied = name in self._never_valid and name in sizes
+            for other, factor in product(others if tied else (), (2, 0.5)):
+                changes = {name: sizes[name] * 2, other: int(sizes[other] * factor)}
+                finding = Finding(name, context, [changes])
+                if other != name and not self._is_spent and any(self.moving(finding)):
+                    self._found(finding)
+                    break
+
+    def _found(self, finding: Finding) -> None:
+        """A null settles nothing: the key's other values may matter elsewhere."""
+        changes, findings = finding.options[0], self._outcome.findings
+        if all((finding.key, changes) != (other.key, other.options[0]) for other in findings):
+            findings.append(finding)
+        if changes.get(finding.key, 0) is not None:
+            self._settled.add(_unit(finding.key))
+
+    @property
+    def _is_spent(self) -> bool:
+        return self.runs.accepted >= _MOST_RUNS
+
+
+def resized(config: Config, blocks: int, count: int | None) -> Iterator[Changes]:
+    """Ways to repeat a config's per-layer lists, or to cut them, to `count` items."""
+    lists = {k: v for k, v in config.items() if isinstance(v, list) and len(v) == blocks}
+    lists.pop("architectures", None)
+    if not isinstance(count, int) or not lists:
+        yield {}
+        return
+    repeated = {name: (value * count)[:count] for name, value in lists.items()}
+    # A pair of floats in a model of two blocks is more likely a range.
+    yield {k: v for k, v in repeated.items() if not any(isinstance(item, float) for item in v)}
+    yield repeated
+
+
+def is_rope(finding: Finding) -> bool:
+    """Whether it changes a table of RoPE settings, or starts from a changed one."""
+    return any(map(is_rope_key, finding.changes))
+
+
+def is_rope_key(name: str) -> bool:
+    return name.startswith(("rope_parameters", "rope_scaling"))
+
+
+def _unit(name: str) -> str:
+    """A scaling's own keys are tested in one RoPE table, not again in each layer type's."""
+    own = name.startswith("rope_parameters.") and last_name(name) in values.OF_A_SCALING
+    return f"rope_parameters.{last_name(name)}" if own and last_name(name) != "rope_type" else name
+
+
+def _is_stray_head_dim(before: Run, after: Run) -> bool:
+    """transformers' RoPE reads `head_dim` even where the heads do not, which is no valid config."""
+    key = before.keys.get("head_dim")
+    return key is not None and key.value is None and not key.hint and before.shapes == after.shapes
+
+
+def _is_scaled(context: Context) -> bool:
+    return any(map(is_rope_key, context.changes))
+
+
+def _holds(context: Context, changes: Changes) -> bool:
+    return all(context.changes.get(key, DELETED) == value for key, value in changes.items())
+
+
+def _is_list(changes: Changes) -> bool:
+    return any(isinstance(value, list) for value in changes.values())

@@ -1,0 +1,39 @@
+"""A draft's reference."""
+
+from copy import copy
+
+import torch
+from torch import Tensor
+
+from archzoo_conformance.draft_target import TargetWeights
+from archzoo_conformance.oracles.base import Oracle, Recorder
+from archzoo_conformance.references import PlainDraft
+from archzoo_conformance.scenarios import Tokens
+
+PROPOSALS = 3
+
+
+class DraftOracle(Oracle):
+    """The logits of one round's proposals.
+
+    The target has produced the prompt of a `Tokens`, and the draft has proposed the rest.
+    """
+
+    def __init__(self, draft: PlainDraft, name: str, notes: list[str]) -> None:
+        super().__init__()
+        self._draft, self.name, self.notes = draft, name, notes
+        self.target = TargetWeights(*draft.target_sizes())
+
+    def _compute(self, tokens: Tokens, dtype: torch.dtype) -> Tensor:
+        return self._pass(tokens, dtype)
+
+    def _pass(self, tokens: Tokens, dtype: torch.dtype, recorder: Recorder | None = None) -> Tensor:
+        draft = copy(self._draft)
+        draft.dtype, draft.target_embedding = dtype, self.target.embedding.to(dtype)
+        known = tokens.prompt or max(2, len(tokens.ids) - PROPOSALS + 1)
+        states, rows = draft.read(self.target.hidden_states(tokens.ids[: known - 1], dtype)), []
+        for end in range(known, len(tokens.ids) + 1):
+            h = draft.step(torch.tensor(tokens.ids[1:end]), states)[-1:]
+            states = torch.cat([states, draft.carry(h)])
+            rows.append(draft.head(h))
+        return torch.cat(rows)

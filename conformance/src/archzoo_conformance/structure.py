@@ -1,0 +1,58 @@
+"""Whether two models that a plugin built are the same, without running either."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from archzoo.layers import PagedAttention
+
+_TORCH = vars(nn.Module()).keys()
+
+
+def difference(implied: nn.Module, stated: nn.Module) -> str | None:
+    """The first thing that differs between a model from defaults and one from stated values.
+
+    A setting that is None in the first may be worked out as it runs, so only a window counts there.
+    """
+    first, second = dict(_facts(implied)), dict(_facts(stated))
+    for name in {**first, **second}:
+        ours, theirs = first.get(name, "absent"), second.get(name, "absent")
+        unset = ours is None and not name.endswith(".window")
+        if (ours or theirs) and ours != theirs and not unset:
+            return f"{name} is {ours!s:.80}, not {theirs!s:.80}"
+    return None
+
+
+def windows(model: nn.Module) -> set[int]:
+    layers = (module for module in model.modules() if isinstance(module, PagedAttention))
+    return {layer.window for layer in layers if layer.window is not None}
+
+
+def _facts(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    yield "the number of blocks", len(model.get_submodule("blocks"))  # type: ignore[arg-type]
+    for path, module in model.named_modules():
+        yield path, type(module).__name__
+        own = {name: value for name, value in vars(module).items() if name not in _TORCH}
+        for name, value in (own | module._parameters | module._buffers).items():
+            yield from _settings(f"{path}.{name}", value)
+
+
+def _settings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Configs and functions are left out: what they do shows in the logits."""
+    if isinstance(value, Tensor):
+        constant = not (value.is_meta or isinstance(value, nn.Parameter))
+        yield f"the shape of {name}", list(value.shape)
+        yield name, [f"{x:.5g}" for x in value.flatten()[:256].tolist()] if constant else None
+    elif isinstance(value, int | float):
+        yield name, float(f"{value:.9g}") if isinstance(value, float) else value
+    elif value is None or isinstance(value, str):
+        yield name, value
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            yield from _settings(f"{name}.{field.name}", getattr(value, field.name))
+    elif isinstance(value, tuple | list):
+        yield name, [fact for item in value for _, fact in _settings("", item)]
+    else:
+        yield name, None

@@ -1,0 +1,378 @@
+"""Mistakes that a plain example hides. Each port passes its own example, and must still fail."""
+
+import sys
+from dataclasses import replace
+from typing import Literal
+
+import pytest
+import torch
+import torch.nn.functional as F
+from pydantic import create_model
+from torch import nn
+
+import archzoo
+from archzoo import Architecture, ArchzooError, CausalLM, Config, Module, WeightMap
+from archzoo.layers import (
+    CausalConv,
+    ColumnLinear,
+    Embedding,
+    Head,
+    PagedAttention,
+    Recurrent,
+    RMSNorm,
+    RowLinear,
+)
+from archzoo_conformance import Plain
+from archzoo_conformance.results import Subject
+from wrong_plugins import defaulting, ignoring, plain, reading, rebuilt
+
+pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
+
+
+class Mamba2Config(Config):
+    vocab_size: int = 32768
+    hidden_size: int = 4096
+    num_hidden_layers: int = 64
+    num_heads: int = 128
+    head_dim: int = 64
+    state_size: int = 128
+    n_groups: int = 8
+    conv_kernel: int = 4
+    hidden_act: str = "silu"
+    use_bias: bool = False
+    use_conv_bias: bool = True
+    layer_norm_epsilon: float = 1e-5
+    time_step_limit: tuple[float, float] = (0.0, torch.inf)
+    tie_word_embeddings: bool = False
+
+
+class Scan(Recurrent):
+    def __init__(self, c):
+        super().__init__((c.num_heads, c.head_dim, c.state_size))
+        self.c = c
+        self.A_log, self.D, self.dt_bias = (nn.Parameter(torch.empty(c.num_heads)) for _ in "ADd")
+
+    def scan(self, xbc, dt, z, state):
+        c, rows = self.c, []
+        x, b, out = xbc.split([z.shape[1], *[c.n_groups * c.state_size] * 2], 1)
+        x = x.unflatten(1, (c.num_heads, -1))
+        b, out = (
+            t.unflatten(1, (c.n_groups, -1)).repeat_interleave(c.num_heads // c.n_groups, 1)
+            for t in (b, out)
+        )
+        for t, step in enumerate(F.softplus(dt + self.dt_bias).clamp(*c.time_step_limit)):
+            state = state * (-step * self.A_log.exp()).exp()[:, None, None]
+            state = state + (step[:, None] * x[t])[..., None] * b[t, :, None]
+            rows.append((state * out[t, :, None]).sum(-1) + self.D[:, None] * x[t])
+        groups = (torch.stack(rows).flatten(1) * F.silu(z)).unflatten(1, (c.n_groups, -1))
+        return F.rms_norm(groups, groups.shape[-1:], eps=c.layer_norm_epsilon).flatten(1), state
+
+
+class Mamba2Block(Module):
+    def __init__(self, c):
+        super().__init__()
+        inner = c.num_heads * c.head_dim
+        self.widths = [inner, inner + 2 * c.n_groups * c.state_size, c.num_heads]
+        self.norm = RMSNorm(c.hidden_size, c.layer_norm_epsilon)
+        self.project = ColumnLinear(c.hidden_size, sum(self.widths), bias=c.use_bias)
+        self.conv = CausalConv(
+            self.widths[1], c.conv_kernel, bias=c.use_conv_bias, act=c.hidden_act
+        )
+        self.scan, self.gain = Scan(c), RMSNorm(inner, c.layer_norm_epsilon)
+        self.out = RowLinear(inner, c.hidden_size, bias=c.use_bias)
+
+    def forward(self, h):
+        z, xbc, dt = map(h.like, self.project(self.norm(h)).tensor().split(self.widths, 1))
+        return h + self.out(self.scan(self.conv(xbc), dt, z) * self.gain.weight)
+
+
+class Mamba2ForCausalLM(CausalLM):
+    def __init__(self, c):
+        super().__init__(
+            embed=Embedding(c.vocab_size, c.hidden_size),
+            blocks=[Mamba2Block(c) for _ in range(c.num_hidden_layers)],
+            norm=RMSNorm(c.hidden_size, c.layer_norm_epsilon),
+            head=Head(c.hidden_size, c.vocab_size, tied=c.tie_word_embeddings),
+        )
+
+
+def mamba2():
+    sizes = {"vocab_size": 97, "hidden_size": 32, "num_hidden_layers": 2, "num_heads": 4}
+    block = {"norm": "norm", "scan": "mixer"}
+    block["{project,conv,gain,out}"] = "mixer.{in_proj,conv1d,norm,out_proj}"
+    ends = {"embed": "backbone.embeddings", "norm": "backbone.norm_f", "head": "lm_head"}
+    return Architecture(
+        entry_class=Mamba2ForCausalLM,
+        config=Mamba2Config,
+        weights=WeightMap(ends, blocks="backbone.layers.{i}", block=block),
+        model_type="mamba2",
+        examples=[sizes | {"head_dim": 16, "state_size": 8, "n_groups": 2, "chunk_size": 16}],
+    )
+
+
+class Sharing(Plain):
+    """As in Gemma 4: every sixth layer is global and so is the last, and the last few layers take
+    the keys and values of the last layer of their kind that has its own."""
+
+    def blocks(self):
+        return self.config["num_hidden_layers"]
+
+    def embed(self, ids):
+        self.stored = {}
+        return self.weight("embed.weight")[ids]
+
+    def block(self, h, index):
+        count, name = self.blocks(), f"layers.{index}"
+        x = F.rms_norm(h, h.shape[-1:], self.weight(f"{name}.norm.weight"), 1e-6)
+        q, k, v = F.linear(x, self.weight(f"{name}.qkv.weight")).chunk(3, -1)
+        is_global = index % 6 == 5 or index == count - 1
+        if index < count - self.config.get("num_kv_shared_layers", 0):
+            self.stored[is_global] = k, v
+        ago = torch.arange(len(h))[:, None] - torch.arange(len(h))
+        seen = (ago >= 0) & (is_global or ago < self.config.get("sliding_window", 512))
+        mixed = F.scaled_dot_product_attention(q[None], *self.stored[is_global], attn_mask=seen)
+        return h + F.linear(mixed[0], self.weight(f"{name}.out.weight"))
+
+    def head(self, h):
+        return F.linear(h, self.weight("head.weight"))
+
+
+class SharingConfig(Config):
+    num_hidden_layers: int
+    sliding_window: int = 512
+    num_kv_shared_layers: int = 0
+
+
+class SharingBlock(Module):
+    def __init__(self, window, earlier):
+        super().__init__()
+        self.norm, self.qkv = RMSNorm(32, 1e-6), ColumnLinear(32, 96)
+        self.attend, self.out = PagedAttention(1, 32, window=window), RowLinear(32, 32)
+        self.earlier = earlier
+
+    def forward(self, h):
+        q, self.kv = self.qkv(self.norm(h)).tensor().split([32, 64], 1)
+        kv = self.earlier[0].kv if self.earlier else self.kv
+        return h + self.out(self.attend(h.like(torch.cat([q, kv], 1))))
+
+
+def sharing(source=-1, period=6, last_is_global=True):
+    class SharingForCausalLM(CausalLM):
+        def __init__(self, c):
+            blocks, count = [], c.num_hidden_layers
+            own = count - c.num_kv_shared_layers
+            for i in range(count):
+                is_global = (i + 1) % period == 0 or (last_is_global and i == count - 1)
+                window = None if is_global else c.sliding_window
+                alike = [block for block in blocks[:own] if block.attend.window == window]
+                if i >= own and not alike:
+                    raise ArchzooError("num_kv_shared_layers leaves no layer to share from")
+                blocks.append(SharingBlock(window, [alike[source]] if i >= own else []))
+            super().__init__(embed=Embedding(97, 32), blocks=blocks, norm=None, head=Head(32, 97))
+
+    block = {"{norm,qkv,out}": "{}"}
+    return Architecture(
+        entry_class=SharingForCausalLM,
+        config=SharingConfig,
+        weights=WeightMap({"embed": "embed", "head": "head"}, blocks="layers.{i}", block=block),
+        model_type="sharing",
+        examples=[{"num_hidden_layers": 2}],
+        reference="planted:Sharing",
+    )
+
+
+@pytest.fixture(autouse=True)
+def _importable(monkeypatch):
+    monkeypatch.setitem(sys.modules, "planted", sys.modules[__name__])
+
+
+def shipped(name, **keys):
+    architecture = plain(archzoo.architectures()[name])
+    return replace(architecture, examples=[architecture.examples[0] | keys])
+
+
+def with_field(architecture, **fields):
+    return replace(architecture, config=create_model("Own", __base__=architecture.config, **fields))
+
+
+def window_or_4096(model, c):
+    for block in model.blocks:
+        block.attn.window = c.sliding_window or 4096
+
+
+def last_block_sees_all(model, c):
+    model.blocks[-1].attn.window = None
+
+
+def window_without_its_switch(model, c):
+    for block in model.blocks:
+        block.attn.window = c.sliding_window
+
+
+def small_heads_only(model, c):
+    if c.head_dim > 128:
+        raise ArchzooError(f"head_dim is {c.head_dim}; it can be 1 to 128")
+
+
+def no_reason_given(model, c):
+    if c.scale_attn_by_inverse_layer_idx:
+        raise ArchzooError("not supported")
+
+
+def a_typo_behind_a_switch(model, c):
+    if c.scale_attn_by_inverse_layer_idx:
+        model.blocks[0].atn.scale = 1
+
+
+def fixed_epsilon_behind_a_switch(model, c):
+    if c.use_qk_norm:
+        model.blocks[1].attn.k_norm.eps = 1e-5
+
+
+def only_lower_limit(raw):
+    return raw | {"time_step_limit": (raw.get("time_step_limit", [0.0])[0], torch.inf)}
+
+
+def without_section(architecture):
+    return replace(architecture, config=type("Flat", (architecture.config,), {"section": None}))
+
+
+ONE_GROUP = {"n_group": 1, "topk_group": 1}
+MISTAKES = {
+    "n_group and topk_group ignored": (
+        lambda: ignoring(shipped("glm4_moe", **ONE_GROUP), *ONE_GROUP),
+        "keys",
+        "n_group=2",
+    ),
+    "topk_group ignored": (
+        lambda: ignoring(shipped("glm4_moe", **ONE_GROUP), "topk_group"),
+        "keys",
+        "topk_group=2",
+    ),
+    "time_step_limit ignored": (lambda: ignoring(mamba2(), "time_step_limit"), "keys", "limit"),
+    "half of time_step_limit ignored": (
+        lambda: reading(mamba2(), only_lower_limit),
+        "keys",
+        "time_step_limit=[0.0, ",
+    ),
+    "a list ignored": (
+        lambda: ignoring(shipped("qwen3_moe"), "mlp_only_layers"),
+        "keys",
+        "mlp_only_layers=[1]",
+    ),
+    "an integer ignored": (
+        lambda: ignoring(shipped("smollm3"), "no_rope_layer_interval"),
+        "keys",
+        "no_rope_layer_interval=",
+    ),
+    "an integer behind a switch ignored": (
+        lambda: ignoring(shipped("qwen2"), "max_window_layers"),
+        "keys",
+        "max_window_layers=",
+    ),
+    "a default window of 4096 for None": (
+        lambda: with_field(shipped("mixtral"), sliding_window=(int | None, 4096)),
+        "defaults",
+        "window is 4096, not None",
+    ),
+    "a window of 4096 wherever there is none": (
+        lambda: rebuilt(shipped("mixtral"), window_or_4096),
+        "depth",
+        "past 4096 tokens",
+    ),
+    "every fifth layer by default": (
+        lambda: defaulting(shipped("gemma3_text"), ["sliding_window_pattern"], 5),
+        "defaults",
+        "blocks.4.attn",
+    ),
+    "every fifth layer, with no key for it": (lambda: sharing(period=5), "depth", "13 blocks"),
+    "KV shared from the first layer of a kind": (lambda: sharing(source=0), "depth", "13 blocks"),
+    "the last layer's own rule missed": (
+        lambda: sharing(last_is_global=False),
+        "keys",
+        "sliding_window=",
+    ),
+    "a rule for the last layer made up": (
+        lambda: rebuilt(shipped("mistral"), last_block_sees_all),
+        "keys",
+        "sliding_window=",
+    ),
+    "a key followed though switched off": (
+        lambda: rebuilt(shipped("qwen3_moe"), window_without_its_switch),
+        "keys",
+        "sliding_window=",
+    ),
+    "a constant built in behind a switch": (
+        lambda: rebuilt(shipped("cohere"), fixed_epsilon_behind_a_switch),
+        "depth",
+        "switches",
+    ),
+    "too small for its default sizes": (
+        lambda: rebuilt(shipped("gemma"), small_heads_only),
+        "defaults",
+        "refuses its family's default config",
+    ),
+    "a refusal that names nothing": (
+        lambda: rebuilt(shipped("gpt2"), no_reason_given),
+        "keys",
+        "must name the key, here scale_attn_by_inverse_layer_idx",
+    ),
+    "a crash behind a switch": (
+        lambda: rebuilt(shipped("gpt2"), a_typo_behind_a_switch),
+        "keys",
+        "AttributeError",
+    ),
+    "its wrapper's config unread": (lambda: without_section(shipped("gemma3_text")), "wrapper", ""),
+    "its wrapper's model_type unclaimed": (
+        lambda: replace(shipped("qwen3_5_text"), model_types=[]),
+        "wrapper",
+        "qwen3_5 in model_types",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+@pytest.mark.sample(
+    "KV shared from the first layer of a kind",
+    "a refusal that names nothing",
+    "its wrapper's config unread",
+    "half of time_step_limit ignored",
+)
+def test_a_planted_mistake_is_caught(name, results):
+    make, check, words = MISTAKES[name]
+    found = results(make(), "prefill", check)
+    assert next(found).status == "passed"
+    failure = next(result for result in found if result.status == "failed")
+    assert words in f"{failure.case} {failure.reason}"
+
+
+@pytest.mark.parametrize("make", [sharing, mamba2])
+@pytest.mark.sample("sharing")
+def test_the_ports_without_a_mistake_pass(make, results):
+    found = list(results(make(), "prefill", "keys", "defaults", "depth"))
+    assert [(r.case, r.reason) for r in found if r.status == "failed"] == []
+    keys = Subject(name="", plugin="", results=found).keys
+    assert {"num_kv_shared_layers", "time_step_limit"} & set(keys.followed) and not keys.refused
+
+
+def test_a_plugin_that_misreads_a_size_is_not_skipped_as_large(results):
+    unread = reading(shipped("llama"), lambda raw: raw | {"intermediate_size": 65536})
+    (found,) = results(unread, "prefill")
+    assert found.status == "failed" and "parameters, and the reference" in found.reason
+
+
+def test_the_verdict_lists_the_keys_in_every_form(command, registered, tmp_path):
+    wrong = ignoring(shipped("gpt2"), "scale_attn_weights")
+    registered(with_field(wrong, scale_attn_by_inverse_layer_idx=(Literal[False], False)))
+    words = "check", "--plugin", "script", "--check", "keys", "--device", "cpu"
+    ran = command(*words, "--html", tmp_path / "page.html")
+    keys = command(*words, "--json").json["subjects"][0]["keys"]
+    assert ran.status == 1 and {"n_inner", "n_layer", "hidden_size"} < set(keys["followed"])
+    assert keys["failed"] == ["scale_attn_weights"]
+    assert keys["refused"] == ["scale_attn_by_inverse_layer_idx"]
+    assert "reorder_and_upcast_attn" in keys["never_mattered"]
+    headings = "followed", "refused", "not followed", "never made to matter"
+    page = (tmp_path / "page.html").read_text()
+    for heading, names in zip(headings, keys.values(), strict=True):
+        assert f"keys {heading}: {', '.join(names)}\n" in ran.out
+        assert f'keys {heading}</dt><dd class="config">{", ".join(names)}</dd>' in page
