@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from archzoo.api.calls import jobs_of
 from archzoo.engine.request import Request
 from archzoo.engine.sequence import Client, SequenceState
+from archzoo.testing import module_of
 
 PAGE = 16
 
@@ -48,5 +49,5 @@ def steps_of(model, also=lambda: None):
         rows.append(inputs[0].shape[0])
         also()
 
-    with model._engine.module.embed.register_forward_pre_hook(note):
+    with module_of(model).embed.register_forward_pre_hook(note):
         yield rows

@@ -13,6 +13,7 @@ import torch
 import archzoo
 from archzoo.distributed import coordinator, world
 from archzoo.layers.module import held_bytes
+from archzoo.testing import module_of
 
 PROMPTS = [list(range(3 + n, 3 + 2 * n)) for n in (70, 1, 9, 33, 17)]
 TALK = [{"role": "user", "content": "hello"}]
@@ -30,8 +31,7 @@ def outcome(function, *arguments, **options):
     try:
         return function(*arguments, **options)
     except Exception as error:
-        kind = archzoo.ArchzooError if isinstance(error, archzoo.ArchzooError) else type(error)
-        return f"{kind.__name__}: {error}"
+        return f"{type(error).__name__}: {error}"
 
 
 def whole_interface(options, adapter):
@@ -122,7 +122,7 @@ def busy_stages(options):
 
 
 def crowded(options):
-    """Two models at once, one of whose caches forces requests to be set aside."""
+    """Two models at once, one of whose caches forces preemption."""
     with load(options, cache_tokens=96 + 64 * rank()) as small, load(options) as large:
         prompts = [prompt[:20] for prompt in PROMPTS]
         return small._engine.capacity, small.generate(prompts, 40), large.generate(prompts, 40)
@@ -226,7 +226,7 @@ def breaks(options):
     """An error in the middle of a step, on the last rank."""
     with load(options) as model:
         if rank() == world.current().size - 1:
-            model._engine.module.blocks[-1].register_forward_hook(lambda *_: 1 / 0)
+            module_of(model).blocks[-1].register_forward_hook(lambda *_: 1 / 0)
         return outcome(model.generate, PROMPTS), outcome(model.logits, PROMPTS)
 
 

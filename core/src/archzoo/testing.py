@@ -292,6 +292,7 @@ def edit_routing(model: Model, edit: Callable[[Tensor, int], Tensor]) -> Iterato
     finally:
         for router in routers(model):
             router._hook = None
+        reset_prefix_cache(model)
 
 
 @contextmanager

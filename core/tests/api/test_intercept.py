@@ -7,6 +7,7 @@ import torch
 
 import tiny_models
 from archzoo import ArchzooError
+from archzoo.testing import module_of
 from engine_watch import PAGE
 from tiny_models import assert_greedy, assert_logits_match, close, logits_of, streams_of, tokens
 
@@ -116,7 +117,7 @@ def test_bad_input_embeddings(model, prompt, message):
 @pytest.mark.parametrize("cut", [0, 1, 2])
 def test_a_prefill_stops_at_a_block_and_resumes_beside_other_work(load, reference, options, cut):
     model, ran = load(**options), []
-    blocks = model._engine.module.blocks
+    blocks = module_of(model).blocks
     for index, block in enumerate(blocks):
         block.register_forward_pre_hook(lambda *_, index=index: ran.append(index))
     streams = [h[0] for h in model.hidden_states(PROMPTS, [cut])]

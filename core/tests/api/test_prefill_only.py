@@ -9,6 +9,7 @@ import archzoo
 import tiny_models
 from archzoo import ArchzooError, Sampling
 from archzoo.engine.runner import hooks
+from archzoo.testing import module_of
 from engine_watch import PAGE, steps_of
 from tiny_models import VOCAB, assert_greedy, close, editing_weights, logits_of, streams_of, tokens
 
@@ -45,7 +46,7 @@ def test_only_a_greedy_continuation_is_greedy_and_its_context_is_computed_once(l
 def test_scoring_holds_only_a_slab_of_logits(load, reference, monkeypatch):
     monkeypatch.setattr(hooks, "MAX_HELD_LOGITS", 7 * VOCAB)
     model, sizes = load(), []
-    with model._engine.module.head.register_forward_hook(lambda _, x, y: sizes.append(len(y))):
+    with module_of(model).head.register_forward_hook(lambda _, x, y: sizes.append(len(y))):
         results = model.score(PROMPTS)
     assert sizes == [7] * 9 + [5]
     for ids, scores in zip(PROMPTS, results, strict=True):

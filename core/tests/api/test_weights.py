@@ -16,6 +16,7 @@ import archzoo
 import tiny_models
 from archzoo import ArchzooError
 from archzoo.loader.bindings import Binding
+from archzoo.testing import module_of
 from engine_watch import under_way
 from peft_adapters import train
 from tiny_models import VOCAB, assert_greedy, assert_logits_match, tokens
@@ -32,12 +33,12 @@ def other():
 
 def test_an_update_is_in_place_and_no_prefix_survives_it(load, other):
     model = load()
-    places = [weight.data_ptr() for weight in model._engine.module.parameters()]
+    places = [weight.data_ptr() for weight in module_of(model).parameters()]
     model.generate([tokens(40)], 3)
     with torch.inference_mode():
         model.update_weights((f"module.{name}", w) for name, w in other.named_parameters())
     assert_greedy(model.generate([tokens(40)], 5, **GREEDY)[0], other)
-    assert [weight.data_ptr() for weight in model._engine.module.parameters()] == places
+    assert [weight.data_ptr() for weight in module_of(model).parameters()] == places
 
 
 def compiled(model):
@@ -266,7 +267,7 @@ def test_threads_update_a_shared_tensor_through_both_models(checkpoint, referenc
 def test_a_model_that_shares_its_tensors_is_still_freed(checkpoint, model):
     borrower = archzoo.load(checkpoint, "cpu")
     borrower.set_embed_and_head(*model.get_embed_and_head())
-    norm = weakref.ref(borrower._engine.module.norm.weight)
+    norm = weakref.ref(module_of(borrower).norm.weight)
     borrower.close()
     assert norm() is None
 

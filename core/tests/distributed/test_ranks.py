@@ -111,7 +111,8 @@ def test_a_slip_on_one_rank_is_an_error_on_all_and_changes_nothing(on, tensor, p
         assert unchanged
         for message, word in zip(told, words, strict=True):
             assert word in message
-            assert message.startswith(("ArchzooError", "ValueError: mine"))
+            mine = "ArchzooError: rank", "ValueError: mine"
+            assert message.startswith(mine if word == "mine" else "BadRequest")
 
 
 @pytest.mark.parametrize(("tensor", "pipeline"), [(1, 2), (2, 1)])
@@ -121,7 +122,7 @@ def test_arguments_that_differ_are_an_error_on_all(on, saved, tmp_path, tensor, 
     for told, unchanged in on(calls.disagreements, tensor, pipeline, tmp_path, saved[2]):
         assert unchanged
         for message, word in zip(told, [*words, "embed and head", "adapter"], strict=True):
-            assert message.startswith("ArchzooError") and f"with the same {word}" in message
+            assert message.startswith("BadRequest") and f"with the same {word}" in message
 
 
 def test_a_rank_that_is_slow_to_read_its_results_is_waited_for(on):
@@ -132,14 +133,14 @@ def test_an_error_inside_a_step_ends_the_model_on_every_rank(on):
     *others, (own, later) = on(calls.breaks, 2, 2)
     assert own.startswith("ZeroDivisionError")
     for message in later, *(message for told in others for message in told):
-        assert message.startswith("ArchzooError: rank 3 failed: ZeroDivisionError")
+        assert message.startswith("EngineDead: rank 3 failed: ZeroDivisionError")
 
 
 @pytest.mark.parametrize("loading", [False, True], ids=["generating", "loading"])
 def test_a_killed_rank_is_named(saved, loading):
     options = {"source": saved[0], "pipeline_parallel": 2}
     with LocalRanks(2) as ranks:
-        with pytest.raises(archzoo.ArchzooError, match="rank 1 has died"):
+        with pytest.raises(archzoo.EngineDead, match="rank 1 has died"):
             ranks.run(calls.dies, options, loading)
         assert not ranks.alive
 

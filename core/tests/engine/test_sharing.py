@@ -164,6 +164,14 @@ def test_calls_that_could_never_fit_are_refused_at_once(load, monkeypatch):
     monkeypatch.setattr("archzoo.device.free_bytes", lambda device: 10**6)
     with pytest.raises(ArchzooError, match=r"2000 samples need.*lower n"):
         model.generate([[3], [4]], n=1000)
+    for prompt, options in (
+        (tokens(250), {"n": 100}),
+        ([3], {"top_logprobs": 300, "ignore_eos": True}),
+        ([3], {"top_logprobs": 300, "min_new_tokens": 60}),
+        ([3], {"n": 30, "stop": [f"<{number}>" for number in range(100)]}),
+    ):
+        with pytest.raises(ArchzooError, match="samples need"):
+            model.generate([prompt], **options)
     with pytest.raises(ArchzooError, match=r"the logits need.*fewer or shorter prompts"):
         model.logits([tokens(100)] * 10)
     assert model.stats().steps == 0

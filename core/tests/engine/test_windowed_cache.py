@@ -33,7 +33,7 @@ def test_a_request_longer_than_the_cache_gets_the_right_logits(load, tmp_path, l
     assert model._engine.capacity >= 180
     expected = kit.forward(reference, tokens)
     kit.assert_close(model.logits([tokens])[0], expected)
-    # These do not fit side by side, so one is set aside.
+    # These do not fit side by side, so one is preempted.
     first, second = kit.decoded(model, (tokens, 120), (tokens[:170], 7))
     kit.assert_close(first, expected[119:-1])
     kit.assert_close(second, expected[6:169])

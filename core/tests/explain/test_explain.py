@@ -20,6 +20,7 @@ from archzoo.explain.report import Placement, explain
 from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.layers.module import held_bytes
 from archzoo.loader.blueprint import Blueprint
+from archzoo.testing import module_of
 from archzoo_llama.llama import LLAMA, LlamaForCausalLM
 from engine_watch import sequence_of
 from tensor_ranks import Threads
@@ -145,7 +146,7 @@ def test_what_a_rank_holds_and_sends_is_what_it_does_in_a_real_step(tmp_path, mo
         split = {"tensor_parallel": 2, "pipeline_parallel": 2}
         with archzoo.load(tmp_path, "cpu", cache_tokens=64, **split) as model:
             model.generate([[3]], 1)
-            return held_bytes(model._engine.module), model._engine.runner.kv_cache.nbytes // 64
+            return held_bytes(module_of(model)), model._engine.runner.kv_cache.nbytes // 64
 
     for method in Gloo.all_reduce, Gloo.all_gather, Gloo.send:
         monkeypatch.setattr(Gloo, method.__name__, counted(method))

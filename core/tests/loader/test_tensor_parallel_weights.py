@@ -12,6 +12,7 @@ import archzoo
 import quantised_models as write
 import tiny_models
 from archzoo.kernels.specs import Packed
+from archzoo.testing import module_of
 from peft_adapters import train
 from tensor_ranks import Threads, assert_outputs, everywhere, outputs
 from tiny_models import VOCAB, close, edit_json, logits_of, tokens
@@ -68,7 +69,7 @@ def test_a_stored_format_stays_packed(tmp_path, save):
     weights = {k: w for k, w in plain_weights(reference).items() if "layers" in k}
 
     def work(model):
-        block = model._engine.module.blocks[0]
+        block = module_of(model).blocks[0]
         for linear in block.attn.qkv, block.attn.o, block.mlp.down:
             assert isinstance(linear.weight, Packed)
         return outputs(model, IDS, weights)

@@ -13,6 +13,7 @@ import quantised_models
 import tiny_models
 from archzoo import ArchzooError, ArchzooWarning
 from archzoo.lora import config as lora_config
+from archzoo.testing import module_of
 from peft_adapters import train
 from tiny_models import VOCAB, assert_greedy, assert_logits_match, edit_json, logits_of, tokens
 
@@ -100,7 +101,7 @@ def test_other_layouts_and_tied_tables(tmp_path, config, options):
         assert_logits_match(model, adapted, [t % 300 for t in IDS])
         model.set_adapter(None)
         assert_logits_match(model, base)
-        assert model._engine.module.head.tied == base.config.tie_word_embeddings
+        assert module_of(model).head.tied == base.config.tie_word_embeddings
 
 
 def test_on_a_quantised_base(tmp_path):

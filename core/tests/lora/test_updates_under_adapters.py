@@ -10,6 +10,7 @@ import archzoo
 import quantised_models
 import tiny_models
 from archzoo import ArchzooError, ArchzooWarning
+from archzoo.testing import module_of
 from peft_adapters import train
 from tensor_ranks import Threads, everywhere
 from tiny_models import VOCAB, assert_logits_match, close, logits_of, tokens
@@ -135,12 +136,12 @@ def test_one_stored_tensor_at_a_time_and_in_place(tmp_path, case):
     train(tmp_path / "lora", tiny_models.save(tmp_path / "base", **config), **options)
     newer = tiny_models.save(tmp_path / "newer", seed=1, **config)
     model = archzoo.load(tmp_path / "base", "cpu", adapter=tmp_path / "lora")
-    addresses = [weight.data_ptr() for weight in model._engine.module.parameters()]
+    addresses = [weight.data_ptr() for weight in module_of(model).parameters()]
     with tiny_models.editing_weights(tmp_path / "newer") as tensors:
         for name, tensor in tensors.items():
             model.update_weights({name: tensor})
     assert_logits_match(model, on_top_of(newer, tmp_path / "lora"))
-    assert [weight.data_ptr() for weight in model._engine.module.parameters()] == addresses
+    assert [weight.data_ptr() for weight in module_of(model).parameters()] == addresses
 
 
 def test_dora_on_a_quantised_base(tmp_path):

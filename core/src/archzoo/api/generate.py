@@ -18,8 +18,8 @@ from archzoo.engine.sequence import Client
 from archzoo.tokenizer.detokenizer import Detokenizer
 from archzoo.tokenizer.tokenizer import Tokenizer
 
-_SEQUENCE_BYTES, _PROMPT_TOKEN_BYTES = 3000, 12
-"""About what the host holds for a queued sample and its result."""
+_SAMPLE_BYTES, _STOP_STRING_BYTES, _NUMBER_BYTES = 3500, 400, 40
+"""About what the host holds for a sample, for each of its stop strings, and for a listed number."""
 
 
 class Job:
@@ -112,7 +112,7 @@ def jobs_for(
 ) -> list[Job]:
     """A job for each sample of each prompt. Its request's id is its index."""
     builder.require_head("generating")
-    _check_memory(inputs, samplings)
+    _check_memory(builder, inputs, samplings)
     tokenizer, processors, jobs = builder.text, Processors(samplings), list[Job]()
     seeds = sequence_seeds(inputs, samplings, builder.coordinator)
     for index, (prompt, sampling) in enumerate(zip(inputs, samplings, strict=True)):
@@ -190,8 +190,17 @@ def _updates(engine: Engine, jobs: Sequence[Job], client: Client) -> Generator[J
             yield job
 
 
-def _check_memory(inputs: Sequence[Input], samplings: Sequence[Sampling]) -> None:
-    pairs = list(zip(inputs, samplings, strict=True))
-    nbytes = sum(s.n * (_SEQUENCE_BYTES + _PROMPT_TOKEN_BYTES * len(p.ids)) for p, s in pairs)
+def _check_memory(
+    builder: RequestBuilder, inputs: Sequence[Input], samplings: Sequence[Sampling]
+) -> None:
+    """Of the new tokens, only those that are sure to be generated count."""
+    nbytes = 0
+    for prompt, sampling in zip(inputs, samplings, strict=True):
+        new = max_new_tokens(builder, prompt, sampling)
+        if not sampling.ignore_eos or sampling.stop or sampling.stop_token_ids:
+            new = min(new, 1 if sampling.stop else sampling.min_new_tokens + 1)
+        numbers = len(prompt.ids) + new * (1 + sampling.logprobs + 2 * sampling.top_logprobs)
+        own = _STOP_STRING_BYTES * len(sampling.stop) + _NUMBER_BYTES * numbers
+        nbytes += sampling.n * (_SAMPLE_BYTES + own)
     what = f"{sum(sampling.n for sampling in samplings)} samples"
-    check_fits(nbytes, torch.device("cpu"), what, "make several calls, or lower n")
+    check_fits(nbytes, torch.device("cpu"), what, "make several calls, or lower n or top_logprobs")

@@ -47,10 +47,9 @@ class Parallelism:
         if self._world is not None and not self._world.size % self._size:
             self.coordinator = GlooCoordinator(self._world, self._size)
         try:
-            with self.coordinator.lockstep():
-                yield
-        except BaseException:
-            self.coordinator.close()
+            yield
+        except BaseException as error:
+            self.coordinator.abandon(error)
             raise
 
     def check(self, module: CausalLM) -> None:

@@ -21,9 +21,10 @@ from archzoo.distributed.connect import GroupAddress, gloo, gpu_of, nccl, warm_u
 from archzoo.distributed.group import Group
 from archzoo.distributed.watchdog import Watchdog
 from archzoo.distributed.world import World
-from archzoo.errors import ArchzooError, BadRequest, EngineDead
+from archzoo.errors import ArchzooError, BadCheckpoint, BadRequest, EngineDead, Unsupported
 
 T = TypeVar("T")
+_ERRORS = {kind.__name__: kind for kind in (BadRequest, BadCheckpoint, Unsupported)}
 _SAMPLE = 256
 """How many of a tensor's values its fingerprint covers."""
 _FIRST_ROUND = 256
@@ -103,6 +104,9 @@ class Coordinator:
     def check(self) -> None:
         """Raise if a rank has been lost."""
 
+    def abandon(self, error: BaseException) -> None:
+        """Close after an error, which ends any wait of the ranks that do not know of it yet."""
+
     def close(self) -> None:
         """Closing twice is harmless."""
 
@@ -159,7 +163,7 @@ class GlooCoordinator(Coordinator):
                 yield
             except Exception as error:
                 if not hasattr(error, "_raised_by_all"):
-                    self._all_gather_json([name, None, describe(error)])
+                    self._all_gather_json([name, None, pack(error)])
                     _raised_by_all(error)
                 raise
             self.exchange(f"the end of {name}")
@@ -171,15 +175,14 @@ class GlooCoordinator(Coordinator):
         except harmless:
             raise
         except BaseException as error:
-            self._watchdog.abort(self._failed(self.rank, describe(error)))
-            _raised_by_all(error)
+            self._fail(error)
             raise
 
     def exchange(self, purpose: str, value: Any = None) -> list[Any]:
         purposes, values, errors = zip(*self._all_gather_json([purpose, value, None]), strict=True)
         for rank, error in enumerate(errors):
             if error is not None:
-                raise _raised_by_all(ArchzooError(self._failed(rank, error)))
+                raise _raised_by_all(unpack(self.members[rank], error))
         for rank, other in enumerate(purposes):
             if other != purposes[0]:
                 message = (
@@ -198,6 +201,11 @@ class GlooCoordinator(Coordinator):
     def check(self) -> None:
         if self._watchdog.cause is not None:
             raise self._lost("")
+
+    def abandon(self, error: BaseException) -> None:
+        if not hasattr(error, "_raised_by_all"):
+            self._fail(error)
+        self.close()
 
     def close(self) -> None:
         """A rank that left at once could cut off what the others have yet to receive from it."""
@@ -249,19 +257,28 @@ class GlooCoordinator(Coordinator):
         for group in self._groups:
             group.abort()
 
+    def _fail(self, error: BaseException) -> None:
+        self._watchdog.abort(str(unpack(self._world.rank, pack(error))))
+        _raised_by_all(error)
+
     def _lost(self, detail: str) -> ArchzooError:
         if not self._watchdog.broken.wait(_GRACE):
             self._watchdog.abort(f"rank {self._world.rank} lost its connection ({detail})")
         message = f"{self._watchdog.cause}; the other ranks cannot go on with this model"
         return _raised_by_all(EngineDead(message))
 
-    def _failed(self, rank: int, error: str) -> str:
-        return f"rank {self.members[rank]} failed: {error}"
 
-
-def describe(error: BaseException) -> str:
+def pack(error: BaseException) -> list[str]:
+    """An error as JSON for the other ranks: the name of its public class, and its message."""
+    kind = next((name for name, kind in _ERRORS.items() if isinstance(error, kind)), "")
     named = "" if isinstance(error, ArchzooError) else type(error).__name__
-    return ": ".join(filter(None, [named, str(error)[:2000]]))
+    return [kind, ": ".join(filter(None, [named, str(error)[:2000]]))]
+
+
+def unpack(rank: int, packed: list[str]) -> ArchzooError:
+    """Of the same class, so that all ranks take the same `except` branch."""
+    kind, message = packed
+    return _ERRORS.get(kind, ArchzooError)(f"rank {rank} failed: {message}")
 
 
 def _raised_by_all(error: T) -> T:

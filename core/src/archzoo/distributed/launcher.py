@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import ArchzooError, EngineDead
 
 if TYPE_CHECKING:
     from archzoo.distributed.world import World
@@ -61,7 +61,7 @@ class LocalRanks:
         The function, its arguments and its results are pickled. A rank's exception is raised.
         """
         if not self.alive:
-            raise ArchzooError("the local ranks have ended")
+            raise EngineDead("the local ranks have ended")
         count = count or self.size
         assert count <= self.size
         others, job = range(1, count), pickle.dumps((function, arguments, count))
@@ -130,7 +130,7 @@ class LocalRanks:
             except (EOFError, OSError):
                 last = log.read_text(errors="replace").strip().rpartition("\n")[2]
                 message = f"rank {rank} has died with status {process.wait()}. {last}"
-                self._results[rank] = ArchzooError(message.rstrip(". "))
+                self._results[rank] = EngineDead(message.rstrip(". "))
         return self._results[rank]
 
     def _watch(self, ranks: range) -> None:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import BadRequest, Unsupported
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.reference.batch_invariant import BatchInvariantBackend
@@ -34,13 +34,13 @@ def select_backend(name: str, device: torch.device, deterministic: bool = False)
     if name == "auto":
         name = "triton" if device.type == "cuda" and not obstacle("triton", device) else "torch"
     if name not in NAMES:
-        raise ArchzooError(f"backend={name!r} is unknown; use auto, {', '.join(NAMES)}")
+        raise BadRequest(f"backend={name!r} is unknown; use auto, {', '.join(NAMES)}")
     if reason := obstacle(name, device):
-        raise ArchzooError(f"backend={name!r} cannot run on {device}: {reason}")
+        raise Unsupported(f"backend={name!r} cannot run on {device}: {reason}")
     if deterministic and name == "torch" and device.type == "cpu":
         return BatchInvariantBackend()
     if deterministic and name != "triton":
-        raise ArchzooError(f"backend={name!r} cannot be deterministic on {device}; triton can")
+        raise Unsupported(f"backend={name!r} cannot be deterministic on {device}; triton can")
     if name == "triton":
         from archzoo.kernels.triton.backend import TritonBackend
 

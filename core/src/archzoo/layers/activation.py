@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import ArchzooError, Unsupported
 from archzoo.kernels.specs import Act, Function
 
 _FUNCTIONS: dict[str, Function] = {
@@ -36,7 +36,7 @@ class Activation:
 def resolve(act: str | Activation, gated: bool) -> Act:
     act = Activation(act) if isinstance(act, str) else act
     if act.name not in _FUNCTIONS:
-        raise ArchzooError(
+        raise Unsupported(
             f"the activation {act.name!r} is not supported; known: {', '.join(_FUNCTIONS)}"
         )
     if not gated and (act.limit is not None or act.up_offset):

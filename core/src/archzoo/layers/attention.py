@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import ArchzooError, Unsupported
 from archzoo.kernels.specs import AttentionSpec, QKPrep
 from archzoo.layers.linear import ColumnLinear, RowLinear
 from archzoo.layers.module import parameter
@@ -70,7 +70,7 @@ class PagedAttention(KVLayer):
         if heads < 1 or kv_heads < 1 or heads % kv_heads:
             raise ArchzooError(f"{heads} attention heads cannot share {kv_heads} key/value heads")
         if not 1 <= head_dim <= MAX_HEAD_DIM:
-            raise ArchzooError(f"head_dim is {head_dim}; it can be 1 to {MAX_HEAD_DIM}")
+            raise Unsupported(f"head_dim is {head_dim}; it can be 1 to {MAX_HEAD_DIM}")
         for name, value in ("sliding window", window), ("clip", clip), ("cap", scoring.soft_cap):
             if value is not None and not value > 0:
                 raise ArchzooError(f"attention's {name} must be positive, not {value}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import ArchzooError, BadRequest
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding, Head
 from archzoo.layers.module import Module
@@ -50,7 +50,7 @@ class DraftLM(CausalLM):
         return h
 
     def forward(self, tokens: Stream) -> Stream:
-        raise ArchzooError(
+        raise BadRequest(
             f"{type(self).__name__} is a draft, which cannot run alone; pass it as draft="
         )
 

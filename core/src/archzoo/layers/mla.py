@@ -1,6 +1,6 @@
 """Multi-head latent attention (MLA), as in DeepSeek-V2 and V3."""
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import ArchzooError, Unsupported
 from archzoo.kernels.specs import Latent
 from archzoo.layers.attention import MAX_HEAD_DIM
 from archzoo.layers.linear import ColumnLinear, Linear, RowLinear
@@ -47,7 +47,7 @@ class LatentAttention(KVLayer):
             ("value_dim", value_dim, MAX_HEAD_DIM),
         ):
             if not 1 <= size <= most:
-                raise ArchzooError(f"latent attention's {name} is {size}; it can be 1 to {most}")
+                raise Unsupported(f"latent attention's {name} is {size}; it can be 1 to {most}")
         rotary._fit(rotary_dim)
         if rotary.width != rotary_dim:
             raise ArchzooError(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import ArchzooError, Unsupported
 from archzoo.kernels.reference.recurrent import by_sequence
 from archzoo.kernels.specs import Convolution, DeltaRule
 from archzoo.layers import activation
@@ -95,7 +95,7 @@ class CausalConv(StateLayer):
     ) -> None:
         super().__init__()
         if not 2 <= taps <= MAX_TAPS:
-            raise ArchzooError(f"a convolution can span 2 to {MAX_TAPS} tokens, not {taps}")
+            raise Unsupported(f"a convolution can span 2 to {MAX_TAPS} tokens, not {taps}")
         self.channels, self.taps, self.gated = channels, taps, gated
         self.weight = parameter(channels, 1, taps)
         self.bias = parameter(channels) if bias else None
@@ -162,7 +162,7 @@ class GatedDeltaNet(StateLayer):
         if heads < 1 or key_heads < 1 or heads % key_heads:
             raise ArchzooError(f"{heads} delta-rule heads cannot share {key_heads} key heads")
         if not (1 <= key_dim <= MAX_HEAD_DIM and 1 <= value_dim <= MAX_HEAD_DIM):
-            raise ArchzooError(
+            raise Unsupported(
                 f"the delta rule's keys have size {key_dim} and its values {value_dim}; "
                 f"each can be 1 to {MAX_HEAD_DIM}"
             )

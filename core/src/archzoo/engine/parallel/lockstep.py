@@ -3,10 +3,9 @@
 import hashlib
 from collections.abc import Sequence
 
-from archzoo.distributed.coordinator import Coordinator, describe
+from archzoo.distributed.coordinator import Coordinator, pack, unpack
 from archzoo.engine.request import Request
 from archzoo.engine.scheduler import Chunk
-from archzoo.errors import ArchzooError
 
 
 def agree_on_requests(coordinator: Coordinator, requests: Sequence[Request]) -> None:
@@ -26,9 +25,9 @@ def agree_on_requests(coordinator: Coordinator, requests: Sequence[Request]) -> 
 
 def share_failures(coordinator: Coordinator, chunks: Sequence[Chunk]) -> None:
     """A request whose user code has raised on any rank fails on all."""
-    own = [(i, describe(c.seq.error)) for i, c in enumerate(chunks) if c.seq.error is not None]
+    own = [(i, pack(c.seq.error)) for i, c in enumerate(chunks) if c.seq.error is not None]
     every = coordinator.exchange("a step", own)
     for rank, failures in zip(coordinator.members, every, strict=True):
         for index, error in failures:
             if (seq := chunks[index].seq).error is None:
-                seq.fail(ArchzooError(f"rank {rank} failed: {error}"))
+                seq.fail(unpack(rank, error))

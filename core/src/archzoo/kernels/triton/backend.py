@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import Unsupported
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch, Shape
 from archzoo.kernels.reference.backend import TorchBackend
@@ -197,7 +197,7 @@ class TritonBackend(Backend):
 
     def _check(self, cache: LayerCache) -> None:
         if cache.keys.itemsize == 1 and not self.gpu.fp8:
-            raise ArchzooError("an FP8 KV cache needs a GPU of compute capability 8.9 or later")
+            raise Unsupported("an FP8 KV cache needs a GPU of compute capability 8.9 or later")
 
     def _supports(self, weight: Weight) -> bool:
         """Whether this GPU's kernels can read the weight. If not, torch dequantises it."""

@@ -7,7 +7,7 @@ anything, and `_shard(sharder)` shards its parameters. A layer without them is r
 from torch import nn
 
 from archzoo.distributed.group import Group
-from archzoo.errors import ArchzooError, some
+from archzoo.errors import BadRequest, some
 from archzoo.layers.parallel.partition import Sharder
 from archzoo.quant.quantiser import Quantiser
 
@@ -37,7 +37,7 @@ def check_tp_size(model: nn.Module, ranks: int) -> None:
     if reasons := dict.fromkeys(reason for rule in rules if (reason := rule(ranks))):
         sizes = range(1, _MAX_TP_SIZE + 1)
         fitting = [size for size in sizes if not any(rule(size) for rule in rules)]
-        raise ArchzooError(
+        raise BadRequest(
             f"tensor_parallel={ranks} cannot split this model's {' or its '.join(reasons)}; "
             f"the splits that work are {some(fitting, _MAX_TP_SIZE)}"
         )
