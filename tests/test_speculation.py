@@ -1,8 +1,13 @@
 """A draft never changes the output, and proposes what it would with no cache at all."""
 
 import gc
+import random
 import weakref
 from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+from itertools import repeat
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -55,6 +60,31 @@ def test_requests_with_a_bias_penalties_or_a_bitmask_are_drafted_for(pair, kind)
     sampler_cases.assert_best(completions, samplings, pair.target)
     assert all(c.drafted_tokens for c in completions) and acceptance(completions) > 0.1
     assert stats.accepted_tokens / stats.drafted_tokens == acceptance(completions)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [None, "model", "eagle"])
+@pytest.mark.parametrize("sizes", [{"max_sequences": 3}, {"cache_tokens": 96}], ids=str)
+def test_penalties_hold_while_calls_preempt_each_other_and_the_model_changes(pair, kind, sizes):
+    draw, started = random.Random(0), []
+    with pair.load(kind, max_batch_tokens=12, **sizes) as model, ExitStack() as calls:
+        model._engine.loop.overlap = True
+        for own in sampler_cases.samplings(14, 30):
+            prompts = prompts_of(*draw.sample(range(1, 36), draw.randint(1, 3)), seed=len(started))
+            options = own.model_dump(exclude_unset=True)
+            sequences, step = calls.enter_context(under_way(model, prompts, **options))
+            started += zip(prompts, sequences, repeat(own))
+            for _ in range(draw.randrange(20)):
+                step()
+            draw.choice([model.release_cache, step, partial(model.score, prompts)])()
+        while model._engine.busy:
+            step()
+        assert model.stats().preemptions
+    completions = [
+        SimpleNamespace(prompt_token_ids=prompt, **seq.take_output()._asdict())
+        for prompt, seq, _ in started
+    ]
+    sampler_cases.assert_best(completions, [own for *_, own in started], pair.target)
 
 
 def test_a_draft_gets_the_targets_bias_and_penalties(pair):

@@ -387,6 +387,7 @@ class Model(AsyncCalls):
         else:
             pooler = Pooler.named("last" if pooling is None else pooling, builder.hidden)
             inputs = builder.read(prompts, add_special_tokens)
+        builder.coordinator.agree("embed", normalize=bool(normalize))
         return prefill_only.embed(builder, inputs, pooler.normalized() if normalize else pooler)
 
     def _complete(self, jobs: Sequence[Job], progress: bool | None) -> list[Completion]:

@@ -131,8 +131,7 @@ class Engine:
                 )
             return action()
 
-        self.fork_guard.check()
-        return self._lock.call(checked)
+        return self.fork_guard.call(partial(self._lock.call, checked))
 
     def modify(self, change: Callable[[], T], drop_graphs: bool = False) -> T:
         """Change the model between steps, on the caller's own CUDA stream.
