@@ -85,6 +85,13 @@ def test_generate_gives_what_the_library_gives(run, talker):
     assert stopped[1] == text.text[:4] + "\n"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_prompt_on_stdin_as_windows_saves_it(run, checkpoint, model, encoding):
+    command = "generate", checkpoint, "-", "--max-new-tokens", 0, "--json"
+    out = run(*command, stdin="été\r\nhiver".encode(encoding))[1]
+    assert json.loads(out)["prompt_token_ids"] == model.tokenizer.encode("été\nhiver")
+
+
 @pytest.mark.parametrize(
     ("arguments", "word"),
     [

@@ -47,7 +47,7 @@ def test_files_as_people_save_them(tmp_path, name, text, encoding):
 @pytest.mark.parametrize(
     "name, data, message",
     [
-        ("a.txt", "a\nété\n".encode("cp1252"), "is not UTF-8"),
+        ("a.txt", "a\nété\n".encode("cp1252"), r"is not UTF-8 \(in line 2\)"),
         ("a.txt", b" \n", "no prompts"),
         ("a.csv", b"prompt\na\n", "table"),
         ("a.jsonl", b'"a"\n\n{"prompt": "b', "line 3 is not JSON"),
@@ -96,6 +96,11 @@ def test_what_a_row_asks_for_is_never_dropped(tmp_path, row, message):
     (path := tmp_path / "a.jsonl").write_text(lines([first, {"prompt": "a"} | row]))
     with pytest.raises(ArchzooError, match=f"line 2: .*{message}"):
         read_prompts(path, None)
+
+
+def test_the_url_and_the_body_of_a_web_page_are_data(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(lines([{"url": "otters.html", "body": "Otters"}]))
+    assert [row.prompt for row in read_prompts(path, "body")] == ["Otters"]
 
 
 def test_rows_with_options_of_their_own(run, folder, tmp_path):

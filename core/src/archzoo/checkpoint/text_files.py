@@ -38,7 +38,8 @@ def read_text(path: Path, limit: int | None = None) -> str:
     except OSError as error:
         raise BadCheckpoint(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        damage = diagnose(path) or f"is not UTF-8 (at byte {error.start}); save it as UTF-8"
+        line = error.object.count(b"\n", 0, error.start) + 1
+        damage = diagnose(path) or f"is not UTF-8 (in line {line}); save it as UTF-8"
         raise BadCheckpoint(f"{path} {damage}") from None
     # A template may start with anything at all.
     if not text.startswith("{") and path.suffix == ".json" and (found := diagnose(path)):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import archzoo
+from archzoo.checkpoint.text_files import decode_text
 from archzoo.cli import options
 from archzoo.cli.chat import show_answer
 from archzoo.cli.loading import Loading, loads_model
@@ -132,6 +133,6 @@ def _one(
 
 def _read_stdin() -> str:
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
+        return decode_text(sys.stdin.buffer.read()).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise BadRequest(f"the prompt on stdin is not UTF-8: {error}") from None

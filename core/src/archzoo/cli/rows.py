@@ -120,7 +120,8 @@ def _split(row: dict[str, Any], key: str | None) -> tuple[Any, dict[str, Any], d
                 raise BadRequest(f"it gives {option} twice: {options[option]!r} and {value!r}")
             options[option] = value
         elif name in _NEUTRAL:
-            if value not in _NEUTRAL[name] and (name != "url" or "body" in row):
+            is_data = name == "url" and not isinstance(row.get("body"), dict)
+            if value not in _NEUTRAL[name] and not is_data:
                 raise Unsupported(f"{name}={value!r:.60} is not supported; remove it")
         elif value and name not in _NO_EFFECT and (is_option or _UNSUPPORTED.fullmatch(name)):
             raise Unsupported(f"{name} is not supported; remove it")
