@@ -169,26 +169,25 @@ def test_a_changed_adapter_or_base_is_noticed(folder, tmp_path):
     assert len(found | digests(1)) == 3
 
 
-def test_of_large_weights_a_sample_covers_every_tensor(folder, reference, monkeypatch):
-    monkeypatch.setattr(fingerprint, "_WHOLE", 0)
-    monkeypatch.setattr(fingerprint, "_BLOCK", 128)
-    found = set()
-    for name in reference.state_dict():
-        retrain(folder, name)
-        found.add(fingerprint.fingerprint(Loading(str(folder))))
-    assert len(found) == len(reference.state_dict())
-
-
-def test_the_digests_that_files_hold_stay_the_same(tmp_path, monkeypatch):
+def test_one_changed_byte_anywhere_in_large_weights_is_noticed(tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    (tmp_path / "pytorch_model.bin").write_bytes(bytes(range(251)) * 9000)
-    whole = fingerprint.fingerprint(Loading(str(tmp_path)))
-    monkeypatch.setattr(fingerprint, "_WHOLE", 0)
+    size, found = (257 << 20) + 5, set()
+    with (tmp_path / "pytorch_model.bin").open("wb", buffering=0) as file:
+        for at in size - 1, 0, (130 << 20) + 54321:
+            file.seek(at)
+            file.write(b"1")
+            found.add(fingerprint.fingerprint(Loading(str(tmp_path))))
+    assert len(found) == 3
+
+
+def test_the_digests_that_files_hold_stay_the_same(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "pytorch_model.bin").write_bytes(bytes(range(251)) * 40_000)
     sampling = Sampling(temperature=0.5, stop="a", seed=1)
     [row] = parse_rows([("", {"prompt": "a", "top_k": 3})], None, sampling, True)
     settings = results.Batch([row], Loading("m"), sampling, True).settings(row)
-    sampled = fingerprint.fingerprint(Loading(str(tmp_path)))
-    assert (whole, sampled, settings) == ("409d156e1b7a", "e369c4e0e0ca", "5e336ebd77d3")
+    checkpoint = fingerprint.fingerprint(Loading(str(tmp_path)))
+    assert (checkpoint, settings) == ("d0a047bb4c7c", "5e336ebd77d3")
 
 
 def test_a_rows_changed_options_are_refused(batch, checkpoint):

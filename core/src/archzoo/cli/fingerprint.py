@@ -5,14 +5,12 @@ and times do not count.
 """
 
 import hashlib
-import json
 from collections.abc import Iterator
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
 
 from archzoo.api.lora import model_and_adapter
-from archzoo.checkpoint.safetensors_files import MAX_HEADER
 from archzoo.checkpoint.source import Source
 from archzoo.cli.loading import Loading
 from archzoo.loader.tensors import weight_files
@@ -27,17 +25,14 @@ _VOCABULARIES = (
     ["tekken.json"],
     ["*.model", "*.tiktoken", "vocab.*", "merges.txt"],
 )
-_WHOLE = 256 << 20
-"""Weights up to this size are read whole."""
-_BLOCK, _STRIDE = 4096, 1 << 20
-"""Of larger ones, a block is read in each stride, and at the end of each tensor."""
+_CHUNK = 8 << 20
 
 
 def fingerprint(loading: Loading) -> str:
     """Of the weights, the config and the tokenizer, and the adapter's."""
     parts = []
     for source, weights in _weight_files(loading):
-        parts += [*map(_whole, _settings(source)), *_weights(weights)]
+        parts += [*_digests(_settings(source)), *sorted(_digests(weights))]
     return hashlib.sha256(b"".join(parts)).hexdigest()[:12]
 
 
@@ -63,31 +58,21 @@ def _settings(source: Source) -> list[Path]:
     return source.find_all([name for name in names if name not in source._embedded])
 
 
-def _weights(paths: list[Path]) -> list[bytes]:
-    small = sum(path.stat().st_size for path in paths) <= _WHOLE
-    return sorted(map(_whole if small else _sampled, paths))
+def _digests(paths: list[Path]) -> list[bytes]:
+    """Each file's. Its chunks are hashed in parallel, since one core is slower than a disk."""
+    with ThreadPoolExecutor() as pool:
+        files = [pool.map(partial(_chunk_digest, path), _chunk_starts(path)) for path in paths]
+        try:
+            return [hashlib.sha256(b"".join(chunks)).digest() for chunks in files]
+        finally:
+            pool.shutdown(cancel_futures=True)  # after Ctrl-C
 
 
-def _whole(path: Path) -> bytes:
+def _chunk_starts(path: Path) -> range:
+    return range(0, path.stat().st_size, _CHUNK)
+
+
+def _chunk_digest(path: Path, start: int) -> bytes:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
-
-
-def _sampled(path: Path) -> bytes:
-    size = path.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with path.open("rb", buffering=0) as file:
-        ends = {size, *(_tensor_ends(file) if path.suffix == ".safetensors" else ())}
-        for start in sorted({*range(0, size, _STRIDE), *(max(end - _BLOCK, 0) for end in ends)}):
-            file.seek(start)
-            digest.update(file.read(_BLOCK))
-    return digest.digest()
-
-
-def _tensor_ends(file: BinaryIO) -> Iterator[int]:
-    """Training a few small tensors, or the rows of added tokens, changes only these places."""
-    length = min(int.from_bytes(file.read(8), "little"), MAX_HEADER)
-    with suppress(ValueError, LookupError, TypeError, AttributeError):  # the loader says why
-        for name, entry in json.loads(file.read(length)).items():
-            if name != "__metadata__":
-                yield 8 + length + entry["data_offsets"][1]
+        file.seek(start)
+        return hashlib.sha256(file.read(_CHUNK)).digest()
