@@ -207,6 +207,42 @@ def test_tokenizers_models_and_tables_are_not_copied(model, reference):
     assert seen == [list(map(id, held))] * STEPS
 
 
+class Node:
+    def __init__(self):
+        self.children = {}
+
+
+@pytest.mark.parametrize("kind", [dict, Node])
+def test_a_trie_is_shared_and_the_place_in_it_is_not(model, kind):
+    def children(node):
+        return node if kind is dict else node.children
+
+    root, seen = kind(), set()
+    for path in SCRIPT, *itertools.product(range(60, 66), repeat=4):
+        node = root
+        for token in path:
+            node = children(node).setdefault(token, kind())
+
+    class Walks:
+        def __init__(self):
+            self.rows = {0: root}
+
+        def __call__(self, ids, logits):
+            token, self.rows[0] = next(iter(children(self.rows[0]).items()))
+            seen.add(id(self.rows[0]))
+            return forced(logits, token)
+
+    assert said(model, Walks()) == [SCRIPT] * 3
+    assert len(seen) == len(SCRIPT)
+
+
+@pytest.mark.parametrize("kind", [list, set])
+def test_using_up_a_shared_table_is_refused(model, kind):
+    words = kind(map(str, range(2000)))
+    with pytest.raises(archzoo.BadRequest, match=r"takes entries out.*processor of its own"):
+        said(model, taking(lambda: len(words.pop())))
+
+
 def test_transformers_processors_give_what_transformers_gives_alone(model, reference):
     import transformers as hf
 

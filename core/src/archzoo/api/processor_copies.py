@@ -30,6 +30,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from archzoo.errors import BadRequest
+
+REMEDY = "pass a Sampling with a processor of its own for each prompt, with n=1"
 Tees = dict[int, Iterator[Any]]
 """By a generator's id, an iterator over the same items that can be copied."""
 
@@ -48,6 +51,7 @@ _SHARED_MODULE = re.compile(
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _TABLE_ENTRIES, _TABLE_BYTES = 1000, 8 << 20
 """From these sizes on, a container or an array may be a lookup table, and not state."""
+_TRIE_NODES = 100
 _EMPTY = object()
 
 
@@ -76,7 +80,11 @@ class Copier:
             return value
         if id(value) in self._copies:
             return self._copies[id(value)][1]
-        return value if _is_shared(value) else self._keep(value, self._new(value))
+        if not _is_shared(value):
+            return self._keep(value, self._new(value))
+        if isinstance(value, _CONTAINERS):
+            self.mirrors.append(partial(_check_table, self._keep(value, value), len(value)))
+        return value
 
     def _keep(self, value: Any, new: Any) -> Any:
         return self._copies.setdefault(id(value), (value, new))[1]
@@ -173,7 +181,7 @@ def _is_shared(value: Any) -> bool:
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.nbytes >= _TABLE_BYTES
     if isinstance(value, (tuple, *_CONTAINERS)):
-        return len(value) >= _TABLE_ENTRIES and _is_table(value)
+        return (len(value) >= _TABLE_ENTRIES and _is_table(value)) or _is_trie(value)
     if _SHARED_MODULE.match(kind.__module__):
         return True
     if hasattr(kind, "__del__") and not callable(value) and not isinstance(value, Iterator):
@@ -191,6 +199,38 @@ def _is_table(container: Any) -> bool:
             return True  # a vocabulary
     blank = isinstance(first, (str, *_CONTAINERS)) and not first
     return not (blank or isinstance(first, int | float | None))
+
+
+def _is_trie(container: Any) -> bool:
+    """Whether tokens or characters lead from it, level by level, to many nodes of one type.
+
+    A dict with the keys 0, 1, ... is state instead: each row's current node.
+    """
+    if not isinstance(container, dict) or all(row in container for row in range(len(container))):
+        return False
+    kind, levels, count = type(next(iter(container.values()))), [container], 0
+    if kind in _SCALARS or len(_children(container, kind)) < len(container):
+        return False
+    while levels and count < _TRIE_NODES:
+        for node in _children(levels.pop(), kind):
+            held = [node] if isinstance(node, dict) else getattr(node, "__dict__", {}).values()
+            inner = [item for item in held if isinstance(item, dict) and _children(item, kind)]
+            levels += inner
+            count += bool(inner)
+    return count >= _TRIE_NODES
+
+
+def _children(level: dict[Any, Any], kind: type) -> list[Any]:
+    tokens = (key for key in level if type(key) is int or (type(key) is str and len(key) == 1))
+    return [level[key] for key in tokens if type(level[key]) is kind]
+
+
+def _check_table(table: Any, length: int) -> None:
+    if len(table) < length:
+        raise BadRequest(
+            f"the logits_processor takes entries out of a {type(table).__name__} of {length}, "
+            f"which is too large to copy for each sequence; {REMEDY}"
+        )
 
 
 def _class_containers(kind: type) -> dict[str, Any]:

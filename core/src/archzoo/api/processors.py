@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from archzoo.api.processor_copies import Copier, Tees
+from archzoo.api.processor_copies import REMEDY, Copier, Tees
 from archzoo.engine.sampling import Processor, Sampling
 from archzoo.errors import BadRequest
 
@@ -28,8 +28,7 @@ class Processors:
             own = [p if self._uses[_owner(p)] == 1 else copier.processor(p) for p in given]
         except (TypeError, RecursionError) as error:
             raise BadRequest(
-                f"each sequence needs its own copy of the logits_processor, but {error}; "
-                "pass a Sampling with a processor of its own for each prompt, with n=1"
+                f"each sequence needs its own copy of the logits_processor, but {error}; {REMEDY}"
             ) from error
 
         def write_back(_: Tensor, logits: Tensor) -> Tensor:
