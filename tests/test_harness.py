@@ -205,6 +205,14 @@ def test_thinking_and_a_template_without_a_system_role(own, plain, options):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("add_bos_token", [None, True])
+def test_truncation_to_the_tokenizers_length(own, plain, side, add_bos_token):
+    tiny_models.edit_json(own / "tokenizer_config.json", model_max_length=4, truncation_side=side)
+    assert assert_same(own, truncation=True, add_bos_token=add_bos_token) != plain
+
+
+@pytest.mark.slow
 def test_another_tokenizer(saved, plain, tmp_path):
     from transformers import PreTrainedTokenizerFast
 

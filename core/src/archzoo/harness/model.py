@@ -187,10 +187,12 @@ class ArchzooLM(TemplateLM):  # type: ignore[misc]
         if count >= self.max_length:
             raise BadRequest(f"max_gen_toks is {count}, but max_length is {self.max_length}")
         until = [s for s in handle_stop_sequences(task.pop("until"), self.tokenizer.eos_token) if s]
-        ids = self.tok_encode(context, self._adds_special(context, self.tokenizer.bos_token))
-        if self.truncation:
-            kept = self.tokenizer.model_max_length
-            ids = ids[-kept:] if self.tokenizer.truncation_side == "left" else ids[:kept]
+        special = self._adds_special(context, self.tokenizer.bos_token)
+        ids = self.tok_encode(context, special)
+        if self.truncation and len(ids) > (kept := self.tokenizer.model_max_length):
+            bos = [self._forced_bos] if special and self._forced_bos is not None else []
+            cut = {"truncation": True, "max_length": kept - len(bos)}
+            ids = bos + self.tokenizer.encode(context, None, special and not bos, **cut)
         ids = ids[count - self.max_length :] or [self.prefix_token_id]
         config, eos = self._generation_config, self.eot_token_id
         return ids, sampling_for(task, config, len(ids), count, eos, until, self._device)
