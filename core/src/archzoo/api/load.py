@@ -119,10 +119,10 @@ def load(
             options = replace(options, max_length=_max_length(blueprint, max_length))
             if deterministic:
                 refuse_state(module, "deterministic=True")
-            text, drafter = Tokenizer(files, blueprint.raw, trust_remote_code), None
+            text, draft_loader = Tokenizer(files, blueprint.raw, trust_remote_code), None
             embedder = Embedder.of(files, module.embed._hidden, device)
             if draft is not None:
-                drafter = DraftLoader(files.beside(draft), module, text, options)
+                draft_loader = DraftLoader(files.beside(draft), module, text, options)
             parallelism.check(module)
             if kv_cache_scales is not None:
                 scales = file_scales(kv_cache_scales, config.model_type, len(module.blocks))
@@ -130,7 +130,7 @@ def load(
                 "load",
                 config=blueprint.raw,
                 adapter=lora is not None,
-                draft=drafter and drafter.raw,
+                draft=draft_loader and draft_loader.raw,
                 **options.shared_by_ranks(),
             )
             parallelism.shard(module, device, quantiser, blueprint.format is not None)
@@ -146,7 +146,7 @@ def load(
         )
         if fp8_cache:
             use_fp8(module, scales or stored)
-        loaded = None if drafter is None else drafter.load(kernels, coordinator)
+        loaded = None if draft_loader is None else draft_loader.load(kernels, coordinator)
         engine = build_engine(options, module, kernels, coordinator, loaded)
         model = Model(blueprint.architecture, config, engine, text, embedder)
         if lora is not None:

@@ -54,7 +54,7 @@ class Coordinator:
         return nullcontext()
 
     def defer(self, action: Callable[[], object]) -> Callable[[], object]:
-        """Returns a trigger. Once any rank has called it, all run `action` at the next barrier."""
+        """A function that any rank may call, to make all run `action` at the next barrier."""
         return action
 
     def lockstep(self, *harmless: type[Exception]) -> AbstractContextManager[None]:
