@@ -6,7 +6,7 @@ takes it for. So a plugin cannot hide a key, and every seed tries the same confi
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING
 from math import prod, sqrt
 from typing import Any, NamedTuple
@@ -55,13 +55,28 @@ class Run(NamedTuple):
         return bool(tolerance.relative_errors(self.logits, other.logits).max() > _MOVED)
 
 
+class Weights(dict[tuple[str, tuple[int, ...]], Tensor]):
+    """Random values for each name and shape. The small ones are kept."""
+
+    def __missing__(self, key: tuple[str, tuple[int, ...]]) -> Tensor:
+        name, shape = key
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{name} {shape}".encode()))
+        if len(shape) > 1:
+            values = torch.randn(shape, generator=generator) * 1.2 / sqrt(shape[-1])
+        else:
+            values = torch.rand(shape, generator=generator) + (-0.5 if "bias" in name else 0.5)
+        if prod(shape) <= 2**15:
+            self[key] = values
+        return values
+
+
 class Runs:
     """One architecture's reference, which remembers each config's run."""
 
     def __init__(self, base: TinyCheckpoint) -> None:
         self._base = base
         self._runs: dict[str, Run | None] = {}
-        self._weights: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+        self._weights = Weights()
         self._tokens = Tokens(tuple(i % _VOCABULARY for i in _ids(base.room(SHORT))))
 
     @property
@@ -100,21 +115,8 @@ class Runs:
 
     def _native(self, raw: Config, reads: recording.Reads) -> Run:
         parsed = Reference(self._base.architecture, raw, self._base.tensors).parsed
-        kind, plain = library.causal_class(parsed), type(parsed)
-        tables = _tables(parsed)
         reads.clear()
-        recording.record(parsed)
-        model = library.uninitialised(kind, parsed, MAX_PARAMETERS)
-        shapes = {}
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            shapes[name] = tuple(tensor.shape)
-            if tensor.is_floating_point():
-                tensor.data = self._weight(name, shapes[name]).clone()
-        with library.quiet(), torch.no_grad():
-            logits = model(torch.tensor([self._tokens.ids]), use_cache=False).logits[0]
-        object.__setattr__(parsed, "__class__", plain)
-        keys = catalog.of_class(parsed, raw, reads)
-        return Run(logits, keys, frozenset(reads), shapes, tables, _rope_pairs(model))
+        return native_run(parsed, raw, self._tokens.ids, self._weights, reads)
 
     def _own(self, raw: Config, reads: recording.Reads) -> Run:
         """Only the plugin knows the tensors' shapes. If it refuses, the example's may do."""
@@ -125,7 +127,7 @@ class Runs:
             plan = base.plan
         require_tiny(plan.module)
         shapes = {name: role.shape for name, role in testing.roles(plan).items()}
-        tensors = {name: self._weight(name, shape) for name, shape in shapes.items()}
+        tensors = {name: self._weights[name, shape] for name, shape in shapes.items()}
         logits = reference = None
         try:
             reference = Reference(base.architecture, raw, tensors, recording.RecordingDict.of)
@@ -148,17 +150,29 @@ class Runs:
             del keys[table]
         return Run(logits, keys, frozenset(reads), shapes, tables)
 
-    def _weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if (name, shape) not in self._weights:
-            generator = torch.Generator().manual_seed(zlib.crc32(f"{name} {shape}".encode()))
-            if len(shape) > 1:
-                values = torch.randn(shape, generator=generator) * 1.2 / sqrt(shape[-1])
-            else:
-                values = torch.rand(shape, generator=generator) + (-0.5 if "bias" in name else 0.5)
-            if prod(shape) > 2**15:
-                return values
-            self._weights[name, shape] = values
-        return self._weights[name, shape]
+
+def native_model(parsed: Any, weights: Weights) -> Any:
+    """transformers' own class, unless it would not be tiny."""
+    model = library.uninitialised(library.causal_class(parsed), parsed, MAX_PARAMETERS)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point():
+            tensor.data = weights[name, tuple(tensor.shape)].clone()
+    return model
+
+
+def native_run(
+    parsed: Any, raw: Config, ids: Sequence[int], weights: Weights, reads: recording.Reads
+) -> Run:
+    """`reads` is the recording under way."""
+    plain, tables = type(parsed), _tables(parsed)
+    recording.record(parsed)
+    model = native_model(parsed, weights)
+    with library.quiet(), torch.no_grad():
+        logits = model(torch.tensor([ids]), use_cache=False).logits[0]
+    object.__setattr__(parsed, "__class__", plain)
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    keys = catalog.of_class(parsed, raw, reads)
+    return Run(logits, keys, frozenset(reads), shapes, tables, _rope_pairs(model))
 
 
 def _ids(count: int) -> list[int]:

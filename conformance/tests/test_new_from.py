@@ -1,0 +1,207 @@
+"""`archzoo new --from`: what it writes for each family of transformers, and what it says of it."""
+
+import dataclasses
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from importlib import import_module
+
+import pytest
+import transformers
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
+
+import archzoo
+from archzoo import testing
+from archzoo_conformance.oracles import library
+from archzoo_conformance.scaffold.port import excerpt, family
+from archzoo_conformance.tiny_checkpoint import MAX_PARAMETERS, full_config
+
+# Of audio, images or bytes, or no causal model of its own.
+NOT_TEXT_DECODERS = r"moshi|musicgen.*|emu3|git|xlnet|cpmant|blt|.*_assistant|bert-generation"
+
+
+def text_decoders():
+    def is_one(name):
+        config = transformers.CONFIG_MAPPING[name]
+        return not (
+            name in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+            or "text_config" in config.sub_configs
+            or getattr(config, "is_encoder_decoder", False)
+            or hasattr(config, "decoder_layers")
+            or re.fullmatch(NOT_TEXT_DECODERS, name)
+        )
+
+    return list(filter(is_one, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+
+
+@pytest.fixture
+def new(command, tmp_path, monkeypatch):
+    """Writes a port with only these families installed, and imports it."""
+
+    def run(model_type, installed):
+        found = archzoo.architectures()
+        catalog = type(found)([found[name] for name in installed], {})
+        monkeypatch.setattr(archzoo, "architectures", lambda: catalog, raising=False)
+        ran = command("new", "port", "--from", model_type, "--dir", tmp_path)
+        monkeypatch.undo()
+        assert ran.status == 0, ran.err
+        ran.folder = tmp_path / "archzoo-port"
+        ran.source = (ran.folder / "src/archzoo_port/model.py").read_text()
+        monkeypatch.syspath_prepend(ran.folder / "src")
+        [ran.architecture] = import_module("archzoo_port").archzoo_architectures()
+        return ran
+
+    yield run
+    for name in [name for name in sys.modules if name.startswith("archzoo_port")]:
+        del sys.modules[name]
+
+
+def listed(architecture, config):
+    """A pattern for the names of all the tensors that the weight map speaks of."""
+    rules = architecture._weight_map(config)._rules(16)
+    stored = {entry.stored for rule in rules for way in rule for entry in way}
+    names = {s.name + end for s in stored for end in ("", s.weight, s.bias)}
+    return re.compile("|".join(map(re.escape, names)).replace(r"\{e\}", r"\d+"))
+
+
+def ruff(folder, *words):
+    ran = subprocess.run([sys.executable, "-m", "ruff", *words, "-n", folder], capture_output=True)
+    assert ran.returncode == 0, ran.stdout.decode()
+
+
+@pytest.mark.sample("hy_v3")
+@pytest.mark.parametrize("model_type", text_decoders())
+def test_every_family_gets_a_package(model_type, new):
+    found = archzoo.architectures()
+    others = [n for n, a in found.items() if model_type not in (a.model_type, *a.model_types)]
+    made = new(model_type, others)
+    architecture = made.architecture
+    config = testing.blueprint(architecture, architecture.examples[0]).config
+    for example in architecture.examples:
+        try:
+            config = testing.parse(architecture, example)
+        except archzoo.ArchzooError:
+            assert "TODO: RopeSpec has no" in made.source or "cannot be built" in made.out
+        parsed = library.parse(full_config(architecture, example))
+        model = library.uninitialised(library.causal_class(parsed), parsed, MAX_PARAMETERS)
+        names = {name for old in (True, False) for name in library.saved(model, old)}
+        known = listed(architecture, config)
+        assert sorted(name for name in names if not known.fullmatch(name)) == []
+    assert architecture.names[0] == type(model).__name__
+
+    fields, spellings = architecture.config.model_fields, testing.spellings(architecture)
+    by_key = {key: name for name, keys in spellings.items() for key in keys}
+    for field in dataclasses.fields(parsed):
+        if field.name in by_key and field.name not in ("architectures", "layer_types"):
+            assert json.dumps(fields[by_key[field.name]].default) == json.dumps(field.default)
+    for alias, key in parsed.attribute_map.items():
+        assert key not in by_key or by_key.get(alias) == by_key[key]
+
+    ruff(made.folder, "check", "--select=B,C4,E,F,I,PIE,RET,RUF,SIM,UP,W")
+    ruff(made.folder, "format", "--diff")
+
+
+def failures(results, architecture, *checks):
+    found = list(results(replace(architecture, plugin="port"), *checks))
+    assert any(result.status != "skipped" for result in found)
+    return [f"{r.check}: {r.case}" for r in found if r.status == "failed"]
+
+
+@pytest.mark.sample("helium")
+@pytest.mark.parametrize("model_type", ["helium", "ernie4_5"])
+def test_tensor_names_make_no_match(model_type, new, results):
+    made = new(model_type, ["llama", "gemma", "gpt2"])
+    assert "No installed family has the logits" in made.out
+    assert "llama, with interleaved RoPE" in made.out and "TODO" not in made.source
+    assert failures(results, made.architecture, "prefill", "weights") == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "installed", "same"),
+    [
+        ("granitemoeshared", ["granitemoe", "mixtral"], True),
+        ("gpt-sw3", ["gpt2"], True),
+        ("cwm", ["smollm3"], False),  # only from the fourth block on
+        ("seed_oss", ["internlm3"], False),  # only when one bias is switched alone
+    ],
+)
+def test_a_match_goes_by_the_numbers(model_type, installed, same, new):
+    assert (f"already matches: {installed[0]}." in new(model_type, installed).out) == same
+
+
+@pytest.mark.slow
+def test_an_unfinished_port_says_so_and_fails_the_check(new, results):
+    made = new("apertus", ["qwen3", "llama"])
+    readme = " ".join((made.folder / "README.md").read_text().split())
+    for text in made.out, readme:
+        assert "starts from qwen3 and does not give" in text
+        assert "hidden_act" in text and "mlp.act_fn.alpha_p" in text
+    assert "TODO" in made.source and failures(results, made.architecture, "prefill")
+
+
+@pytest.mark.slow
+def test_the_examples_switch_the_options(new):
+    first, *others = new("stablelm", ["llama"]).architecture.examples
+    switched = {key for example in others for key in example if key not in first}
+    assert switched >= {"use_qkv_bias", "qk_layernorm", "use_parallel_residual"}
+
+
+@pytest.mark.slow
+def test_both_layouts_load_and_unused_published_tensors_are_skipped(new, results):
+    made = new("glm4_moe", ["deepseek_v3", "glm4_moe"])
+    assert "'glm' has glm4_moe already" in made.out
+    found = list(results(made.architecture, "weights"))
+    assert {result.status for result in found} == {"passed"}
+    assert any("as transformers holds it" in result.case for result in found)
+    assert "*model.layers.46*" in made.architecture.weights.ignore
+
+
+@pytest.mark.slow
+def test_a_wrapper_gives_its_language_model(new):
+    made = new("aya_vision", ["cohere"])
+    assert made.architecture.model_type == "cohere2" and "is multimodal" in made.out
+
+
+@pytest.mark.parametrize(
+    ("model_type", "message"),
+    [
+        ("Helium", "the closest: helium"),
+        ("", "has no model_type"),
+        ("vit", "no causal language model"),
+        ("clip", "no causal language model"),
+    ],
+)
+def test_a_bad_model_type_writes_nothing(model_type, message, command, tmp_path):
+    ran = command("new", "port", "--from", model_type, "--dir", tmp_path)
+    assert ran.status == 2 and message in ran.err and not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("pattern", "glob"),
+    [
+        (r"^mtp\.", "mtp.*"),
+        (r"model\.layers\.61.*", "*model.layers.61*"),
+        (r"h\.\d+\.attn\.bias$", "*h.*.attn.bias"),
+        (r"layers\.(46|92)", None),
+    ],
+)
+def test_patterns_of_ignored_tensors(pattern, glob):
+    assert family._glob(pattern) == glob
+
+
+def test_most_installed_families_can_be_started_from():
+    found = list(archzoo.architectures().values())
+    packages = frozenset(item.entry_class.__module__.partition(".")[0] for item in found)
+    entangled = []
+    for item in found:
+        try:
+            assert excerpt.ENTRY in excerpt.Excerpt(item, packages, ()).definitions[-1]
+        except excerpt.Entangled:
+            entangled.append(item.model_type)
+    assert len(entangled) < len(found) / 4, entangled
