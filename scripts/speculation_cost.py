@@ -25,7 +25,7 @@ NEW = 65
 def token_ms(model: archzoo.Model, context: int) -> float:
     """Wall-clock, through `generate`. Each round gives one token, as no proposal is accepted."""
 
-    def generate(prompts: list[list[int]], counts: list[int], temperature: float) -> None:
+    def generate(prompts: list[list[int]], counts: list[int], options: object) -> None:
         [completion] = model.generate(prompts, counts[0], ignore_eos=True)
         if completion.accepted_tokens > 1:
             raise SystemExit("the draft was accepted, so tokens do not count rounds")

@@ -42,14 +42,11 @@ SWIGLU = Act("silu", gated=True)
 
 
 class CompilingGpu(Gpu):
-    """Compiles what it is asked to launch, into `compiled`. It stands in for Triton's driver."""
+    """Compiles what it is asked to launch, into `compiling`. It stands in for Triton's driver."""
 
-    def launch(self, kernel, grid, *args, **options):
-        def compile_only(*args, **options):
-            self.compiled.append(kernel.warmup(*args, grid=grid, **options))
-
+    def launch(self, *args, **options):
         with mock.patch.object(triton.runtime.driver, "_active", self):
-            super().launch({grid: compile_only}, grid, *args, **options)
+            super().launch(*args, **options)
 
     def get_current_device(self):
         return f"sm_{self.capability}"
@@ -64,7 +61,7 @@ class CompilingGpu(Gpu):
 def backend_for(capability, batch_invariant=False):
     backend = TritonBackend(torch.device("cpu"), batch_invariant)
     backend.gpu = CompilingGpu(capability, *GPUS[capability], backend.gpu.counters, batch_invariant)
-    backend.gpu.compiled = []
+    backend.gpu.compiling = []
     return backend
 
 
@@ -85,14 +82,18 @@ def weight_of(kind, *shape, dtype=BF16):
         return Packed(codes, empty(*scales, dtype=FP16 if kind == "awq" else dtype), zeros)
     if kind == "int8":
         return Packed(empty(*shape, dtype=torch.int8), empty(*leading, 1, dtype=dtype))
-    return Packed(empty(*shape, dtype=FP8), empty(*leading, width // 128, dtype=FP32))
+    groups = 1 if kind == "fp8 by row" else width // 128
+    return Packed(empty(*shape, dtype=FP8), empty(*leading, groups, dtype=FP32))
 
 
 def step(phase, sequences=1):
-    """A padded batch. `phase` is "decode", "verify" or "prefill"."""
-    decodes, prefills = ([], [(0, 64)]) if phase == "prefill" else ([(5, 1)] * sequences, [])
+    """A padded batch. `phase` is "decode", "cascade", "verify", "prefill" or "long prefill"."""
+    prefills = {"prefill": [(0, 64)], "long prefill": [(0, 512)]}.get(phase, [])
+    decodes = [] if prefills else [(5, 1)] * sequences
     batch, _ = batch_of(torch.device("cpu"), decodes, prefills, padded=True)
-    return replace(batch, shape=batch.shape._replace(chained=phase == "verify"))
+    return replace(
+        batch, shape=batch.shape._replace(chained=phase == "verify", cascade=phase == "cascade")
+    )
 
 
 def in_proj(backend, rows, outputs, width, kind="dense", dtype=BF16, norm=None, act=SWIGLU):

@@ -121,6 +121,18 @@ def test_bias_penalties_and_bitmasks_run_in_graphs(saved, options):
     assert any(mode.edits and not mode.waits_for_host for mode in modes)
 
 
+@pytest.mark.parametrize("config", [{}, {"model_type": "gemma2", "sliding_window": 70}], ids=str)
+def test_sequences_that_share_prefixes_decode_with_cascade_attention(tmp_path, config):
+    saved = tmp_path, tiny_models.save(tmp_path, **CONFIG, head_dim=64, **config)
+    stems = [tiny_models.tokens(length, length) for length in (1500, 700, 3)]
+    prompts = [stems[i % 3] + tiny_models.tokens(1 + i, i) for i in range(45)]
+    samplings = [Sampling(max_new_tokens=2 + i, ignore_eos=True) for i in range(45)]
+    with load(saved, max_batch_tokens=1024) as model:
+        poison_cache(model)
+        assert_greedy(saved[1], model.generate(prompts, sampling=samplings)[::4])
+        assert any(shape.cascade for _, shape in model._engine.runner.graphs.captured)
+
+
 def test_two_models_and_several_threads_share_the_gpu(saved):
     results = []
 

@@ -18,7 +18,7 @@ def timed(monkeypatch):
     clock, seen = SimpleNamespace(now=0.0), []
     monkeypatch.setattr(workloads, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
-    def generate(prompts, counts, temperature):
+    def generate(prompts, counts, options):
         seen.extend(map(tuple, prompts))
         clock.now += 1e-5 * sum(map(len, prompts)) + 2e-3 * (max(counts) - 1)
 
@@ -32,7 +32,14 @@ def timed(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "figure"),
-    [("first-token", 1.28), ("decode-1", 500), ("decode-32", 16000), ("prefill", 100000)],
+    [
+        ("first-token", 1.28),
+        ("decode-1", 500),
+        ("decode-32", 16000),
+        ("prefill", 100000),
+        ("rollouts", 32 * 8 * 256 / (0.096 + 0.51)),
+        ("shared-prefix", 128 * 128 / (5.20192 + 0.254)),
+    ],
 )
 def test_each_figure_follows_its_definition(timed, name, figure):
     assert timed(name) == pytest.approx(figure)

@@ -20,7 +20,7 @@ WEIGHTS = {"weight", "bias", "gamma", "beta", "branch_gamma", "branch_beta", "q_
 WEIGHTS |= {"scales", "zeros", "a_log", "dt_bias"}
 COPIED_IN = {"tokens", "positions", "slots", "decoding", "row_starts", "lengths", "page_starts"}
 COPIED_IN |= {"pages", "temperatures", "seeds_low", "seeds_high", "states_in", "states_out"}
-COPIED_IN |= {"links"}
+COPIED_IN |= {"links", "group_starts", "shared_pages"}
 ROUTED = {"expert_ids", "expert_weights"}
 ALSO = {"_decode": {"keys", "values"}, "_gemv": ROUTED, "_quant_gemv": ROUTED}
 ALSO |= {"_delta_decode": {"state"}}
@@ -31,12 +31,14 @@ def launch_everything(backend):
         cases.in_proj(backend, rows, 8192, 4096, kind, norm="rms")
         cases.out_proj(backend, rows, 4096, 4096, kind)
         cases.moe(backend, rows, kind)
-    for phase in "decode", "verify", "prefill":
+    for phase in "decode", "cascade", "verify", "prefill":
         cases.attention(backend, phase, 128)
     cases.mla(backend, "decode", 16)
     cases.delta_net(backend, 128)
     cases.small_kernels(backend)
-    return backend.gpu.compiled
+    backend.fp8_activations = True
+    cases.in_proj(backend, 20, 8192, 4096, "fp8")
+    return backend.gpu.compiling
 
 
 def before_the_wait(kernel):
@@ -96,4 +98,4 @@ def test_the_ptx_check_sees_loads_hoisted_above_a_wait_inside_a_loop():
 
     gpu, x = backend_for(90).gpu, torch.empty(16, dtype=torch.bfloat16)
     gpu.launch(racy, (1,), x, x, x, num_stages=3)
-    assert "x" in before_the_wait(gpu.compiled[0])[0]
+    assert "x" in before_the_wait(gpu.compiling[0])[0]

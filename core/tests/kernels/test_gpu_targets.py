@@ -16,7 +16,7 @@ if os.environ.get("TRITON_INTERPRET") == "1":
 import compile_cases as cases
 from archzoo import ArchzooError
 from archzoo.kernels.triton.gpu import Gpu
-from compile_cases import BF16, FP8, FP32, GPUS, backend_for
+from compile_cases import BF16, FP8, FP16, FP32, GPUS, backend_for
 
 WIDEST_MLA = 256, 128, 256
 # The first compute capability that has these PTX instructions.
@@ -59,6 +59,26 @@ def quantised(backend, kind):
     moe(backend, kind)
 
 
+def fp8_activations(backend):
+    backend.fp8_activations = True
+    for kind in "fp8", "fp8 by row":
+        for rows, outputs in (16, 6144), (128, 6144), (256, 4096), (1024, 28672):
+            cases.in_proj(backend, rows, outputs, 4096, kind)
+            cases.out_proj(backend, rows, outputs, 4096, kind)
+        moe(backend, kind)
+
+
+def large_steps(backend):
+    """On sm_90, the warp-specialised kernels."""
+    cases.attention(backend, "long prefill", 128)
+    cases.attention(backend, "long prefill", 64, FP16, group=7, sinks=cases.empty(56))
+    cases.attention(backend, "cascade", 128, sequences=2)
+    for rows, outputs in (128, 4096), (256, 6144), (256, 65536):
+        cases.in_proj(backend, rows, outputs, 4096, act=None)
+    cases.in_proj(backend, 1024, 28672, 4096)
+    cases.moe(backend, 1024)
+
+
 def fp32_products(backend):
     cases.in_proj(backend, 64, 256, 4096, dtype=FP32)
     cases.in_proj(backend, 64, 256, 4096, "int4", FP32)
@@ -84,6 +104,7 @@ def largest_tiles(backend):
 
 
 PLAIN = largest_tiles, attention, mla, gemm, moe, fp32_products, delta_rule, small_kernels
+PLAIN += large_steps, fp8_activations
 CALLS = {calls.__name__: calls for calls in PLAIN}
 CALLS |= {kind: partial(quantised, kind=kind) for kind in ("int4", "mxfp4", "int8", "fp8")}
 
@@ -94,14 +115,14 @@ CALLS |= {kind: partial(quantised, kind=kind) for kind in ("int4", "mxfp4", "int
     [
         pytest.param(capability, calls, id=f"sm_{capability}-{name}")
         for capability, (name, calls) in product(GPUS, CALLS.items())
-        if name != "fp8" or capability >= 89
+        if "fp8" not in name or capability >= 89
     ],
 )
 def test_kernels_fit_the_gpu_and_use_only_its_instructions(capability, calls):
     backend = backend_for(capability)
     calls(backend)
-    assert backend.gpu.compiled
-    for kernel in backend.gpu.compiled:
+    assert backend.gpu.compiling
+    for kernel in backend.gpu.compiling:
         ptx, metadata = kernel.asm["ptx"], kernel.metadata
         assert f".target sm_{capability}" in ptx
         assert metadata.shared <= GPUS[capability][1], kernel.name
@@ -115,7 +136,7 @@ def test_kernels_fit_the_gpu_and_use_only_its_instructions(capability, calls):
 def test_a_gpu_without_fp8_dequantises_weights_in_torch_and_refuses_an_fp8_cache(capability):
     backend = backend_for(capability)
     cases.in_proj(backend, 2, 64, 128, "fp8")
-    [kernel] = backend.gpu.compiled
+    [kernel] = backend.gpu.compiling
     assert kernel.src.signature["weight"] == "*bf16"
     with pytest.raises(ArchzooError, match=r"FP8 KV cache needs .* 8\.9"):
         cases.attention(backend, "decode", 64, cache=FP8)

@@ -5,8 +5,9 @@ import torch
 
 from archzoo.engine.runner.cuda_graphs import pad
 from archzoo.engine.runner.inputs import InputBuffers, shape_of
+from archzoo.engine.runner.shared_prefixes import PrefixGroup
 from archzoo.engine.scheduler import Chunk, Plan
-from archzoo.kernels.specs import LayerCache
+from archzoo.kernels.specs import LayerCache, QKPrep
 from attention_cases import (
     BATCHES,
     LAYERS,
@@ -89,4 +90,50 @@ def test_a_verify_step_gives_what_a_prefill_does(rig, chains, layer):
     real = rig.widen(first_rows(prep, rows))
     reference = TORCH.attention(qkv[:rows].float(), real, heads, expected, whole)
     ours = rig.backend.attention(qkv, prep, heads, LayerCache(*memory), chained)
+    rig.check(ours[:rows], reference)
+
+
+@pytest.mark.parametrize(
+    ("layer", "cache_dtype"),
+    [
+        ("seven to one, odd size", None),
+        ("twenty to one", None),
+        ("block mask", None),
+        ("window and cap", None),
+        ("sinks without a window", None),
+        ("grouped", torch.float8_e4m3fn),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on padding rows
+def test_cascade_attention_over_two_shared_prefixes(rig, layer, cache_dtype):
+    """Each sequence is (shared pages, its first own page, its length). The last is a prefill."""
+    first, second = [7, 3, 9], [5]
+    members = [(first, 10, 300), (second, 13, 200), ([], 17, 140), (first, 20, 193)]
+    members += [(first, 21, 193), (second, 22, 65), (first, 23, 200), (first, 24, 200)]
+    chunks = []
+    for shared, own, length in members:
+        seq = sequence_of(length)
+        seq.tables = [array("i", [*shared, *range(own, own + 3)])]
+        chunks.append(Chunk(seq, length - (5 if own == 24 else 1), length, True))
+    plan, rows = Plan(chunks[:-1], chunks[-1:]), len(chunks) + 4
+    groups = [PrefixGroup(3, [0, 3, 4, 6]), PrefixGroup(1, [1, 5])]
+    shapes = shape_of(plan), pad(shape_of(plan))._replace(cascade=True)
+    plain, cascade = (
+        InputBuffers(rig.device, 32, PAGES, PAGE).send(plan, shape, None, groups).batch
+        for shape in shapes
+    )
+    layers = LAYERS | {"sinks without a window": LAYERS["sinks"] | {"window": None}}
+    prep, spec = layer_of(rig, cascade.shape.rows, **layers[layer])
+    qkv = rig.random(cascade.shape.rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+    memory = rig.random(2, spec.kv_heads, PAGES * PAGE, spec.head_dim)
+    expected, scales = memory.float().clone(), ()
+    if cache_dtype:  # with keys and values that FP8 holds exactly
+        qkv, prep, scales = qkv.to(cache_dtype).to(rig.dtype), QKPrep(), (0.5, 0.25)
+        memory, expected = memory.to(cache_dtype), memory.to(cache_dtype)
+    qkv[rows:] = torch.nan
+    real = rig.widen(first_rows(prep, rows))
+    reference = TORCH.attention(
+        qkv[:rows].float(), real, spec, LayerCache(*expected, *scales), plain
+    )
+    ours = rig.backend.attention(qkv, prep, spec, LayerCache(*memory, *scales), cascade)
     rig.check(ours[:rows], reference)

@@ -44,6 +44,24 @@ def test_the_same_seeds_give_the_same_tokens_as_torch(rig, vocab, options):
     assert sample(rig.backend, logits, **options) == sample(TorchBackend(), logits, **options)
 
 
+@pytest.mark.parametrize(("top_k", "top_p"), [(3000, 1.0), (0, 0.6), (9, 0.9)])
+def test_the_threshold_with_ties_and_with_the_best_logits_in_one_lane(rig, top_k, top_p):
+    from archzoo.kernels.triton.sampling import thresholds_of
+
+    logits = rig.random(3, 40000)
+    logits[1, 5::8192] += 6
+    logits[2] = logits[2].mul(8).round() / 8
+    fields = [torch.full((3,), x, device=rig.device) for x in (1.5, top_k, top_p, 0.0)]
+    found = thresholds_of(rig.backend.gpu, logits, SamplingBatch(*fields, None, None, None))
+    for row, threshold in zip(logits.double(), found, strict=True):
+        row = row[row >= row.topk(top_k or len(row)).values[-1]]
+        shares = (row / 1.5).softmax(0)
+        assert threshold in row and shares[row > threshold].sum() < top_p + 1e-6
+        assert shares[row >= threshold].sum() > top_p - 1e-6 and (
+            top_p < 1 or threshold == row.min()
+        )
+
+
 def test_a_greedy_tie_goes_to_the_first_token(rig):
     logits = torch.zeros(1, 5000, device=rig.device)
     logits[0, [2100, 2101, 4999]] = 1

@@ -114,3 +114,25 @@ def test_a_model_too_large_is_refused_with_both_sizes_and_the_options(folder, mo
     monkeypatch.setattr(allocate, "free_bytes", lambda device: 10**9)
     with pytest.raises(ArchzooError, match=r"need 3298.9 GB, but cpu has 1.0 GB.*4-bit"):
         archzoo.load(folder, "cpu", random_weights=True, quantize="fp8")
+
+
+def test_fp8_activations_round_the_inputs_of_every_fp8_weight(tmp_path):
+    """Most tokens agree closely. The rest met a value that lay between two FP8 numbers."""
+    reference, prompts = (
+        tiny_models.save(tmp_path, **SIZES),
+        [tiny_models.tokens(2, i) for i in range(20)],
+    )
+    for layer in reference.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.copy_(fp8(layer.weight))
+            layer.register_forward_pre_hook(lambda _, inputs: fp8(inputs[0]))
+    with archzoo.load(tmp_path, "cpu", quantize="fp8", activation_dtype="fp8") as model:
+        ours = torch.cat(model.logits(prompts))
+    errors = (ours - torch.cat([tiny_models.logits_of(reference, ids) for ids in prompts])).abs()
+    assert (errors.amax(-1) < 1e-4).float().mean() >= 0.9
+
+
+def test_fp8_activations_are_refused_where_they_cannot_work(checkpoint):
+    tiny_models.refused(checkpoint, "needs FP8 weights", activation_dtype="fp8", quantize="int8")
+    tiny_models.refused(checkpoint, "auto or fp8", activation_dtype="int8")
+    tiny_models.refused(checkpoint, "deterministic", activation_dtype="fp8", deterministic=True)

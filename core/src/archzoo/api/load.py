@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from archzoo.api.draft import DraftLoader
 from archzoo.api.lora import model_and_adapter
@@ -20,8 +21,11 @@ from archzoo.engine.build import build_engine
 from archzoo.engine.kv_cache.layout import refuse_state, use_fp8
 from archzoo.engine.options import NO_LIMIT, EngineOptions
 from archzoo.errors import BadRequest
+from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import MAX_SEQUENCES
 from archzoo.kernels.select import select_backend
+from archzoo.kernels.specs import Packed
+from archzoo.layers.module import own_weights
 from archzoo.loader.blueprint import Blueprint
 from archzoo.quant.kv_scales import file_scales, wants_fp8
 from archzoo.quant.quantiser import parse_quantize
@@ -47,6 +51,7 @@ def load(
     draft_tokens: int = 3,
     backend: str = "auto",
     quantize: str | None = None,
+    activation_dtype: str = "auto",
     kv_cache_dtype: str | torch.dtype = "auto",
     kv_cache_scales: str | os.PathLike[str] | None = None,
     cache_tokens: int | None = None,
@@ -71,6 +76,7 @@ def load(
     draft_tokens: how many tokens the draft proposes in each round.
     backend: "triton" (the default on a GPU), "flashinfer" or "torch".
     quantize: "fp8", "int8", "int4" or "mxfp4", to quantise a 16-bit checkpoint as it loads.
+    activation_dtype: "fp8" quantises the inputs of FP8 weights too, which is faster in a batch.
     kv_cache_dtype: "fp8" halves the KV cache; "auto" is the model's dtype.
     kv_cache_scales: a JSON file of scales for an FP8 cache, in place of the checkpoint's.
     cache_tokens: the size of the KV cache, in tokens.
@@ -99,6 +105,7 @@ def load(
                 backend=kernels.name,
                 deterministic=deterministic,
                 quantize=quantize,
+                activation_dtype=activation_dtype,
                 kv_cache_dtype="fp8" if fp8_cache else "auto",
                 random_weights=random_weights,
                 max_length=NO_LIMIT if max_length is None else max_length,
@@ -144,6 +151,9 @@ def load(
             read_scales=fp8_cache and not scales,
             ranks=coordinator,
         )
+        if activation_dtype == "fp8":
+            with coordinator.call("load"):
+                _use_fp8_activations(module, kernels)
         if fp8_cache:
             use_fp8(module, scales or stored)
         loaded = None if draft_loader is None else draft_loader.load(kernels, coordinator)
@@ -154,6 +164,13 @@ def load(
                 model._adapt(lora)
     _log.info("loaded %s as %r in %.1f s", files.name, model, time.perf_counter() - started)
     return model
+
+
+def _use_fp8_activations(module: nn.Module, kernels: Backend) -> None:
+    weights = (weight for layer in module.modules() for weight in own_weights(layer).values())
+    if not any(isinstance(weight, Packed) and weight.kind == "fp8" for weight in weights):
+        raise BadRequest("activation_dtype='fp8' needs FP8 weights; pass quantize='fp8' too")
+    kernels.fp8_activations = True
 
 
 def _max_length(blueprint: Blueprint, given: int | None) -> int:

@@ -1,5 +1,6 @@
 """transformers' own `generate`, for comparison."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from archzoo.bench.workloads import Generate, Workload
 from archzoo.errors import ArchzooError
 
 BATCH = 32
-"""Requests are padded to batches of at most this many."""
+"""Requests of unequal lengths, or with many prompt tokens in all, run in batches of this many."""
 
 
 def shortened(load: Workload) -> Workload:
@@ -45,11 +46,16 @@ def transformers_generate(
     model = model.to(device).eval()
     model.generation_config = GenerationConfig(pad_token_id=0)  # and so no end token
 
-    def generate(prompts: list[list[int]], counts: list[int], temperature: float) -> None:
-        sampling = (
-            {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
-        )
-        size = len(prompts) if len(set(counts)) == 1 else BATCH
+    def generate(prompts: list[list[int]], counts: list[int], options: Mapping[str, Any]) -> None:
+        sampling = {key: value for key, value in options.items() if key not in ("n", "logprobs")}
+        if sampling:
+            sampling = {
+                "do_sample": True,
+                "top_k": 0,
+                "num_return_sequences": options.get("n", 1),
+            } | sampling
+        uniform = len(set(counts)) == 1 and len(prompts) * len(prompts[0]) <= 1 << 17
+        size = len(prompts) if uniform else BATCH
         for start in range(0, len(prompts), size):
             batch, new = prompts[start : start + size], max(counts[start : start + size])
             width = max(map(len, batch))

@@ -3,9 +3,10 @@
 import gc
 import platform
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
+from typing import Any
 
 import torch
 
@@ -91,12 +92,10 @@ def _time_model(
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
 
-    def generate(prompts: list[list[int]], counts: list[int], temperature: float) -> None:
-        options = {
-            n: Sampling(max_new_tokens=n, temperature=temperature, ignore_eos=True) for n in counts
-        }
-        completions = model.generate(prompts, sampling=[options[n] for n in counts], progress=False)
-        assert [len(completion.token_ids) for completion in completions] == counts
+    def generate(prompts: list[list[int]], counts: list[int], options: Mapping[str, Any]) -> None:
+        own = {n: Sampling(max_new_tokens=n, ignore_eos=True, **options) for n in set(counts)}
+        completions = model.generate(prompts, sampling=[own[n] for n in counts], progress=False)
+        assert [len(c.token_ids) for c in completions[:: options.get("n", 1)]] == counts
 
     draw = random.Random(1)  # all ranks must draw the same prompts
     for load in loads:

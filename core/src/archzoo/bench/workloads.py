@@ -4,13 +4,14 @@ import random
 import re
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from archzoo.errors import ArchzooError
 
-Generate = Callable[[list[list[int]], list[int], float], None]
-"""Continue each prompt by exactly its number of new tokens, at a temperature, and wait for it."""
+Generate = Callable[[list[list[int]], list[int], Mapping[str, Any]], None]
+"""Continue each prompt by exactly its number of new tokens, with these `Sampling` options."""
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,10 @@ class Workload:
     """(prompt tokens, new tokens) for each request."""
     figure: str
     """"latency", "prompt" or "new" tokens a second, or "decode": new ones without the first."""
-    temperature: float = 0.0
+    options: Mapping[str, Any] = field(default_factory=dict)
     runs: int = 3
+    shared: int = 0
+    """Leading tokens that all prompts have in common."""
 
     @property
     def unit(self) -> str:
@@ -37,12 +40,19 @@ def _drawn(count: int, low: int, high: int) -> tuple[tuple[int, int], ...]:
     return tuple((draw(low, high), draw(low, high)) for _ in range(count))
 
 
+_ROLLOUTS = {"n": 8, "temperature": 1.0, "top_p": 0.95, "logprobs": True}
+_PENALTIES = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 _NAMED = [
     Workload("first-token", ((128, 1),), "latency"),
     Workload("decode-1", ((128, 257),), "decode"),
     Workload("decode-long", ((30000, 257),), "decode"),
     Workload("prefill", ((2000, 1),) * 8, "prompt"),
-    Workload("offline", _drawn(256, 100, 1024), "new", temperature=0.6, runs=1),
+    Workload("prefill-long", ((30000, 1),), "prompt"),
+    Workload("offline", _drawn(256, 100, 1024), "new", {"temperature": 0.6}, runs=1),
+    Workload("short", ((128, 128),) * 1024, "new", runs=1),
+    Workload("rollouts", ((300, 256),) * 32, "new", _ROLLOUTS, runs=1),
+    Workload("penalties", ((256, 128),) * 64, "new", _PENALTIES),
+    Workload("shared-prefix", ((4064, 128),) * 128, "new", runs=1, shared=4000),
     Workload("mixed", _drawn(32, 8, 96), "new", runs=1),
 ]
 GPU_DEFAULTS = ("first-token", "decode-1", "decode-32", "prefill", "offline")
@@ -62,14 +72,15 @@ def workload(name: str) -> Workload:
 def measure(
     load: Workload, generate: Generate, vocab: int, draw: random.Random | None = None
 ) -> float:
-    """The median figure, after a warm-up. Prompts are fresh each time, so no prefix is reused."""
+    """The median figure, after a warm-up. Prompts are fresh each time, so no run helps the next."""
     ids, choices = range(min(vocab, 10000)), (draw or random.Random()).choices
     new = [count for _, count in load.lengths]
 
     def seconds(counts: list[int]) -> float:
-        prompts = [choices(ids, k=length) for length, _ in load.lengths]
+        shared = choices(ids, k=load.shared)
+        prompts = [shared + choices(ids, k=length - load.shared) for length, _ in load.lengths]
         start = time.perf_counter()
-        generate(prompts, counts, load.temperature)
+        generate(prompts, counts, load.options)
         return time.perf_counter() - start
 
     def median(counts: list[int]) -> float:
@@ -81,5 +92,5 @@ def measure(
     if load.figure == "prompt":
         return sum(length for length, _ in load.lengths) / median(new)
     if load.figure == "new":
-        return sum(new) / median(new)
+        return sum(new) * int(load.options.get("n", 1)) / median(new)
     return (sum(new) - len(new)) / (median(new) - median([1] * len(new)))

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from archzoo.bench.run import Report
     from archzoo.distributed.coordinator import Coordinator
 
-_WORKLOADS = "first-token, decode-N, decode-long, prefill, offline or mixed. Can be repeated."
+_WORKLOADS = (
+    "first-token, decode-N, decode-long, prefill, prefill-long, offline, short, rollouts, "
+    "penalties, shared-prefix or mixed. Can be repeated."
+)
 
 
 @loads_model

@@ -30,6 +30,7 @@ class Loading:
     dtype: options.Dtype = "auto"
     backend: options.Backend = "auto"
     quantize: options.Quantize = None
+    activation_dtype: options.ActivationDtype = "auto"
     kv_cache_dtype: options.KvCacheDtype = "auto"
     deterministic: options.Deterministic = False
     max_length: options.MaxLength = None

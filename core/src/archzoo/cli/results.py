@@ -74,7 +74,7 @@ class Batch:
 
     def settings(self, row: Row) -> str:
         """A digest of the options that change a row's answer by more than rounding."""
-        names = "plugin", "dtype", "quantize", "kv_cache_dtype", "max_length"
+        names = "plugin", "dtype", "quantize", "activation_dtype", "kv_cache_dtype", "max_length"
         sampling = row.sampling.model_dump(exclude_defaults=True)
         if row.messages and "max_new_tokens" in row.sampling.model_fields_set:
             sampling["max_new_tokens"] = row.sampling.max_new_tokens  # 64 is not its default
@@ -166,7 +166,7 @@ def _problem(record: Record, batch: Batch, owners: set[str]) -> str | None:
     if (identity := _identity(record)) in owners and identity != _identity(batch.head(index)):
         return "belongs to a row that has moved"
     if "checkpoint" not in record:
-        same = settings == batch.format_1_settings
+        same = settings == batch.format_1_settings and batch.loading.activation_dtype == "auto"
         return None if same else "was made with another model or other options"
     if record["checkpoint"] != batch.checkpoint:
         return "was made with another model: its weights, adapter, config or tokenizer differ"

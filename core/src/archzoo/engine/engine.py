@@ -166,8 +166,10 @@ class Engine:
         if self._stream is None or not self.runner.backend.runs_kernels:
             return
         self._stream.wait_stream(torch.cuda.current_stream(self.options.device))
+        steps = partial(self._on_device, partial(self.loop.warm_up, self.options.max_length))
         with self.runner.graphs.suspended() if self.runner.graphs else nullcontext():
-            self._on_device(partial(self.loop.warm_up, self.options.max_length))
+            self.runner.backend.precompile(steps)
+            steps()
 
     def close(self) -> None:
         def free() -> None:

@@ -6,7 +6,7 @@ from numbers import Real
 import torch
 
 from archzoo.device import check_size
-from archzoo.errors import BadRequest
+from archzoo.errors import BadRequest, Unsupported
 from archzoo.kernels.batch import MAX_SEQUENCES
 
 MAX_DRAFT_TOKENS = 16
@@ -22,6 +22,7 @@ class EngineOptions:
     backend: str = "auto"
     deterministic: bool = False
     quantize: str | None = None
+    activation_dtype: str = "auto"
     kv_cache_dtype: str = "auto"
     random_weights: bool = False
     max_length: int = NO_LIMIT
@@ -40,6 +41,10 @@ class EngineOptions:
         for name, most in ("max_sequences", MAX_SEQUENCES), ("draft_tokens", MAX_DRAFT_TOKENS):
             if type(count := getattr(self, name)) is not int or not 1 <= count <= most:
                 raise BadRequest(f"{name} must be 1 to {most}, not {count!r}")
+        if self.activation_dtype not in ("auto", "fp8"):
+            raise BadRequest(f"activation_dtype must be auto or fp8, not {self.activation_dtype!r}")
+        if self.activation_dtype == "fp8" and self.deterministic:
+            raise Unsupported("activation_dtype='fp8' does not work with deterministic=True")
         fraction: object = self.cache_fraction
         if not isinstance(fraction, Real) or not 0 < float(fraction) < 1:
             raise BadRequest(f"cache_fraction must be above 0 and below 1, not {fraction!r}")

@@ -18,6 +18,7 @@ from archzoo.kernels.specs import (
     LayerCache,
     LogitEdits,
     Norm,
+    Packed,
     QKPrep,
     Routing,
     SamplingBatch,
@@ -36,6 +37,9 @@ class Backend(ABC):
     """Whether it is batch-invariant: a row's result is bitwise the same whatever the other rows."""
     runs_kernels = False
     """Whether a plugin's `Op` may run its own kernel."""
+    fp8_activations = False
+    cascades = False
+    """Whether it has cascade attention, for steps whose shape says `cascade`."""
 
     def transposes(self, device: torch.device, dtype: torch.dtype) -> bool:
         """Whether weights [out, in] are best stored column-major, as a CPU's BLAS prefers."""
@@ -45,12 +49,30 @@ class Backend(ABC):
         """Whether such a step reads only device tensors, so that a CUDA graph can replay it."""
         return False
 
+    def precompile(self, steps: Callable[[], None]) -> None:  # noqa: B027
+        """Compile the kernels of these steps in parallel. They may run, with senseless results."""
+
     def prepare(self, batch: Batch) -> None:  # noqa: B027
         """Host-side planning before a step runs or is replayed."""
 
     def fuses(self, rows: int) -> bool:
         """Whether, at this many rows, norms and residual adds are fused into the projections."""
         return rows == 1
+
+    def input_group(self, rows: int, weight: Weight) -> int | None:
+        """If a matmul's inputs are quantised to FP8, how many of a row's share a scale.
+
+        One row stays as it is: its matmul waits for the weights alone. So do the inputs of the head
+        and of routers, whose results are fp32.
+        """
+        if (
+            self.fp8_activations
+            and rows > 1
+            and isinstance(weight, Packed)
+            and weight.kind == "fp8"
+        ):
+            return weight.group
+        return None
 
     def custom(self, name: str, run: Callable[[], Tensor]) -> Tensor:
         """Run a plugin's own `Op`."""

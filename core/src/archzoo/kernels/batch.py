@@ -27,6 +27,8 @@ class Shape(NamedTuple):
     """Whether some decoding sequence is far longer than the rest."""
     chained: bool = False
     """Whether several decode rows continue one request, as in a speculative verify step."""
+    cascade: bool = False
+    """Whether groups of decoding sequences share leading pages, which a backend may read once."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,9 @@ class BatchIndices(Generic[Array]):
     pages: Array  # each sequence's pages, one after another
     states_in: Array  # [sequences] the slot that holds its recurrent state; -1 to start from zeros
     states_out: Array  # [sequences] the slot that takes the new state; -1 for padding
+    group_starts: Array  # [sequences + 1] if cascade: each group's range of `group_rows`
+    group_rows: Array  # [sequences] if cascade: the groups' sequences
+    shared_pages: Array  # [sequences] if cascade: the pages that it shares with its group, or 0
 
 
 @dataclass

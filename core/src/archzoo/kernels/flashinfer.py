@@ -93,6 +93,7 @@ class FlashInferBackend(TritonBackend):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        self.cascades = False
         self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         self._keys: set[_PlanKey] = set()
         self._planners: dict[tuple[_PlanKey, int | None], _Planner] = {}

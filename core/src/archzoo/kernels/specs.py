@@ -270,6 +270,8 @@ class LogitEdits(NamedTuple):
 
 
 FP8_MAX = 448.0
+MIN_AMAX = 1e-12
+"""The floor of an FP8 activation's range, so that a row of zeros has a scale."""
 
 NO_TOKEN = -1
 """Sampled from a row that holds NaN or +inf, or nothing but -inf."""

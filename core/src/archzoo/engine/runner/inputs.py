@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from archzoo.engine.runner.shared_prefixes import PrefixGroup
 from archzoo.engine.scheduler import Plan
 from archzoo.engine.sequence import NO_SLOT
 from archzoo.kernels.batch import MAX_SEQUENCES, Array, Batch, BatchIndices, Shape
@@ -49,6 +50,9 @@ class _Views(Generic[Array]):
             page_starts=cut(sequences + 1),
             states_in=cut(sequences),
             states_out=cut(sequences),
+            group_starts=cut(sequences + 1),
+            group_rows=cut(sequences),
+            shared_pages=cut(sequences),
             pages=buffer[self.fixed :],
         )
         self.others: list[BatchIndices[Array]] = [
@@ -74,20 +78,25 @@ class InputBuffers:
         self, device: torch.device, rows: int, pages: int, page_size: int, tables: int = 1
     ) -> None:
         """`rows` is the most in a step, and `pages` the most in one table of a sequence."""
-        size = (3 + tables) * (rows + _ALIGN) + (13 + tables) * (MAX_SEQUENCES + _ALIGN)
+        size = (3 + tables) * (rows + _ALIGN) + (16 + tables) * (MAX_SEQUENCES + _ALIGN)
         size += tables * MAX_SEQUENCES * pages
-        self.rows, self.tables = rows, tables
+        self.rows, self.tables, self.page_size = rows, tables, page_size
         self.another = partial(InputBuffers, device, rows, pages, page_size, tables)
         """Makes fresh buffers of the same sizes."""
         pinned = device.type == "cuda"
-        self._page_size = page_size
         self._device = torch.zeros(size, dtype=torch.int32, device=device)
         self._hosts = [
             torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=pinned) for _ in range(2)
         ]
         self._shape: Shape | None = None
 
-    def send(self, plan: Plan, shape: Shape, tokens: Sequence[int] | None = None) -> Inputs:
+    def send(
+        self,
+        plan: Plan,
+        shape: Shape,
+        tokens: Sequence[int] | None = None,
+        groups: Sequence[PrefixGroup] = (),
+    ) -> Inputs:
         """Queue the copy. The step before last must have been read.
 
         `tokens` stand in for the sequences' own, in the form that `Backend.resolve_tokens` takes.
@@ -104,13 +113,15 @@ class InputBuffers:
         self._hosts.reverse()
         self._on_hosts.reverse()
         host, device = self._on_hosts[0], self._on_device
-        used = host.fixed + _write(plan, host, self._page_size)
+        used = host.fixed + _write(plan, host, self.page_size)
         if shape.chained:
             _fill(host.indices.links, _links(plan), 0)
+        if shape.cascade:
+            _write_groups(groups, host.indices)
         _fill(host.tokens, _tokens(plan) if tokens is None else tokens, 0)
         self._device[:used].copy_(self._hosts[0][:used], non_blocking=True)
         others = list(zip(device.others, host.others, strict=True))
-        batch = Batch(shape, self._page_size, device.indices, host.indices, others)
+        batch = Batch(shape, self.page_size, device.indices, host.indices, others)
         return Inputs(device.tokens, device.last_rows, self._sampling, batch)
 
 
@@ -162,6 +173,14 @@ def _write(plan: Plan, views: _Views[NDArray[np.int32]], page_size: int) -> int:
     for field, values in zip(views.sampling, words.T, strict=True):
         _fill(field, values, 0)
     return used
+
+
+def _write_groups(groups: Sequence[PrefixGroup], indices: BatchIndices[NDArray[np.int32]]) -> None:
+    rows, sizes = [row for group in groups for row in group.rows], [len(g.rows) for g in groups]
+    _fill(indices.group_starts, np.cumsum([0, *sizes]), len(rows))
+    _fill(indices.group_rows, rows, 0)
+    indices.shared_pages[:] = 0
+    indices.shared_pages[rows] = np.repeat([group.pages for group in groups], sizes)
 
 
 def _links(plan: Plan) -> list[int]:

@@ -14,6 +14,7 @@ from archzoo.engine.parallel.lockstep import share_failures
 from archzoo.engine.runner import cuda_graphs, hooks
 from archzoo.engine.runner.inputs import InputBuffers, Inputs, shape_of
 from archzoo.engine.runner.sampler import Logprobs, Sampler, SamplerMode, apply_processors
+from archzoo.engine.runner.shared_prefixes import prefix_groups
 from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.reference.batch_invariant import BatchInvariantBackend, FixedShapes
@@ -120,10 +121,13 @@ class Runner:
         eager: bool = False,
     ) -> Inputs:
         """Queue the copy of a pass's inputs, padded to a graph's shape if one can run it."""
-        shape = shape_of(plan)
+        shape, groups = shape_of(plan), []
+        if self.backend.cascades and not shape.chained:
+            groups = prefix_groups(plan.decodes, buffers.page_size)
+            shape = shape._replace(cascade=True) if groups else shape
         graphed = self.graphs is not None and not (eager or self.eager)
         graphed = graphed and shape.rows <= cuda_graphs.MAX_ROWS and self.backend.captures(shape)
-        inputs = buffers.send(plan, cuda_graphs.pad(shape) if graphed else shape, tokens)
+        inputs = buffers.send(plan, cuda_graphs.pad(shape) if graphed else shape, tokens, groups)
         self.backend.prepare(inputs.batch)
         return inputs._replace(graphed=graphed)
 

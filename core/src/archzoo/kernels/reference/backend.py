@@ -9,7 +9,7 @@ from torch import Tensor
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.reference import attention, mla, recurrent, routing, sampling
-from archzoo.kernels.reference.elementwise import activate, add_to, dense, normalize
+from archzoo.kernels.reference.elementwise import activate, add_to, dense, normalize, through_fp8
 from archzoo.kernels.specs import (
     Act,
     Add,
@@ -53,7 +53,9 @@ class TorchBackend(Backend):
         act: Act | None = None,
         fp32: bool = False,
     ) -> Tensor:
-        y = self._product(x if norm is None else normalize(x, norm), weight, bias)
+        x = x if norm is None else normalize(x, norm)
+        x = x if fp32 else through_fp8(x, self.input_group(len(x), weight))
+        y = self._product(x, weight, bias)
         y = y if act is None else activate(y, act)
         return y.float() if fp32 else y
 
@@ -61,7 +63,7 @@ class TorchBackend(Backend):
         return activate(x, act)
 
     def out_proj(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
-        y = self._product(x, weight, bias)
+        y = self._product(through_fp8(x, self.input_group(len(x), weight)), weight, bias)
         return y[None] if add is None else add_to(y, add)
 
     def add_norm(
@@ -124,11 +126,13 @@ class TorchBackend(Backend):
         biases: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> Tensor:
         x = x if norm is None else normalize(x, norm)
+        x = through_fp8(x, self.input_group(len(x), gate_up))
         y = torch.zeros_like(x, dtype=torch.float32)
         for expert in routing.ids[routing.ids >= 0].unique().tolist():
             rows, choice = torch.where(routing.ids == expert)
             first, second = (None if bias is None else bias[expert] for bias in biases)
             inner = activate(F.linear(x[rows], dense(gate_up[expert], x.dtype), first), act)
+            inner = through_fp8(inner, self.input_group(len(x), down))
             out = F.linear(inner, dense(down[expert], x.dtype), second)
             y.index_add_(0, rows, out * routing.weights[rows, choice, None])
         return y[None] if add is None else add_to(y.to(x.dtype), add)

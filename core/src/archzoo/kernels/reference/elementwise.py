@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from archzoo.kernels.specs import Act, Add, Function, Norm, Weight
+from archzoo.kernels.specs import FP8_MAX, MIN_AMAX, Act, Add, Function, Norm, Weight
 
 FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -72,3 +72,15 @@ def add_to(branch: Tensor, add: Add) -> Tensor:
     if add.residual is not None:
         return torch.add(add.residual, branch, alpha=add.scale)
     return branch if add.scale == 1 else branch * add.scale
+
+
+def through_fp8(x: Tensor, group: int | None) -> Tensor:
+    """Round to FP8 and back, with a scale for each `group` of a row; with None, do nothing."""
+    if group is None:
+        return x
+    groups = x.float().unflatten(-1, (-1, group))
+    amax = groups.abs().amax(-1, keepdim=True).clamp(min=MIN_AMAX)
+    scaled = groups * (torch.full_like(amax, FP8_MAX) / amax)
+    codes = scaled.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+    rounded: Tensor = codes.float() * (amax / FP8_MAX)
+    return rounded.flatten(-2).to(x.dtype)

@@ -32,6 +32,7 @@ from archzoo.kernels.specs import (
 )
 from archzoo.kernels.triton import elementwise, sampling
 from archzoo.kernels.triton.attention import mla
+from archzoo.kernels.triton.attention.cascade import attend_shared
 from archzoo.kernels.triton.attention.decode import decode
 from archzoo.kernels.triton.attention.prefill import prefill
 from archzoo.kernels.triton.attention.qk_prep import prepare_and_store
@@ -39,10 +40,12 @@ from archzoo.kernels.triton.attention.verify import verify
 from archzoo.kernels.triton.gpu import Gpu
 from archzoo.kernels.triton.matmul import gemm
 from archzoo.kernels.triton.matmul.dequant import dequantise
+from archzoo.kernels.triton.matmul.fp8_inputs import quantise
 from archzoo.kernels.triton.matmul.gemv import gemv
 from archzoo.kernels.triton.matmul.gemv_quant import fits, quant_gemv
 from archzoo.kernels.triton.moe import experts
 from archzoo.kernels.triton.moe.routing import route, route_groups
+from archzoo.kernels.triton.precompile import precompile
 from archzoo.kernels.triton.recurrent import conv, delta
 
 
@@ -55,7 +58,7 @@ class TritonBackend(Backend):
 
         Then every matmul uses the GEMM kernel without split-K, and decodes use the prefill kernel.
         """
-        self.deterministic = deterministic
+        self.deterministic, self.cascades = deterministic, not deterministic
         self.gpu = replace(Gpu.of(device), batch_invariant=deterministic)
         self._no_decodes = torch.zeros(1, dtype=torch.int32, device=device)
 
@@ -64,6 +67,9 @@ class TritonBackend(Backend):
 
     def captures(self, shape: Shape) -> bool:
         return True
+
+    def precompile(self, steps: Callable[[], None]) -> None:
+        precompile(self.gpu, steps)
 
     def resolve_tokens(self, tokens: Tensor, sampled: Tensor) -> Tensor:
         return elementwise.resolve_tokens(self.gpu, tokens, sampled)
@@ -91,15 +97,8 @@ class TritonBackend(Backend):
         if (run_gemv := self._gemv_for(len(x), weight)) is not None:
             return run_gemv(x, bias=bias, norm=norm, act=act, dtype=dtype)
         x = self._normed(x, norm)
-        if not self._uses_cublas(x, weight):
-            return gemm.gemm(self.gpu, x, weight, bias, act, dtype)[0]
-        matrix = self._dense(weight, x.dtype)
-        if dtype == x.dtype or not x.is_cuda:
-            y = F.linear(x, matrix, bias).to(dtype)
-        else:
-            y = torch.mm(x, matrix.T, out_dtype=dtype)
-            y = y if bias is None else y.add_(bias)
-        return y if act is None else self.activate(y, act)
+        group = None if fp32 else self.input_group(len(x), weight)
+        return self._matmul(x, group, weight, bias, act, dtype, split=False)[0]
 
     def activate(self, x: Tensor, act: Act) -> Tensor:
         return elementwise.activate(self.gpu, x, act)
@@ -109,10 +108,8 @@ class TritonBackend(Backend):
         if (run_gemv := self._gemv_for(len(x), weight)) is not None:
             y = run_gemv(x, bias=bias, add=add)
             return y[None] if add is None else y
-        if self._uses_cublas(x, weight):
-            parts = F.linear(x, self._dense(weight, x.dtype), bias)[None]
-        else:
-            parts = gemm.gemm(self.gpu, x, weight, bias, split=not self.gpu.batch_invariant)
+        group, split = self.input_group(len(x), weight), not self.gpu.batch_invariant
+        parts = self._matmul(x, group, weight, bias, None, x.dtype, split)
         return self._added(parts, x.dtype, add)
 
     def add_norm(
@@ -133,17 +130,24 @@ class TritonBackend(Backend):
     ) -> Tensor:
         self._check(cache)
         out = qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
-        batch_invariant = self.gpu.batch_invariant
-        store = partial(prepare_and_store, self.gpu, qkv, prep, spec, cache, batch)
+        gpu, shape = self.gpu, batch.shape
+        store = partial(prepare_and_store, gpu, qkv, prep, spec, cache, batch)
+        if gpu.batch_invariant:
+            skip = self._no_decodes
+            prefill(gpu, store(skip), spec, cache, batch, skip, out, pack_gqa=True)
+            return out
         # Decodes first: a prefill in this step may share a page that one of them completes.
-        if batch.shape.decodes and not batch_invariant:
-            if batch.shape.chained:
-                verify(self.gpu, store(self._no_decodes), spec, cache, batch, out)
-            else:
-                decode(self.gpu, qkv, prep, spec, cache, batch, out)
-        if batch.shape.prefills or batch_invariant:
-            skip = self._no_decodes if batch_invariant else batch.device.decoding
-            prefill(self.gpu, store(skip), spec, cache, batch, skip, out, pack_gqa=batch_invariant)
+        queries = None
+        if shape.chained:
+            verify(gpu, queries := store(self._no_decodes), spec, cache, batch, out)
+        elif shape.cascade and spec.window is None:
+            shared = attend_shared(gpu, queries := store(batch.device.decoding), spec, cache, batch)
+            decode(gpu, qkv, prep, spec, cache, batch, out, shared)
+        elif shape.decodes:
+            decode(gpu, qkv, prep, spec, cache, batch, out)
+        if shape.prefills:
+            queries = store(batch.device.decoding) if queries is None else queries
+            self._prefill(queries, spec, cache, batch, out)
         return out
 
     def latent_attention(
@@ -186,7 +190,8 @@ class TritonBackend(Backend):
             y = second(inner, bias=biases[1], add=add, routing=routing)
             return y[None] if add is None else y
         x = self._normed(x, norm)
-        parts = experts.grouped_experts(self.gpu, x, gate_up, down, act, routing, biases)
+        groups = self.input_group(len(x), gate_up), self.input_group(len(x), down)
+        parts = experts.grouped_experts(self.gpu, x, gate_up, down, act, routing, biases, groups)
         return self._added(parts, x.dtype, add)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
@@ -220,8 +225,46 @@ class TritonBackend(Backend):
             return partial(gemv, self.gpu, weight=weight)
         return partial(quant_gemv, self.gpu, weight=weight) if fits(weight) else None
 
-    def _uses_cublas(self, x: Tensor, weight: Weight) -> bool:
-        return not self.gpu.batch_invariant and not gemm.beats_cublas(len(x), weight)
+    def _matmul(
+        self,
+        x: Tensor,
+        group: int | None,
+        weight: Weight,
+        bias: Tensor | None,
+        act: Act | None,
+        dtype: torch.dtype,
+        split: bool,
+    ) -> Tensor:
+        """[parts, rows, out], for more than one row. With a `group`, `x` is quantised first."""
+        gpu = self.gpu
+        x, x_scales = (x, None) if group is None else quantise(gpu, x, group)
+        if gpu.warp_specialises:
+            from archzoo.kernels.triton.hopper import gemm as hopper
+
+            if hopper.serves(x, weight, act):
+                return hopper.gemm(gpu, x, x_scales, weight, bias, act, dtype)[None]
+        if group or gpu.batch_invariant or gemm.beats_cublas(len(x), weight):
+            return gemm.gemm(gpu, x, weight, bias, act, dtype, split, x_scales)
+        matrix = self._dense(weight, x.dtype)
+        if matrix is not weight and act is not None and gpu.warp_specialises:
+            return self._matmul(x, None, matrix, bias, act, dtype, split)
+        if dtype == x.dtype or not x.is_cuda:
+            y = F.linear(x, matrix, bias).to(dtype)
+        else:
+            y = torch.mm(x, matrix.T, out_dtype=dtype)
+            y = y if bias is None else y.add_(bias)
+        return (y if act is None else self.activate(y, act))[None]
+
+    def _prefill(
+        self, queries: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batch, out: Tensor
+    ) -> None:
+        if self.gpu.warp_specialises:
+            from archzoo.kernels.triton.hopper import prefill as hopper
+
+            if hopper.serves(spec, queries, cache, batch):
+                hopper.prefill(self.gpu, queries, spec, cache, batch, out)
+                return
+        prefill(self.gpu, queries, spec, cache, batch, batch.device.decoding, out)
 
     def _dense(self, weight: Weight, dtype: torch.dtype) -> Tensor:
         return weight if isinstance(weight, Tensor) else dequantise(self.gpu, weight, dtype)

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 COUNTERS = 1 << 16
+_GLUON_KNOWN = triton.__version__.startswith(("3.6.", "3.7."))
 
 
 @dataclass
@@ -22,6 +24,8 @@ class Gpu:
     """Turns off FMA contraction, so that a kernel's variants agree bitwise."""
     interpreted: bool = False
     """Whether this is Triton's interpreter, which is fastest with few, large programs."""
+    compiling: list[Any] | None = None
+    """If set, kernels are only compiled, into this list, and not launched."""
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
@@ -50,9 +54,18 @@ class Gpu:
         """Whether the tiles tuned on Hopper fit. They do on sm_100, but not on sm_120."""
         return self.shared_bytes >= 227 << 10
 
+    @property
+    def warp_specialises(self) -> bool:
+        """Whether the kernels in `hopper` may run. Gluon is experimental, so versions count."""
+        return self.capability == 90 and _GLUON_KNOWN and not self.batch_invariant
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         options |= {"PDL": self.pdl, "launch_pdl": self.pdl}
-        kernel[grid](*args, enable_fp_fusion=not self.batch_invariant, **options)
+        options |= {"enable_fp_fusion": not self.batch_invariant}
+        if self.compiling is None:
+            kernel[grid](*args, **options)
+        else:
+            self.compiling.append(kernel.warmup(*args, grid=grid, **options))
 
 
 def next_power_of_2(size: int) -> int:

@@ -3,6 +3,8 @@
 Nothing is sorted: a threshold is found by bisection, and the best logit under Gumbel noise wins.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -87,26 +89,57 @@ def edit_logits(gpu: Gpu, logits: Tensor, edits: specs.LogitEdits) -> Tensor:
 
 
 @triton.jit
-def _measure_above(
-    logits: tl.tensor,
-    pivot: tl.tensor,
-    top: tl.tensor,
-    temperature: tl.tensor,
-    COUNT: tl.constexpr,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The count or mass of logits from `pivot` up, the least of them, and the next one below."""
-    amount = tl.zeros((BLOCK,), tl.float32)
-    least, below = tl.full((BLOCK,), INF, tl.float32), tl.full((BLOCK,), -INF, tl.float32)
+def _amount(x: tl.tensor, kept: tl.tensor, softmax: tl.tuple) -> tl.tensor:
+    """Each kept logit counts as 1, or with a `softmax` of (top, temperature), as its mass."""
+    if softmax is None:
+        amounts = kept.to(tl.float32)
+    else:
+        amounts = tl.where(kept, tl.exp((x - softmax[0]) / softmax[1]), 0.0)
+    return amounts
+
+
+@triton.jit
+def _scan(
+    logits: tl.tensor, pivot: tl.tensor, softmax: tl.tuple, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> Any:
+    """The amount of the logits from `pivot` up, the least of them, and those next below.
+
+    Each lane keeps its best two below the pivot. They hold every such logit above `rest`.
+    """
+    amount, least = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), INF, tl.float32)
+    first, second, third = -least, -least, -least
     for start in range(0, VOCAB, BLOCK):
         token = start + tl.arange(0, BLOCK)
         x = tl.load(logits + token, mask=token < VOCAB, other=-INF)
-        kept = x >= pivot
-        amount += tl.where(kept, 1.0 if COUNT else tl.exp((x - top) / temperature), 0.0)
-        least = tl.minimum(least, tl.where(kept, x, INF))
-        below = tl.maximum(below, tl.where(x < pivot, x, -INF))
-    return tl.sum(amount), tl.min(least), tl.max(below)
+        amount += _amount(x, x >= pivot, softmax)
+        least = tl.minimum(least, tl.where(x >= pivot, x, INF))
+        x = tl.where(x < pivot, x, -INF)
+        third = tl.maximum(third, tl.minimum(second, x))
+        second = tl.maximum(second, tl.minimum(first, x))
+        first = tl.maximum(first, x)
+    return tl.sum(amount), tl.min(least), tl.join(first, second), tl.max(third)
+
+
+@triton.jit
+def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    middle = low / 2 + high / 2
+    return tl.where(middle > low, middle, high)
+
+
+@triton.jit
+def _bisect_registers(
+    x: tl.tensor, need: tl.tensor, rest: tl.tensor, softmax: tl.tuple
+) -> tl.tensor:
+    """As `_bisect`, where the values of `x` above `rest` are known to be enough."""
+    amounts = _amount(x, x > rest, softmax)
+    low, high = tl.min(tl.where(x > rest, x, INF)), tl.max(x)
+    while low < high:
+        pivot = _middle(low, high)
+        if tl.sum(tl.where(x >= pivot, amounts, 0.0)) >= need:
+            low = tl.min(tl.where(x >= pivot, x, INF))
+        else:
+            high = tl.max(tl.where(x < pivot, x, -INF))
+    return low
 
 
 @triton.jit
@@ -115,18 +148,25 @@ def _bisect(
     need: tl.tensor,
     low: tl.tensor,
     top: tl.tensor,
-    temperature: tl.tensor,
-    COUNT: tl.constexpr,
+    softmax: tl.tuple,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The highest threshold that keeps `need`. Both ends snap to logits, so few passes suffice."""
-    high = top
+    """The highest threshold that keeps `need`, and at least `low`.
+
+    A pivot within some hundreds of logits of it ends the search. That is often the first, the top.
+    """
+    high, pivot = top, top
     while low < high:
-        middle = low / 2 + high / 2
-        middle = tl.where(middle > low, middle, high)
-        amount, least, below = _measure_above(logits, middle, top, temperature, COUNT, VOCAB, BLOCK)
-        low, high = tl.where(amount >= need, least, low), tl.where(amount >= need, high, below)
+        amount, least, near, rest = _scan(logits, pivot, softmax, VOCAB, BLOCK)
+        if amount >= need:
+            low = least
+        elif amount + tl.sum(_amount(near, near > rest, softmax)) >= need:
+            low = tl.maximum(low, _bisect_registers(near, need - amount, rest, softmax))
+            high = low
+        else:
+            high = rest
+        pivot = _middle(low, high)
     return low
 
 
@@ -151,17 +191,19 @@ def _threshold(
     top_p, min_p = tl.load(top_ps + row), tl.load(min_ps + row)
     threshold = -INF
     if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
-        _, _, top = _measure_above(logits, INF, 0.0, 1.0, True, VOCAB, BLOCK)
-        _, threshold, _ = _measure_above(logits, -3.4028234e38, 0.0, 1.0, True, VOCAB, BLOCK)
+        tops, lows = tl.full((BLOCK,), -INF, tl.float32), tl.full((BLOCK,), INF, tl.float32)
+        for start in range(0, VOCAB, BLOCK):
+            token = start + tl.arange(0, BLOCK)
+            x = tl.load(logits + token, mask=token < VOCAB, other=-INF)
+            tops = tl.maximum(tops, tl.where(x < INF, x, -INF))
+            lows = tl.minimum(lows, tl.where(x > -INF, x, INF))
+        top, threshold = tl.max(tops), tl.min(lows)
         if top_k > 0:
-            threshold = _bisect(
-                logits, top_k.to(tl.float32), threshold, top, 1.0, True, VOCAB, BLOCK
-            )
+            threshold = _bisect(logits, top_k.to(tl.float32), threshold, top, None, VOCAB, BLOCK)
         if top_p < 1:
-            mass, _, _ = _measure_above(logits, threshold, top, temperature, False, VOCAB, BLOCK)
-            threshold = _bisect(
-                logits, top_p * mass, threshold, top, temperature, False, VOCAB, BLOCK
-            )
+            mass = _scan(logits, threshold, (top, temperature), VOCAB, BLOCK)[0]
+            need = top_p * mass
+            threshold = _bisect(logits, need, threshold, top, (top, temperature), VOCAB, BLOCK)
         if min_p > 0:
             threshold = tl.maximum(threshold, top + temperature * tl.log(min_p))
     tl.store(thresholds + row, threshold)
@@ -223,22 +265,25 @@ def _sample(
         tl.store(out + row, tl.where(tl.abs(best) < INF, winner, NO_TOKEN))
 
 
+def thresholds_of(gpu: Gpu, logits: Tensor, draw: specs.SamplingBatch) -> Tensor:
+    rows, vocab = logits.shape
+    thresholds, block = logits.new_empty(rows), min(next_power_of_2(vocab), 8192)
+    gpu.launch(
+        _threshold,
+        (rows,),
+        *(logits, thresholds, draw.temperature, draw.top_k, draw.top_p, draw.min_p),
+        VOCAB=vocab,
+        BLOCK=block,
+        num_warps=max(block // 256, 1),
+    )
+    return thresholds
+
+
 def sample(
     gpu: Gpu, logits: Tensor, draw: specs.SamplingBatch, truncate: bool, out: Tensor
 ) -> None:
     rows, vocab = logits.shape
-    thresholds = None
-    if truncate:
-        thresholds = logits.new_empty(rows)
-        block = min(next_power_of_2(vocab), 8192)
-        gpu.launch(
-            _threshold,
-            (rows,),
-            *(logits, thresholds, draw.temperature, draw.top_k, draw.top_p, draw.min_p),
-            VOCAB=vocab,
-            BLOCK=block,
-            num_warps=max(block // 256, 1),
-        )
+    thresholds = thresholds_of(gpu, logits, draw) if truncate else None
     block = min(next_power_of_2(vocab), 2048)
     parts = next_power_of_2(cdiv(vocab, block))
     bests = logits.new_empty(rows, parts), logits.new_empty(rows, parts, dtype=torch.int32)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.specs import AttentionSpec, LayerCache, QKPrep, cdiv
+from archzoo.kernels.triton.attention.cascade import add_shared
 from archzoo.kernels.triton.attention.online_softmax import (
     LOWEST,
     add_sinks,
@@ -22,6 +23,7 @@ from archzoo.kernels.triton.attention.online_softmax import (
     upcast,
 )
 from archzoo.kernels.triton.attention.qk_prep import norm_and_rope, prep_arguments
+from archzoo.kernels.triton.attention.split_kv import SplitResults
 from archzoo.kernels.triton.common import clip, is_last, load_upto, pdl_trigger, pdl_wait, prefetch
 from archzoo.kernels.triton.gpu import Gpu, clamp, next_power_of_2
 
@@ -92,6 +94,10 @@ def _decode(
     pages: tl.tensor,
     splits: tl.tensor,
     min_tiles: tl.tensor,
+    shared_pages: tl.tensor,
+    shared_partials: tl.tensor,
+    shared_lses: tl.tensor,
+    shared_counts: tl.tensor,
     rotation: tl.tensor,
     query_scale: tl.tensor,
     q_gamma: tl.tensor,
@@ -120,6 +126,7 @@ def _decode(
 
     Earlier steps wrote those keys, so they may be read before the wait. The first split also stores
     the new key and attends to it from registers. The last split to finish merges them all.
+    With cascade attention, keys begin after the shared pages, whose result the first split adds.
     """
     WINDOW: tl.constexpr = SCORING[1]
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -134,6 +141,8 @@ def _decode(
     slot = tl.load(slots + row).to(tl.int64)
     pages += tl.load(page_starts + row)
     oldest = 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0) // BLOCK_N * BLOCK_N
+    if shared_pages is not None:
+        oldest = tl.load(shared_pages + row) * PAGE_SIZE
     tiles = tl.maximum(tl.cdiv(position - oldest, BLOCK_N), 1)
     tiles_per_split = tl.maximum(tl.cdiv(tiles, splits), min_tiles)
     used = tl.cdiv(tiles, tiles_per_split)
@@ -203,6 +212,9 @@ def _decode(
         tl.zeros((BLOCK_M, BLOCK_D), tl.float32) + upcast(new_v, tl.float32) * new_weight,
     )
     state = add_sinks(state, sinks, head, split == 0)
+    if shared_pages is not None:
+        shared = shared_partials, shared_lses, shared_counts
+        state = add_shared(state, shared, row * HEADS, head, (split == 0) & (oldest > 0), HEAD_DIM)
     positions = head[:, None], position, start + n, end
     state = attend_tile(state, q, kv, positions, scale, slopes, block_mask, SCORING, True)
     if start + BLOCK_N < end:
@@ -240,6 +252,7 @@ def decode(
     cache: LayerCache,
     batch: Batch,
     out: Tensor,
+    shared: SplitResults | None = None,
 ) -> None:
     """Fill the rows of `out` that belong to decoding sequences, and store their keys."""
     indices, sequences = batch.device, batch.shape.sequences
@@ -259,6 +272,7 @@ def decode(
         (head_tiles, splits, sequences),
         *(qkv, *cache_arguments(cache), out, scratch, gpu.counters, indices.decoding),
         *(indices.lengths, indices.slots, indices.page_starts, indices.pages, splits, min_tiles),
+        *((None,) * 4 if shared is None else (indices.shared_pages, *shared)),
         *prep_arguments(prep, spec),
         *scoring_arguments(spec),
         HEADS=spec.heads,

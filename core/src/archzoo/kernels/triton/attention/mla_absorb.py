@@ -166,11 +166,13 @@ def _mla_expand(
     token = tile.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     row = base + tl.minimum(n, V_DIM - 1)
     x, live = attended + (token * HEADS + head) * WIDTH, token < count
-    y = matmul_tile(x, live, row, 0, weight, scales, zeros, GROUP, KV_RANK, LENGTH, BLOCK_K)
+    y = matmul_tile(x, None, live, row, 0, weight, scales, zeros, GROUP, KV_RANK, LENGTH, BLOCK_K)
     if lora_a is not None:
         for step in tl.range(0, LORA_RANK, 16, num_stages=1):
             j = step + tl.arange(0, 16)
-            low = matmul_tile(x, live, j, 0, lora_a, None, None, KV_RANK, KV_RANK, LENGTH, BLOCK_K)
+            low = matmul_tile(
+                x, None, live, j, 0, lora_a, None, None, KV_RANK, KV_RANK, LENGTH, BLOCK_K
+            )
             b = tl.load(lora_b + row[None, :] * LORA_RANK + j[:, None])
             y = dot(low.to(b.dtype), b, y)
     target = out + (token[:, None] * HEADS + head) * V_DIM + n[None, :]

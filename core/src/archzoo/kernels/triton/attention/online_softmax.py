@@ -19,6 +19,25 @@ LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit
+def find_tile(
+    tile: tl.tensor,
+    s: tl.tensor,
+    included: tl.tensor,
+    starts: tl.tensor,
+    LINES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> Any:
+    """Which of the ragged ranges `s` a tile lies in, and its index there, counted from the end.
+
+    Each element of a range has `LINES` lines, and a tile has `BLOCK`.
+    """
+    sizes = tl.load(starts + s + 1, included, 0) - tl.load(starts + s, included, 0)
+    tile_ends = tl.cumsum(tl.cdiv(sizes * LINES, BLOCK))
+    index = tl.sum((tile_ends <= tile).to(tl.int32))
+    return index, tl.sum(tl.where(s == index, tile_ends, 0)) - 1 - tile
+
+
+@triton.jit
 def scale_scores(products: tl.tensor, scale: tl.tensor, SOFT_CAP: tl.constexpr) -> tl.tensor:
     if SOFT_CAP is None:
         scores = products * (scale * LOG2_E)

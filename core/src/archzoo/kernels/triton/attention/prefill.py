@@ -13,6 +13,7 @@ from archzoo.kernels.triton.attention.online_softmax import (
     add_sinks,
     attend_tile,
     cache_arguments,
+    find_tile,
     load_tile,
     scoring_arguments,
 )
@@ -81,13 +82,10 @@ def _prefill(
     kv_head = (head_tile // HEAD_TILES).to(tl.int64)
     s = tl.arange(0, SEQUENCES)
     prefills = (s >= tl.load(decoding)) & (s < sequences)
-    sizes = tl.load(row_starts + s + 1, prefills, 0) - tl.load(row_starts + s, prefills, 0)
-    tile_ends = tl.cumsum(tl.cdiv(sizes, BLOCK_Q))
-    sequence = tl.sum((tile_ends <= tile).to(tl.int32))
+    sequence, tile = find_tile(tile, s, prefills, row_starts, 1, BLOCK_Q)
     if sequence >= sequences:
         pdl_wait(PDL)
         return
-    tile = tl.sum(tl.where(s == sequence, tile_ends, 0)) - 1 - tile
     first_row, end_row = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
     length = tl.load(lengths + sequence)
     pages += tl.load(page_starts + sequence)

@@ -60,6 +60,8 @@ def tiling(gpu: Gpu, tokens: int, rows: int, width: int, itemsize: int, split: b
         for block_n, stages in (256, 4), (128, 3):
             if cdiv(tokens, 128) * cdiv(rows, block_n) >= 1.5 * gpu.sm_count:
                 return Tiling(128, block_n, 64, 1, 8, stages)
+    if tokens >= 512 and itemsize == 1:
+        return Tiling(64, 128, 128, 1, 4, 3)
     large = 3 * tiles > 2 * gpu.sm_count or (split and rows * width >= 1 << 24)
     block_m = clamp(tokens, 16, 128 if large else 64)
     tiles *= cdiv(tokens, block_m)
@@ -96,6 +98,7 @@ def max_block_k(weight: Weight, wanted: int) -> int:
 @triton.jit
 def matmul_tile(
     tokens: tl.tensor,
+    token_scales: tl.tensor,
     live: tl.tensor,
     row: tl.tensor,
     start: tl.tensor,
@@ -110,9 +113,11 @@ def matmul_tile(
     """[tokens, rows] in fp32, over `K_PER_SPLIT` columns from `start`. `tokens` are pointers.
 
     Only `live` tokens are loaded: if padding repeated one of them, all SMs would contend for it.
+    FP8 tokens come with pointers to their scales, one for each of the weight's groups.
     """
     # Tensor cores want at least 64 rows on the left, and only the left can come from registers.
-    SWAP: tl.constexpr = row.shape[0] >= 64 and (tokens.shape[0] < 64 or scales is not None)
+    DEQUANT: tl.constexpr = scales is not None and token_scales is None
+    SWAP: tl.constexpr = row.shape[0] >= 64 and (tokens.shape[0] < 64 or DEQUANT)
     if SWAP:
         acc = tl.zeros((row.shape[0], tokens.shape[0]), tl.float32)
     else:
@@ -123,6 +128,7 @@ def matmul_tile(
         prefetched = load_groups(scales, zeros, row, start, GROUP, K, BLOCK_K)
     for step in range(0, K_PER_SPLIT, BLOCK_K):
         k = tl.multiple_of(start + step, BLOCK_K) + tl.arange(0, BLOCK_K)[None, :]
+        group = tl.minimum((start + step) // GROUP, K // GROUP - 1)
         if not FOUR_BIT:
             w = load_codes(weight, row, start + step, K, BLOCK_K, EVEN_K)
         wanted = live[:, None] if EVEN_K else live[:, None] & (k < K)
@@ -135,13 +141,21 @@ def matmul_tile(
                 weight, row, start + step, groups, K, EVEN_K, zeros is not None, x.dtype
             )
             x = permute_inputs(x)
-        elif scales is not None:
-            at = row[:, None] * (K // GROUP) + tl.minimum((start + step) // GROUP, K // GROUP - 1)
+        elif DEQUANT:
+            at = row[:, None] * (K // GROUP) + group
             w = subtract_zeros(w, weight, zeros, at)
             if GROUP < K:
                 w *= tl.load(scales + at).to(tl.float32)
             w = w.to(x.dtype)
-        acc = dot(w, tl.trans(x), acc) if SWAP else dot(x, tl.trans(w), acc)
+        if token_scales is not None and GROUP < K:
+            of_x = tl.load(token_scales + group, live, 0.0)
+            of_w = tl.load(scales + row * (K // GROUP) + group).to(tl.float32)
+            if SWAP:
+                acc += tl.dot(w, tl.trans(x)) * of_w[:, None] * of_x[None, :]
+            else:
+                acc += tl.dot(x, tl.trans(w)) * of_x[:, None] * of_w[None, :]
+        else:
+            acc = dot(w, tl.trans(x), acc) if SWAP else dot(x, tl.trans(w), acc)
     if SWAP:
         acc = tl.trans(acc)
     if FOUR_BIT:
@@ -149,12 +163,15 @@ def matmul_tile(
             acc *= 2.0**MXFP4_SHIFT
     elif scales is not None and GROUP == K:
         acc *= tl.load(scales + row).to(tl.float32)[None, :]
+        if token_scales is not None:
+            acc *= tl.load(token_scales, live, 0.0)[:, None]
     return acc
 
 
 @triton.jit(do_not_specialize=["count"])
 def _gemm(
     x: tl.tensor,
+    x_scales: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
     count: tl.tensor,
@@ -201,6 +218,7 @@ def _gemm(
     token = (tile * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
     y = matmul_tile(
         x + token * K,
+        None if x_scales is None else x_scales + token * (K // GROUP),
         token < count,
         row,
         start,
@@ -228,12 +246,13 @@ def gemm(
     act: Act | None = None,
     dtype: torch.dtype | None = None,
     split: bool = False,
+    x_scales: Tensor | None = None,
 ) -> Tensor:
     """[parts, tokens, out]. With `split`, there may be several split-K partial sums, in fp32."""
     count, (rows, width) = len(x), weight.shape
     outputs = rows // 2 if act is not None and act.gated else rows
     tile = tiling(gpu, count, rows, width, x.itemsize, split)
-    if isinstance(weight, Packed):
+    if isinstance(weight, Packed) and x_scales is None:
         tile = _for_packed(gpu, tile, weight, count, split)
     block_k = max_block_k(weight, tile.block_k)
     k_per_split = cdiv(width, block_k * tile.splits) * block_k
@@ -242,7 +261,7 @@ def gemm(
     gpu.launch(
         _gemm,
         (cdiv(count, tile.block_m) * cdiv(rows, tile.block_n), splits),
-        *(x, out, bias, count),
+        *(x, x_scales, out, bias, count),
         *weight_arguments(weight),
         N=outputs,
         K=width,

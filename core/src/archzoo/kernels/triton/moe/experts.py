@@ -14,6 +14,7 @@ from archzoo.kernels.triton.common import (
 )
 from archzoo.kernels.triton.gpu import Gpu, clamp, next_power_of_2
 from archzoo.kernels.triton.matmul.dequant import weight_arguments
+from archzoo.kernels.triton.matmul.fp8_inputs import quantise
 from archzoo.kernels.triton.matmul.gemm import Tiling, matmul_tile, max_block_k
 
 
@@ -42,6 +43,7 @@ def _group_by_expert(
 @triton.jit(do_not_specialize=["rows"])
 def _grouped_gemm(
     x: tl.tensor,
+    x_scales: tl.tensor,
     out: tl.tensor,
     sorted_pairs: tl.tensor,
     counts: tl.tensor,
@@ -80,11 +82,23 @@ def _grouped_gemm(
     slot = (tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
     count = tl.load(counts + expert)
     pair = tl.load(sorted_pairs + expert * rows + tl.minimum(slot, count - 1)).to(tl.int64)
-    tokens = x + (pair // TOP_K if GATED else pair) * K
+    token = pair // TOP_K if GATED else pair
+    token_scales = None if x_scales is None else x_scales + token * (K // GROUP)
     row = expert.to(tl.int64) * (2 * N if GATED else N) + weight_rows(block, N, BLOCK_N, GATED)
     PADDED_K: tl.constexpr = triton.cdiv(K, BLOCK_K) * BLOCK_K
     y = matmul_tile(
-        tokens, slot < count, row, 0, weight, scales, zeros, GROUP, K, PADDED_K, BLOCK_K
+        x + token * K,
+        token_scales,
+        slot < count,
+        row,
+        0,
+        weight,
+        scales,
+        zeros,
+        GROUP,
+        K,
+        PADDED_K,
+        BLOCK_K,
     )
     if bias is not None:
         y += tl.load(bias + row).to(tl.float32)[None, :]
@@ -107,7 +121,7 @@ _QUANTISED_TILINGS = {
 """By bit width: for few, some and many tokens per expert."""
 
 
-def tiling(weight: Weight, rows: int, top_k: int, itemsize: int) -> Tiling:
+def tiling(gpu: Gpu, weight: Weight, rows: int, top_k: int, itemsize: int) -> Tiling:
     """For a stacked weight [experts, out, in], and `rows` tokens."""
     if isinstance(weight, Packed) and itemsize == 2:
         size = next_power_of_2(rows + 1) // 2
@@ -115,10 +129,12 @@ def tiling(weight: Weight, rows: int, top_k: int, itemsize: int) -> Tiling:
         return _QUANTISED_TILINGS[weight.bits][
             2 if per_expert >= 64 or size >= 1024 else per_expert >= 16
         ]
-    many_tokens = (rows * top_k > 24 * weight.shape[0] or rows >= 1024) and itemsize == 2
-    return (
-        Tiling(128, 128, 64, 1, 8, 3) if many_tokens else Tiling(16, 64, 256 // itemsize, 1, 4, 3)
-    )
+    if itemsize > 2 or (rows * top_k <= 24 * weight.shape[0] and rows < 1024):
+        return Tiling(16, 64, min(256 // itemsize, 128), 1, 4, 3)
+    if itemsize == 1:
+        return Tiling(64, 128, 128, 1, 4, 3)
+    wide = gpu.large_tiles and rows >= 1024
+    return Tiling(128, 256, 64, 1, 8, 4) if wide else Tiling(128, 128, 64, 1, 8, 3)
 
 
 def grouped_experts(
@@ -129,8 +145,12 @@ def grouped_experts(
     act: Act,
     routing: Routing,
     biases: tuple[Tensor | None, Tensor | None] = (None, None),
+    input_groups: tuple[int | None, int | None] = (None, None),
 ) -> Tensor:
-    """[top_k, rows, hidden]: each chosen expert's weighted output, still to be summed."""
+    """[top_k, rows, hidden]: each chosen expert's weighted output, still to be summed.
+
+    `input_groups` are each matmul's `Backend.input_group`.
+    """
     (rows, top_k), (experts, hidden, width) = routing.ids.shape, down.shape
     sorted_pairs, counts = routing.ids.new_empty(experts, rows), routing.ids.new_empty(experts)
     gpu.launch(_group_by_expert, (experts,), routing.ids, sorted_pairs, counts, rows, TOP_K=top_k)
@@ -138,13 +158,15 @@ def grouped_experts(
     if isinstance(routing, PartialRouting):
         parts.zero_()
     products = (x, gate_up, inner, act), (inner, down, parts, None)
-    for (source, weight, out, gemm_act), bias in zip(products, biases, strict=True):
-        tile = tiling(weight, rows, top_k, x.itemsize)
+    for product, bias, group in zip(products, biases, input_groups, strict=True):
+        source, weight, out, gemm_act = product
+        source, scales = (source, None) if group is None else quantise(gpu, source, group)
+        tile = tiling(gpu, weight, rows, top_k, source.itemsize)
         tiles = min(rows * top_k, rows * top_k // tile.block_m + experts)
         gpu.launch(
             _grouped_gemm,
             (tiles * cdiv(weight.shape[1], tile.block_n),),
-            *(source, out, sorted_pairs, counts, routing.weights, bias, rows),
+            *(source, scales, out, sorted_pairs, counts, routing.weights, bias, rows),
             *weight_arguments(weight),
             EXPERTS=experts,
             BLOCK_E=next_power_of_2(experts),
