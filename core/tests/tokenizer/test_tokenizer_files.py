@@ -47,6 +47,19 @@ def write_tekken(folder):
     (folder / "tekken.json").write_text(json.dumps(document))
 
 
+@pytest.mark.parametrize("tekken", [False, True])
+def test_no_temporary_space_is_an_error_that_passes(folder, monkeypatch, tekken):
+    if tekken:
+        (folder / "tokenizer.json").unlink()
+        write_tekken(folder)
+    model = archzoo.load(folder, "cpu", cache_tokens=64)
+    with monkeypatch.context() as patch:
+        patch.setattr("tempfile.tempdir", str(folder / "absent"))
+        with pytest.raises(archzoo.ArchzooError, match="set TMPDIR"):
+            model.generate([[5]], 1)
+    assert model.tokenizer.decode(model.tokenizer.encode("hello")).endswith("hello")
+
+
 @pytest.mark.parametrize("vocabulary", ["tokenizer.json", "tekken.json", "vocab.json"])
 def test_a_loaded_model_no_longer_needs_its_folder(folder, vocabulary):
     if vocabulary != "tokenizer.json":

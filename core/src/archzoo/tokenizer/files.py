@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,6 +20,10 @@ _TEMPLATES = (_TEMPLATE, _PROCESSOR_TEMPLATE, f"{_NAMED_TEMPLATES}*.jinja")
 PATTERNS = (TOKENIZER_JSON, TEKKEN, *SLOW_VOCABULARIES, *SETTINGS, *_TEMPLATES)
 """Every file that can belong to a tokenizer, except its own code."""
 _NOT_STAGED = ("vocab", "merges", "init_inputs", "auto_map", "chat_template")
+
+
+class NoTemporarySpace(ArchzooError):
+    """No fault of the checkpoint's, so it must not pass for a missing tokenizer."""
 
 
 class TokenizerFiles:
@@ -86,9 +90,16 @@ class TokenizerFiles:
 @contextmanager
 def staged(files: Mapping[str, bytes]) -> Iterator[Path]:
     """A temporary folder of these files, since transformers reads tokenizers only from disk."""
-    with TemporaryDirectory(prefix="archzoo-tokenizer-") as temporary:
-        for name, content in files.items():
-            Path(temporary, name).write_bytes(content)
+    with ExitStack() as stack:
+        try:
+            temporary = stack.enter_context(TemporaryDirectory(prefix="archzoo-tokenizer-"))
+            for name, content in files.items():
+                Path(temporary, name).write_bytes(content)
+        except OSError as error:
+            raise NoTemporarySpace(
+                f"cannot write the tokenizer's temporary files: {error.strerror}; "
+                "free some space, or set TMPDIR to a folder that can be written"
+            ) from None
         yield Path(temporary)
 
 

@@ -11,7 +11,7 @@ from archzoo.errors import ArchzooError, BadCheckpoint, BadRequest, Unsupported
 from archzoo.tokenizer.chat_template import ChatTemplate
 from archzoo.tokenizer.detokenizer import Decoder
 from archzoo.tokenizer.fast import open_tekken, open_tokenizer_json
-from archzoo.tokenizer.files import CONFIG, TEKKEN, TOKENIZER_JSON, TokenizerFiles
+from archzoo.tokenizer.files import CONFIG, TEKKEN, TOKENIZER_JSON, NoTemporarySpace, TokenizerFiles
 from archzoo.tokenizer.messages import parse_conversation
 from archzoo.tokenizer.slow import open_slow, own_code
 
@@ -158,6 +158,8 @@ class Tokenizer:
                 if not tokenizer.get_vocab().keys() <= special:
                     return tokenizer
             self._absence = f"{name} has a tokenizer's settings, but no tokenizer.json"
+        except NoTemporarySpace:
+            raise
         except ArchzooError as error:
             self._absence = f"{name} has no tokenizer.json; {error}"
         except Exception as error:
