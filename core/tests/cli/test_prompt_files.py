@@ -51,7 +51,7 @@ def test_files_as_people_save_them(tmp_path, name, text, encoding):
         ("a.txt", b" \n", "no prompts"),
         ("a.csv", b"prompt\na\n", "table"),
         ("a.jsonl", b'"a"\n\n{"prompt": "b', "line 3 is not JSON"),
-        ("a.jsonl", b'"a"\n{"question": "b"}', "line 2: it has the keys question.*--prompt-key"),
+        ("a.jsonl", b'"a"\n{"Question": "b"}', "line 2: it has the keys Question.*--prompt-key"),
         ("a.jsonl", b'{"prompt": "a", "text": "b"}', "--prompt-key"),
         ("a.jsonl", b'{"prompt": 3}', "line 1: a prompt is.*not 3"),
         ("a.txt", b'[\n"a",\n"b",\n', "line 1 is not JSON"),
@@ -96,6 +96,29 @@ def test_what_a_row_asks_for_is_never_dropped(tmp_path, row, message):
     (path := tmp_path / "a.jsonl").write_text(lines([first, {"prompt": "a"} | row]))
     with pytest.raises(ArchzooError, match=f"line 2: .*{message}"):
         read_prompts(path, None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['["a"\n, "b"]', '["a", {"prompt": "b"}]', '[[5, 6], "b"]', '["a", {\n"text": "b"}]'],
+)
+def test_any_json_list_in_a_txt_is_json(tmp_path, text):
+    (path := tmp_path / "a.txt").write_text(text)
+    assert [row.prompt for row in read_prompts(path, None)][1:] == ["b"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"maxTokens": 3},
+        {"max-tokens": 3, "options": {"A": "yes", "B": "no"}, "tools": ""},
+        {"options": {"num_predict": 3}},
+        {"generationConfig": {"maxOutputTokens": 3}},
+    ],
+)
+def test_other_spellings_of_a_rows_options(tmp_path, row):
+    (path := tmp_path / "a.jsonl").write_text(lines([{"prompt": "a"} | row]))
+    assert read_prompts(path, None)[0].sampling.max_new_tokens == 3
 
 
 def test_the_url_and_the_body_of_a_web_page_are_data(tmp_path):

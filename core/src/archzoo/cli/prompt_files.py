@@ -14,10 +14,11 @@ _TABLES = (".csv", ".tsv", ".xls", ".xlsx", ".parquet")
 _JSON = (".json", ".jsonl", ".ndjson")
 _OPENS_JSON = re.compile(
     r"""[\s\ufeff]*(
-        (\[\s*)*\{\s*"[^"\n]*"\s*:                           # an object, perhaps in a list
-      | \[[ \t]*\n                                           # a list, laid out over lines
-      | \[[\[ \t]*["'].*(["'][ \t]*,|["'\]][ \t]*\])[ \t]*$  # a list of strings
-      | \[[\[ \t]*\d[\d,\[\] \t]*[,\]][ \t]*$                # a list of token ids
+        (\[\s*)*\{\s*"[^"\n]*"\s*:                          # an object, perhaps in a list
+      | \[[\[ \t]*\n                                        # a list, laid out over lines
+      | \[[\[ \t]*["'].*[]"{},][ \t]*$                      # a list that starts with a string
+      | \[[\[ \t]*\d[\d,\[\] \t]*[,\]][ \t]*$               # a list of token ids
+      | \[[ \t]*\[[ \t]*\d[\d, \t]*\][ \t]*,.*[]},][ \t]*$  # a list that starts with one
       | \[[ \t]*\]\s*\Z
     )""",
     re.VERBOSE | re.MULTILINE,

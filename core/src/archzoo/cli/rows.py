@@ -13,9 +13,12 @@ ID_KEYS = ("id", "custom_id")
 _PROMPT_KEYS = ("prompt", "text", "messages", "prompt_token_ids")
 _GROUPS = (
     *("body", "extra_body", "params", "parameters", "sampling", "sampling_params"),
-    *("generation_config", "generation_kwargs", "gen_kwargs"),
+    *("generation_config", "generation_kwargs", "gen_kwargs", "generate_kwargs"),
+    *("generation_args", "generation_params", "inference_config"),
 )
 """Objects that hold nothing but options, so that an unknown key there is no mere data."""
+_GROUPS_OR_DATA = ("options", "kwargs", "config")
+"""Groups if they hold a sampling option. A multiple-choice question has `options` too."""
 _ALIASES = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
     **dict.fromkeys(("max_gen_toks", "num_predict", "n_predict"), "max_new_tokens"),
@@ -31,6 +34,7 @@ _TEMPLATE = (
     *("tools", "chat_template", "add_generation_prompt", "continue_final_message"),
     *("enable_thinking", "reasoning_effort"),
 )
+_EMPTY: tuple[Any, ...] = ("", [])
 _OTHER = ("system", "template_options", "add_special_tokens", "do_sample")
 _KNOWN = {*_SAMPLING, *_TEMPLATE, *_OTHER}
 _NO_EFFECT = (
@@ -106,8 +110,7 @@ def _split(row: dict[str, Any], key: str | None) -> tuple[Any, dict[str, Any], d
         nulls = [name for name in ([key] if key else _PROMPT_KEYS) if row.get(name, "") is None]
         if nulls and not found:
             raise BadRequest(f"its {nulls[0]} is null")
-        keys = some((name for name, _, _ in fields), 12)
-        raise BadRequest(f"it has the keys {keys}; name the prompt's with --prompt-key")
+        raise BadRequest(f"it has the keys {some(row, 12)}; name the prompt's with --prompt-key")
     ids, options = {}, dict[str, Any]()
     for name, value, is_option in fields:
         option = _ALIASES.get(name, name)
@@ -133,11 +136,20 @@ def _fields(
 ) -> Iterator[tuple[str, Any, bool]]:
     """Each key that is not null, its value, and whether it lies in a group of options."""
     for given, value in row.items():
-        name = given if given == key else given.strip().lower()
-        if name in _GROUPS and isinstance(value, dict):
+        name = given if given == key else _snake_case(given)
+        if isinstance(value, dict) and _is_group(name, value):
             yield from _fields(value, key, True)
         elif value is not None:
             yield name, value, in_group
+
+
+def _is_group(name: str, value: dict[str, Any]) -> bool:
+    inner = (_ALIASES.get(key, key) for key in map(_snake_case, value))
+    return name in _GROUPS or (name in _GROUPS_OR_DATA and not _SAMPLING.isdisjoint(inner))
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name.strip()).lower()
 
 
 def _row(row: Row, options: dict[str, Any], chat: bool) -> Row:
@@ -154,7 +166,9 @@ def _row(row: Row, options: dict[str, Any], chat: bool) -> Row:
     template = options.get("template_options", {})
     if not isinstance(template, dict):
         raise BadRequest(f"the chat template's options must be an object, not {template!r:.60}")
-    template = template | {name: options[name] for name in _TEMPLATE if options.get(name, []) != []}
+    template = template | {
+        name: options[name] for name in _TEMPLATE if options.get(name, "") not in _EMPTY
+    }
     system = [{"role": "system", "content": options["system"]}] if options.get("system") else []
     if chat and isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
