@@ -42,7 +42,7 @@ def model(checkpoint):
         yield loaded
 
 
-@pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
+@pytest.fixture(params=[False, True], ids=["sequential", "overlapped"])
 def load(request, checkpoint):
     """Loads models whose cache starts as NaN, and checks at the end that no page has leaked."""
     models = []
