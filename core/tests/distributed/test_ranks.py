@@ -118,7 +118,7 @@ def test_a_slip_on_one_rank_is_an_error_on_all_and_changes_nothing(on, tensor, p
 @pytest.mark.parametrize(("tensor", "pipeline"), [(1, 2), (2, 1)])
 def test_arguments_that_differ_are_an_error_on_all(on, saved, tmp_path, tensor, pipeline):
     tiny_models.save(tmp_path, seed=1, num_hidden_layers=4, tie_word_embeddings=True)
-    words = ["checkpoint", "top_k", "prompts", "pooling", "layers", "vectors", "weights"]
+    words = ["checkpoint", "top_k", "prompts", "normalize", "layers", "vectors", "weights"]
     for told, unchanged in on(calls.disagreements, tensor, pipeline, tmp_path, saved[2]):
         assert unchanged
         for message, word in zip(told, [*words, "embed and head", "adapter"], strict=True):
