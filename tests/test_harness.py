@@ -213,6 +213,14 @@ def test_truncation_to_the_tokenizers_length(own, plain, side, add_bos_token):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the chat template takes no system message")
+def test_a_template_that_passes_over_a_system_message(own):
+    text = "{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content }}{% endfor %}"
+    tiny_models.edit_json(own / "tokenizer_config.json", chat_template=text)
+    assert_same(own)
+
+
+@pytest.mark.slow
 def test_another_tokenizer(saved, plain, tmp_path):
     from transformers import PreTrainedTokenizerFast
 
