@@ -221,6 +221,14 @@ def test_a_template_that_passes_over_a_system_message(own):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("max_length", [None, 100])
+def test_rope_scaling_leaves_the_windows_as_they_are(own, max_length):
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}
+    tiny_models.edit_json(own / "config.json", rope_parameters=yarn | {"rope_theta": 1e4})
+    assert_same(own, max_length=max_length)
+
+
+@pytest.mark.slow
 def test_another_tokenizer(saved, plain, tmp_path):
     from transformers import PreTrainedTokenizerFast
 

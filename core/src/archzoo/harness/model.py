@@ -63,14 +63,14 @@ class ArchzooLM(TemplateLM):  # type: ignore[misc]
             if unused := options.keys() - {"device", "max_length"}:
                 raise BadRequest(f"the model is loaded already, so {min(unused)} cannot apply")
             self.model, text = pretrained, pretrained._text
+            length = pretrained.max_length
         else:
             self.model, text = load_model(pretrained, options)
+            length = self.model.config.max_position_embeddings  # `hf` does not scale it for YaRN
         self._generation_config = text._generation or text._config
         self._text = text if tokenizer is None else open_tokenizer(tokenizer, text, options)
         self.tokenizer = self._text.require("the harness")
-        self.max_length = min(
-            options.get("max_length") or self.model.max_length, self.model.max_length
-        )
+        self.max_length = min(options.get("max_length") or length, self.model.max_length)
         self.max_gen_toks, self.truncation = max_gen_toks, bool(truncation)
         self.add_bos_token, self._prefix_token_id = add_bos_token, prefix_token_id
         # `hf` makes a tokenizer that it loads add BOS, but leaves one that it is given as it is.
