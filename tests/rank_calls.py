@@ -53,6 +53,7 @@ def whole_interface(options, adapter):
         found["edited"] = said(model.generate(PROMPTS, 6, repetition_penalty=1.7, logprobs=True))
         held_back = {"logit_bias": {7: 30.0}, "stop_token_ids": [7], "min_new_tokens": 3}
         found["masked"] = said(model.generate(PROMPTS, 6, frequency_penalty=0.5, **held_back))
+        found["held"] = said(model.generate(PROMPTS, regex="[a-z]{2,6}!", temperature=1.0, seed=1))
         found["chat"] = said(model.chat(TALK, 8))
         found["stop"] = said(model.chat(TALK, 8, stop=found["chat"][0][0][2:4]))
         next(model.stream("dropped", 30))

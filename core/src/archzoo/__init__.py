@@ -26,10 +26,12 @@ if TYPE_CHECKING:
     from archzoo.layers.module import Module, Op
     from archzoo.layers.stream import Stream
     from archzoo.registry.architecture import API_VERSION, Architecture, Draft
+    from archzoo.registry.chat_format import CallSyntax, ChatFormat
     from archzoo.registry.config import Config, WindowedConfig, key
     from archzoo.registry.plugins import architectures, hookimpl, register, unregister
     from archzoo.registry.reader import Reader, StoredTensor
     from archzoo.registry.weight_map import Stored, WeightMap
+    from archzoo.tokenizer.tools import ToolCall
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,7 +41,9 @@ __all__ = [
     "ArchzooWarning",
     "BadCheckpoint",
     "BadRequest",
+    "CallSyntax",
     "CausalLM",
+    "ChatFormat",
     "Completion",
     "Config",
     "Delta",
@@ -57,6 +61,7 @@ __all__ = [
     "Stored",
     "StoredTensor",
     "Stream",
+    "ToolCall",
     "Unsupported",
     "WeightMap",
     "WindowedConfig",
@@ -79,10 +84,12 @@ _HOMES = {
     "api.model": ("Model",),
     "api.results": ("Completion", "Delta", "Scores", "Span"),
     "registry.architecture": ("API_VERSION", "Architecture", "Draft"),
+    "registry.chat_format": ("CallSyntax", "ChatFormat"),
     "registry.config": ("Config", "WindowedConfig", "key"),
     "registry.plugins": ("architectures", "hookimpl", "register", "unregister"),
     "registry.reader": ("Reader", "StoredTensor"),
     "registry.weight_map": ("Stored", "WeightMap"),
+    "tokenizer.tools": ("ToolCall",),
 }
 
 if not TYPE_CHECKING:

@@ -126,6 +126,12 @@ def test_the_url_and_the_body_of_a_web_page_are_data(tmp_path):
     assert [row.prompt for row in read_prompts(path, "body")] == ["Otters"]
 
 
+def test_a_column_of_choices_is_data(tmp_path):
+    rows = [{"choices": ["a"]}, {"sampling_params": {"choices": ["a"]}}]
+    (path := tmp_path / "a.jsonl").write_text(lines([{"prompt": "a"} | row for row in rows]))
+    assert [row.sampling.choices for row in read_prompts(path, None)] == [None, ["a"]]
+
+
 def test_rows_with_options_of_their_own(run, folder, tmp_path):
     template = "{{ extra }}{% for m in messages %}{{ m.role }}:{{ m.content }}{% endfor %}"
     tiny_models.edit_json(folder / "tokenizer_config.json", chat_template=template)

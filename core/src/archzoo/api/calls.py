@@ -8,6 +8,7 @@ from archzoo.api.generate import Job, jobs_for
 from archzoo.api.requests import Input, RequestBuilder
 from archzoo.engine.sampling import Sampling
 from archzoo.errors import BadRequest
+from archzoo.tokenizer.tools import parse_tools
 
 Form = Literal["prompts", "conversations", "any"]
 """What a call takes. "any" is either kind, and also one bare list of token ids."""
@@ -24,6 +25,8 @@ def jobs_of(
     sampling: Sampling | Sequence[Sampling] | None = None,
     add_special_tokens: bool | None = None,
     template_options: Mapping[str, Any] | None = None,
+    tools: object = None,
+    tool_choice: object = None,
     **options: Any,
 ) -> list[Job]:
     """Everything is checked here, before any work starts."""
@@ -32,10 +35,12 @@ def jobs_of(
     if form == "any":
         prompts, form = _either(prompts)
     inputs: list[Input]
+    offered = parse_tools(tools, tool_choice)
     if form == "conversations":
-        inputs = builder.read_conversations(prompts, template_options)
-    elif template_options:
-        raise BadRequest("template_options need a conversation, not a text or token ids")
+        inputs = builder.read_conversations(prompts, template_options, offered)
+    elif template_options or offered:
+        name = "tools" if offered else "template_options"
+        raise BadRequest(f"{name} need a conversation, not a text or token ids")
     else:
         inputs = builder.read(prompts, add_special_tokens is None or add_special_tokens)
     if max_new_tokens is not None:

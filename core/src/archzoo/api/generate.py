@@ -10,12 +10,15 @@ from archzoo.api.requests import Input, RequestBuilder
 from archzoo.api.results import Completion, Delta
 from archzoo.api.seeds import sequence_seeds
 from archzoo.device import check_fits
-from archzoo.engine.constraints import MinLength
+from archzoo.engine.constraints import Constraint, MinLength
 from archzoo.engine.engine import Engine
+from archzoo.engine.grammar import GrammarConstraint
 from archzoo.engine.request import FinishReason, Output, Request
 from archzoo.engine.sampling import Sampling
 from archzoo.engine.sequence import Client
 from archzoo.tokenizer.detokenizer import Detokenizer
+from archzoo.tokenizer.reply_format import Reply
+from archzoo.tokenizer.responses import Parsed, ResponseParser
 from archzoo.tokenizer.tokenizer import Tokenizer
 
 _SAMPLE_BYTES, _STOP_STRING_BYTES, _NUMBER_BYTES = 3500, 400, 40
@@ -25,8 +28,9 @@ _SAMPLE_BYTES, _STOP_STRING_BYTES, _NUMBER_BYTES = 3500, 400, 40
 class Job:
     """One sample: its request, and what the engine has put out for it."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
-        self.request, self._tokenizer = request, tokenizer
+    def __init__(self, request: Request, tokenizer: Tokenizer, reply: Reply | None = None) -> None:
+        self.request, self._tokenizer, self._reply = request, tokenizer, reply
+        self._parser: ResponseParser | None = None
         self.detokenizer: Detokenizer | None = None
         """For a request whose text is needed as it grows: to stream it, or to find stop strings."""
         if request.streams:
@@ -51,6 +55,8 @@ class Job:
             detokenizer.finish(self._end_token())
             if detokenizer.stop_string is not None:
                 self.finish_reason = "stop"
+        if self.finish_reason and self.request.constraint is not None:
+            self.request.constraint.release()
         self._logprobs += output.logprobs[:count]
         self._top_logprobs += output.top_logprobs[:count]
         self._drafted += output.drafted_tokens
@@ -61,13 +67,16 @@ class Job:
         assert self.detokenizer is not None
         first, self._streamed = self._streamed, len(self.token_ids)
         sampling, text = self.request.sampling, self.detokenizer.take()
+        parsed = Parsed(text, "", []) if self._reply is None else self._parsed(text).take()
         return Delta(
             index=self.request.id,
             text=text,
             token_ids=self.token_ids[first:],
             logprobs=self._logprobs[first:] if sampling.logprobs or sampling.top_logprobs else None,
             top_logprobs=self._top_logprobs[first:] if sampling.top_logprobs else None,
-            content=text,
+            content=parsed.content,
+            reasoning=parsed.reasoning,
+            tool_calls=parsed.tool_calls,
             finish_reason=self.finish_reason,
             completion=self.completion() if self.finish_reason else None,
         )
@@ -76,8 +85,13 @@ class Job:
         assert self.finish_reason is not None
         sampling, prompt = self.request.sampling, self._prompt()
         stop_string = None if self.detokenizer is None else self.detokenizer.stop_string
+        text = self._text(prompt, sampling.skip_special_tokens)
+        parsed = Parsed(text, "", []) if self._reply is None else self._parsed(text).whole()
         return Completion(
-            text=self._text(prompt),
+            text=text,
+            content=parsed.content,
+            reasoning=parsed.reasoning or None,
+            tool_calls=parsed.tool_calls,
             token_ids=self.token_ids,
             prompt_token_ids=prompt,
             finish_reason=self.finish_reason,
@@ -95,12 +109,29 @@ class Job:
         new = self.token_ids
         return new[-1] if new and new[-1] in self.request.end_tokens else None
 
-    def _text(self, prompt: list[int]) -> str:
+    def _parsed(self, text: str) -> ResponseParser:
+        """The parser, once it has read all the output so far, special tokens included."""
+        assert self._reply is not None
+        parser = self._parser = self._parser or self._reply.parser()
+        if parser.finished:
+            return parser
+        if self.detokenizer is not None:
+            parser.feed(*self.detokenizer.take_with_skipped())
+        elif (marked := self._text(self._prompt(), False)) == text:
+            parser.feed(text)
+        else:
+            skipped = map(self._tokenizer.decoder().skipped, set(self.token_ids))
+            parser.feed(marked, filter(None, skipped))
+        if self.finish_reason:
+            parser.finish(cut=self.finish_reason == "length")
+        return parser
+
+    def _text(self, prompt: list[int], skip_special_tokens: bool) -> str:
         if self.detokenizer is not None:
             return self.detokenizer.text
         if not (new := self.token_ids) or self._tokenizer.tokenizer is None:
             return ""
-        decoder = self._tokenizer.decoder(self.request.sampling.skip_special_tokens)
+        decoder = self._tokenizer.decoder(skip_special_tokens)
         return decoder.continuation(prompt, new if self._end_token() is None else new[:-1])
 
 
@@ -115,16 +146,21 @@ def jobs_for(
     _check_memory(builder, inputs, samplings)
     tokenizer, processors, jobs = builder.text, Processors(samplings), list[Job]()
     seeds = sequence_seeds(inputs, samplings, builder.coordinator)
+    grammars = builder.grammars.compile(tokenizer, [prompt.reply for prompt in inputs], samplings)
     for index, (prompt, sampling) in enumerate(zip(inputs, samplings, strict=True)):
         new = max_new_tokens(builder, prompt, sampling)
         builder.check_room(index, len(prompt.ids), new)
         ends = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else tokenizer.end_tokens)}
-        constraint = None
-        if sampling.min_new_tokens and ends:
-            constraint = MinLength(len(prompt.ids) + sampling.min_new_tokens, ends)
+        if prompt.reply is not None and not sampling.ignore_eos:
+            ends |= prompt.reply.format.end_tokens
+        start = len(prompt.ids)
+        least = start + sampling.min_new_tokens
+        constraint: Constraint | None = MinLength(least, ends) if least > start and ends else None
         if streams := streaming or bool(sampling.stop):
             tokenizer.require("stream" if streaming else "a stop string")
         for seed in seeds[index]:
+            if (grammar := grammars[index]) is not None:
+                constraint = GrammarConstraint(grammar, start, least, ends)
             request = builder.request(
                 prompt,
                 len(jobs),
@@ -136,16 +172,16 @@ def jobs_for(
                 constraint=constraint,
                 streams=streams,
             )
-            jobs.append(Job(request, tokenizer))
+            jobs.append(Job(request, tokenizer, prompt.reply))
     return jobs
 
 
 def max_new_tokens(builder: RequestBuilder, prompt: Input, sampling: Sampling) -> int:
-    """Unless a limit was given, a conversation's turn may take all the room that there is."""
+    """Unless a limit was given, a turn or structured output may take all the room there is."""
     wanted = sampling.max_new_tokens
     if "max_new_tokens" not in sampling.model_fields_set:
         wanted = max(wanted, sampling.min_new_tokens)
-        if prompt.is_conversation and not sampling.ignore_eos:
+        if (prompt.is_conversation or sampling._structure()) and not sampling.ignore_eos:
             wanted = max(builder.engine.capacity + 1 - len(prompt.ids), 1)
     return min(wanted, builder.max_length - len(prompt.ids))
 

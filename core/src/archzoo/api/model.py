@@ -132,6 +132,8 @@ class Model(AsyncCalls):
         *,
         sampling: Sampling | Sequence[Sampling] | None = None,
         template_options: Mapping[str, Any] | None = None,
+        tools: Sequence[Any] | None = None,
+        tool_choice: Any = "auto",
         progress: bool | None = None,
         **options: Any,
     ) -> list[Completion]:
@@ -139,8 +141,11 @@ class Model(AsyncCalls):
 
         Without `max_new_tokens`, an answer runs to the end of the turn or of the context.
         `template_options` go to the chat template, which alone adds the special tokens.
+        `tools` are Python functions or schemas in OpenAI's form. `tool_choice` is "auto", "none",
+        "required" or one of them.
         """
         options |= {"max_new_tokens": max_new_tokens, "template_options": template_options}
+        options |= {"tools": tools, "tool_choice": tool_choice}
         jobs = jobs_of(self._builder, conversations, "conversations", sampling=sampling, **options)
         return self._complete(jobs, progress)
 

@@ -12,13 +12,16 @@ from torch import Tensor
 
 from archzoo.api import prompts as given
 from archzoo.api.results import Span
+from archzoo.api.structured import Grammars
 from archzoo.engine.engine import Engine
 from archzoo.engine.request import HiddenHook, Request
 from archzoo.errors import BadRequest, Unsupported
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding
 from archzoo.layers.stream import Stream
+from archzoo.tokenizer.reply_format import Reply
 from archzoo.tokenizer.tokenizer import Tokenizer
+from archzoo.tokenizer.tools import Tools
 
 Intercept = Callable[[Tensor, Span], Tensor | None]
 
@@ -31,6 +34,8 @@ class Input(NamedTuple):
     from_block: int | None = None
     """Set if the vectors are the stream that enters this block, and not input embeddings."""
     is_conversation: bool = False
+    reply: Reply | None = None
+    """Set if the answer has markup for thinking or tool calls."""
 
 
 _entered: ContextVar[frozenset[object]] = ContextVar("intercepts", default=frozenset())
@@ -44,7 +49,7 @@ class RequestBuilder:
         self.engine, self.text = engine, text
         self.max_length, self.coordinator = engine.options.max_length, engine.coordinator
         self.vocab, self.hidden = self.module.embed._vocab, self.module.embed._hidden
-        self.blocks = len(self.module.blocks)
+        self.blocks, self.grammars = len(self.module.blocks), Grammars(engine)
         self._intercepts: dict[object, tuple[int, Intercept]] = {}
 
     @property
@@ -78,15 +83,29 @@ class RequestBuilder:
         return inputs
 
     def read_conversations(
-        self, conversations: Any, template_options: Mapping[str, Any] | None
+        self,
+        conversations: Any,
+        template_options: Mapping[str, Any] | None,
+        tools: Tools | None = None,
     ) -> list[Input]:
         """The chat template alone adds the special tokens."""
-        items = given.conversations_of(conversations)
+        items, options = given.conversations_of(conversations), template_options or {}
+        if tools is not None and isinstance(options, Mapping):
+            if options.get("tools"):
+                raise BadRequest("pass tools either as tools= or in template_options, not both")
+            options = {**options, "tools": tools.for_template()}
         texts = [
-            self.text.render(item, template_options or {}, f"conversation {index}")
+            self.text.render(item, options, f"conversation {index}")
             for index, item in enumerate(items)
         ]
-        return [prompt._replace(is_conversation=True) for prompt in self.read(texts, False)]
+        markup = self.text.reply_format(options, tools is not None) if texts else None
+        replies = [
+            Reply(markup, markup.template.prefix(t), tools) if markup else None for t in texts
+        ]
+        return [
+            prompt._replace(is_conversation=True, reply=reply)
+            for prompt, reply in zip(self.read(texts, False), replies, strict=True)
+        ]
 
     def request(
         self,
@@ -98,7 +117,7 @@ class RequestBuilder:
         **fields: Any,
     ) -> Request:
         """`sequence` is the index of its result, and `fields` are more of `Request`'s."""
-        ids, vectors, first, _ = prompt
+        ids, vectors, first = prompt[:3]
         hooks: dict[int, list[HiddenHook]] = {}
         if vectors is not None:
             embed = self.module.embed if first is None else None

@@ -5,11 +5,18 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from archzoo.tokenizer.tools import ToolCall
+
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     text: str
     """Without the end token or the stop string; empty if there is no tokenizer."""
+    content: str = ""
+    """The answer alone: the text without thinking, tool calls and their markup."""
+    reasoning: str | None = None
+    """What the model thought first, if anything."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     token_ids: list[int]
     """The new tokens, with the one that ended them."""
     prompt_token_ids: list[int]
@@ -41,6 +48,8 @@ class Delta:
     content: str
     """The part of the answer in it."""
     reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """The calls that have just become whole."""
     finish_reason: Literal["stop", "length"] | None = None
     """Set in a sample's last delta, as is `completion`."""
     completion: Completion | None = None

@@ -29,7 +29,9 @@ _ALIASES = {
     "repeat_penalty": "repetition_penalty",
     "system_prompt": "system",
 }
-_SAMPLING = Sampling.model_fields.keys() - {"logits_processor"}
+_SAMPLING = Sampling.model_fields.keys() - {"logits_processor", "choices"}
+_OPTIONS_OR_DATA = ("model", "choices")
+"""Options only inside a group: data sets have columns of these names."""
 _TEMPLATE = (
     *("tools", "chat_template", "add_generation_prompt", "continue_final_message"),
     *("enable_thinking", "reasoning_effort"),
@@ -51,7 +53,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 """Options that are not supported, with the values that ask for nothing."""
 _UNSUPPORTED = re.compile(
-    r"guided_\w+|structured_outputs|json_schema|grammar|regex|ebnf|functions|function_call"
+    r"guided_\w+|structured_outputs|ebnf|functions|function_call"
     r"|logits_processors?|allowed_token_ids|bad_words(_ids)?|suppress_tokens|sequence_bias"
     r"|no_repeat_ngram_size|use_beam_search|penalty_alpha|top_a|mirostat\w*|(eta|epsilon)_cutoff"
     r"|max_length|min_length|eos_token_id|truncate_prompt_tokens|include_stop_str_in_output"
@@ -118,7 +120,7 @@ def _split(row: dict[str, Any], key: str | None) -> tuple[Any, dict[str, Any], d
             ids[name] = value
         elif name == key or name in _PROMPT_KEYS:
             continue
-        elif option in _KNOWN or (name == "model" and is_option):
+        elif option in _KNOWN or (name in _OPTIONS_OR_DATA and is_option):
             if option in options and options[option] != value:
                 raise BadRequest(f"it gives {option} twice: {options[option]!r} and {value!r}")
             options[option] = value
@@ -183,7 +185,7 @@ def _row(row: Row, options: dict[str, Any], chat: bool) -> Row:
 
 
 def _sampling(command: Sampling, options: dict[str, Any]) -> Sampling:
-    own = {name: value for name, value in options.items() if name in _SAMPLING}
+    own = {name: value for name, value in options.items() if name in _SAMPLING or name == "choices"}
     if own.get("top_k") == -1:  # vLLM's way to keep every token
         own["top_k"] = 0
     if options.get("do_sample") is False:

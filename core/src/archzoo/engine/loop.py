@@ -74,7 +74,8 @@ class Loop(ABC):
             if not seq.generates:
                 seq.finish("length")
             elif tokens[row] == NO_TOKEN:
-                seq.fail(not_finite(self.runner.dtype))
+                constraint = seq.request.constraint
+                seq.fail((constraint and constraint.error) or not_finite(self.runner.dtype))
             else:
                 if seq.wants_logprobs:
                     seq.logprobs.append(logprobs[row])

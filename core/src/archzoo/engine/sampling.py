@@ -1,5 +1,6 @@
 """How one request chooses its tokens and when it stops."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence, Set
 from numbers import Real
 from typing import Any, Self
@@ -21,6 +22,7 @@ from archzoo.errors import BadRequest, describe
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 MAX_SAMPLES = 100_000
+_STRUCTURES = ("json_schema", "regex", "choices", "grammar")
 _MAX_BIAS = 1e30
 """Far enough below the largest fp32 number that a biased logit stays finite."""
 
@@ -33,7 +35,7 @@ class Sampling(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     max_new_tokens: NonNegativeInt = 64
-    """Left unset, an answer to a conversation may take the rest of the context."""
+    """Left unset, an answer to a conversation or structured output may take the whole context."""
     min_new_tokens: NonNegativeInt = 0
     """End tokens and `stop_token_ids` are banned until there are this many."""
     temperature: NonNegativeFloat = 0.0
@@ -67,6 +69,14 @@ class Sampling(BaseModel):
     """Report each new token's log-probability under the model itself, before any option."""
     top_logprobs: NonNegativeInt = 0
     """Report that, and this many of the likeliest tokens at each step with theirs."""
+    json_schema: Any = None
+    """The output is JSON that fits this schema: a dict, its JSON text or a pydantic class."""
+    regex: str | None = None
+    """The whole output matches it."""
+    choices: Sequence[str] | None = Field(default=None, min_length=1)
+    """The output is one of these."""
+    grammar: str | None = None
+    """The output follows this Lark grammar. A request has at most one of these last four."""
 
     def __init__(self, **options: Any) -> None:
         if unknown := sorted(options.keys() - type(self).model_fields.keys()):
@@ -95,6 +105,26 @@ class Sampling(BaseModel):
             raise ValueError("min_new_tokens is more than max_new_tokens")
         return self
 
+    @model_validator(mode="after")
+    def _one_structure(self) -> Self:
+        if len(given := [name for name in _STRUCTURES if getattr(self, name) is not None]) > 1:
+            raise ValueError(f"pass only one of {' and '.join(given)}")
+        return self
+
+    @field_validator("json_schema")
+    @classmethod
+    def _schema(cls, given: Any) -> dict[str, Any]:
+        """A copy, in plain JSON values."""
+        try:
+            if isinstance(given, type) and issubclass(given, BaseModel):
+                given = given.model_json_schema()
+            given = json.loads(given) if isinstance(given, str) else given
+            if isinstance(given, Mapping):
+                return dict(json.loads(json.dumps(dict(given), allow_nan=False)))
+        except (TypeError, RuntimeError) as error:
+            raise ValueError(str(error)) from None
+        raise ValueError("it takes a JSON schema as a dict, or a pydantic class")
+
     @field_validator("stop_token_ids", mode="before")
     @classmethod
     def _any_collection(cls, ids: object) -> object:
@@ -118,6 +148,10 @@ class Sampling(BaseModel):
     def _processors(self) -> Sequence[Processor]:
         given = self.logits_processor
         return given if isinstance(given, Sequence) else (given,)
+
+    def _structure(self) -> str | None:
+        """The name of the option that constrains the output, if one does."""
+        return next((name for name in _STRUCTURES if getattr(self, name) is not None), None)
 
     def _penalizes(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)

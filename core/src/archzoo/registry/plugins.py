@@ -10,6 +10,7 @@ import pluggy
 from archzoo.errors import BadRequest
 from archzoo.registry.architecture import Architecture, Draft
 from archzoo.registry.catalog import Catalog
+from archzoo.registry.chat_format import ChatFormat
 from archzoo.registry.reader import Reader
 
 PROJECT = "archzoo"
@@ -31,8 +32,17 @@ class _Hooks:
     def archzoo_drafts(self) -> list[Draft]:  # type: ignore[empty-body]
         """The families of drafts, for speculative decoding, that this plugin provides."""
 
+    @_hookspec
+    def archzoo_chat_formats(self) -> list[ChatFormat]:  # type: ignore[empty-body]
+        """The markups of thinking and tool calls that this plugin describes."""
 
-_KINDS = {"archzoo_architectures": Architecture, "archzoo_readers": Reader, "archzoo_drafts": Draft}
+
+_KINDS = {
+    "archzoo_architectures": Architecture,
+    "archzoo_readers": Reader,
+    "archzoo_drafts": Draft,
+    "archzoo_chat_formats": ChatFormat,
+}
 
 
 class _Plugins:
@@ -42,7 +52,7 @@ class _Plugins:
         self.lock = threading.RLock()
         self.manager = pluggy.PluginManager(PROJECT)
         self.manager.add_hookspecs(_Hooks)
-        self.provided: dict[str, list[Architecture | Reader]] = {}
+        self.provided: dict[str, list[Architecture | Reader | ChatFormat]] = {}
         self.failures: dict[str, BaseException] = {}
         self.discovered = False
 
@@ -80,7 +90,8 @@ class _Plugins:
                 raise BadRequest(
                     "it needs a function archzoo_architectures(), marked with @archzoo.hookimpl, "
                     "that returns a list of Architecture, or archzoo_readers() for a list of "
-                    "Reader, or archzoo_drafts() for a list of Draft"
+                    "Reader, archzoo_drafts() for a list of Draft, or archzoo_chat_formats() for "
+                    "a list of ChatFormat"
                 )
             listed = [(hook, item) for hook, items in answers for item in items]
             for hook, item in listed:
@@ -118,25 +129,36 @@ def readers(core: object) -> list[Reader]:
         return [item for items in provided.values() for item in items if isinstance(item, Reader)]
 
 
+def chat_formats() -> list[ChatFormat]:
+    """Every chat format there is. Those that a script registered come first."""
+    with _plugins.lock:
+        _plugins.discover()
+        found = [item for items in reversed(_plugins.provided.values()) for item in items]
+        return [item for item in found if isinstance(item, ChatFormat)]
+
+
 def register(plugin: object, name: str = "script") -> None:
     """Add a plugin without installing it, in place of any of the same name.
 
-    `plugin` is a module with hooks, an `Architecture`, a `Draft`, a `Reader`, or a list of those
-    three. What is registered under one name adds up; one with the same class name or suffixes is
-    replaced.
+    `plugin` is a module with hooks, an `Architecture`, a `Draft`, a `Reader`, a `ChatFormat`, or a
+    list of those four. What is registered under one name adds up; one with the same class name,
+    suffixes or format name is replaced.
     """
     with _plugins.lock:
         _plugins.discover()
         before, old = _plugins.provided.get(name, []), _plugins.manager.get_plugin(name)
-        if isinstance(plugin, Architecture | Reader | list | tuple):
+        if isinstance(plugin, Architecture | Reader | ChatFormat | list | tuple):
             new = list(plugin) if isinstance(plugin, list | tuple) else [plugin]
             items = {_identity(item): item for item in (*before, *new)}.values()
             plugin = _Holder(
                 archzoo_architectures=hookimpl(
-                    lambda: [item for item in items if not isinstance(item, Reader)]
+                    lambda: [item for item in items if not isinstance(item, Reader | ChatFormat)]
                 ),
                 archzoo_readers=hookimpl(
                     lambda: [item for item in items if isinstance(item, Reader)]
+                ),
+                archzoo_chat_formats=hookimpl(
+                    lambda: [item for item in items if isinstance(item, ChatFormat)]
                 ),
             )
         _plugins.remove(name)
@@ -161,6 +183,8 @@ def unregister(name: str = "script") -> None:
 def _identity(item: object) -> object:
     if isinstance(item, Architecture):
         return item.names[0]
+    if isinstance(item, ChatFormat):
+        return ChatFormat, item.name
     return tuple(item.suffixes) if isinstance(item, Reader) else id(item)
 
 

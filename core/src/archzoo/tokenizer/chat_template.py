@@ -62,7 +62,7 @@ class ChatTemplate:
     """One of a tokenizer's templates, for conversations with tools or for those without."""
 
     def __init__(self, tokenizer: Any, text: str, with_tools: bool) -> None:
-        self._tokenizer, self._text = tokenizer, text
+        self._tokenizer, self.text = tokenizer, text
         tools = [_TOOL] if with_tools else None
         self._probe_options = {"add_generation_prompt": True, "tools": tools}
         self._probed: dict[tuple[str, str], bool] = {}
@@ -81,7 +81,7 @@ class ChatTemplate:
         self, messages: Sequence[Message], options: Mapping[str, Any], text: str
     ) -> None:
         """A template passes over what it does not know, so the model would never see that."""
-        if "tool_calls" not in self._text and any("tool_calls" in item for item in messages):
+        if "tool_calls" not in self.text and any("tool_calls" in item for item in messages):
             raise Unsupported(
                 "the chat template ignores tool_calls, so the model would not see its calls; "
                 "pass the text that it wrote as the message's content, or another chat_template"
@@ -111,7 +111,7 @@ class ChatTemplate:
         has_none = any(message.get("content", "") is None for message in messages)
         options = {
             **options,
-            "chat_template": _RESTORE_NONE + self._text if has_none else self._text,
+            "chat_template": _RESTORE_NONE + self.text if has_none else self.text,
         }
         apply = self._tokenizer.apply_chat_template
         text: str = within_time_limit(lambda: apply(list(messages), tokenize=False, **options))
@@ -166,7 +166,7 @@ class ChatTemplate:
         return {**call, "function": function} if nested else function
 
     def _mentions(self, name: str) -> bool:
-        return re.search(f"""["']{re.escape(name)}["']""", self._text) is not None
+        return re.search(f"""["']{re.escape(name)}["']""", self.text) is not None
 
     @cached_property
     def _call_form(self) -> _CallForm:

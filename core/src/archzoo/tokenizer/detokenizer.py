@@ -90,7 +90,7 @@ class Detokenizer:
         self._pending: list[int] = []  # the tokens since the last complete character
         self._emitted = 0  # how much of their text is in the output
         self._bytes = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-        self._taken = 0
+        self._taken = self._marked = self._skipped_taken = 0
         self._finished = False
 
     @property
@@ -107,6 +107,17 @@ class Detokenizer:
         piece = self._output.text(self._taken, self._finished)
         self._taken += len(piece)
         return piece
+
+    def take_with_skipped(self) -> tuple[str, list[str]]:
+        """As `take`, and apart from it, but with the skipped tokens in place; and those tokens."""
+        piece, start = self._output.text(self._marked, self._finished), self._marked
+        self._marked += len(piece)
+        new = self._output.skipped[self._skipped_taken :]
+        due = [(at - start, spelling) for at, spelling in new if at <= self._marked]
+        self._skipped_taken += len(due)
+        for at, spelling in reversed(due):
+            piece = piece[:at] + spelling + piece[at:]
+        return piece, [spelling for _, spelling in due]
 
     def push(self, token: int) -> bool:
         """Add one token. True once a stop string has appeared; later tokens are ignored."""
@@ -126,7 +137,9 @@ class Detokenizer:
         if not self._finished:
             self._output.add(self._flush_bytes() + self._held())
             if end_token is not None:
+                count = len(self._output.skipped)
                 self._output.add(self._decoder.spelling(end_token), skipped=True)
+                del self._output.skipped[count:]
         self._finished = True
 
     def _advance(self, token: int) -> str:

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from archzoo.errors import BadRequest, Unsupported
+from archzoo.tokenizer.tools import ToolCall
 
 Message = dict[str, Any]
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -71,6 +72,8 @@ def _message(given: object, name: str) -> Message:
 def _tool_call(given: object, name: str) -> dict[str, Any]:
     """Arguments become a dict; a string that is no JSON object stays as it is."""
     call = _fields(given, name)
+    if isinstance(given, ToolCall):
+        call = {"type": "function", "function": call}
     function = call
     if call.get("function") is not None:
         function = call["function"] = _fields(call["function"], name)

@@ -14,6 +14,8 @@ class StopStrings:
         self.found: str | None = None
         """The stop string that ended the text."""
         self._chars: list[str] = []
+        self.skipped: list[tuple[int, str]] = []
+        """Each skipped token, after its offset in the text."""
         self._in_text = [_Matcher(string) for string in stop]
         self._with_skipped = [_Matcher(string) for string in stop]
         # For each character, those of skipped tokens too: its offset in the text.
@@ -24,6 +26,8 @@ class StopStrings:
         """Append a piece of text, or a skipped token. A stop string cuts the text at its start."""
         if self.found is not None:
             return
+        if skipped and piece:
+            self.skipped.append((len(self._chars), piece))
         if not self._in_text:
             self._chars += "" if skipped else piece
             return

@@ -13,6 +13,7 @@ from archzoo.tokenizer.detokenizer import Decoder
 from archzoo.tokenizer.fast import open_tekken, open_tokenizer_json
 from archzoo.tokenizer.files import CONFIG, TEKKEN, TOKENIZER_JSON, NoTemporarySpace, TokenizerFiles
 from archzoo.tokenizer.messages import parse_conversation
+from archzoo.tokenizer.reply_format import ReplyFormat, reply_format
 from archzoo.tokenizer.slow import open_slow, own_code
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -120,7 +121,16 @@ class Tokenizer:
         self, conversation: object, options: Mapping[str, Any], name: str = "the conversation"
     ) -> str:
         """A conversation through the chat template, ready for the assistant's turn."""
-        messages, tokenizer = parse_conversation(conversation, name), self.require("chat")
+        messages, template = parse_conversation(conversation, name), self._template(options)
+        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+        return template.render(messages, options)
+
+    def reply_format(self, options: Mapping[str, Any], with_tools: bool) -> ReplyFormat | None:
+        """How answers are marked up under the chat template that these options choose."""
+        return self._reply_formats(self._template(options), with_tools)
+
+    def _template(self, options: Mapping[str, Any]) -> ChatTemplate:
+        tokenizer = self.require("chat")
         if not isinstance(options, Mapping):
             raise BadRequest(f"template_options must be a mapping, not {options!r:.80}")
         chosen, tools = options.get("chat_template"), options.get("tools")
@@ -134,8 +144,7 @@ class Tokenizer:
             raise BadRequest(str(error)) from None
         if text == chosen and "{" not in text:
             raise BadRequest(f"{self._source.name} has no chat template named {chosen!r:.80}")
-        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-        return self._templates(text, bool(tools)).render(messages, options)
+        return self._templates(text, bool(tools))
 
     def _open(self) -> Any:
         files, name = self._files, self._files.source.name
@@ -170,6 +179,10 @@ class Tokenizer:
     @cached_property
     def _templates(self) -> Callable[[str, bool], ChatTemplate]:
         return lru_cache(maxsize=16)(partial(ChatTemplate, self.tokenizer))
+
+    @cached_property
+    def _reply_formats(self) -> Callable[[ChatTemplate, bool], ReplyFormat | None]:
+        return lru_cache(maxsize=16)(partial(reply_format, self.tokenizer))
 
     @cached_property
     def _decoders(self) -> dict[bool, Decoder]:

@@ -1,6 +1,7 @@
 """The Gemma families."""
 
-from archzoo import Architecture, hookimpl
+from archzoo import Architecture, ChatFormat, hookimpl
+from archzoo_gemma.chat_formats import FORMATS
 from archzoo_gemma.gemma import GEMMA
 from archzoo_gemma.gemma2 import GEMMA2
 from archzoo_gemma.gemma3 import GEMMA3
@@ -9,3 +10,8 @@ from archzoo_gemma.gemma3 import GEMMA3
 @hookimpl
 def archzoo_architectures() -> list[Architecture]:
     return [GEMMA, GEMMA2, GEMMA3]
+
+
+@hookimpl
+def archzoo_chat_formats() -> list[ChatFormat]:
+    return FORMATS

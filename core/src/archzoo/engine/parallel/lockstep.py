@@ -17,7 +17,7 @@ def agree_on_requests(coordinator: Coordinator, requests: Sequence[Request]) -> 
     options = {key: sampling._fingerprint() for key, sampling in samplings.items()}
     for r in requests:
         consumer = r.consumer and (r.consumer.kind, r.consumer.first)
-        ends = r.max_new_tokens, sorted(r.end_tokens)
+        ends = r.max_new_tokens, sorted(r.end_tokens), r.constraint and r.constraint.fingerprint
         rest = options[id(r.sampling)], ends, sorted(r.hooks), r.blocks, consumer, r.streams
         digest.update(r.prompt.tobytes() + r.seed + repr(rest).encode())
     coordinator.exchange(f"{len(requests)} requests with the digest {digest.hexdigest()}")

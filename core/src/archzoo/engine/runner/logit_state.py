@@ -1,5 +1,6 @@
 """What bias, penalties and constraints need on the device, kept up to date from the host."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from archzoo.engine.constraints import Constraint, MaskRow
 from archzoo.engine.sequence import NO_SLOT, SequenceState
 from archzoo.kernels.batch import MAX_SEQUENCES
 from archzoo.kernels.specs import LogitEdits, cdiv
@@ -74,9 +76,13 @@ class LogitState:
         """`sampled` is the host's copy of the samples."""
         bitmask = self.edits.bitmask[: len(self.masked)]
         host = np.full(bitmask.shape, -1, np.int32)
-        for words, (_, seq, unread) in zip(host, self.masked, strict=True):
-            assert seq.request.constraint is not None
-            seq.request.constraint.fill(seq.tokens, [max(sampled[i], 0) for i in unread], words)
+        kinds = defaultdict[type[Constraint], list[MaskRow]](list)
+        for row, (_, seq, unread) in enumerate(self.masked):
+            constraint, ahead = seq.request.constraint, [max(sampled[i], 0) for i in unread]
+            assert constraint is not None
+            kinds[type(constraint)].append(MaskRow(row, constraint, seq.tokens, ahead))
+        for kind, rows in kinds.items():
+            kind.fill(rows, host)
         bitmask.copy_(self._pinned(host), non_blocking=True)
 
     def _open_slots(self, sequences: list[SequenceState]) -> None:

@@ -178,12 +178,15 @@ def log_softmax(logits: Tensor) -> Tensor:
 
 def _process(logits: Tensor, seq: SequenceState) -> None:
     tokens = torch.frombuffer(seq.tokens[:], dtype=torch.int32).to(logits.device, torch.int64)
+    forbidden = logits.isneginf() if seq.request.constraint else None
     for processor in seq.request.processors:
         edited = processor(tokens[None, seq.request.placeholders :], logits[None].clone())
         if not isinstance(edited, Tensor) or edited.numel() != len(logits):
             found = list(edited.shape) if isinstance(edited, Tensor) else type(edited).__name__
             raise BadRequest(f"logits_processor must return [1, {len(logits)}] logits, not {found}")
         logits.copy_(edited.reshape(-1))
+    if forbidden is not None:  # a processor cannot lift a constraint
+        logits.masked_fill_(forbidden, -torch.inf)
 
 
 def _unread(chunk: Chunk, shift: int) -> list[int]:
