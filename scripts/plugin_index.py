@@ -8,6 +8,8 @@ import tomllib
 from importlib import import_module
 from pathlib import Path
 
+from archzoo import Architecture
+
 ROOT = Path(__file__).resolve().parents[1]
 INDEX = ROOT / "core/src/archzoo/registry/plugin_index.json"
 
@@ -26,7 +28,7 @@ def index() -> str:
     lines = []
     for plugin, project in projects.items():
         module = import_module(project["entry-points"]["archzoo"][plugin])
-        found = getattr(module, "archzoo_architectures", list)()
+        found: list[Architecture] = getattr(module, "archzoo_architectures", list)()
         entry = {
             "needs": list(dict.fromkeys(needs(plugin))),
             "model_types": sorted({n for a in found for n in (a.model_type, *a.model_types)}),

@@ -14,6 +14,7 @@ import typer
 import archzoo
 from archzoo import ArchzooError
 from archzoo.cli.terminal import show, stdout_kept_clear
+from archzoo_conformance.errors import Skip
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*")
 _FILES = {
@@ -68,8 +69,9 @@ def new(
         if folder.exists() and any(folder.iterdir()):
             raise ArchzooError(f"{folder} exists already; it was left as it is")
         _require_free(name, values["model_type"] if source is None else None)
+        notes: list[str] = []
         if source is None:
-            files, notes = _filled(_FILES | _LLAMA_STYLE, values), []
+            files = _filled(_FILES | _LLAMA_STYLE, values)
         else:
             files, notes = _ported(source, values)
         _write(folder, files)
@@ -97,8 +99,11 @@ def _ported(source: str, values: dict[str, str]) -> tuple[dict[str, str], list[s
     """The package's files, and what to tell the author."""
     from archzoo_conformance.scaffold.port import port
 
-    with stdout_kept_clear():
-        made = port(source, values["module"], archzoo.architectures())
+    try:
+        with stdout_kept_clear():
+            made = port(source, values["module"], archzoo.architectures())
+    except Skip as error:
+        raise ArchzooError(f"cannot start from {source!r}: {error}") from error
     todo = [f"- {item}" for item in made.todo]
     values = values | {
         "model_type": made.model_type,

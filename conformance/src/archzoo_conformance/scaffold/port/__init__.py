@@ -13,11 +13,10 @@ from tempfile import TemporaryDirectory
 
 from archzoo import Architecture
 from archzoo_conformance.oracles import library
-from archzoo_conformance.scaffold.port import render
+from archzoo_conformance.scaffold.port import nearest, render
 from archzoo_conformance.scaffold.port.config_source import Keys
 from archzoo_conformance.scaffold.port.examples import examples_of
 from archzoo_conformance.scaffold.port.family import Family
-from archzoo_conformance.scaffold.port.nearest import nearest
 from archzoo_conformance.scaffold.port.samples import Sample
 
 
@@ -44,7 +43,7 @@ def port(model_type: str, module: str, installed: Mapping[str, Architecture]) ->
         for sample in chain(samples, probes):
             if not (same := [name for name in same if sample.is_matched_by(installed[name])]):
                 break
-        start = nearest(Keys(family, examples), samples, list(installed.values()))
+        start = nearest.choose(Keys(family, examples), samples, list(installed.values()))
         matched = start.matched
     reference = f"{family.model_class.__name__} of transformers {library.VERSION}"
     findings = []

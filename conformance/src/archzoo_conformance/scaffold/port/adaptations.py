@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import regex
+import regex  # type: ignore[import-untyped]
 
 CONFIG_VALUE = "_config_"
 """Stands for the variable that holds the config, until it is known which that is."""
@@ -14,7 +14,7 @@ class Edit(NamedTuple):
     replacement: str
 
     def apply(self, source: str) -> str:
-        return regex.sub(self.pattern, self.replacement, source)
+        return str(regex.sub(self.pattern, self.replacement, source))
 
 
 _ARGUMENTS = r"(?:[^()]|(?<nested>\((?:[^()]|(?&nested))*\)))*?"

@@ -23,6 +23,7 @@ from archzoo import Architecture, Config, Stored, WeightMap, WindowedConfig, key
 from archzoo.layers import MLP, LayerNorm, RopeKeys, RopeSpec
 """
 """All that the config and the map may need. Formatting removes the rest."""
+_UNBUILT: tuple[Modules, dict[Path, Pair]] = Modules({}, []), {}
 _NO_MAP = WeightMap({}, blocks="{i}", block={})
 
 
@@ -92,17 +93,18 @@ class Candidate:
     def map(self) -> MapSource:
         source = MapSource(self.groups)
         for sample, found in zip(self.samples, self._paired, strict=True):
-            source.add(sample.checkpoint, *(found or (Modules({}, []), {})))
+            source.add(sample.checkpoint, *(found or _UNBUILT))
         return source
 
     @property
     def disagreements(self) -> tuple[list[str], list[str]]:
         """The modules that are wrong about having a bias, and those in the wrong blocks."""
-        biases, blocks = {}, {}
+        biases: dict[str, None] = {}
+        blocks: dict[str, None] = {}
         for sample, found in zip(self.samples, self._paired, strict=True):
-            for path, pair in found[1].items() if found else ():
-                assert found is not None
-                ours = found[0].parts[path._replace(name=pair.ours[0])]
+            modules, pairs = found or _UNBUILT
+            for path, pair in pairs.items():
+                ours = modules.parts[path._replace(name=pair.ours[0])]
                 theirs = sample.checkpoint.published.parts[path]
                 biases |= dict.fromkeys(pair.ours * ((ours.bias is None) != (theirs.bias is None)))
                 blocks |= dict.fromkeys(pair.ours * (ours.blocks != theirs.blocks))

@@ -4,10 +4,12 @@ import difflib
 import inspect
 import json
 import re
+import sys
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
 
+import torch
 import transformers
 
 from archzoo import ArchzooError
@@ -66,6 +68,16 @@ class Family:
         kinds = self.model_class.__mro__
         found = {p for k in kinds for p in vars(k).get("_keys_to_ignore_on_load_unexpected") or ()}
         return sorted({glob for glob in map(_glob, found) if glob is not None})
+
+    @cached_property
+    def interleaves(self) -> bool:
+        """Whether RoPE pairs neighbouring dimensions, where the family has the usual helper."""
+        scope = vars(sys.modules[self.model_class.__module__])
+        rotate = scope.get("rotate_half") or scope.get("rotate_every_two")
+        return (
+            rotate is not None
+            and float(rotate(torch.arange(4.0).view(1, 1, 1, 4)).flatten()[0]) == -1
+        )
 
     def whole(self, config: Config) -> Config:
         names = {"model_type": self.model_type, "architectures": [self.model_class.__name__]}

@@ -13,7 +13,7 @@ from archzoo_conformance.scaffold.port.tensors import Checkpoint, Part, Path
 _LINE = 88
 """The room for an entry, in a map that a function returns."""
 _NO_MODULE = "TODO: the model has no modules for these tensors yet. Add them, under any names."
-_NO_TENSOR = "TODO: the checkpoint has no tensors for these modules. Remove them from the model:"
+_NO_TENSOR = "TODO: no stored tensor was found for these modules. Map them, or remove them:"
 
 
 class Way(NamedTuple):

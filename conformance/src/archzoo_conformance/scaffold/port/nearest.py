@@ -22,7 +22,7 @@ _MOST_VARIANTS = 12
 _SHAPELESS = "activation", "epsilon", "routing scale"
 
 
-def nearest(keys: Keys, samples: Sequence[Sample], installed: Sequence[Architecture]) -> Candidate:
+def choose(keys: Keys, samples: Sequence[Sample], installed: Sequence[Architecture]) -> Candidate:
     """The one that has the reference's logits for the most samples, or else fits best."""
     ranked = sorted(_candidates(keys, samples, installed), key=lambda c: -c.score)
     tuned = sorted(map(_fitted, ranked[:_TUNED]), key=lambda c: -c.score)
@@ -46,7 +46,7 @@ def _candidates(
     keys: Keys, samples: Sequence[Sample], installed: Sequence[Architecture]
 ) -> Iterator[Candidate]:
     packages = frozenset(item.entry_class.__module__.partition(".")[0] for item in installed)
-    names = defaultdict(set)
+    names: dict[tuple[str, ...], set[str]] = defaultdict(set)
     for architecture in installed:
         for ours, stored in pairing.stored_names(architecture, usual=False).items():
             names[ours] |= stored
@@ -54,13 +54,14 @@ def _candidates(
     removed = adaptations.without(*["window"] * (not window), *["rotary"] * (not keys.has_rope))
     norms = adaptations.layer_norms() if samples[0].norms == {"LayerNorm"} else []
     for origin in installed:
-        with suppress(Entangled):
+        with suppress(Entangled, SyntaxError):
             excerpt = _excerpt(origin, packages, removed)
             config = ConfigSource(keys, excerpt)
             start = Candidate(keys.family, samples, origin, excerpt, config, names)
             edits = list(norms)
             if window and window not in config.read and "layer_types" not in keys.used:
                 edits += adaptations.with_window(window)
+            start = replace(start, interleaved=keys.family.interleaves and config.has_rope)
             edited = replace(start, edits=edits)
             yield start if edited.model == start.model else edited
 
@@ -105,7 +106,7 @@ def _variants(candidate: Candidate) -> Iterator[Candidate]:
     groups: list[str | None] = [None]
     if any(len(rule.ours) > 2 for rule in candidate.map.rules):
         groups += [f"c.{name}" for name in map(config.field_of, ("KV heads", "heads")) if name]
-    layouts = [False, True] if config.has_rope else [False]
-    for *values, interleaved, group in product(*free.values(), layouts, groups):
+    layouts = [candidate.interleaved, not candidate.interleaved] if config.has_rope else [False]
+    for values, interleaved, group in product(product(*free.values()), layouts, groups):
         chosen = {**candidate.chosen, **dict(zip(free, values, strict=True))}
         yield replace(candidate, chosen=chosen, interleaved=interleaved, groups=group)

@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from functools import cache
 from typing import NamedTuple
 
-from archzoo import Architecture, ArchzooError, CausalLM, testing
+from archzoo import Architecture, CausalLM, testing
 from archzoo_conformance.keys.edits import last_name
 from archzoo_conformance.scaffold.port.tensors import Layout, Part, Path
 
@@ -76,7 +76,7 @@ def stored_names(architecture: Architecture, usual: bool) -> Names:
     for example in architecture.examples:
         try:
             rules = testing.rules(testing.blueprint(architecture, example))
-        except ArchzooError:
+        except Exception:  # a port that is under way, say
             continue
         for binding in (
             b for ways in rules for way in ways[: 1 if usual else None] for b in way if not b.expert

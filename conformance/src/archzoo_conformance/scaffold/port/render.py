@@ -63,7 +63,7 @@ def todo(start: Candidate) -> list[str]:
             start.model
         ),
         "Stored tensors that no module takes yet": start.map.without_module,
-        "Modules that have no stored tensor": start.map.without_tensor,
+        "Modules for which no stored tensor was found": start.map.without_tensor,
         "Modules that lack a bias, or have one too many, in some example": biases,
         "Modules that are not in the right blocks in some example": blocks,
     }

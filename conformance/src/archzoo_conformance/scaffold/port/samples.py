@@ -4,6 +4,7 @@ import warnings
 from functools import cached_property
 from pathlib import Path
 from tempfile import mkdtemp
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -44,7 +45,7 @@ class Sample:
         return Checkpoint(library.saved(model), library.saved(model, original_format=False))
 
     def is_matched_by(self, architecture: Architecture) -> bool:
-        sizes = {"max_length": 64, "cache_tokens": 256}
+        sizes: dict[str, Any] = {"max_length": 64, "cache_tokens": 256}
         try:
             with (
                 warnings.catch_warnings(action="ignore"),
