@@ -78,7 +78,8 @@ def test_text_that_starts_with_a_bracket_stays_text(tmp_path, text):
 @pytest.mark.parametrize(
     "row, message",
     [
-        ({"response_format": {"type": "json_object"}}, "response_format=.* is not supported"),
+        ({"response_format": {"type": "yaml"}}, "response_format=.* is not supported"),
+        ({"tool_choice": "required"}, "tool_choice='required' needs tools"),
         ({"num_beams": 4}, "num_beams=4"),
         ({"guided_json": {"type": "object"}}, "guided_json is not"),
         ({"images": ["a.png"]}, "images is not"),

@@ -1,7 +1,8 @@
 """Generating: a job for each sample, and the one loop that feeds jobs their outputs."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from typing import TypeVar
 
 import torch
 
@@ -21,6 +22,7 @@ from archzoo.tokenizer.reply_format import Reply
 from archzoo.tokenizer.responses import Parsed, ResponseParser
 from archzoo.tokenizer.tokenizer import Tokenizer
 
+T = TypeVar("T")
 _SAMPLE_BYTES, _STOP_STRING_BYTES, _NUMBER_BYTES = 3500, 400, 40
 """About what the host holds for a sample, for each of its stop strings, and for a listed number."""
 
@@ -200,14 +202,23 @@ def as_completed(
 def text_pieces(engine: Engine, job: Job) -> Generator[str, None, Completion]:
     """A job's text as it grows. The request starts when the first piece is asked for."""
     assert job.detokenizer is not None
+    return _pieces(engine, job, job.detokenizer.take)
+
+
+def deltas(engine: Engine, job: Job) -> Generator[Delta, None, Completion]:
+    """As `text_pieces`, with a delta for each step."""
+    return _pieces(engine, job, job.delta)
+
+
+def _pieces(engine: Engine, job: Job, take: Callable[[], T]) -> Generator[T, None, Completion]:
     client = Client()
     with closing(_updates(engine, [job], client)) as updated:
         while not job.finish_reason:
-            piece = ""
+            piece = None
             with engine.coordinator.call(f"the next piece of stream {client.number}"):
                 while not (piece or job.finish_reason):
                     next(updated)
-                    piece = job.detokenizer.take()
+                    piece = take()
             if piece:
                 yield piece
     return job.completion()

@@ -17,7 +17,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from archzoo.api.generate import Job, as_completed, jobs_for, max_new_tokens
 from archzoo.api.model import Model
 from archzoo.api.prompts import samplings_of
-from archzoo.api.requests import Input
+from archzoo.api.requests import Input, RequestBuilder
 from archzoo.cli.fingerprint import weights_changed_at
 from archzoo.cli.loading import Loading
 from archzoo.cli.prompt_files import read_values
@@ -26,7 +26,8 @@ from archzoo.cli.rows import Row, naming, parse_rows
 from archzoo.cli.terminal import report, show_json, stdout_kept_clear, write
 from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.sampling import Sampling
-from archzoo.errors import BadRequest
+from archzoo.errors import BadRequest, Unsupported
+from archzoo.tokenizer.tools import parse_tools
 
 _RESCORED_RESULTS, _RESCORED_TOKENS = 8, 32
 _ROUNDING = 0.25
@@ -40,13 +41,14 @@ def run_file(
     key: str | None,
     sampling: Sampling,
     chat: bool,
+    defaults: dict[str, Any],
     as_json: bool,
     output: Path | None,
 ) -> None:
     """The first rank reads and writes the files."""
     values = ranks.share("the prompts", [] if ranks.rank else read_values(prompts, bool(key)))
     batch, stdout = (
-        Batch(parse_rows(values, key, sampling, chat), loading, sampling, chat),
+        Batch(parse_rows(values, key, sampling, chat, defaults), loading, sampling, chat),
         sys.stdout,
     )
     done = dict[Key, Record]()
@@ -81,7 +83,10 @@ def run_file(
 
 def is_cut(sampling: Sampling, chat: bool) -> bool:
     """Whether ending for length needs a mark. A text of the length that was asked for does not."""
-    return not sampling.ignore_eos and (chat or "max_new_tokens" not in sampling.model_fields_set)
+    has_end = chat or sampling._structure() is not None
+    return not sampling.ignore_eos and (
+        has_end or "max_new_tokens" not in sampling.model_fields_set
+    )
 
 
 def _generate(
@@ -140,11 +145,23 @@ def _input(model: Model, row: Row) -> Input:
     with naming(row.place):
         samplings_of(row.sampling, {}, 1, builder.vocab)
         if row.messages is not None:
-            [found] = builder.read_conversations(row.messages, row.template_options)
+            found = _conversation(builder, row)
         else:
             [found] = builder.read([row.prompt], row.add_special_tokens)
         builder.check_room(0, len(found.ids), max_new_tokens(builder, found, row.sampling))
     return found
+
+
+def _conversation(builder: RequestBuilder, row: Row) -> Input:
+    """Tools whose calls cannot be parsed are still offered, since a result has the whole text."""
+    options = dict(row.template_options)
+    tools = parse_tools(options.pop("tools", None), row.tool_choice)
+    try:
+        return builder.read_conversations(row.messages, options, tools)[0]
+    except Unsupported:
+        if tools is None or tools.held:
+            raise
+        return builder.read_conversations(row.messages, row.template_options)[0]
 
 
 def _rescore(

@@ -1,15 +1,15 @@
 """`archzoo chat`."""
 
 import sys
-from collections.abc import Callable, Generator
-from contextlib import closing, nullcontext
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 import archzoo
 from archzoo.cli import options
 from archzoo.cli.loading import Loading, loads_model
+from archzoo.cli.option_values import structure, template_options
 from archzoo.cli.terminal import report, show
 
 if TYPE_CHECKING:
@@ -21,7 +21,8 @@ _CLEAR, _EXIT = "/clear", "/exit"
 @loads_model
 def chat(
     loading: Loading,
-    system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
+    system: options.System = None,
+    template_option: options.TemplateOption = None,
     max_new_tokens: Annotated[
         int | None, Option(metavar="N", help="Cut an answer here. By default it finishes its turn.")
     ] = None,
@@ -31,12 +32,16 @@ def chat(
     min_p: options.MinP = None,
     repetition_penalty: options.RepetitionPenalty = None,
     seed: options.Seed = None,
+    json_schema: options.JsonSchema = None,
+    regex: options.Regex = None,
+    choice: options.Choice = None,
+    grammar: options.Grammar = None,
 ) -> None:
     """Talk with a model.
 
     Enter sends a message, and Alt-Enter starts a new line in it. /clear forgets the conversation,
     Ctrl-C drops a half-typed message or cuts an answer short, and /exit or Ctrl-D leaves.
-    From a pipe, each line is a message.
+    From a pipe, each line is a message. Thinking goes to stderr, and not into the history.
 
     Sampling follows the checkpoint's generation_config.json, unless options say otherwise.
     """
@@ -48,26 +53,37 @@ def chat(
         min_p=min_p,
         repetition_penalty=repetition_penalty,
         seed=seed,
+        **structure(json_schema, regex, choice, grammar),
     )
     from archzoo.cli.ranks import on_ranks  # it imports torch
 
-    on_ranks(loading, _chat, system, asked)
+    on_ranks(loading, _chat, system, template_options(template_option), asked)
 
 
 def _chat(
-    _: "Coordinator", loading: Loading, system: str | None, asked: "archzoo.Sampling"
+    _: "Coordinator",
+    loading: Loading,
+    system: str | None,
+    template: dict[str, Any],
+    asked: "archzoo.Sampling",
 ) -> None:
     with loading.load() as model:
         chosen = model.sampling_defaults | asked.model_dump(exclude_unset=True)
         opening = [] if system is None else [{"role": "system", "content": system}]
-        _converse(model, opening, archzoo.Sampling(**chosen))
+        _converse(model, opening, template, archzoo.Sampling(**chosen))
 
 
 def _converse(
-    model: "archzoo.Model", opening: list[dict[str, str]], sampling: "archzoo.Sampling"
+    model: "archzoo.Model",
+    opening: list[dict[str, str]],
+    template: dict[str, Any],
+    sampling: "archzoo.Sampling",
 ) -> None:
     """At a terminal, an error or Ctrl-C ends only one turn. From a pipe, it ends the command."""
-    model._text.require_template()
+    from archzoo.cli.answers import show_answer  # it imports torch
+
+    if "chat_template" not in template:
+        model._text.require_template()
     ranks = model._coordinator
     interactive = ranks.share("the kind of input", not ranks.rank and sys.stdin.isatty())
     if interactive:
@@ -82,8 +98,7 @@ def _converse(
         elif text:
             messages = [*history, {"role": "user", "content": text}]
             try:
-                pieces = model.stream(messages, sampling=sampling)
-                answer, completion = show_answer(pieces, ranks, interactive)
+                answer, completion = show_answer(model, messages, sampling, template, interactive)
             except archzoo.ArchzooError as error:
                 if not interactive:
                     raise
@@ -117,24 +132,6 @@ def _next_message(read: Callable[[str], str], interactive: bool) -> str:
             raise
         return ""
     return text if "\n" in text else text.lstrip()
-
-
-def show_answer(
-    pieces: Generator[str, None, "archzoo.Completion"], ranks: "Coordinator", interactive: bool
-) -> tuple[str, "archzoo.Completion | None"]:
-    """The text that was shown, and its completion unless Ctrl-C came first."""
-    from archzoo.cli.ranks import interruptions
-
-    shown, completion, never = list[str](), None, nullcontext(lambda: False)
-    with closing(pieces), interruptions(ranks) if interactive else never as interrupted:
-        try:
-            while not interrupted():
-                shown.append(next(pieces))
-                show(shown[-1], end="")
-        except StopIteration as end:
-            completion = end.value
-    show("")
-    return "".join(shown), completion
 
 
 def _mark_if_cut(completion: "archzoo.Completion | None", sampling: "archzoo.Sampling") -> None:

@@ -4,22 +4,24 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import archzoo
 from archzoo.checkpoint.text_files import decode_text
 from archzoo.cli import options
-from archzoo.cli.chat import show_answer
 from archzoo.cli.loading import Loading, loads_model
+from archzoo.cli.option_values import structure, template_options
 from archzoo.cli.terminal import report, show_json, stdout_kept_clear
 from archzoo.errors import BadRequest
 
 if TYPE_CHECKING:
     from archzoo.distributed.coordinator import Coordinator
 
-_MAX_NEW_TOKENS = "The most tokens to generate. By default 64, or with --chat the whole turn."
+_MAX_NEW_TOKENS = (
+    "The most tokens to generate. By default 64, or all of a turn or structured output."
+)
 
 
 @loads_model
@@ -40,6 +42,8 @@ def generate(
     chat: Annotated[
         bool, Option("--chat", help="Send PROMPT as a user's message, through the chat template.")
     ] = False,
+    system: options.System = None,
+    template_option: options.TemplateOption = None,
     max_new_tokens: Annotated[int | None, Option(metavar="N", help=_MAX_NEW_TOKENS)] = None,
     min_new_tokens: Annotated[
         int | None, Option(metavar="N", help="Ban end tokens until there are this many.")
@@ -63,6 +67,10 @@ def generate(
     skip_special_tokens: Annotated[
         bool, Option(help="Leave special tokens out of the text.")
     ] = True,
+    json_schema: options.JsonSchema = None,
+    regex: options.Regex = None,
+    choice: options.Choice = None,
+    grammar: options.Grammar = None,
     json: options.Json = False,
 ) -> None:
     """Continue a prompt, streaming the new text, or a whole file of prompts.
@@ -83,7 +91,11 @@ def generate(
         stop=stop,
         ignore_eos=ignore_eos,
         skip_special_tokens=skip_special_tokens,
+        **structure(json_schema, regex, choice, grammar),
     )
+    template = template_options(template_option)
+    if prompt is not None and not chat and (system is not None or template):
+        raise BadRequest("--system and --template-option need --chat")
     if (prompt is None) == (prompts is None):
         raise BadRequest("give either a PROMPT or --prompts FILE")
     if prompts is None and (output or prompt_key):
@@ -95,9 +107,10 @@ def generate(
     from archzoo.cli.ranks import on_ranks
 
     if prompt is not None:
-        on_ranks(loading, _one, prompt, sampling, chat, json)
+        on_ranks(loading, _one, prompt, sampling, chat, system, template, json)
     else:
-        on_ranks(loading, run_file, prompts, prompt_key, sampling, chat, json, output)
+        defaults = {"system": system, "template_options": template}
+        on_ranks(loading, run_file, prompts, prompt_key, sampling, chat, defaults, json, output)
 
 
 def _one(
@@ -106,25 +119,28 @@ def _one(
     prompt: str,
     sampling: "archzoo.Sampling",
     chat: bool,
+    system: str | None,
+    template: dict[str, Any],
     json: bool,
 ) -> None:
+    from archzoo.cli.answers import show_answer
     from archzoo.cli.batch import is_cut
 
     if prompt == "-":
         prompt = ranks.share("the prompt", "" if ranks.rank else _read_stdin())
-    messages = [{"role": "user", "content": prompt}]
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    messages.append({"role": "user", "content": prompt})
     with loading.load() as model:
         if json:
             with stdout_kept_clear():
                 [completion] = (
-                    model.chat(messages, sampling=sampling)
+                    model.chat(messages, sampling=sampling, template_options=template)
                     if chat
                     else model.generate(prompt, sampling=sampling)
                 )
             show_json(asdict(completion))
             return
-        pieces = model.stream(messages if chat else prompt, sampling=sampling)
-        _, ended = show_answer(pieces, ranks, interactive=False)
+        _, ended = show_answer(model, messages if chat else prompt, sampling, template)
     if ended and ended.finish_reason == "length" and is_cut(sampling, chat):
         count = len(ended.token_ids)
         cause = "--max-new-tokens" if count == sampling.max_new_tokens else "the end of the context"

@@ -1,5 +1,6 @@
 """Arguments that several commands share, as annotations: `device: options.Device = "auto"`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -48,3 +49,13 @@ TopP = Annotated[float | None, _option("P", "Sample among the likeliest tokens t
 MinP = Annotated[float | None, _option("P", "Drop tokens under P times the likeliest's chance.")]
 RepetitionPenalty = Annotated[float | None, _option("R", "Above 1 discourages repeated tokens.")]
 Seed = Annotated[int | None, _option("N", "Makes sampling repeatable.")]
+
+JsonSchema = Annotated[str | None, _option("SCHEMA", "Answer in JSON that fits: a file, or {...}.")]
+Regex = Annotated[str | None, _option("PATTERN", "Answer with a full match of this.")]
+Choice = Annotated[list[str] | None, _option("TEXT", "Answer with one of these. Repeat it.")]
+Grammar = Annotated[Path | None, _option("FILE", "Answer in this Lark grammar.")]
+System = Annotated[str | None, _option("TEXT", "A system message.")]
+TemplateOption = Annotated[
+    list[str] | None,
+    _option("KEY=VALUE", "For the chat template, such as enable_thinking=false. Can be repeated."),
+]

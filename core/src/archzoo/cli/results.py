@@ -10,7 +10,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from os.path import exists, realpath
 from pathlib import Path
@@ -63,8 +63,14 @@ class Batch:
             "logprobs": completion.logprobs,
             "top_logprobs": completion.top_logprobs,
         }
+        parts = {
+            "content": completion.content,
+            "reasoning": completion.reasoning,
+            "tool_calls": [asdict(call) for call in completion.tool_calls],
+        }
         return self.head(key[0]) | {
             "text": completion.text,
+            **(parts if completion.content != completion.text else {}),
             "token_ids": completion.token_ids,
             "finish_reason": completion.finish_reason,
             **{name: value for name, value in optional.items() if value is not None},
@@ -78,7 +84,8 @@ class Batch:
         sampling = row.sampling.model_dump(exclude_defaults=True)
         if row.messages and "max_new_tokens" in row.sampling.model_fields_set:
             sampling["max_new_tokens"] = row.sampling.max_new_tokens  # 64 is not its default
-        inputs = row.messages, row.template_options, row.add_special_tokens
+        inputs = [row.messages, row.template_options, row.add_special_tokens]
+        inputs += [] if row.tool_choice == "auto" else [row.tool_choice]
         return _digest([[getattr(self.loading, name) for name in names], sampling, inputs], True)
 
     @cached_property

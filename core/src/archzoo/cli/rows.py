@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from archzoo.cli.prompt_files import is_conversation, is_token_ids
-from archzoo.engine.sampling import Sampling
+from archzoo.engine.sampling import STRUCTURES, Sampling
 from archzoo.errors import ArchzooError, BadRequest, Unsupported, some
 
 ID_KEYS = ("id", "custom_id")
@@ -37,7 +37,14 @@ _TEMPLATE = (
     *("enable_thinking", "reasoning_effort"),
 )
 _EMPTY: tuple[Any, ...] = ("", [])
-_OTHER = ("system", "template_options", "add_special_tokens", "do_sample")
+_OTHER = (
+    "system",
+    "template_options",
+    "add_special_tokens",
+    "do_sample",
+    "response_format",
+    "tool_choice",
+)
 _KNOWN = {*_SAMPLING, *_TEMPLATE, *_OTHER}
 _NO_EFFECT = (
     *("model", "stream", "stream_options", "user", "metadata", "store", "service_tier"),
@@ -45,8 +52,6 @@ _NO_EFFECT = (
 )
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("best_of", "num_beams", "typical_p", "length_penalty"), (1,)),
-    "response_format": ({"type": "text"},),
-    "tool_choice": ("auto",),
     "parallel_tool_calls": (True,),
     "modalities": (["text"],),
     "url": ("/v1/chat/completions", "/v1/completions", "/chat/completions", "/completions"),
@@ -74,12 +79,20 @@ class Row(NamedTuple):
     """Set if the prompt goes through the chat template."""
     template_options: Mapping[str, Any] = {}
     add_special_tokens: bool = True
+    tool_choice: Any = "auto"
 
 
 def parse_rows(
-    values: Sequence[Sequence[Any]], key: str | None, sampling: Sampling, chat: bool
+    values: Sequence[Sequence[Any]],
+    key: str | None,
+    sampling: Sampling,
+    chat: bool,
+    defaults: Mapping[str, Any] | None = None,
 ) -> list[Row]:
-    """`values` are from `read_values`. A row's own options take the place of the command's."""
+    """`values` are from `read_values`. A row's own options take the place of the command's.
+
+    `defaults` has the command's `system` and `template_options`.
+    """
     rows, models = [], set[str]()
     for place, value in values:
         with naming(place):
@@ -90,7 +103,7 @@ def parse_rows(
                 models.add(str(model))
             if len(models) > 1:
                 raise BadRequest(f"the rows ask for {some(sorted(models))}; a run has one model")
-            rows.append(_row(Row(place, prompt, ids, sampling), options, chat))
+            rows.append(_row(Row(place, prompt, ids, sampling), options, chat, defaults or {}))
     return rows
 
 
@@ -154,7 +167,7 @@ def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name.strip()).lower()
 
 
-def _row(row: Row, options: dict[str, Any], chat: bool) -> Row:
+def _row(row: Row, options: dict[str, Any], chat: bool, defaults: Mapping[str, Any]) -> Row:
     prompt = row.prompt
     if (
         not (isinstance(prompt, str) or is_token_ids(prompt) or is_conversation(prompt))
@@ -168,16 +181,23 @@ def _row(row: Row, options: dict[str, Any], chat: bool) -> Row:
     template = options.get("template_options", {})
     if not isinstance(template, dict):
         raise BadRequest(f"the chat template's options must be an object, not {template!r:.60}")
-    template = template | {
-        name: options[name] for name in _TEMPLATE if options.get(name, "") not in _EMPTY
-    }
-    system = [{"role": "system", "content": options["system"]}] if options.get("system") else []
+    template = (
+        defaults.get("template_options", {})
+        | template
+        | {name: options[name] for name in _TEMPLATE if options.get(name, "") not in _EMPTY}
+    )
+    choice = options.get("tool_choice", "auto")
+    if choice not in ("auto", "none") and not template.get("tools"):
+        raise BadRequest(f"tool_choice={choice!r:.60} needs tools")
+    has_own = is_conversation(prompt) and prompt[0].get("role") in ("system", "developer")
+    text = options.get("system") or (None if has_own else defaults.get("system"))
+    system = [{"role": "system", "content": text}] if text else []
     if chat and isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     if is_conversation(prompt):
         if options.get("add_special_tokens"):
             raise BadRequest("a conversation takes its special tokens from the template alone")
-        return row._replace(messages=system + prompt, template_options=template)
+        return row._replace(messages=system + prompt, template_options=template, tool_choice=choice)
     if system or template:
         name = "system" if system else next(iter(template))
         raise BadRequest(f"{name} needs the chat template; give messages, or a text and --chat")
@@ -186,10 +206,26 @@ def _row(row: Row, options: dict[str, Any], chat: bool) -> Row:
 
 def _sampling(command: Sampling, options: dict[str, Any]) -> Sampling:
     own = {name: value for name, value in options.items() if name in _SAMPLING or name == "choices"}
+    schema = _schema(options.get("response_format"))
+    if schema is not None and own.setdefault("json_schema", schema) != schema:
+        raise BadRequest("it gives both json_schema and response_format")
     if own.get("top_k") == -1:  # vLLM's way to keep every token
         own["top_k"] = 0
     if options.get("do_sample") is False:
         own["temperature"] = 0.0
     elif options.get("do_sample"):
         own.setdefault("temperature", command.temperature or 1.0)
+    if (replaced := command._structure()) and own.keys() & set(STRUCTURES):
+        own.setdefault(replaced, None)
     return Sampling(**command.model_dump(exclude_unset=True) | own) if own else command
+
+
+def _schema(response_format: object) -> Any:
+    match response_format:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            return schema
+    raise Unsupported(f"response_format={response_format!r:.60} is not supported; remove it")

@@ -22,7 +22,7 @@ from archzoo.errors import BadRequest, describe
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 MAX_SAMPLES = 100_000
-_STRUCTURES = ("json_schema", "regex", "choices", "grammar")
+STRUCTURES = ("json_schema", "regex", "choices", "grammar")
 _MAX_BIAS = 1e30
 """Far enough below the largest fp32 number that a biased logit stays finite."""
 
@@ -107,7 +107,7 @@ class Sampling(BaseModel):
 
     @model_validator(mode="after")
     def _one_structure(self) -> Self:
-        if len(given := [name for name in _STRUCTURES if getattr(self, name) is not None]) > 1:
+        if len(given := [name for name in STRUCTURES if getattr(self, name) is not None]) > 1:
             raise ValueError(f"pass only one of {' and '.join(given)}")
         return self
 
@@ -151,7 +151,7 @@ class Sampling(BaseModel):
 
     def _structure(self) -> str | None:
         """The name of the option that constrains the output, if one does."""
-        return next((name for name in _STRUCTURES if getattr(self, name) is not None), None)
+        return next((name for name in STRUCTURES if getattr(self, name) is not None), None)
 
     def _penalizes(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
