@@ -5,6 +5,8 @@ from dataclasses import replace
 from pydantic import model_validator
 
 from archzoo import ArchzooError, testing
+from archzoo_conformance.errors import Skip
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 ABSENT = object()
 
@@ -27,7 +29,7 @@ def plain(architecture):
         count = size(without)
         is_size = type(value) is int and count != size(example)
         if count is not None and count < 2 * size(example) and not is_size:
-            example = without if path != "architectures" else example
+            example = without if _has_reference(architecture, without) else example
     return replace(architecture, examples=[example])
 
 
@@ -89,6 +91,14 @@ def put(config, path, value):
         return config
     new = put(config.get(name) or {}, rest, value) if rest else value
     return {k: v for k, v in (config | {name: new}).items() if v is not ABSENT}
+
+
+def _has_reference(architecture, config):
+    try:
+        with TinyCheckpoint(architecture, config, 0) as tiny:
+            return tiny.oracle is not None
+    except (Skip, KeyError):
+        return False
 
 
 def _leaves(config, prefix=""):

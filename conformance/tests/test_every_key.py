@@ -6,6 +6,7 @@ The keys come from the plugin's fields and the text of the reference, not from t
 """
 
 import inspect
+import json
 import re
 import sys
 import typing
@@ -30,7 +31,11 @@ from zoo import kit
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 
 SAME_MODEL = {
+    "gemma": ["use_bidirectional_attention"],
+    "gemma2": ["use_bidirectional_attention"],
+    "gemma3_text": ["attn_logit_softcapping"],
     "gptj": ["max_position_embeddings"],
+    "grok-1": ["rope_scaling"],
 }
 """Keys that a reference names but that cannot move its logits, so that no such copy is wrong."""
 
@@ -41,7 +46,13 @@ def reference_text(architecture):
         config = transformers.CONFIG_MAPPING[architecture.model_type]
         parts = config, sys.modules[transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config].__module__]
         return "".join(map(inspect.getsource, parts)), True
-    return inspect.getsource(import_module(architecture.reference.partition(":")[0])), False
+    module, _, name = architecture.reference.partition(":")
+    names = vars(import_module(module))
+    text = inspect.getsource(names[name])
+    used = [value for name, value in names.items() if re.match("_[^_]", name) and name in text]
+    return text + "".join(
+        inspect.getsource(v) if callable(v) else json.dumps(v) for v in used
+    ), False
 
 
 def read_fields(architecture):
@@ -71,7 +82,7 @@ def ignored(architecture):
             base, scaling = rope_keys(field)
             yield base[0], ignoring(architecture, *base)
             yield from ((path, ignoring(architecture, path)) for path in scaling)
-        else:
+        elif name != "tie_word_embeddings" or not field.default:  # a stored head unties it
             yield name, ignoring(architecture, *paths)
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from archzoo import WeightMap
 from archzoo_conformance import KnownFault, Plain, Twin, Unsupported
 from archzoo_conformance.comparison import PLAIN
+from archzoo_conformance.keys.runs import Weights
 
 KNOWN_FAULTS = []
 
@@ -144,6 +145,12 @@ def test_no_check_passes_without_a_reference(reference, status, reason, own, res
     found = list(results(own(reference)))
     assert {result.status for result in found} == {status}
     assert all(reason in result.reason for result in found)
+
+
+def test_the_keys_check_says_so_if_it_could_try_none(own, results, monkeypatch):
+    monkeypatch.setattr(Weights, "__missing__", lambda self, key: torch.full(key[1], torch.nan))
+    (found,) = results(own("Llama"), "keys")
+    assert found.status == "skipped" and "not finite" in found.reason
 
 
 def test_a_default_that_the_reference_lacks_is_skipped(own, results):

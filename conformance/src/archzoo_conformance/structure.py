@@ -6,20 +6,22 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from archzoo import Config
 from archzoo.layers import PagedAttention
 
 _TORCH = vars(nn.Module()).keys()
 
 
-def difference(implied: nn.Module, stated: nn.Module) -> str | None:
+def difference(implied: nn.Module, stated: nn.Module, strict: bool = False) -> str | None:
     """The first thing that differs between a model from defaults and one from stated values.
 
-    A setting that is None in the first may be worked out as it runs, so only a window counts there.
+    A setting that is None in the first may be worked out as it runs. So unless `strict`, only a
+    window counts there, and a config that a module holds is not looked into.
     """
-    first, second = dict(_facts(implied)), dict(_facts(stated))
+    first, second = dict(_facts(implied, strict)), dict(_facts(stated, strict))
     for name in {**first, **second}:
         ours, theirs = first.get(name, "absent"), second.get(name, "absent")
-        unset = ours is None and not name.endswith(".window")
+        unset = ours is None and not (strict or name.endswith(".window"))
         if (ours or theirs) and ours != theirs and not unset:
             return f"{name} is {ours!s:.80}, not {theirs!s:.80}"
     return None
@@ -30,17 +32,19 @@ def windows(model: nn.Module) -> set[int]:
     return {layer.window for layer in layers if layer.window is not None}
 
 
-def _facts(model: nn.Module) -> Iterator[tuple[str, Any]]:
+def _facts(model: nn.Module, configs: bool) -> Iterator[tuple[str, Any]]:
     yield "the number of blocks", len(model.get_submodule("blocks"))  # type: ignore[arg-type]
     for path, module in model.named_modules():
         yield path, type(module).__name__
         own = {name: value for name, value in vars(module).items() if name not in _TORCH}
         for name, value in (own | module._parameters | module._buffers).items():
             yield from _settings(f"{path}.{name}", value)
+            for field, setting in value if configs and isinstance(value, Config) else ():
+                yield from _settings(f"{path}.{name}.{field}", setting)
 
 
 def _settings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Configs and functions are left out: what they do shows in the logits."""
+    """Functions and other objects are left out: what they do shows in the logits."""
     if isinstance(value, Tensor):
         constant = not (value.is_meta or isinstance(value, nn.Parameter))
         yield f"the shape of {name}", list(value.shape)

@@ -1,6 +1,7 @@
 """A key that is left out means to the plugin what it means to the reference."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import MISSING
@@ -165,4 +166,6 @@ def _difference(
             refusals.append(str(error))
     if len(refusals) == 1:
         return f"only one of the two is refused: {refusals[0]}"
-    return None if refusals else structure.difference(*modules)
+    # None may stand for a factor of 1 or for no limit, but hardly for a limit of 7.
+    strict = declared and type(default) in (int, float) and default not in (1, math.inf)
+    return None if refusals else structure.difference(modules[0], modules[1], strict)

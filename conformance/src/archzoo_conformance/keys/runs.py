@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from archzoo import ArchzooError, testing
-from archzoo_conformance import tolerance
-from archzoo_conformance.errors import Mismatch
+from archzoo_conformance import structure, tolerance
+from archzoo_conformance.errors import Mismatch, one_line
 from archzoo_conformance.keys import catalog, recording
 from archzoo_conformance.keys.catalog import Key
-from archzoo_conformance.keys.edits import DELETED, Changes, Config, edited
+from archzoo_conformance.keys.edits import DELETED, Changes, Config, edited, leaves
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.select import Reference
 from archzoo_conformance.scenarios import Tokens
@@ -77,7 +77,9 @@ class Runs:
         self._base = base
         self._runs: dict[str, Run | None] = {}
         self._weights = Weights()
-        self._tokens = Tokens(tuple(i % _VOCABULARY for i in _ids(base.room(SHORT))))
+        vocabulary = min(_VOCABULARY, len(base.plan.module.embed.weight))
+        self._tokens = Tokens(tuple(i % vocabulary for i in _ids(base.room(SHORT))))
+        self.first_error = "its logits are not finite"
 
     @property
     def accepted(self) -> int:
@@ -88,7 +90,9 @@ class Runs:
         if (key := json.dumps(config, sort_keys=True)) not in self._runs:
             try:
                 self._runs[key] = self._run(full_config(self._base.architecture, config))
-            except Exception:  # the reference's code, on a config that may make no sense
+            except Exception as error:  # the reference's code, on a config that may make no sense
+                if not self._runs:
+                    self.first_error = one_line(error)
                 self._runs[key] = None
         return self._runs[key]
 
@@ -135,6 +139,9 @@ class Runs:
         except Mismatch:
             if plan is base.plan:
                 raise
+        except RuntimeError:  # plain torch checks no shapes, so this is how it shows a mismatch
+            if plan is base.plan or not self._ignores_a_size(plan):
+                raise
         keys, tables = {}, {}
         if reference is not None and reference.parsed is not None:
             passed_on = catalog.of_class(reference.parsed, reference.config, {})
@@ -149,6 +156,13 @@ class Runs:
         for table in tables.keys() & keys.keys():
             del keys[table]
         return Run(logits, keys, frozenset(reads), shapes, tables)
+
+    def _ignores_a_size(self, plan: testing.Blueprint) -> bool:
+        """Whether only integers differ from the example's, and the plugin built the same model."""
+        old = dict(leaves(self._base.raw))
+        changed = [value for key, value in leaves(plan.raw) if old.get(key) != value]
+        same = structure.difference(self._base.plan.module, plan.module, strict=True) is None
+        return same and bool(changed) and all(type(value) is int for value in changed)
 
 
 def native_model(parsed: Any, weights: Weights) -> Any:

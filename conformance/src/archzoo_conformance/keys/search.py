@@ -117,7 +117,7 @@ class Search:
             config = self.runs.edit(context.config, lists | changes)
             if (run := self.runs(config)) is None:
                 continue
-            if "head_dim" in changes and _is_stray_head_dim(before, run):
+            if "head_dim" in changes and self.base.is_native and _is_stray_head_dim(before, run):
                 return None
             inherited = any(before.keys[k].inherited for k in changes if k in before.keys)
             if run.logits is not None or not inherited:
