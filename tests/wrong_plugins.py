@@ -6,6 +6,7 @@ from pydantic import model_validator
 
 from archzoo import ArchzooError, testing
 from archzoo_conformance.errors import Skip
+from archzoo_conformance.scenarios import Tokens
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 ABSENT = object()
@@ -96,8 +97,8 @@ def put(config, path, value):
 def _has_reference(architecture, config):
     try:
         with TinyCheckpoint(architecture, config, 0) as tiny:
-            return tiny.oracle is not None
-    except (Skip, KeyError):
+            return tiny.oracle.logits(Tokens((0, 1))) is not None
+    except (Skip, KeyError, RuntimeError):
         return False
 
 

@@ -53,6 +53,13 @@ KNOWN_FAULTS = [
         mend=_with_published_base,
     ),
     KnownFault(
+        "dbrx",
+        "it fails on the default attn_config.clip_qkv of null",
+        versions=">=5",
+        when=lambda c: (c.get("attn_config") or {}).get("clip_qkv") is None,
+        mend=lambda c: {**c, "attn_config": (c.get("attn_config") or {}) | {"clip_qkv": 3e4}},
+    ),
+    KnownFault(
         "mixtral",
         "its RoPE scalings fail unless head_dim is given",
         versions=">=5",
