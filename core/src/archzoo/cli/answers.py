@@ -25,7 +25,7 @@ def show_answer(
 ) -> tuple[str, Completion | None]:
     """What went to stdout, and the completion unless Ctrl-C came first."""
     options: dict[str, Any] = {"template_options": template_options} if template_options else {}
-    pieces: Generator[Any, None, Completion]
+    pieces: Generator[str | Delta, None, Completion]
     splits = sampling.skip_special_tokens and not isinstance(prompt, str)
     if splits and model._text.reply_format(template_options, with_tools=False):
         [job] = jobs_of(model._builder, prompt, "any", streaming=True, sampling=sampling, **options)
@@ -41,7 +41,7 @@ def show_answer(
                 if isinstance(piece, Delta) and piece.reasoning:
                     thinking = True
                     _show_thinking(piece.reasoning)
-                content: str = piece if isinstance(piece, str) else piece.content
+                content = piece.content if isinstance(piece, Delta) else str(piece)
                 if content:
                     if thinking:
                         thinking = False
