@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import archzoo
-from archzoo.api import progress
+from archzoo.api import engine_thread, progress
 from engine_watch import assert_idle, steps_of
 from tiny_models import assert_greedy, close, saying, tokens
 
@@ -63,6 +63,19 @@ def test_deltas_join_to_the_completions(model, prompt):
         ]
         assert last.finish_reason == whole.finish_reason
         assert not any(delta.finish_reason or delta.completion for delta in first)
+
+
+def test_a_streams_first_token_and_its_end_are_never_held_back(load, monkeypatch):
+    monkeypatch.setattr(engine_thread, "_PAUSE_PER_STREAM", 600)
+    monkeypatch.setattr(engine_thread, "_LONGEST_PAUSE", 600)
+    model, seen = load(), threading.Event()
+
+    async def main():
+        return [seen.set() or delta async for delta in model.astream("a", 40)]
+
+    with steps_of(model, lambda: len(rows) > 2 and seen.wait(60)) as rows:
+        deltas = asyncio.run(main())
+    assert 2 <= len(deltas) <= 3 and sum(len(delta.token_ids) for delta in deltas) == 40
 
 
 def test_calls_with_nothing_to_generate_end_at_once(model):

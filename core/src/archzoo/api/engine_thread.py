@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -16,6 +17,9 @@ from archzoo.engine.sequence import Client
 from archzoo.errors import EngineDead
 
 _log = logging.getLogger(__name__)
+_PAUSE_PER_STREAM, _LONGEST_PAUSE = 2e-4, 0.05
+"""Seconds between two wake-ups of the streams. A woken stream holds the GIL for tens of
+microseconds, so many of them at every fast step would starve the engine thread."""
 
 
 class Call:
@@ -29,6 +33,7 @@ class Call:
         self.loop, self.client = loop, Client()
         self.outputs: deque[Output] = deque(maxlen=None if loop else 0)
         self.changed = asyncio.Event()
+        self.has_output = False
         self.result: Any = None
         self.error: BaseException | None = None
         self.ended = False
@@ -49,8 +54,8 @@ class Call:
 class EngineThread:
     """The thread runs only while there are calls, so an idle model can be dropped or forked.
 
-    It wakes an event loop once a step, however many calls have outputs. Detokenizing is left to
-    the tasks, which take several steps' outputs at once if they fall behind.
+    It wakes an event loop at most once a step, however many calls have outputs. Detokenizing is
+    left to the tasks, which take several steps' outputs at once if they fall behind.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -58,6 +63,10 @@ class EngineThread:
         self._calls: dict[Client, Call] = {}
         """Those that the engine has. Only the thread touches this."""
         self._changed: list[Call] = []
+        """Those to wake at once: they have their first output, or have ended."""
+        self._streams: dict[Call, None] = {}
+        """Those with later outputs, which wait until `_streams_due`."""
+        self._streams_due = 0.0
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
@@ -130,7 +139,11 @@ class EngineThread:
                 return
         if call.work.jobs:
             call.outputs.extend(outputs)
-            self._changed.append(call)
+            if call.has_output:
+                self._streams[call] = None
+            else:
+                call.has_output = True
+                self._changed.append(call)
         self._finish_if_done(call)
 
     def _finish_if_done(self, call: Call) -> None:
@@ -146,6 +159,7 @@ class EngineThread:
         if call.ended:
             return
         self._calls.pop(call.client, None)
+        self._streams.pop(call, None)
         try:
             self._release(call)
         except Exception as failure:
@@ -161,6 +175,10 @@ class EngineThread:
             self._end(call, error)
 
     def _wake(self) -> None:
+        if self._streams and (now := time.monotonic()) >= self._streams_due:
+            self._streams_due = now + min(_PAUSE_PER_STREAM * len(self._streams), _LONGEST_PAUSE)
+            self._changed += self._streams
+            self._streams = {}
         if not self._changed:
             return
         by_loop = defaultdict[asyncio.AbstractEventLoop, list[Call]](list)
