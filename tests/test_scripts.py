@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -44,3 +46,16 @@ def test_under_load(run):
     out = run("scripts/under_load.py", f"--device cpu --only repeat,crowd,score,queue {sizes}")
     for finding in "1 distinct from 4", "0 lost, 0 pages leaked", "200 tokens in", "each of 100":
         assert finding in out
+
+
+@pytest.mark.slow
+def test_server_load(tmp_path):
+    def run(*arguments):
+        script = sys.executable, ROOT / "scripts/server_load.py", "--device=cpu", "--clients=4"
+        return subprocess.check_output([*script, *arguments], text=True)
+
+    tiny_models.save(tmp_path / "whole", tiny_models.byte_level())
+    assert "'refused': 10, 'right': 80}" in run("soak", tmp_path / "whole", "--requests=100")
+    tiny_models.build().config.save_pretrained(tmp_path / "shape")
+    sizes = "--prompt-tokens=8", "--new-tokens=8", "--rounds=1"
+    assert "% of streamed" in run("speed", tmp_path / "shape", "--random-weights", *sizes)

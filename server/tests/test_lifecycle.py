@@ -111,6 +111,9 @@ def test_the_command_serves_and_sigterm_lets_running_requests_finish(saved, mode
             client.completions.create(model=name, prompt=[999])
         chat = client.chat.completions.create(model=name, messages=TALK, max_tokens=5, seed=0)
         assert chat.choices[0].message.content == model.chat(TALK, 5, temperature=1, seed=0)[0].text
+        held = {"structured_outputs": {"choice": ["yes", "no"]}}
+        [choice] = client.completions.create(model=name, prompt="a", extra_body=held).choices
+        assert choice.text in ("yes", "no")
         assert len(client.embeddings.create(model=name, input="a").data[0].embedding) == 32
         stream = client.completions.create(**LONG | {"model": name}, stream=True)
         for rank in process, *psutil.Process(process.pid).children():

@@ -14,7 +14,14 @@ from engine_watch import steps_of
 from serving import NAME, TALK, client_for, serving
 
 CHAT, TEXT, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
-GOOD = {CHAT: {"messages": TALK}, TEXT: {"prompt": "a"}, EMBED: {"input": "a"}}
+RESPOND = "/v1/responses"
+TOOL = {"type": "function", "function": {"name": "f"}}
+GOOD = {
+    CHAT: {"messages": TALK},
+    RESPOND: {"input": "a"},
+    TEXT: {"prompt": "a"},
+    EMBED: {"input": "a"},
+}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 BAD = [
     (CHAT, {"model": None}, "model"),
@@ -31,7 +38,7 @@ BAD = [
     (CHAT, {"chat_template_kwargs": {"add_generation_prompt": False}}, "no variable"),
     (CHAT, {"chat_template_kwargs": {"bos_token": "a"}}, "no variable"),
     (CHAT, {"chat_template_kwargs": {"unread": 1}}, "no variable"),
-    (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
+    (CHAT, {"reasoning_effort": "high"}, "reasoning effort"),
     (CHAT, {"n": 129}, "128"),
     (CHAT, {"n": True}, "integer"),
     (CHAT, {"temperature": -1}, "temperature"),
@@ -46,6 +53,29 @@ BAD = [
     (CHAT, {"store": True}, "store"),
     (CHAT, {"modalities": ["audio"]}, "modalities"),
     (CHAT, {"prediction": {}}, "unsupported_parameter"),
+    (CHAT, {"tools": [TOOL]}, "ignores tools"),
+    (CHAT, {"tools": [TOOL] * 129}, "128"),
+    (CHAT, {"tools": [{"type": "web_search"}]}, "only functions"),
+    (CHAT, {"tools": [TOOL], "tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
+    (CHAT, {"response_format": {"type": "xml"}}, "response_format"),
+    (CHAT, {"structured_outputs": {"json": {"type": "colour"}}}, "colour"),
+    (CHAT, {"structured_outputs": {"json": {"$ref": "other.json"}}}, "other.json"),
+    (CHAT, {"structured_outputs": {"regex": "a" * 300_000}}, "256 KiB"),
+    (CHAT, {"structured_outputs": {"regex": "("}}, "regex"),
+    (
+        CHAT,
+        {"structured_outputs": {"json": {}}, "response_format": {"type": "json_object"}},
+        "both",
+    ),
+    (RESPOND, {"previous_response_id": "resp_1"}, "previous_response_id"),
+    (RESPOND, {"input": [{"type": "item_reference", "id": "a"}]}, "input.0"),
+    (
+        RESPOND,
+        {"input": [{"type": "function_call_output", "call_id": "a", "output": ""}]},
+        "earlier",
+    ),
+    (RESPOND, {"input": [{"type": "reasoning", "content": [1]}]}, "plain text"),
+    (RESPOND, {"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "only text"),
     (TEXT, {"prompt": []}, "empty"),
     (TEXT, {"prompt": [1, 10**30]}, "token id"),
     (TEXT, {"prompt": [[0.5] * 32]}, "list of token ids"),
@@ -155,6 +185,6 @@ def test_reasoning_effort_sets_the_templates_own_variable(
 ):
     monkeypatch.setattr(model.tokenizer, "chat_template", "{{ " + variable + " }} words")
     options = TemplateOptions(model.tokenizer)
-    assert options.of({}, effort, "reasoning_effort") == {variable: expected}
+    assert options.of({}, effort) == {variable: expected}
     with pytest.raises(ApiError):
-        options.of({"words": 1}, None, "reasoning_effort")
+        options.of({"words": 1}, None)

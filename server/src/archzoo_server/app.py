@@ -11,7 +11,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from archzoo import EngineDead, Model
-from archzoo_server import chat, completions, embeddings
+from archzoo_server import chat, completions, embeddings, responses
 from archzoo_server.endpoint import Endpoint, Handler
 from archzoo_server.guard import Guard
 from archzoo_server.metrics import Metrics
@@ -23,6 +23,7 @@ _HANDLERS: dict[str, Handler] = {
     "/v1/chat/completions": chat.handle,
     "/v1/completions": completions.handle,
     "/v1/embeddings": embeddings.handle,
+    "/v1/responses": responses.handle,
 }
 
 

@@ -1,17 +1,16 @@
 """/v1/chat/completions."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from archzoo import Completion, Delta
+from archzoo import Completion, Delta, ToolCall
 from archzoo_server import choices
-from archzoo_server.fields import Conversing, Count, TopLogprobs, WithChoices
+from archzoo_server.fields import Conversing, Count, Effort, TopLogprobs, WithChoices
 from archzoo_server.logprobs import chat_logprobs
 from archzoo_server.served import Served
 from archzoo_server.settings import MAX_MESSAGES
-from archzoo_server.wire import Events, Json
+from archzoo_server.wire import Events, Json, call_arguments, new_call_id
 
 _ROLES = "system", "developer", "user", "assistant", "tool"
 
@@ -36,7 +35,7 @@ class ChatRequest(WithChoices, Conversing):
     max_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Effort | None = None
     modalities: Annotated[list[Literal["text"]], Field(max_length=1)] | None = None
 
     @model_validator(mode="after")
@@ -53,20 +52,11 @@ class ChatRequest(WithChoices, Conversing):
         return super().sampling() | logprobs | {"max_new_tokens": limit}
 
 
-def texts_of(messages: list[Json]) -> Iterator[Any]:
-    for content in (message.get("content") for message in messages):
-        for part in content if isinstance(content, list) else [content]:
-            yield part.get("text") if isinstance(part, dict) else part
-
-
 async def handle(served: Served, body: Json) -> Json | Events:
     request = ChatRequest.parse(body)
     served.check_name(request.model)
-    served.check_length(texts_of(request.messages), "messages")
-    options, writer = served.sampling(request), _Writer(served, request)
-    options["template_options"] = served.template_options.of(
-        request.chat_template_kwargs, request.reasoning_effort, "reasoning_effort"
-    )
+    options = served.chat_options(request, request.messages, request.reasoning_effort)
+    writer = _Writer(served, request)
     if request.stream:
         fields = choices.head(request, "chatcmpl-", "chat.completion.chunk")
         deltas = served.model.astream(request.messages, **options)
@@ -81,30 +71,43 @@ async def handle(served: Served, body: Json) -> Json | Events:
 class _Writer:
     def __init__(self, served: Served, request: ChatRequest) -> None:
         self._vocabulary, self._request = served.vocabulary, request
-        self._begun: set[int] = set()
+        self._calls: dict[int, int] = {}
+        """For each choice that has begun, how many tool calls it has given."""
 
     def choice(self, index: int, result: Completion) -> Json:
+        calls = [_call(call) for call in self._allowed(result.tool_calls, 0)]
+        content = result.content or (None if calls else "")
         message: Json = {
             "role": "assistant",
-            "content": result.text,
+            "content": content,
             "refusal": None,
             "annotations": [],
         }
-        fields = {"index": index, "message": message, "finish_reason": result.finish_reason}
+        message |= _thinking(result.reasoning) | ({"tool_calls": calls} if calls else {})
+        fields = {"index": index, "message": message, "finish_reason": _finish_reason(result)}
         return fields | self._tokens(result)
 
     def chunks(self, delta: Delta) -> list[Json]:
-        """As OpenAI's: the role alone, then the text, then the finish reason alone."""
+        """As OpenAI's: the role alone, then text and calls, then the finish reason alone."""
         chunks, index, request = [], delta.index, self._request
-        if index not in self._begun:
-            self._begun.add(index)
+        if index not in self._calls:
+            self._calls[index] = 0
             chunks.append(_chunk(index, {"role": "assistant", "content": ""}))
-        gained = {"content": delta.content} if delta.content else {}
+        gained = _thinking(delta.reasoning)
+        if delta.content:
+            gained["content"] = delta.content
+        if delta.tool_calls and (calls := self._allowed(delta.tool_calls, self._calls[index])):
+            numbered = enumerate(calls, self._calls[index])
+            gained["tool_calls"] = [{"index": number} | _call(call) for number, call in numbered]
+            self._calls[index] += len(calls)
         if gained or request.logprobs or request.return_token_ids:
             chunks.append(_chunk(index, gained) | self._tokens(delta))
-        if delta.finish_reason:
-            chunks.append(_chunk(index, {}, delta.finish_reason))
+        if delta.completion is not None:
+            chunks.append(_chunk(index, {}, _finish_reason(delta.completion)))
         return chunks
+
+    def _allowed(self, calls: list[ToolCall], earlier: int) -> list[ToolCall]:
+        return calls if self._request.parallel_tool_calls else calls[: 1 - earlier]
 
     def _tokens(self, result: Completion | Delta) -> Json:
         logprobs = None
@@ -115,3 +118,18 @@ class _Writer:
 
 def _chunk(index: int, delta: Json, finish_reason: str | None = None) -> Json:
     return {"index": index, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
+
+
+def _thinking(text: str | None) -> Json:
+    """Clients read one name or the other."""
+    return {"reasoning": text, "reasoning_content": text} if text else {}
+
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call_arguments(call)}
+    return {"id": new_call_id(), "type": "function", "function": function}
+
+
+def _finish_reason(result: Completion) -> str:
+    is_calling = result.tool_calls and result.finish_reason == "stop"
+    return "tool_calls" if is_calling else result.finish_reason

@@ -5,15 +5,16 @@ import json
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from archzoo_server.metrics import Metrics
 from archzoo_server.served import Served
 from archzoo_server.settings import MAX_BODY_BYTES, MAX_BODY_SECONDS
-from archzoo_server.wire import ApiError, Events, Json, api_error, dumps, json_response
+from archzoo_server.wire import DONE, ApiError, Events, Json, api_error, dumps, json_response
 
 Handler = Callable[[Served, Json], Awaitable[Json | Events]]
 _CLIENT_LEFT = 499
@@ -23,6 +24,12 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+
+
+class _Ending(NamedTuple):
+    status: int
+    last: Response | str | None
+    """What is yet to be sent: a whole response, or a stream's end."""
 
 
 class Endpoint:
@@ -43,26 +50,28 @@ class Endpoint:
                 message = f"{self._max_requests} requests are under way; try again"
                 raise ApiError(429, message, None, "rate_limit_exceeded", {"Retry-After": "1"})
             body = await _read(Request(scope, receive))
-            answer = self._answer(route, body, started, scope, receive, send)
-            status = await _unless_disconnected(asyncio.create_task(answer), receive)
+            answering = asyncio.create_task(self._answer(route, body, started, send))
+            status, last = await _unless_disconnected(answering, receive)
         except ClientDisconnect:
-            status = _CLIENT_LEFT
+            status, last = _CLIENT_LEFT, None
         except Exception as error:
-            status = (refusal := api_error(error)).status
-            await refusal.response()(scope, receive, send)
+            refusal = api_error(error)
+            status, last = refusal.status, refusal.response()
         finally:
             self._under_way -= 1
         self._metrics.requests.labels(route, status).inc()
         if status == 200:
             self._metrics.duration.labels(route).observe(time.monotonic() - started)
+        # Only now, so that a client that has its answer also has a place for its next request.
+        if isinstance(last, Response):
+            await last(scope, receive, send)
+        elif last is not None:
+            await send({"type": "http.response.body", "body": last.encode()})
 
-    async def _answer(
-        self, route: str, body: Json, started: float, scope: Scope, receive: Receive, send: Send
-    ) -> int:
+    async def _answer(self, route: str, body: Json, started: float, send: Send) -> _Ending:
         answer = await self._handlers[route](self._served, body)
         if isinstance(answer, dict):
-            await json_response(answer)(scope, receive, send)
-            return 200
+            return _Ending(200, json_response(answer))
         async with aclosing(answer):
             first = await anext(answer)
             self._metrics.first_token.labels(route).observe(time.monotonic() - started)
@@ -94,8 +103,8 @@ def _no_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a number")
 
 
-async def _unless_disconnected(answering: asyncio.Task[int], receive: Receive) -> int:
-    """After the body, the only message is the disconnect, which also follows a whole answer."""
+async def _unless_disconnected(answering: asyncio.Task[_Ending], receive: Receive) -> _Ending:
+    """After the body, the only message is the disconnect."""
     leaving = asyncio.ensure_future(receive())
     try:
         await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -108,16 +117,16 @@ async def _unless_disconnected(answering: asyncio.Task[int], receive: Receive) -
     return answering.result()
 
 
-async def _stream(first: str, rest: Events, send: Send) -> int:
+async def _stream(first: str, rest: Events, send: Send) -> _Ending:
     """Once the headers have gone, an error can only be the last event."""
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     await send({"type": "http.response.body", "body": first.encode(), "more_body": True})
-    status, last = 200, ""
     try:
         async for event in rest:
+            if event is DONE:  # a client may stop reading at it
+                return _Ending(200, DONE)
             await send({"type": "http.response.body", "body": event.encode(), "more_body": True})
     except Exception as error:
         failure = api_error(error)
-        status, last = failure.status, f"data: {dumps({'error': failure.fields})}\n\n"
-    await send({"type": "http.response.body", "body": last.encode()})
-    return status
+        return _Ending(failure.status, f"data: {dumps({'error': failure.fields})}\n\n")
+    return _Ending(200, "")

@@ -16,11 +16,13 @@ from archzoo_server.settings import (
     MAX_BIASES,
     MAX_LOGPROBS,
     MAX_N,
+    MAX_SCHEMA_BYTES,
     MAX_SEQUENCES,
     MAX_STOP_CHARACTERS,
     MAX_STOPS,
+    MAX_TOOLS,
 )
-from archzoo_server.wire import ApiError, Json
+from archzoo_server.wire import ApiError, Json, dumps
 
 
 def _prompts(given: Any) -> list[Any]:
@@ -43,6 +45,14 @@ def _by_token(biases: dict[str, float]) -> dict[int, float]:
     return {int(key): bias for key, bias in biases.items()}
 
 
+def _small(schema: Any) -> Any:
+    if len(dumps(schema)) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"it is larger than {MAX_SCHEMA_BYTES >> 10} KiB")
+    return schema
+
+
+_SMALL = AfterValidator(_small)
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 Prompts = Annotated[list[Any], Field(max_length=MAX_SEQUENCES), BeforeValidator(_prompts)]
 Count = Annotated[int, Field(ge=0)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -121,18 +131,63 @@ _SAME_NAMES = [
 ]
 
 
+class PlainFormat(Fields):
+    type: Literal["text", "json_object"]
+
+
+class JsonSchema(Fields):
+    definition: Annotated[Json, Field(alias="schema"), _SMALL]
+    name: str = "response"
+    description: str | None = None
+    strict: bool = True
+    """The schema holds either way."""
+
+
+class _SchemaFormat(Fields):
+    type: Literal["json_schema"]
+    json_schema: JsonSchema
+
+
+class _StructuredOutputs(Fields):
+    """As vLLM takes them."""
+
+    json_schema: Annotated[Json | None, Field(alias="json"), _SMALL] = None
+    regex: Annotated[str | None, _SMALL] = None
+    choices: Annotated[list[str] | None, Field(alias="choice"), _SMALL] = None
+    grammar: Annotated[str | None, _SMALL] = None
+
+
+def structure(form: PlainFormat | Json) -> Json:
+    """The sampling option for a format or a schema."""
+    if isinstance(form, PlainFormat):
+        return {} if form.type == "text" else {"json_schema": {"type": "object"}}
+    return {"json_schema": form}
+
+
 class WithChoices(Generating):
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
     return_token_ids: bool = False
+    response_format: Annotated[PlainFormat | _SchemaFormat, Field(discriminator="type")] = (
+        PlainFormat(type="text")
+    )
+    structured_outputs: _StructuredOutputs = _StructuredOutputs()
 
     def sampling(self) -> Json:
-        return super().sampling() | {"n": self.n}
+        form, other = self.response_format, self.structured_outputs.model_dump(exclude_none=True)
+        held = structure(form if isinstance(form, PlainFormat) else form.json_schema.definition)
+        if held and other:
+            raise ApiError(400, "give response_format or structured_outputs, not both")
+        return super().sampling() | held | other | {"n": self.n}
 
 
 class Conversing(Generating):
     """What chat and the Responses API share."""
 
     chat_template_kwargs: Annotated[dict[str, bool | int | str], Field(max_length=16)] = {}
+    tools: Annotated[list[Json], Field(max_length=MAX_TOOLS), _SMALL] = []
+    tool_choice: Literal["auto", "none", "required"] | Json = "auto"
+    parallel_tool_calls: bool = True
+    """If false, only the first call is given."""
     store: Literal[False] = False
     # These change no answer.
     metadata: Annotated[dict[str, str], Field(max_length=16)] = {}

@@ -16,7 +16,7 @@ from archzoo.cli.terminal import report
 from archzoo_server.app import create_app
 from archzoo_server.settings import Settings
 
-_SWITCH_INTERVAL = 5e-4
+SWITCH_INTERVAL = 5e-4
 """The longest that the engine thread waits for the GIL. Python's own 5 ms is several steps."""
 _KEEP_ALIVE = 75
 """Seconds. Longer than clients keep an idle connection, so that none is closed under a request."""
@@ -82,7 +82,7 @@ def _serve(model: Model, settings: Settings, listener: socket.socket) -> None:
     except OSError as error:
         raise ArchzooError(f"cannot listen on {host}, port {port}: {error}") from None
     signal.signal(signal.SIGTERM, server.handle_exit)
-    sys.setswitchinterval(_SWITCH_INTERVAL)
+    sys.setswitchinterval(SWITCH_INTERVAL)
     report(f"serving {settings.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
     # Not uvloop: asyncio's own loop lets go of the GIL at each write, which the engine needs.
     asyncio.run(server.serve([listener]))

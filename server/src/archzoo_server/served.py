@@ -1,10 +1,10 @@
 """The model, and what the routes must know of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from archzoo import Model, Unsupported
-from archzoo_server.fields import Generating
+from archzoo_server.fields import Conversing, Generating
 from archzoo_server.logprobs import Vocabulary
 from archzoo_server.settings import MAX_CHARACTERS_PER_TOKEN
 from archzoo_server.template_options import TemplateOptions
@@ -17,7 +17,7 @@ class Served:
             raise Unsupported(f"serving needs a tokenizer, and {name} has none")
         self.model, self.name = model, name
         self.vocabulary = Vocabulary(tokenizer)
-        self.template_options = TemplateOptions(tokenizer)
+        self._template_options = TemplateOptions(tokenizer)
         self._defaults = {"temperature": 1.0} | model.sampling_defaults
 
     def check_name(self, name: str) -> None:
@@ -38,3 +38,18 @@ class Served:
     def sampling(self, request: Generating) -> Json:
         """The request's options, over the checkpoint's, over OpenAI's temperature of 1."""
         return self._defaults | request.sampling()
+
+    def chat_options(self, request: Conversing, messages: list[Json], effort: str | None) -> Json:
+        """The keywords of `achat`."""
+        self.check_length(_texts(messages), "messages")
+        return self.sampling(request) | {
+            "template_options": self._template_options.of(request.chat_template_kwargs, effort),
+            "tools": request.tools,
+            "tool_choice": request.tool_choice,
+        }
+
+
+def _texts(messages: list[Json]) -> Iterator[Any]:
+    for content in (message.get("content") for message in messages):
+        for part in content if isinstance(content, list) else [content]:
+            yield part.get("text") if isinstance(part, dict) else part

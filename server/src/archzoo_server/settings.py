@@ -18,6 +18,9 @@ MAX_CHARACTERS_PER_TOKEN = 32
 MAX_STOPS, MAX_STOP_CHARACTERS = 32, 1024
 MAX_LOGPROBS = 20
 MAX_BIASES = 1024
+MAX_TOOLS = 128
+MAX_SCHEMA_BYTES = 256 << 10
+"""As JSON: of a schema, a grammar, a regex, a list of choices, or all the tools together."""
 
 
 @dataclass(frozen=True)

@@ -22,19 +22,19 @@ class TemplateOptions:
         reserved = {*arguments, *tokenizer.SPECIAL_TOKENS_ATTRIBUTES, *_SUPPLIED}
         self._settable = words - reserved - {"chat_template"}
 
-    def of(self, given: Json, effort: str | None, effort_param: str) -> Json:
+    def of(self, given: Json, effort: str | None) -> Json:
         for name in given:
             if name not in self._settable:
                 message = f"the chat template has no variable {name!r:.80} that a request may set"
                 raise ApiError(400, message, "chat_template_kwargs")
-        return given if effort is None else self._of_effort(effort, effort_param) | given
+        return given if effort is None else self._of_effort(effort) | given
 
-    def _of_effort(self, effort: str, param: str) -> Json:
+    def _of_effort(self, effort: str) -> Json:
         options: Json = {}
         if "enable_thinking" in self._settable:
             options["enable_thinking"] = effort != "none"
         if "reasoning_effort" in self._settable and not (options and effort == "none"):
             options["reasoning_effort"] = effort
         if not options:
-            raise ApiError(400, f"this model's chat template has no setting for {param}", param)
+            raise ApiError(400, "this model's chat template cannot set the reasoning effort")
         return options

@@ -3,13 +3,14 @@
 import json
 import logging
 import secrets
+import string
 import traceback
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from starlette.responses import Response
 
-from archzoo import BadRequest, EngineDead, Unsupported
+from archzoo import BadRequest, EngineDead, ToolCall, Unsupported
 
 Json = dict[str, Any]
 Events = AsyncGenerator[str, None]
@@ -65,3 +66,12 @@ def json_response(
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
+
+
+def new_call_id() -> str:
+    """Nine letters and digits, the only form that Mistral's templates take back."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+def call_arguments(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
