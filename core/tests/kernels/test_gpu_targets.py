@@ -77,6 +77,7 @@ def large_steps(backend):
         cases.in_proj(backend, rows, outputs, 4096, act=None)
     cases.in_proj(backend, 1024, 28672, 4096)
     cases.moe(backend, 1024)
+    cases.out_proj(backend, 64, 4096, 4096, "int4")
 
 
 def fp32_products(backend):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from archzoo.kernels.reference.backend import TorchBackend
-from archzoo.kernels.specs import Act
+from archzoo.kernels.specs import Act, Add, Packed, PartialRouting
 from attention_cases import check_attention
 
 pytestmark = pytest.mark.gpu
@@ -68,4 +68,57 @@ def test_gemm(hopper, rows, outputs, width, act):
         outputs > 5e4,
     )
     hopper.check(hopper.backend.in_proj(*arguments), TORCH.in_proj(*hopper.widen(arguments)))
-    assert hopper.launched == {"_hopper_gemm"}
+    assert hopper.launched == {"hopper_gemm"}
+
+
+def four_bit(rig, kind, *shape):
+    """`kind` is "mxfp4", or int4's group size and whether it has zero points."""
+
+    def integers(low, high, columns, dtype=torch.uint8):
+        values = torch.randint(low, high, (*shape[:-1], columns), generator=rig.generator)
+        return values.to(rig.device, dtype)
+
+    width = shape[-1]
+    if kind == "mxfp4":
+        return Packed(integers(0, 256, width // 2), integers(118, 122, width // 32))
+    groups = width // kind[0]
+    scales = integers(8, 16, groups, rig.dtype) / 2048
+    zeros = integers(6, 11, groups, torch.int8) if kind[1] else None
+    return Packed(integers(0, 256, width // 2), scales, zeros)
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "width", "kind"),
+    [
+        (2, 1000, 320, (64, True)),
+        (32, 28672, 1024, (128, True)),
+        (50, 4096, 2176, (128, False)),
+        (200, 20000, 192, (192, True)),
+        (20, 600, 2880, "mxfp4"),
+    ],
+)
+def test_gemm_on_4_bit_weights(hopper, rows, outputs, width, kind):
+    x, weight = hopper.random(rows, width), four_bit(hopper, kind, outputs, width)
+    for act in None, Act("silu", True):
+        arguments = x, weight, hopper.random(outputs), None, act
+        hopper.check(hopper.backend.in_proj(*arguments), TORCH.in_proj(*hopper.widen(arguments)))
+    arguments = x, weight, hopper.random(outputs), Add()
+    hopper.check(hopper.backend.out_proj(*arguments), TORCH.out_proj(*hopper.widen(arguments)))
+    assert ("hopper_gemm" in hopper.launched) == (kind != "mxfp4" or x.dtype == torch.bfloat16)
+
+
+@pytest.mark.parametrize("rows", [9, 60, 1500])
+@pytest.mark.parametrize("kind", ["mxfp4", (64, True)], ids=str)
+def test_experts(hopper, rows, kind):
+    """Expert 4 is chosen by nobody, and expert 2 is another rank's."""
+    shapes = (12, 384, 320), (12, 320, 192)
+    weights = [four_bit(hopper, kind, *shape) for shape in shapes]
+    logits = hopper.random(rows, 12, dtype=torch.float32)
+    logits[:, 4] = -100
+    ids, shares = TORCH.route(logits, 3, True)
+    routing = PartialRouting(ids.masked_fill(ids == 2, -1), shares.masked_fill(ids == 2, 0))
+    biases = tuple(hopper.random(*shape[:2], scale=0.3) for shape in shapes)
+    x, act = hopper.random(rows, 320), Act("silu", True)
+    arguments = x, None, *weights, act, routing, Add(), biases
+    hopper.check(hopper.backend.experts(*arguments), TORCH.experts(*hopper.widen(arguments)))
+    assert ("hopper_gemm" in hopper.launched) == (kind != "mxfp4" or x.dtype == torch.bfloat16)

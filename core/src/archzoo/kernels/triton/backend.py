@@ -190,6 +190,12 @@ class TritonBackend(Backend):
             y = second(inner, bias=biases[1], add=add, routing=routing)
             return y[None] if add is None else y
         x = self._normed(x, norm)
+        if self.gpu.warp_specialises:
+            from archzoo.kernels.triton.hopper import experts as hopper
+
+            if hopper.serves(x, gate_up, down):
+                parts = hopper.grouped_experts(self.gpu, x, gate_up, down, act, routing, biases)
+                return self._added(parts, x.dtype, add)
         groups = self.input_group(len(x), gate_up), self.input_group(len(x), down)
         parts = experts.grouped_experts(self.gpu, x, gate_up, down, act, routing, biases, groups)
         return self._added(parts, x.dtype, add)
@@ -242,7 +248,7 @@ class TritonBackend(Backend):
             from archzoo.kernels.triton.hopper import gemm as hopper
 
             if hopper.serves(x, weight, act):
-                return hopper.gemm(gpu, x, x_scales, weight, bias, act, dtype)[None]
+                return hopper.gemm(gpu, x, x_scales, weight, bias, act, dtype, split)
         if group or gpu.batch_invariant or gemm.beats_cublas(len(x), weight):
             return gemm.gemm(gpu, x, weight, bias, act, dtype, split, x_scales)
         matrix = self._dense(weight, x.dtype)

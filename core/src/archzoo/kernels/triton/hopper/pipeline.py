@@ -17,6 +17,8 @@ _DTYPES = {
     torch.bfloat16: gl.bfloat16,
     torch.float16: gl.float16,
     torch.float8_e4m3fn: gl.float8e4nv,
+    torch.uint8: gl.uint8,
+    torch.int32: gl.int32,
 }
 
 

@@ -94,6 +94,55 @@ def _offsets(lines: gl.tuple, SIZES: gl.constexpr) -> Any:
 
 
 @gluon.jit
+def _issue_qk(q: gl.tensor, keys: gl.tuple, step: gl.tensor) -> Any:
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PAGE, 16])
+    zeros, products = gl.zeros((PAGE, PAGE), gl.float32, SCORES), ()
+    wait_for(keys[1], step)
+    for i in gl.static_range(2):
+        k = _page_of(keys[0], step, i).permute((1, 0))
+        products += (warpgroup_mma(q, k, zeros, use_acc=False, is_async=True),)
+    return products
+
+
+@gluon.jit
+def _issue_pv(weights: gl.tuple, values: gl.tuple, step: gl.tensor, acc: gl.tensor) -> Any:
+    wait_for(values[1], step)
+    for i in gl.static_range(2):
+        acc = warpgroup_mma(weights[i], _page_of(values[0], step, i), acc, is_async=True)
+    return acc
+
+
+@gluon.jit
+def _softmax(
+    state: gl.tuple,
+    scores: gl.tuple,
+    step: gl.tensor,
+    limits: gl.tuple,
+    scale: gl.tensor,
+    DTYPE: gl.constexpr,
+) -> Any:
+    """The new state, with `acc` rescaled, and the weights that `_issue_pv` has yet to add to it."""
+    row_max, row_sum, acc = state
+    first, second = scores
+    position, unmasked, end = limits
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
+    if step >= unmasked:
+        first = _causal(first, position, 2 * step, end)
+        second = _causal(second, position, 2 * step + 1, end)
+    new_max = gl.maximum(row_max, gl.max(gl.maximum(first, second), 1) * scale)
+    first = gl.exp2(first * scale - new_max[:, None])
+    second = gl.exp2(second * scale - new_max[:, None])
+    rescale = gl.exp2(row_max - new_max)
+    row_sum = row_sum * rescale + gl.sum(first + second, 1)
+    acc *= gl.convert_layout(rescale, gl.SliceLayout(1, acc.type.layout))[:, None]
+    weights = (
+        gl.convert_layout(first.to(DTYPE), OPERAND),
+        gl.convert_layout(second.to(DTYPE), OPERAND),
+    )
+    return (new_max, row_sum, acc), weights
+
+
+@gluon.jit
 def _consume(
     tensors: gl.tuple, rings: gl.tuple, span: gl.tuple, scale: gl.tensor, SIZES: gl.constexpr
 ) -> None:
@@ -103,50 +152,34 @@ def _consume(
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PAGE, 16])
     OUTPUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEAD_DIM, 16])
     queries, out, sinks = tensors[0], tensors[1], tensors[2] if SIZES[3] else None
-    keys, keys_full, keys_empty = rings[0]
-    values, values_full, values_empty = rings[1]
+    keys, values = rings
     first_line, count, cached, end = span
     at, live = _offsets((first_line, count), SIZES)
     q = gl.convert_layout(gl.load(queries + at, live, 0.0), gl.DotOperandLayout(0, SCORES, 2))
     line = first_line + gl.arange(0, PAGE, gl.SliceLayout(1, SCORES))
-    position, unmasked = cached + line // GROUP, (cached + first_line // GROUP) // (2 * PAGE)
+    unmasked = gl.minimum(cached + first_line // GROUP, end) // (2 * PAGE)
+    limits, steps = (cached + line // GROUP, unmasked, end), gl.cdiv(end, 2 * PAGE)
     row_max = gl.full((PAGE,), LOWEST, gl.float32, gl.SliceLayout(1, SCORES))
     row_sum = gl.zeros_like(row_max)
     if sinks is not None:
         row_max = gl.maximum(gl.load(sinks + line % GROUP).to(gl.float32) * LOG2_E, LOWEST)
         row_sum += 1
-    acc = gl.zeros((PAGE, HEAD_DIM), gl.float32, OUTPUT)
-    zeros = gl.zeros((PAGE, PAGE), gl.float32, SCORES)
-    for step in range(gl.cdiv(end, 2 * PAGE)):
-        wait_for(keys_full, step)
-        products = ()
-        for i in gl.static_range(2):
-            k = _page_of(keys, step, i).permute((1, 0))
-            products += (warpgroup_mma(q, k, zeros, use_acc=False, is_async=True),)
-        first, second = warpgroup_mma_wait(0, products)
-        mbarrier.arrive(keys_empty.index(step % STAGES))
-        if step >= gl.minimum(unmasked, end // (2 * PAGE)):
-            first = _causal(first, position, 2 * step, end)
-            second = _causal(second, position, 2 * step + 1, end)
-        new_max = gl.maximum(row_max, gl.max(gl.maximum(first, second), 1) * scale)
-        rescale, row_max = gl.exp2(row_max - new_max), new_max
-        weights = (
-            gl.exp2(first * scale - new_max[:, None]),
-            gl.exp2(second * scale - new_max[:, None]),
+    state = row_max, row_sum, gl.zeros((PAGE, HEAD_DIM), gl.float32, OUTPUT)
+    scores = warpgroup_mma_wait(0, _issue_qk(q, keys, 0))
+    mbarrier.arrive(keys[2].index(0))
+    state, weights = _softmax(state, scores, 0, limits, scale, q.dtype)
+    for step in range(1, steps):  # both matmuls at once, so that the consumers take long turns
+        products = _issue_qk(q, keys, step)
+        done = warpgroup_mma_wait(
+            0, (products[0], products[1], _issue_pv(weights, values, step - 1, state[2]))
         )
-        row_sum = row_sum * rescale + gl.sum(weights[0] + weights[1], 1)
-        pending = acc * gl.convert_layout(rescale, gl.SliceLayout(1, OUTPUT))[:, None]
-        operands = ()
-        for i in gl.static_range(2):
-            operands += (
-                gl.convert_layout(weights[i].to(q.dtype), gl.DotOperandLayout(0, OUTPUT, 2)),
-            )
-        wait_for(values_full, step)
-        for i in gl.static_range(2):
-            pending = warpgroup_mma(operands[i], _page_of(values, step, i), pending, is_async=True)
-        acc = warpgroup_mma_wait(0, (pending,))
-        mbarrier.arrive(values_empty.index(step % STAGES))
-    acc *= gl.convert_layout(1 / row_sum, gl.SliceLayout(1, OUTPUT))[:, None]
+        mbarrier.arrive(keys[2].index(step % STAGES))
+        mbarrier.arrive(values[2].index((step - 1) % STAGES))
+        state, weights = _softmax(
+            (state[0], state[1], done[2]), (done[0], done[1]), step, limits, scale, q.dtype
+        )
+    acc = warpgroup_mma_wait(0, (_issue_pv(weights, values, steps - 1, state[2]),))
+    acc *= gl.convert_layout(1 / state[1], gl.SliceLayout(1, OUTPUT))[:, None]
     at, live = _offsets((first_line, count), SIZES)
     gl.store(out + at, gl.convert_layout(acc.to(q.dtype), at.type.layout), live)
 

@@ -44,8 +44,46 @@ _FP16_PAIRS = _integer_pairs("f16x2", 0x6400, 0x3C00)  # 1024
 
 
 @triton.jit
-def _broadcast_to_pair(x: tl.tensor) -> tl.tensor:
-    return x.to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
+def bits_of(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.uint16, bitcast=True).to(tl.int32)
+
+
+@triton.jit
+def int4_bias(zero_point: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The bits of what `unpack_words` adds to a code."""
+    return bits_of((-(128.0 if tl.bfloat16 == DTYPE else 1024.0) - zero_point).to(DTYPE))
+
+
+@triton.jit
+def mxfp4_scale(byte: tl.tensor) -> tl.tensor:
+    """The bits of what `unpack_words` multiplies a code by."""
+    return tl.minimum(byte.to(tl.int32) + (126 - MXFP4_SHIFT), 255) * 0x80
+
+
+@triton.jit
+def unpack_words(words: tl.tensor, scale: tl.tensor, bias: tl.tensor, DTYPE: tl.constexpr) -> Any:
+    """Each word's eight values. `scale` and `bias` hold a 16-bit float twice; MXFP4 has no bias."""
+    if bias is None:
+        pairs = tl.inline_asm_elementwise(
+            _MXFP4_PAIRS, "=r,=r,=r,=r,r,r", [words, scale], (tl.int32,) * 4, is_pure=True, pack=1
+        )
+    else:
+        ASM: tl.constexpr = _BF16_PAIRS if tl.bfloat16 == DTYPE else _FP16_PAIRS
+        pairs = tl.inline_asm_elementwise(
+            ASM, "=r,=r,=r,=r,r,r,r", [words, bias, scale], (tl.int32,) * 4, is_pure=True, pack=1
+        )
+    values = ()
+    for j in tl.static_range(8):
+        values += ((pairs[j % 4] >> j // 4 * 16).to(tl.int16).to(DTYPE, bitcast=True),)
+    return values
+
+
+@triton.jit
+def as_tile(values: tl.tuple) -> tl.tensor:
+    """From eight values for each of [rows, words], to [rows, permuted columns]."""
+    low = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
+    high = tl.join(tl.join(values[4], values[6]), tl.join(values[5], values[7]))
+    return _permute(tl.reshape(tl.join(low, high), (low.shape[0], low.shape[1], 4, 2)))
 
 
 @triton.jit
@@ -105,32 +143,14 @@ def load_permuted_weights(
     k = tl.multiple_of(start // 8, WORDS) + tl.arange(0, WORDS)[None, :]
     pointers = codes.to(tl.pointer_type(tl.int32)) + row[:, None] * (K // 8) + k
     words = load_upto(pointers, k, K // 8, 1 if EVEN_K else K + 1)
-    values, pairs = (), None
     if scale.dtype == DTYPE and DTYPE.primitive_bitwidth == 16:
-        IS_BF16: tl.constexpr = tl.bfloat16 == DTYPE
         zero_point = zero.to(tl.float32) if ZEROS else tl.full(scale.shape, 8.0, tl.float32)
-        bias = _broadcast_to_pair((-(128.0 if IS_BF16 else 1024.0) - zero_point).to(DTYPE))
-        inputs = [words, _per_word(bias), _per_word(_broadcast_to_pair(scale))]
-        ASM: tl.constexpr = _BF16_PAIRS if IS_BF16 else _FP16_PAIRS
-        pairs = tl.inline_asm_elementwise(
-            ASM, "=r,=r,=r,=r,r,r,r", inputs, (tl.int32,) * 4, is_pure=True, pack=1
-        )
+        bias = _per_word(int4_bias(zero_point, DTYPE) * 0x10001)
+        values = unpack_words(words, _per_word(bits_of(scale) * 0x10001), bias, DTYPE)
     elif scale.dtype == tl.uint8 and tl.bfloat16 == DTYPE:
-        scale_pairs = _per_word(
-            tl.minimum(scale.to(tl.int32) + (126 - MXFP4_SHIFT), 255) * 0x00800080
-        )
-        pairs = tl.inline_asm_elementwise(
-            _MXFP4_PAIRS,
-            "=r,=r,=r,=r,r,r",
-            [words, scale_pairs],
-            (tl.int32,) * 4,
-            is_pure=True,
-            pack=1,
-        )
-    if pairs is not None:
-        for j in tl.static_range(8):
-            values += ((pairs[j % 4] >> j // 4 * 16).to(tl.int16).to(DTYPE, bitcast=True),)
+        values = unpack_words(words, _per_word(mxfp4_scale(scale) * 0x10001), None, DTYPE)
     else:
+        values = ()
         factor = _per_word(scale_value(scale))
         bias = 8388608.0 + (_per_word(zero.to(tl.float32)) if ZEROS else 8.0)
         for j in tl.static_range(8):
@@ -140,6 +160,4 @@ def load_permuted_weights(
             else:  # written into the low bits of 2^23, which is much quicker than a conversion
                 value = (code | 0x4B000000).to(tl.float32, bitcast=True) - bias
             values += ((value * factor).to(DTYPE),)
-    low = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))  # type: ignore[misc]
-    high = tl.join(tl.join(values[4], values[6]), tl.join(values[5], values[7]))  # type: ignore[misc]
-    return _permute(tl.reshape(tl.join(low, high), (row.shape[0], WORDS, 4, 2)))
+    return as_tile(values)

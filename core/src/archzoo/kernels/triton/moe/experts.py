@@ -40,6 +40,14 @@ def _group_by_expert(
     tl.store(counts + expert, tl.minimum(count, rows))
 
 
+def group_by_expert(gpu: Gpu, routing: Routing, experts: int) -> tuple[Tensor, Tensor]:
+    """Each expert's pairs [experts, rows], and how many it has."""
+    rows, top_k = routing.ids.shape
+    sorted_pairs, counts = routing.ids.new_empty(experts, rows), routing.ids.new_empty(experts)
+    gpu.launch(_group_by_expert, (experts,), routing.ids, sorted_pairs, counts, rows, TOP_K=top_k)
+    return sorted_pairs, counts
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _grouped_gemm(
     x: tl.tensor,
@@ -152,8 +160,7 @@ def grouped_experts(
     `input_groups` are each matmul's `Backend.input_group`.
     """
     (rows, top_k), (experts, hidden, width) = routing.ids.shape, down.shape
-    sorted_pairs, counts = routing.ids.new_empty(experts, rows), routing.ids.new_empty(experts)
-    gpu.launch(_group_by_expert, (experts,), routing.ids, sorted_pairs, counts, rows, TOP_K=top_k)
+    sorted_pairs, counts = group_by_expert(gpu, routing, experts)
     inner, parts = x.new_empty(rows * top_k, width), x.new_empty(top_k, rows, hidden)
     if isinstance(routing, PartialRouting):
         parts.zero_()
