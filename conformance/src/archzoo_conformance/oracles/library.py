@@ -110,6 +110,7 @@ def load(parsed: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype = torch.
         state_dict=dict(tensors),
         dtype=dtype,
         output_loading_info=True,
+        use_kernels=False,  # or transformers fetches kernels from the Hub
         ignore_mismatched_sizes=True,
         **_EAGER,
     )
@@ -154,6 +155,7 @@ def load_own_code(source: str) -> Any:
         trust_remote_code=True,
         dtype=torch.float32,
         output_loading_info=True,
+        use_kernels=False,  # or transformers fetches kernels from the Hub
         attn_implementation="eager",
     )
     _require_complete(model, found)
