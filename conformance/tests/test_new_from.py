@@ -125,8 +125,9 @@ def test_tensor_names_make_no_match(model_type, new, results):
 @pytest.mark.parametrize(
     ("model_type", "installed", "same"),
     [
-        ("granitemoeshared", ["granitemoe", "mixtral"], True),
+        ("sarvam_mla", ["deepseek_v3", "mixtral"], True),
         ("gpt-sw3", ["gpt2"], True),
+        ("granitemoeshared", ["granitemoe", "llama"], False),  # only once a size is no longer 0
         ("cwm", ["smollm3"], False),  # only from the fourth block on
         ("seed_oss", ["internlm3"], False),  # only when one bias is switched alone
     ],
@@ -150,6 +151,13 @@ def test_the_examples_switch_the_options(new):
     first, *others = new("stablelm", ["llama"]).architecture.examples
     switched = {key for example in others for key in example if key not in first}
     assert switched >= {"use_qkv_bias", "qk_layernorm", "use_parallel_residual"}
+
+
+@pytest.mark.slow
+def test_tensors_that_only_a_null_size_brings_are_listed(new):
+    assert "q" in re.search(r'"attn\.\{([\w,]*kv_b[\w,]*)', new("youtu", ["deepseek_v3"]).source)[
+        1
+    ].split(",")
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from archzoo import Architecture
 from archzoo_conformance.oracles import library
 from archzoo_conformance.scaffold.port import nearest, render
 from archzoo_conformance.scaffold.port.config_source import Keys
-from archzoo_conformance.scaffold.port.examples import examples_of
+from archzoo_conformance.scaffold.port.examples import examples_of, probes
 from archzoo_conformance.scaffold.port.family import Family
 from archzoo_conformance.scaffold.port.samples import Sample
 
@@ -39,8 +39,8 @@ def port(model_type: str, module: str, installed: Mapping[str, Architecture]) ->
     with TemporaryDirectory(prefix="archzoo-", ignore_cleanup_errors=True) as folder:
         samples = [Sample(family, config, Path(folder)) for config in examples.configs]
         same = list(installed)
-        probes = (Sample(family, c, Path(folder)) for c in examples.probes if family.run(c))
-        for sample in chain(samples, probes):
+        further = (Sample(family, config, Path(folder)) for config in probes(family, examples))
+        for sample in chain(samples, further):
             if not (same := [name for name in same if sample.is_matched_by(installed[name])]):
                 break
         start = nearest.choose(Keys(family, examples), samples, list(installed.values()))

@@ -168,7 +168,7 @@ class ConfigSource:
             use = rf"(\w+)\.{MEMBER}{field}\b"
             if expression in ("True", "False"):
                 kept = r"\g<1>" if expression == "True" else "None"
-                code = re.sub(rf"(?<=\w=)(\S+) if {use} else None", kept, code)
+                code = re.sub(rf"(?<=\w=)(\S+\)) if {use} else None", kept, code)
             whole = rf"(?m)((?<![<>=!])= ?|\(|, |^ +){use}(?=[,)]|$)"
             if len(re.findall(whole, code)) == len(re.findall(use, code)):
                 code = re.sub(whole, r"\g<1>" + expression.replace("self.", r"\2."), code)
@@ -264,6 +264,8 @@ class ConfigSource:
         table = self._keys.rope
         nested = {kind: own for kind, own in table.items() if isinstance(own, dict)}
         if not nested:
+            if table and not self._ropes:
+                yield "    # TODO: the model does not use RoPE yet."
             for field in self._ropes or ["rope"] * bool(table):
                 yield from _rope_field(field, table, None, interleaved)
             return

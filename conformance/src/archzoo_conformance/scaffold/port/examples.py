@@ -31,8 +31,8 @@ class Examples:
     runs: list[Run]
     moving: set[str]
     """The keys that were seen to change the logits or the tensors."""
-    probes: list[Config]
-    """Each option alone, and a deeper model: what the examples would hide of a near match."""
+    moves: list[Changes]
+    """The options, one by one."""
 
 
 def examples_of(family: Family) -> Examples:
@@ -44,11 +44,24 @@ def examples_of(family: Family) -> Examples:
         )
     configs, moves = _switched(family, tiny)
     runs = [run for run in map(family.run, configs) if run]
-    probes = [_deeper(family, tiny), *(edited(tiny, changes) for changes in moves)]
-    return Examples(configs, runs, {name for changes in moves for name in changes}, probes)
+    return Examples(configs, runs, {name for changes in moves for name in changes}, moves)
 
 
-def _deeper(family: Family, tiny: Config) -> Config:
+def probes(family: Family, examples: Examples) -> Iterator[Config]:
+    """What the examples would hide of a near match: a deeper model, and each key changed alone."""
+    tiny, run = examples.configs[0], examples.runs[0]
+    if family.run(deeper := _deeper(tiny)):
+        yield deeper
+    groups = [[changes] for changes in examples.moves]
+    groups += [
+        group for name in run.keys if _is_option(name) for group in values.options(name, run)
+    ]
+    for choices in groups:
+        if (changes := _first_moving(family, tiny, tiny, choices)) is not None:
+            yield edited(tiny, changes)
+
+
+def _deeper(tiny: Config) -> Config:
     depths = {name: _DEEP for name in tiny if roles.role_of(name).name == "depth"}
     lists = {
         k: v for k, v in tiny.items() if isinstance(v, list) and len(v) in map(tiny.get, depths)
@@ -176,7 +189,7 @@ def _switched(family: Family, tiny: Config) -> tuple[list[Config], list[Changes]
     configs, moves = [tiny], []
     base = family.run(tiny)
     assert base is not None
-    pending = list(_options(base, tiny))
+    pending = list(_options(family, base, tiny))
     if (table := _rope(family.rope, own_kinds=True)) != _rope(family.rope):
         pending.append(("rope_parameters", [table]))
     for again in False, True:
@@ -191,16 +204,24 @@ def _switched(family: Family, tiny: Config) -> tuple[list[Config], list[Changes]
     return configs, moves
 
 
-def _options(run: Run, tiny: Config) -> Iterator[tuple[str, list[Changes]]]:
+def _is_option(name: str) -> bool:
+    return not (roles.is_for_training(name) or roles.is_not_causal(name) or is_rope(name))
+
+
+def _options(family: Family, run: Run, tiny: Config) -> Iterator[tuple[str, list[Changes]]]:
     """Switches, constants, modes and unset sizes. The check varies the rest by itself."""
     stated = dict(leaves(tiny))
     for name, key in sorted(run.keys.items(), key=lambda item: type(item[1].value) is not bool):
         role, value = roles.role_of(name), key.value
-        if roles.is_for_training(name) or roles.is_not_causal(name) or is_rope(name):
+        if not _is_option(name):
             continue
-        if name in stated and not isinstance(value, list):
-            continue
-        if role.name == "head size":
+        if type(value) is int and value == 0:
+            yield name, [{name: role.tiny or 1}]
+        elif name in stated and not isinstance(value, list):
+            unset = family.run(edited(tiny, {name: None})) if "None" in key.hint else None
+            if unset and unset.shapes.keys() - run.shapes.keys():
+                yield name, [{name: None}]
+        elif role.name == "head size":
             yield name, [{name: 32}]
         elif value is None and role.tiny is not None and "list" not in key.hint:
             yield name, [{name: role.tiny}]
@@ -221,7 +242,7 @@ def _first_moving(
     before = family.run(config)
     assert before is not None
     for changes in choices:
-        if any(isinstance(config.get(key), str | list) and key not in tiny for key in changes):
+        if any(config.get(key) != tiny.get(key) for key in changes):
             return None  # this example has another of the key's modes
         changed = edited(config, changes)
         if (run := family.run(changed)) and (run.shapes != before.shapes or run.differs(before)):

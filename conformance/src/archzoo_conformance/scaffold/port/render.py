@@ -1,5 +1,6 @@
 """A port's modules and its list of what is left to do."""
 
+import re
 import subprocess
 import sys
 import textwrap
@@ -71,8 +72,14 @@ def todo(start: Candidate) -> list[str]:
     lists["Examples for which the model cannot be built yet"] = unbuilt
     if not start.matched:
         lists["Tensors that were placed by their shape, and may be misplaced"] = start.map.guessed
+        fused = (r.ways[0] for r in start.map.rules if r.exists and len(r.ours) > 1)
+        lists["Fused tensors, whose order is a guess"] = [
+            way.names[0] for way in fused if len(way.names) == 1
+        ]
         guesses = [n for n, choices in start.config.choices.items() if len(choices) > 1]
         lists["Constants that were guessed, since the family has no such key"] = guesses
+    constants = re.findall(r"(\w+): ClassVar|@property\s+def (\w+)", start.model)
+    lists["Constants to inline, with the branches that they rule out"] = [*map("".join, constants)]
     return [f"{what}: {', '.join(names)}" for what, names in lists.items() if names]
 
 
