@@ -351,6 +351,16 @@ def test_tools_that_cannot_work_are_refused(open_model, model):
         open_model(ODD).chat(ASK, 1, tools=TOOLS)
 
 
+@pytest.mark.parametrize("name", ["qwen-xml", "llama3", "gemma4"])
+def test_a_malformed_schema_of_a_required_tool_is_a_bad_request(open_model, name):
+    strings = {"enum": 5}, {"minLength": "1"}, {"minLength": -1}, {"minLength": 3, "maxLength": 2}
+    others = 5, {"type": 5}, {"anyOf": 5}, {"$ref": "#/a"}, {"type": "object", "required": [[]]}
+    for schema in *({"type": "string"} | string for string in strings), *others:
+        tool = {"name": "f", "parameters": {"properties": {"a": schema}, "required": ["a"]}}
+        with pytest.raises(BadRequest, match="schema"):
+            open_model(name).chat(ASK, 1, tools=[tool], tool_choice="f")
+
+
 def test_without_markup_the_content_is_the_text(model):
     for completion in *model.chat(ASK, 8), *model.generate("<think>", 8):
         assert parts(completion) == (None, completion.text, [])

@@ -146,7 +146,7 @@ def bare_string(schema: object, root: Schema) -> dict[str, Any] | None:
     if own.keys() - {"type"} == {"const"}:
         own["enum"] = [own.pop("const")]
     keys = own.keys() - {"type"}
-    plain = keys <= {"minLength", "maxLength"} or keys == {"enum"}
+    plain = keys <= {"minLength", "maxLength"} or (keys == {"enum"} and type(own["enum"]) is list)
     return own if plain and types_of(own, root) - {"null"} == {"string"} else None
 
 
