@@ -28,7 +28,7 @@ def test_64_constrained_requests_beside_free_ones(saved, drafted, cache_tokens):
     folder, reference, draft = saved
     sampled = samplings(temperature=1.0, top_k=50, seed=0) * 8
     options = [*sampled, *[Sampling(regex=PATTERN)] * 32, *[Sampling(max_new_tokens=40)] * 4]
-    prompts = [tokens(5 + seed % 30, seed) for seed in range(len(options))]
+    prompts = [tokens(56 + seed % 8, seed) for seed in range(len(options))]  # near a page's end
     loading = {
         "dtype": "float32",
         "cache_tokens": cache_tokens,

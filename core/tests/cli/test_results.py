@@ -187,7 +187,7 @@ def test_the_digests_that_files_hold_stay_the_same(tmp_path):
     [row] = parse_rows([("", {"prompt": "a", "top_k": 3})], None, sampling, True)
     settings = results.Batch([row], Loading("m"), sampling, True).settings(row)
     checkpoint = fingerprint.fingerprint(Loading(str(tmp_path)))
-    assert (checkpoint, settings) == ("d0a047bb4c7c", "5e336ebd77d3")
+    assert (checkpoint, settings) == ("d0a047bb4c7c", "d2818916139e")
 
 
 def test_a_rows_changed_options_are_refused(batch, checkpoint):

@@ -81,7 +81,8 @@ def model_and_adapter(
         return source, given
     if holds_model(source):
         return source, given or AdapterFiles(source, maybe_merged=True)
-    return _base_of(source), given or AdapterFiles(source)
+    own = given or AdapterFiles(source)  # its faults show before the base is fetched
+    return _base_of(source), own
 
 
 def holds_adapter(source: Source) -> bool:

@@ -86,7 +86,10 @@ class Batch:
             sampling["max_new_tokens"] = row.sampling.max_new_tokens  # 64 is not its default
         inputs = [row.messages, row.template_options, row.add_special_tokens]
         inputs += [] if row.tool_choice == "auto" else [row.tool_choice]
-        return _digest([[getattr(self.loading, name) for name in names], sampling, inputs], True)
+        # Defaults are left out, so that a new option keeps the digests of existing files.
+        given = {name: getattr(self.loading, name) for name in names}
+        loading = {name: value for name, value in given.items() if value != getattr(Loading, name)}
+        return _digest([loading, sampling, inputs], True)
 
     @cached_property
     def format_1_settings(self) -> str:

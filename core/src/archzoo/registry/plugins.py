@@ -78,6 +78,8 @@ class _Plugins:
 
     def add(self, plugin: object, name: str) -> None:
         """Ask this plugin alone, so that its failure is its own."""
+        if plugin is None:  # pluggy would take it as blocking the name
+            raise BadRequest("it is None")
         if self.manager.is_registered(plugin):
             raise BadRequest(f"already registered as {self.manager.get_name(plugin)!r}")
         others = self.manager.get_plugins()
