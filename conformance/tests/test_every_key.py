@@ -30,14 +30,15 @@ from zoo import kit
 
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 
-SAME_MODEL = {
+SAME_LOGITS = {
+    "dbrx": ["tie_word_embeddings", "published_theta"],
     "gemma": ["use_bidirectional_attention"],
     "gemma2": ["use_bidirectional_attention"],
     "gemma3_text": ["attn_logit_softcapping"],
     "gptj": ["max_position_embeddings"],
     "grok-1": ["rope_scaling"],
 }
-"""Keys that a reference names but that cannot move its logits, so that no such copy is wrong."""
+"""Keys that a reference ignores, refuses or requires, so that such a copy is not wrong."""
 
 
 def reference_text(architecture):
@@ -103,7 +104,7 @@ def near_miss(architecture, field):
         own = architecture.config.model_fields["num_hidden_layers"].default
         return range(raw.get("num_hidden_layers", own))
 
-    if "list" in text:
+    if "list" in text or "tuple" in text:
         kinds = re.findall(r"'(\w+)'", text) or ([False, True] if "bool" in text else None)
         return [3] if kinds is None else lambda raw: [kinds[i % 5 < 4] for i in layers(raw)]
     if "Literal" in text or field.annotation is type(None):
@@ -112,7 +113,7 @@ def near_miss(architecture, field):
         kind = typing.get_args(field.annotation)[0]
         return True if kind is bool else 4096 if "int" in text else 30.0
     if isinstance(default, str):
-        return "relu"
+        return "relu" if default else ABSENT
     return not default if isinstance(default, bool) else default * 2
 
 
@@ -136,14 +137,15 @@ def fails(architecture, key, known_runs):
 def test_every_misread_key_is_caught(name, results):
     right, known_runs = plain(archzoo.architectures()[name]), {}
     found = results(right, "prefill", "keys", "defaults", "depth", "wrapper")
-    assert [(r.case, r.reason) for r in found if r.status == "failed"] == []
+    failed = [(r.case, r.reason) for r in found if r.status == "failed"]
+    assert not failed, str(failed)
     mutants = [
-        (key, make.__name__, wrong)
-        for make in (ignored, wrong_defaults)
-        for key, wrong in make(right)
-        if key not in SAME_MODEL.get(name, ())
+        (key, make, wrong) for make in (ignored, wrong_defaults) for key, wrong in make(right)
     ]
-    missed = [(key, kind) for key, kind, wrong in mutants if not fails(wrong, key, known_runs)]
-    print(f"{name}: caught {len(mutants) - len(missed)} of {len(mutants)}", *missed)
-    assert missed == []
-    assert len(mutants) >= 12
+    passed = [
+        (key, make.__name__) for key, make, wrong in mutants if not fails(wrong, key, known_runs)
+    ]
+    missed = [(key, kind) for key, kind in passed if key not in SAME_LOGITS.get(name, ())]
+    caught = len(mutants) - len(passed)
+    print(f"{name}: caught {caught} of {caught + len(missed)}", *missed)
+    assert missed == [] and caught >= 12

@@ -233,6 +233,15 @@ def only_lower_limit(raw):
     return raw | {"time_step_limit": (raw.get("time_step_limit", [0.0])[0], torch.inf)}
 
 
+def sliding_longer(config):
+    """Right until the default depth ends, and far past any depth that is run."""
+
+    def slides(c, i):
+        return config.slides(c, i) or i == 28
+
+    return type("Longer", (config,), {"slides": slides, "__module__": __name__})
+
+
 def without_section(architecture):
     return replace(architecture, config=type("Flat", (architecture.config,), {"section": None}))
 
@@ -274,6 +283,16 @@ MISTAKES = {
         lambda: with_field(shipped("mixtral"), sliding_window=(int | None, 4096)),
         "defaults",
         "window is 4096, not None",
+    ),
+    "a wrong default behind a switch": (
+        lambda: with_field(shipped("qwen2"), max_window_layers=(int, 27)),
+        "defaults",
+        "max_window_layers=28 (without the key, it takes 27)",
+    ),
+    "a wrong default pattern behind a switch": (
+        lambda: replace(qwen := shipped("qwen2_moe"), config=sliding_longer(qwen.config)),
+        "defaults",
+        "blocks.28.attn.window",
     ),
     "no default where the reference has a limit": (
         lambda: with_field(shipped("gpt_oss"), swiglu_limit=(float | None, None)),
@@ -340,6 +359,7 @@ MISTAKES = {
 @pytest.mark.sample(
     "KV shared from the first layer of a kind",
     "a refusal that names nothing",
+    "a wrong default behind a switch",
     "its wrapper's config unread",
     "half of time_step_limit ignored",
 )

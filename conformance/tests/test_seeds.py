@@ -33,4 +33,4 @@ def test_a_right_plugin_passes_in_four_seeds(name, first, monkeypatch):
         for result in suite.run(name, SHIPPED[name], suite.Options(targets, seed=seed))
         if result.status == "failed"
     ]
-    assert failed == []
+    assert not failed, "\n".join(map(str, failed[:8]))

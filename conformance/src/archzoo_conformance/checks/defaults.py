@@ -126,7 +126,7 @@ def _resolved(base: TinyCheckpoint, config: Config) -> Config | None:
         parsed = Reference(base.architecture, config, base.tensors).parsed
     except Skip:
         return None
-    return dict(json.loads(parsed.to_json_string(use_diff=False)))
+    return edited(json.loads(parsed.to_json_string(use_diff=False)), {"_name_or_path": DELETED})
 
 
 def _same_to_reference(base: TinyCheckpoint, absent: Config, name: str, value: Any) -> bool:

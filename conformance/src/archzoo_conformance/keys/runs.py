@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from archzoo import ArchzooError, testing
-from archzoo_conformance import structure, tolerance
+from archzoo_conformance import tolerance
 from archzoo_conformance.errors import Mismatch, one_line
 from archzoo_conformance.keys import catalog, recording
 from archzoo_conformance.keys.catalog import Key
-from archzoo_conformance.keys.edits import DELETED, Changes, Config, edited, leaves
+from archzoo_conformance.keys.edits import DELETED, Changes, Config, edited
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.select import Reference
 from archzoo_conformance.scenarios import Tokens
@@ -47,7 +47,9 @@ class Run(NamedTuple):
     tables: dict[str, Any]
     """The dicts of transformers' config, such as `rope_parameters`, with their defaults."""
     rope_pairs: tuple[int, ...] = ()
-    """How many frequencies its RoPE layers have."""
+    """How many frequencies its RoPE layers have, or else may have."""
+    crashed: bool = False
+    """It has no logits since torch raised an error, which may just be for a senseless value."""
 
     def differs(self, other: "Run") -> bool:
         if self.logits is None or other.logits is None or self.logits.shape != other.logits.shape:
@@ -133,15 +135,17 @@ class Runs:
         shapes = {name: role.shape for name, role in testing.roles(plan).items()}
         tensors = {name: self._weights[name, shape] for name, shape in shapes.items()}
         logits = reference = None
+        crashed = False
         try:
             reference = Reference(base.architecture, raw, tensors, recording.RecordingDict.of)
             logits = reference.open(tensors).logits(self._tokens)
         except Mismatch:
             if plan is base.plan:
                 raise
-        except RuntimeError:  # plain torch checks no shapes, so this is how it shows a mismatch
-            if plan is base.plan or not self._ignores_a_size(plan):
+        except RuntimeError:  # plain torch checks no shapes, so this may be a mismatch too
+            if plan is base.plan:
                 raise
+            crashed = True
         keys, tables = {}, {}
         if reference is not None and reference.parsed is not None:
             passed_on = catalog.of_class(reference.parsed, reference.config, {})
@@ -155,14 +159,7 @@ class Runs:
                 keys[name] = key._replace(value=value, hint=twin.hint)
         for table in tables.keys() & keys.keys():
             del keys[table]
-        return Run(logits, keys, frozenset(reads), shapes, tables)
-
-    def _ignores_a_size(self, plan: testing.Blueprint) -> bool:
-        """Whether only integers differ from the example's, and the plugin built the same model."""
-        old = dict(leaves(self._base.raw))
-        changed = [value for key, value in leaves(plan.raw) if old.get(key) != value]
-        same = structure.difference(self._base.plan.module, plan.module, strict=True) is None
-        return same and bool(changed) and all(type(value) is int for value in changed)
+        return Run(logits, keys, frozenset(reads), shapes, tables, (4, 8, 16), crashed)
 
 
 def native_model(parsed: Any, weights: Weights) -> Any:

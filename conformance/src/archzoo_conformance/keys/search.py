@@ -16,11 +16,13 @@ from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
+from archzoo import ArchzooError, testing
+from archzoo_conformance import structure
 from archzoo_conformance.keys import values
 from archzoo_conformance.keys.catalog import Key
 from archzoo_conformance.keys.edits import DELETED, Changes, Config, describe, last_name
 from archzoo_conformance.keys.runs import Run, Runs
-from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint, full_config
 
 _DEEPER = 7
 """Blocks: more than the usual periods of layer patterns."""
@@ -119,6 +121,8 @@ class Search:
                 continue
             if "head_dim" in changes and self.base.is_native and _is_stray_head_dim(before, run):
                 return None
+            if run.crashed and not self._is_ignored(context.config, config, changes):
+                return None
             inherited = any(before.keys[k].inherited for k in changes if k in before.keys)
             if run.logits is not None or not inherited:
                 return Context(context.example, context.changes | lists | changes, config)
@@ -172,6 +176,20 @@ class Search:
             for half in changes[: len(changes) // 2], changes[len(changes) // 2 :]:
                 context = self.with_most(context, half, accepts)
         return context
+
+    def _is_ignored(self, before: Config, after: Config, changes: Changes) -> bool:
+        """Whether the plugin builds the same model after a change of sizes or switches."""
+        if not all(isinstance(value, int) for value in changes.values()):
+            return False
+        architecture = self.base.architecture
+        try:
+            first, second = (
+                testing.blueprint(architecture, full_config(architecture, config)).module
+                for config in (before, after)
+            )
+        except ArchzooError:
+            return False
+        return structure.difference(first, second, strict=True) is None
 
     def _explore(self, contexts: Sequence[Context]) -> None:
         self._queue += contexts

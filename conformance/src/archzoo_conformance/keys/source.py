@@ -48,6 +48,9 @@ class Source:
                 ast.Constant(str(key)), [ast.In() | ast.NotIn()], [ast.Name("kwargs")]
             ):
                 self.keywords.setdefault(key, MISSING)
+            case ast.Compare(ast.Constant(str(part)), [ast.In()], [whole]):
+                for name in _names(whole):
+                    self._compared[name].append(part)
             case ast.Compare(left, _, [right]):
                 for name in _names(left):
                     self._compared[name] += _strings(getattr(right, "elts", [right]))
@@ -95,7 +98,7 @@ def _names(node: ast.expr) -> list[str]:
             return [name]
         case ast.Call(ast.Name("getattr"), [_, ast.Constant(str(name)), *_]):
             return [name]
-        case ast.Subscript(inner, _):
+        case ast.Subscript(inner, _) | ast.Call(ast.Attribute(ast.Call() as inner, _)):
             return _names(inner)
         case ast.IfExp(_, first, _):
             return _names(first)

@@ -59,6 +59,6 @@ def _rotary(config: Mapping[str, Any]) -> dict[str, Any]:
     if scales == "positions" or (scales is None and "chatglm2" in name):
         return {"rope_type": "linear", "rope_theta": 10000.0, "factor": float(ratio)}
     later = "chatglm3" in name or "glm-4" in name or config["padded_vocab_size"] >= 151552
-    if ratio != 1 and scales is None and not later:
+    if ratio != 1 and scales != "base" and not later:
         raise Unsupported("the config does not say which meaning its rope_ratio has")
     return {"rope_type": "default", "rope_theta": 10000.0 * ratio}

@@ -18,7 +18,8 @@ class Phi3Small(Plain):
 
     def embed(self, ids: Tensor) -> Tensor:
         scale: float = self.config.get("mup_embedding_multiplier", 10.0) or 1.0
-        return self.weight("model.embed_tokens.weight")[ids] * scale
+        sizes = self.config["vocab_size"], self.config["hidden_size"]
+        return self.weight("model.embed_tokens.weight").view(sizes)[ids] * scale
 
     def block(self, h: Tensor, index: int) -> Tensor:
         layer = f"model.layers.{index}"
