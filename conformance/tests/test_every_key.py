@@ -21,7 +21,7 @@ import archzoo
 from archzoo import testing
 from archzoo.layers import RopeKeys, RopeSpec
 from archzoo_conformance import suite
-from archzoo_conformance.checks import defaults, keys
+from archzoo_conformance.checks import defaults, depth, keys
 from archzoo_conformance.comparison import PLAIN, outcome
 from archzoo_conformance.keys.search import Search
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
@@ -32,11 +32,16 @@ pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 
 SAME_LOGITS = {
     "dbrx": ["tie_word_embeddings", "published_theta"],
+    "deepseek_v3": ["num_nextn_predict_layers"],
     "gemma": ["use_bidirectional_attention"],
     "gemma2": ["use_bidirectional_attention"],
     "gemma3_text": ["attn_logit_softcapping"],
     "gptj": ["max_position_embeddings"],
+    "glm4_moe": ["num_nextn_predict_layers"],
     "grok-1": ["rope_scaling"],
+    "iquestcoder": ["clip_qkv", "use_sliding_window"],
+    "olmoe": ["head_dim"],
+    "qwen3_5_moe_text": ["intermediate_size"],
 }
 """Keys that a reference ignores, refuses or requires, so that such a copy is not wrong."""
 
@@ -118,7 +123,7 @@ def near_miss(architecture, field):
 
 
 def fails(architecture, key, known_runs):
-    """By the cases of `keys` and `defaults`, those that name the key first."""
+    """By the cases of `defaults`, `keys` and `depth`, those that name the key first."""
     with ExitStack() as stack:
         options = suite.Options([PLAIN], only=["prefill"])
         if next(suite.run("", architecture, options)).status == "failed":
@@ -127,7 +132,9 @@ def fails(architecture, key, known_runs):
         search = Search([("example 0", tiny)])
         if tiny.is_native:  # then the runs do not depend on the plugin
             search.runs._runs = known_runs
-        cases = chain(reversed(list(defaults.cases(search))), keys.cases(search))
+        cases = chain(
+            reversed(list(defaults.cases(search))), keys.cases(search), depth.cases(search)
+        )
         cases = sorted(cases, key=lambda case: key not in case[0] and "stated" not in case[0])
         return any(outcome(case).status == "failed" for _, case in cases)
 

@@ -103,7 +103,8 @@ def _aliases(search: Search) -> list[Finding]:
 def _plugin_reads(search: Search, finding: Finding) -> bool:
     """Whether the plugin takes a change that the reference ignores for a different config."""
     architecture, context = search.base.architecture, finding.context
-    if search.run(context).keys[finding.key].inherited or is_rope_key(finding.key):
+    key = search.run(context).keys[finding.key]
+    if key.inherited or not key.certain or is_rope_key(finding.key):
         return False
     changed = search.after(context, finding.options[0])
     assert changed is not None

@@ -31,6 +31,8 @@ class Key(NamedTuple):
     aliases: tuple[str, ...] = ()
     inherited: bool = False
     """It is a key of a twin's family, which the plugin's own may not have."""
+    certain: bool = True
+    """False if only the source suggests that it is a key. Then it is listed only if it matters."""
 
 
 def of_class(parsed: Any, stated: Mapping[str, Any], reads: Reads) -> dict[str, Key]:
@@ -44,7 +46,7 @@ def of_function(function: Any, stated: Mapping[str, Any], reads: Reads) -> dict[
     """The keys of a plugin's own reference. A copy of the config records nothing, but its source
     still shows `.get`."""
     source, values = source_of(function), dict(leaves(stated))
-    found = {name: Key(None, default, inherited=True) for name, default in source.items.items()}
+    found = {name: Key(None, default, certain=False) for name, default in source.items.items()}
     found |= {name: Key(None, source.items.get(name, MISSING)) for name in values}
     found |= {name: Key(None, default) for name, default in reads.items()}
     keys, module = {}, source_of(inspect.getmodule(function))
@@ -63,7 +65,8 @@ def _walk(
     fields = {canonical.get(f.name, f.name): f for f in dataclasses.fields(parsed)}
     keywords = _keywords(kind)
     given = {canonical.get(name, name) for name in stated}
-    # Any other attribute that it has, it worked out for itself.
+    # Any other attribute that it has, it worked out for itself. A stated head_dim overrules that.
+    given.add("head_dim")
     asked = [n for n in _children(reads, prefix) if n in given or not hasattr(parsed, n)]
     for name in dict.fromkeys([*fields, *keywords, *asked]):
         if name in _COMMON or name.startswith("_") or name == "per_layer_config":

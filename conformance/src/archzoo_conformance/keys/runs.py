@@ -50,6 +50,8 @@ class Run(NamedTuple):
     """How many frequencies its RoPE layers have, or else may have."""
     crashed: bool = False
     """It has no logits since torch raised an error, which may just be for a senseless value."""
+    refused: bool = False
+    """The plugin refuses the config, so its own reference ran on the example's tensors."""
 
     def differs(self, other: "Run") -> bool:
         if self.logits is None or other.logits is None or self.logits.shape != other.logits.shape:
@@ -159,7 +161,9 @@ class Runs:
                 keys[name] = key._replace(value=value, hint=twin.hint)
         for table in tables.keys() & keys.keys():
             del keys[table]
-        return Run(logits, keys, frozenset(reads), shapes, tables, (4, 8, 16), crashed)
+        return Run(
+            logits, keys, frozenset(reads), shapes, tables, (4, 8, 16), crashed, plan is base.plan
+        )
 
 
 def native_model(parsed: Any, weights: Weights) -> Any:

@@ -104,7 +104,8 @@ class Search:
         found = {_unit(finding.key) for finding in self.outcome.findings} | self._settled
         keys = self.outcome.keys.items()
         found |= {name.rpartition(".")[0] for name, _ in keys}  # a dict is listed by its keys
-        return [name for name, key in keys if _unit(name) not in found and not key.inherited]
+        own = [name for name, key in keys if key.certain and not key.inherited]
+        return [name for name in own if _unit(name) not in found]
 
     def run(self, context: Context) -> Run:
         run = self.runs(context.config)
@@ -238,7 +239,7 @@ class Search:
                 self._follow_reads(new)
                 if self.run(new).differs(before):
                     self._found(Finding(name, context, options[index:]))
-                    if name.endswith(".rope_type"):
+                    if name.endswith(".rope_type") and not self.run(new).refused:
                         self._queue.append(new)
                     break
                 if name in self._never_valid and not is_null:
@@ -250,7 +251,8 @@ class Search:
             self._settled.add(name)
 
     def _follow_reads(self, context: Context) -> None:
-        run = self.run(context)
+        if (run := self.run(context)).refused:
+            return
         known = {_unit(name) for name in self._read} | self._settled
         known |= {_unit(name) for other in self._queue for name in self.run(other).reads}
         if any(_unit(name) not in known for name in run.reads & run.keys.keys()):
@@ -321,13 +323,13 @@ class Search:
         for finding in self._outcome.findings:
             if not self.is_size(finding):
                 found.append(next(self.moving(finding)))
-        return [context for context in found if self._opens_up(context)]
+        return [c for c in found if not self.run(c).refused and self._opens_up(c)]
 
     def _opens_up(self, context: Context) -> bool:
         """Whether some key that is still open becomes valid here, or matters."""
         if self._is_spent:
             return False
-        changed = (self._all_at_once(context, guess)[0] for guess in (0, 1))
+        changed = (self._all_at_once(context, guess)[0] for guess in (0, 1, _GUESSES - 1))
         return any(self.run(new).differs(self.run(context)) for new in changed)
 
     def _in_pairs(self, context: Context) -> None:
@@ -388,7 +390,7 @@ def _unit(name: str) -> str:
 def _is_stray_head_dim(before: Run, after: Run) -> bool:
     """transformers' RoPE reads `head_dim` even where the heads do not, which is no valid config."""
     key = before.keys.get("head_dim")
-    return key is not None and key.value is None and not key.hint and before.shapes == after.shapes
+    return key is not None and not key.hint and before.shapes == after.shapes
 
 
 def _is_scaled(context: Context) -> bool:

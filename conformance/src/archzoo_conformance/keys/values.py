@@ -28,7 +28,7 @@ _SCALINGS: dict[str, Changes] = {
     "dynamic": {"factor": 3.0},
     "yarn": _TRAINED,
     "llama3": _TRAINED | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
-    "longrope": _TRAINED,
+    "longrope": {"original_max_position_embeddings": 64},  # its factor follows from the lengths
 }
 """transformers' kinds of RoPE scaling, with the keys that each requires."""
 OF_A_SCALING = library.ROPE_TYPES.keys() - {"rope_theta", "partial_rotary_factor", "mrope_section"}
@@ -39,7 +39,8 @@ def options(name: str, run: Run) -> list[Options]:
     key = run.keys[name]
     if name == "rope_scaling":
         tables = [{"rope_type": kind, **_SCALINGS[kind]} for kind in ("linear", "yarn")]
-        tables += [{"rope_type": "longrope", **_TRAINED, **_factors(n)} for n in run.rope_pairs]
+        longrope = {"rope_type": "longrope", **_SCALINGS["longrope"]}
+        tables += [longrope | _factors(pairs) for pairs in run.rope_pairs]
         return [[{name: table} for table in tables]]
     if name == "layer_types" and key.value is None:
         kinds = ["sliding_attention", "full_attention"] * depth(run)

@@ -30,7 +30,9 @@ def baichuan(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Twin:
     by_size = {4096: "ROPE", 5120: "ALIBI"}.get(config["hidden_size"])
     by_keys = "ROPE" if "max_position_embeddings" in config else "ALIBI"
     has_alibi = (config.get("position_embedding") or by_size or by_keys) == "ALIBI"
-    return Twin(twin, found, _alibi if has_alibi else None)
+    if has_alibi:  # a RoPE scaling would still multiply queries and keys at position 0
+        return Twin({k: v for k, v in twin.items() if not k.startswith("rope_")}, found, _alibi)
+    return Twin(twin, found)
 
 
 def _alibi(model: Any, tokens: int, prompt_length: int) -> dict[str, Tensor]:
