@@ -36,7 +36,6 @@ SAME_LOGITS = {
     "gemma": ["use_bidirectional_attention"],
     "gemma2": ["use_bidirectional_attention"],
     "gemma3_text": ["attn_logit_softcapping"],
-    "gptj": ["max_position_embeddings"],
     "glm4_moe": ["num_nextn_predict_layers"],
     "grok-1": ["rope_scaling"],
     "iquestcoder": ["clip_qkv", "use_sliding_window"],

@@ -88,7 +88,8 @@ def _stated_defaults(search: Search) -> Result:
     tiny model could run, such as a window of 4096 or the sizes.
     """
     wrong = []
-    for finding in {f.key: f for f in reversed(search.outcome.findings)}.values():
+    findings = [*search.outcome.findings, *search.length_limit()]
+    for finding in {f.key: f for f in reversed(findings)}.values():
         for absent, default, declared in _defaults(search, finding):
             found = _difference(search.base.architecture, absent, finding.key, default, declared)
             if found is not None:

@@ -23,6 +23,8 @@ def cases(search: Search) -> variants.Cases:
     for finding in outcome.inert:
         if _plugin_reads(search, finding):
             yield _label(finding), partial(judge.ignores, finding)
+    for finding in search.length_limit():
+        yield f"{_label(finding)}, as the limit on length", partial(_limit, search, finding)
     for name in search.never_mattered():
         reason = "no value that was tried moves the reference's logits"
         yield name, partial(Result, status="skipped", reason=reason, key=name)
@@ -80,6 +82,19 @@ class _Judge:
             result.case = str(context)
             self._verdicts[key] = result
         return self._verdicts[key]
+
+
+def _limit(search: Search, finding: Finding) -> Result:
+    architecture, changes = search.base.architecture, finding.options[0]
+    config = search.runs.edit(finding.context.config, changes)
+    try:
+        found = testing.parse(architecture, full_config(architecture, config))
+    except ArchzooError as error:
+        raise Skip(f"the plugin refuses the config: {error}") from error
+    if found.max_position_embeddings == changes[finding.key]:
+        return Result(status="passed")
+    reason = f"the plugin's max_position_embeddings stays {found.max_position_embeddings}"
+    return Result(status="failed", reason=reason, key=finding.key, proof="failed", config=config)
 
 
 def _label(finding: Finding) -> str:

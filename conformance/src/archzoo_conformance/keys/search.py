@@ -107,6 +107,11 @@ class Search:
         own = [name for name, key in keys if key.certain and not key.inherited]
         return [name for name in own if _unit(name) not in found]
 
+    def length_limit(self) -> list[Finding]:
+        """The change that was tried to the longest sequence, which matters even to no logit."""
+        found = (f for f in self.outcome.inert if f.key == values.length_key(self.run(f.context)))
+        return [f for f in found if not self.run(f.context).keys[f.key].inherited]
+
     def run(self, context: Context) -> Run:
         run = self.runs(context.config)
         assert run is not None

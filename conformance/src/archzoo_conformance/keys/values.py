@@ -66,7 +66,10 @@ def guesses(name: str, run: Run) -> Options:
     if type(key.value) is int and not _is_float(key):
         other = 2 if key.value == 1 else 1
         return [{name: other if n == key.value else n} for n in (_shrunk(key.value), 2, 1)]
-    return next(iter(options(name, run)), [])
+    groups = options(name, run)
+    if len(groups) > 1 and all(isinstance(group[0].get(name), str) for group in groups):
+        return [group[0] for group in groups]
+    return next(iter(groups), [])
 
 
 def depth_key(run: Run) -> str | None:
@@ -74,6 +77,11 @@ def depth_key(run: Run) -> str | None:
     named = [name for name, key in run.keys.items() if "num_hidden_layers" in (name, *key.aliases)]
     named += [name for name in run.keys if re.fullmatch(usual, name)]
     return min(named, key=lambda name: run.keys[name].inherited, default=None)
+
+
+def length_key(run: Run) -> str:
+    usual = "max_position_embeddings"
+    return next((name for name, key in run.keys.items() if usual in key.aliases), usual)
 
 
 def depth(run: Run) -> int:
@@ -181,17 +189,11 @@ def _scalings(table: str, run: Run) -> list[Options]:
             for own in new, new | {"original_max_position_embeddings": _PASSED}:
                 groups.append([{table: own | _factors(pairs)} for pairs in run.rope_pairs])
         elif kind != old.get("rope_type"):
-            limit = (
-                {_spelling(run, "max_position_embeddings"): _PASSED} if kind == "dynamic" else {}
-            )
+            limit = {length_key(run): _PASSED} if kind == "dynamic" else {}
             groups.append([{table: new, **limit}])
         if kind == "yarn":
             groups.append([{table: new | {"mscale": 1.5, "mscale_all_dim": 0.75}}])
     return [group for group in groups if group]
-
-
-def _spelling(run: Run, usual: str) -> str:
-    return next((name for name, key in run.keys.items() if usual in key.aliases), usual)
 
 
 def _factors(pairs: int) -> Changes:
