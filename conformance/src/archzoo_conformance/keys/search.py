@@ -222,6 +222,7 @@ class Search:
             name
             for name in names
             if "position" in name
+            or name == values.length_key(run)
             or (is_rope_key(name) and last_name(name) != "partial_rotary_factor")
             or (run.keys[name].hint and name in run.reads - usual)
         ]
