@@ -122,6 +122,11 @@ def busy_stages(options):
         )
 
 
+def prompt_logits(options):
+    with load(options) as model:
+        return model.logits(PROMPTS)
+
+
 def crowded(options):
     """Two models at once, one of whose caches forces preemption."""
     with load(options, cache_tokens=96 + 64 * rank()) as small, load(options) as large:

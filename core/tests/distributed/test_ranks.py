@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import archzoo
 import rank_calls as calls
@@ -95,6 +95,20 @@ def test_ranks_agree_on_the_smallest_cache_and_set_requests_aside_alike(on, save
         assert small == large
     for completion in small:
         tiny_models.assert_greedy(completion, saved[1])
+
+
+def test_fp8_activations_with_a_stage_that_has_no_fp8_weight(local_ranks, tmp_path):
+    tiny_models.save(tmp_path, num_hidden_layers=2)
+    weights, name = load_file(tmp_path / "model.safetensors"), "model.layers.1.mlp.down_proj.weight"
+    weights |= {name: weights[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.ones(1)}
+    save_file(weights, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = {"source": tmp_path, "activation_dtype": "fp8"}
+    expected = calls.prompt_logits(options)
+    for ours in local_ranks.run(calls.prompt_logits, options | {"pipeline_parallel": 2}, count=2):
+        assert_alike(ours, expected, 1e-4)
 
 
 def test_a_larger_world_holds_replicas(on):

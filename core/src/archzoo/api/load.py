@@ -17,6 +17,7 @@ from archzoo.api.parallel import Parallelism
 from archzoo.api.sentence_transformers import Embedder
 from archzoo.checkpoint.source import Source
 from archzoo.device import parse_device, parse_dtype
+from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.build import build_engine
 from archzoo.engine.kv_cache.layout import refuse_state, use_fp8
 from archzoo.engine.options import NO_LIMIT, EngineOptions
@@ -153,7 +154,7 @@ def load(
         )
         if activation_dtype == "fp8":
             with coordinator.call("load"):
-                _use_fp8_activations(module, kernels)
+                _use_fp8_activations(module, kernels, coordinator)
         if fp8_cache:
             use_fp8(module, scales or stored)
         loaded = None if draft_loader is None else draft_loader.load(kernels, coordinator)
@@ -166,9 +167,11 @@ def load(
     return model
 
 
-def _use_fp8_activations(module: nn.Module, kernels: Backend) -> None:
+def _use_fp8_activations(module: nn.Module, kernels: Backend, coordinator: Coordinator) -> None:
+    """Under PP, it is enough that some stage has FP8 weights."""
     weights = (weight for layer in module.modules() for weight in own_weights(layer).values())
-    if not any(isinstance(weight, Packed) and weight.kind == "fp8" for weight in weights):
+    found = any(isinstance(weight, Packed) and weight.kind == "fp8" for weight in weights)
+    if not any(coordinator.exchange("looking for FP8 weights", found)):
         raise BadRequest("activation_dtype='fp8' needs FP8 weights; pass quantize='fp8' too")
     kernels.fp8_activations = True
 
