@@ -60,8 +60,9 @@ class CompilingGpu(Gpu):
 
 def backend_for(capability, batch_invariant=False):
     backend = TritonBackend(torch.device("cpu"), batch_invariant)
-    backend.gpu = CompilingGpu(capability, *GPUS[capability], backend.gpu.counters, batch_invariant)
-    backend.gpu.compiling = []
+    gpu = CompilingGpu(capability, *GPUS[capability], backend.gpu.counters, batch_invariant)
+    gpu.compiling, gpu.compile_only = [], lambda compile_: gpu.compiling.append(compile_())
+    backend.gpu = gpu
     return backend
 
 

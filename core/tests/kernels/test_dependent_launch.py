@@ -33,6 +33,8 @@ def launch_everything(backend):
         cases.moe(backend, rows, kind)
     for phase in "decode", "cascade", "verify", "prefill":
         cases.attention(backend, phase, 128)
+    cases.attention(backend, "long prefill", 128)
+    cases.in_proj(backend, 1024, 8192, 4096)
     cases.mla(backend, "decode", 16)
     cases.delta_net(backend, 128)
     cases.small_kernels(backend)
@@ -41,9 +43,23 @@ def launch_everything(backend):
     return backend.gpu.compiling
 
 
+def tma_before_the_wait(kernel):
+    """The PTX hands the producer its descriptors through shared memory, so this reads the IR."""
+    ir = kernel.asm["ttgir"]
+    names = re.findall(r"%(\w+)", re.search(r"ttg\.warp_specialize\((.*?)\)", ir)[1])
+    header, _, body = ir.partition("partition0(")[2].partition("\n")
+    sources = dict(zip(re.findall(r"%(\w+):", header), names, strict=True))
+    early = body.partition("griddepcontrol.wait")[0]
+    copied = re.findall(r"async_tma_copy_global_to_local %(\w+)", early)
+    return {sources[name] for name in copied} or {"an unknown address"}
+
+
 def before_the_wait(kernel):
     """The pointer arguments that some path reads, and those that it writes, before any wait."""
-    names = [name for name, kind in kernel.src.signature.items() if kind != "constexpr"]
+    names = []
+    for name, kind in kernel.src.signature.items():
+        block = re.match(r"tensordesc<\w+\[(.*?)\]", kind)  # a size and a stride follow, by axis
+        names += [name] * (1 + 2 * len(block[1].split(",")) if block else kind != "constexpr")
     pointers = {name for name in names if kernel.src.signature[name].startswith("*")}
     lines = [line.split("//")[0].strip() for line in kernel.asm["ptx"].splitlines()]
     labels = {line[:-1]: i for i, line in enumerate(lines) if line.endswith(":")}
@@ -56,18 +72,25 @@ def before_the_wait(kernel):
         elif re.match(r"\S+\s+%rd\d+,", line) and "global" not in line:
             sources = [origins.get(register, set()) for register in registers]
             origins[registers[0]] = set().union(*sources)
+    # In a warp-specialised kernel, workers sleep until the main warps send them through a `brx`.
+    waits_before_workers = "griddepcontrol.wait" in kernel.asm["ttgir"].split("warp_specialize")[0]
     read, written, seen, paths = set(), set(), set(), [0]
     while paths:
         i = paths.pop()
         while i < len(lines) and i not in seen and "griddepcontrol.wait" not in lines[i]:
             seen.add(i)
             line = lines[i]
-            if ".global" in line and (address := re.search(r"\[\s*(%rd\d+)", line)):
+            if "cp.async.bulk.tensor" in line:
+                read |= tma_before_the_wait(kernel)
+            elif ".global" in line and (address := re.search(r"\[\s*(%rd\d+)", line)):
                 touched = origins.get(address[1]) or {"an unknown address"}
                 (written if re.search(r"\b(st|atom|red)\.", line) else read).update(touched)
             if jump := re.search(r"\bbra(\.uni)?\s+(\S+);", line):
                 paths.append(labels[jump[2]])
-            if re.match(r"bra\b|ret;", line):
+            if (table := re.match(r"brx\.idx.*, (\S+);", line)) and not waits_before_workers:
+                targets = "".join(lines[lines.index(f"{table[1]}: .branchtargets") + 1 : i])
+                paths += [labels[target] for target in targets.partition(";")[0].split(",")]
+            if re.match(r"br[ax]\b|ret;", line):
                 break
             i += 1
     return read, written
@@ -82,7 +105,16 @@ def test_before_its_wait_a_kernel_reads_only_constants_and_writes_nothing():
         assert not written, kernel.name
         assert read <= WEIGHTS | COPIED_IN | ALSO.get(kernel.name, set()), kernel.name
         early.setdefault(kernel.name, set()).update(read)
-    assert "weight" in early["_gemv"] and "weight" in early["_gemm"]
+    assert all("weight" in early[name] for name in ("_gemv", "_gemm", "hopper_gemm"))
+
+
+@pytest.mark.parametrize("kind", ["dense", "int4", "fp8"])
+def test_a_gemm_does_not_overlap_the_kernel_that_dequantises_its_weight(kind):
+    backend, launches = backend_for(90), []
+    backend.gpu.compile_only = launches.append
+    cases.in_proj(backend, 1024, 512, 256, kind)
+    overlaps = {call.func.__self__.__name__: call.keywords["launch_pdl"] for call in launches}
+    assert overlaps["hopper_gemm"] == ("_dequantise" not in overlaps) == (kind == "dense")
 
 
 def test_the_ptx_check_sees_loads_hoisted_above_a_wait_inside_a_loop():

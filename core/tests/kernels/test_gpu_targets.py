@@ -78,6 +78,7 @@ def large_steps(backend):
     cases.in_proj(backend, 1024, 28672, 4096)
     cases.moe(backend, 1024)
     cases.out_proj(backend, 64, 4096, 4096, "int4")
+    cases.in_proj(backend, 128, 50257, 4096, "int4", act=None)  # fp32 needs the most scratch
 
 
 def fp32_products(backend):

@@ -107,6 +107,27 @@ def test_gemm_on_4_bit_weights(hopper, rows, outputs, width, kind):
     assert ("hopper_gemm" in hopper.launched) == (kind != "mxfp4" or x.dtype == torch.bfloat16)
 
 
+@pytest.mark.parametrize("rows", [100, 256])
+def test_a_4_bit_head(hopper, rows):
+    """An fp32 result leaves the least shared memory for the pipeline."""
+    weight = four_bit(hopper, (128, True), 50257, 1024)
+    arguments = hopper.random(rows, 1024), weight, None, None, None, True
+    hopper.check(hopper.backend.in_proj(*arguments), TORCH.in_proj(*hopper.widen(arguments)))
+    assert "hopper_gemm" in hopper.launched
+
+
+def test_a_weight_that_was_dequantised_just_before(hopper):
+    """The stream is kept busy, so that the launches queue up and would overlap."""
+    x, act = hopper.random(1024, 256), Act("silu", True)
+    weights = [four_bit(hopper, (64, True), 512, 256) for _ in range(4)]
+    hopper.backend.in_proj(x, weights[-1], act=act)
+    torch.cuda._sleep(10**8)
+    results = [hopper.backend.in_proj(x, weight, act=act) for weight in weights]
+    for weight, ours in zip(weights, results, strict=True):
+        hopper.check(ours, TORCH.in_proj(x.float(), weight, act=act))
+    assert hopper.launched == {"_dequantise", "hopper_gemm"}
+
+
 @pytest.mark.parametrize("rows", [9, 60, 1500])
 @pytest.mark.parametrize("kind", ["mxfp4", (64, True)], ids=str)
 def test_experts(hopper, rows, kind):

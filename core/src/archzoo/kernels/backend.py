@@ -38,6 +38,7 @@ class Backend(ABC):
     runs_kernels = False
     """Whether a plugin's `Op` may run its own kernel."""
     fp8_activations = False
+    """Whether the inputs of FP8 weights are quantised too."""
     cascades = False
     """Whether it has cascade attention, for steps whose shape says `cascade`."""
 
@@ -50,7 +51,7 @@ class Backend(ABC):
         return False
 
     def precompile(self, steps: Callable[[], None]) -> None:  # noqa: B027
-        """Compile the kernels of these steps in parallel. They may run, with senseless results."""
+        """Compile the kernels of these steps in parallel. They may run, on dummy values."""
 
     def prepare(self, batch: Batch) -> None:  # noqa: B027
         """Host-side planning before a step runs or is replayed."""
@@ -60,10 +61,10 @@ class Backend(ABC):
         return rows == 1
 
     def input_group(self, rows: int, weight: Weight) -> int | None:
-        """If a matmul's inputs are quantised to FP8, how many of a row's share a scale.
+        """The group size of a matmul's FP8 inputs, or None if they are not quantised.
 
-        One row stays as it is: its matmul waits for the weights alone. So do the inputs of the head
-        and of routers, whose results are fp32.
+        A single row is not, since its matmul is bound by memory bandwidth. Nor are the inputs of
+        the head and of routers, whose results are fp32.
         """
         if (
             self.fp8_activations

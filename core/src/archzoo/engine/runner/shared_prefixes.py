@@ -23,7 +23,8 @@ class PrefixGroup(NamedTuple):
 def prefix_groups(decodes: Sequence[Chunk], page_size: int) -> list[PrefixGroup]:
     """The disjoint groups that save the most reads, or none if they would save too little.
 
-    The first page table stands for all: sequences that share its pages have the same tokens there.
+    Only the first page table is compared. It has no sliding window unless all tables have one, and
+    sequences that share its pages have the same tokens there.
     """
     if (total := sum(chunk.end for chunk in decodes)) <= MIN_SAVED_TOKENS:
         return []
@@ -39,7 +40,7 @@ def prefix_groups(decodes: Sequence[Chunk], page_size: int) -> list[PrefixGroup]
 
 
 def _best(tables: Sequence["array[int]"], rows: Sequence[int]) -> list[PrefixGroup]:
-    """Either these rows form one group, or each branch after their common pages does its best."""
+    """One group of these rows or, if it saves more, the best groups of each diverging branch."""
     low, high = min(tables[row] for row in rows), max(tables[row] for row in rows)
     common = next((i for i, page in enumerate(low) if page != high[i]), len(low))
     branches = defaultdict[int, list[int]](list)

@@ -37,7 +37,7 @@ from archzoo.kernels.triton.attention.decode import decode
 from archzoo.kernels.triton.attention.prefill import prefill
 from archzoo.kernels.triton.attention.qk_prep import prepare_and_store
 from archzoo.kernels.triton.attention.verify import verify
-from archzoo.kernels.triton.gpu import Gpu
+from archzoo.kernels.triton.gpu import GLUON_SUPPORTED, Gpu
 from archzoo.kernels.triton.matmul import gemm
 from archzoo.kernels.triton.matmul.dequant import dequantise
 from archzoo.kernels.triton.matmul.fp8_inputs import quantise
@@ -47,6 +47,11 @@ from archzoo.kernels.triton.moe import experts
 from archzoo.kernels.triton.moe.routing import route, route_groups
 from archzoo.kernels.triton.precompile import precompile
 from archzoo.kernels.triton.recurrent import conv, delta
+
+if GLUON_SUPPORTED:
+    from archzoo.kernels.triton.hopper import experts as hopper_experts
+    from archzoo.kernels.triton.hopper import gemm as hopper_gemm
+    from archzoo.kernels.triton.hopper import prefill as hopper_prefill
 
 
 class TritonBackend(Backend):
@@ -190,14 +195,12 @@ class TritonBackend(Backend):
             y = second(inner, bias=biases[1], add=add, routing=routing)
             return y[None] if add is None else y
         x = self._normed(x, norm)
-        if self.gpu.warp_specialises:
-            from archzoo.kernels.triton.hopper import experts as hopper
-
-            if hopper.serves(x, gate_up, down):
-                parts = hopper.grouped_experts(self.gpu, x, gate_up, down, act, routing, biases)
-                return self._added(parts, x.dtype, add)
-        groups = self.input_group(len(x), gate_up), self.input_group(len(x), down)
-        parts = experts.grouped_experts(self.gpu, x, gate_up, down, act, routing, biases, groups)
+        arguments = self.gpu, x, gate_up, down, act, routing, biases
+        if self.gpu.warp_specialises and hopper_experts.serves(x, gate_up, down):
+            parts = hopper_experts.grouped_experts(*arguments)
+        else:
+            groups = self.input_group(len(x), gate_up), self.input_group(len(x), down)
+            parts = experts.grouped_experts(*arguments, groups)
         return self._added(parts, x.dtype, add)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
@@ -244,16 +247,13 @@ class TritonBackend(Backend):
         """[parts, rows, out], for more than one row. With a `group`, `x` is quantised first."""
         gpu = self.gpu
         x, x_scales = (x, None) if group is None else quantise(gpu, x, group)
-        if gpu.warp_specialises:
-            from archzoo.kernels.triton.hopper import gemm as hopper
-
-            if hopper.serves(x, weight, act):
-                return hopper.gemm(gpu, x, x_scales, weight, bias, act, dtype, split)
+        if gpu.warp_specialises and hopper_gemm.serves(x, weight, act):
+            return hopper_gemm.gemm(gpu, x, x_scales, weight, bias, act, dtype, split)
         if group or gpu.batch_invariant or gemm.beats_cublas(len(x), weight):
             return gemm.gemm(gpu, x, weight, bias, act, dtype, split, x_scales)
-        matrix = self._dense(weight, x.dtype)
-        if matrix is not weight and act is not None and gpu.warp_specialises:
-            return self._matmul(x, None, matrix, bias, act, dtype, split)
+        matrix = weight if isinstance(weight, Tensor) else dequantise(gpu, weight, x.dtype)
+        if gpu.warp_specialises and hopper_gemm.serves(x, matrix, act):
+            return hopper_gemm.gemm(gpu, x, None, matrix, bias, act, dtype, split, overlap=False)
         if dtype == x.dtype or not x.is_cuda:
             y = F.linear(x, matrix, bias).to(dtype)
         else:
@@ -264,16 +264,10 @@ class TritonBackend(Backend):
     def _prefill(
         self, queries: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batch, out: Tensor
     ) -> None:
-        if self.gpu.warp_specialises:
-            from archzoo.kernels.triton.hopper import prefill as hopper
-
-            if hopper.serves(spec, queries, cache, batch):
-                hopper.prefill(self.gpu, queries, spec, cache, batch, out)
-                return
-        prefill(self.gpu, queries, spec, cache, batch, batch.device.decoding, out)
-
-    def _dense(self, weight: Weight, dtype: torch.dtype) -> Tensor:
-        return weight if isinstance(weight, Tensor) else dequantise(self.gpu, weight, dtype)
+        if self.gpu.warp_specialises and hopper_prefill.serves(spec, queries, cache, batch):
+            hopper_prefill.prefill(self.gpu, queries, spec, cache, batch, out)
+        else:
+            prefill(self.gpu, queries, spec, cache, batch, batch.device.decoding, out)
 
     def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
         normed = None if norm is None else self.add_norm(x[None], x.dtype, None, Add(), norm)[1]

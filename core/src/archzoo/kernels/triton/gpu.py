@@ -1,6 +1,8 @@
 """A GPU's limits and features, and the one place where kernels are launched."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +10,8 @@ import triton
 from torch import Tensor
 
 COUNTERS = 1 << 16
-_GLUON_KNOWN = triton.__version__.startswith(("3.6.", "3.7."))
+GLUON_SUPPORTED = triton.__version__.startswith(("3.6.", "3.7."))
+"""Gluon is experimental, so under another Triton the `hopper` package may not even import."""
 
 
 @dataclass
@@ -24,8 +27,8 @@ class Gpu:
     """Turns off FMA contraction, so that a kernel's variants agree bitwise."""
     interpreted: bool = False
     """Whether this is Triton's interpreter, which is fastest with few, large programs."""
-    compiling: list[Any] | None = None
-    """If set, kernels are only compiled, into this list, and not launched."""
+    compile_only: Callable[[Callable[[], Any]], None] | None = None
+    """If set, no kernel is launched. This is given a function that compiles it instead."""
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
@@ -56,16 +59,19 @@ class Gpu:
 
     @property
     def warp_specialises(self) -> bool:
-        """Whether the kernels in `hopper` may run. Gluon is experimental, so versions count."""
-        return self.capability == 90 and _GLUON_KNOWN and not self.batch_invariant
+        """Whether the kernels in `hopper` may run."""
+        return self.capability == 90 and GLUON_SUPPORTED and not self.batch_invariant
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        options |= {"PDL": self.pdl, "launch_pdl": self.pdl}
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], *args: Any, overlap: bool = True, **options: Any
+    ) -> None:
+        """With `overlap=False`, the kernel starts only when all earlier ones have ended."""
+        options |= {"PDL": self.pdl, "launch_pdl": self.pdl and overlap}
         options |= {"enable_fp_fusion": not self.batch_invariant}
-        if self.compiling is None:
+        if self.compile_only is None:
             kernel[grid](*args, **options)
         else:
-            self.compiling.append(kernel.warmup(*args, grid=grid, **options))
+            self.compile_only(partial(kernel.warmup, *args, grid=grid, **options))
 
 
 def next_power_of_2(size: int) -> int:

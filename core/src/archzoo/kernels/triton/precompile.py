@@ -12,11 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from archzoo.kernels.triton.gpu import Gpu
 
-_ZEROED: dict[object, Callable[..., Any]] = {
-    torch.empty: torch.zeros,
-    torch.empty_like: torch.zeros_like,
-    torch.Tensor.new_empty: torch.Tensor.new_zeros,
-}
+_ALLOCATORS = torch.empty, torch.empty_like, torch.Tensor.new_empty
 
 
 class _ZeroedOutputs(TorchFunctionMode):
@@ -29,26 +25,30 @@ class _ZeroedOutputs(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        return _ZEROED.get(func, func)(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        if func in _ALLOCATORS:
+            result.detach().zero_()
+        return result
 
 
 def precompile(gpu: Gpu, steps: Callable[[], None]) -> None:
-    """Call `steps` with no kernel launched, and compile those that it asks for."""
+    """Call `steps` with none of `gpu`'s kernels launched, and compile those that it asks for.
 
-    def dry_run() -> None:
-        with triton.AsyncCompileMode(threads), _ZeroedOutputs():
-            steps()
-
-    def build_launcher(kernel: Any) -> None:
-        triton.runtime.driver.active.launcher_cls(
-            kernel.src, kernel.metadata
-        )  # runs the C compiler
-
+    Triton's asynchronous mode is set in a context of its own, so a plugin's kernels never see it.
+    """
+    context, requested = copy_context(), list[Any]()
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
-        gpu.compiling = requested = []
+        context.run(triton.AsyncCompileMode(threads).__enter__)
+        gpu.compile_only = lambda compile_: requested.append(context.run(compile_))
         try:
-            copy_context().run(dry_run)  # or an error could leave Triton's mode set
+            with _ZeroedOutputs():
+                steps()
         finally:
-            gpu.compiling = None
+            gpu.compile_only = None
         new = {future.result() for future in requested if isinstance(future, triton.FutureKernel)}
-        list(threads.map(build_launcher, new))
+        list(threads.map(_build_launcher, new))
+
+
+def _build_launcher(kernel: Any) -> None:
+    """Triton would run the C compiler for this at the kernel's first launch."""
+    triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)

@@ -67,35 +67,26 @@ def _shared_prefix(
     GQA: tl.constexpr = HEADS // KV_HEADS
     pdl_trigger(PDL)
     s = tl.arange(0, SEQUENCES)
-    sizes = tl.load(group_starts + s + 1, s < sequences, 0) - tl.load(
-        group_starts + s, s < sequences, 0
-    )
+    used = s < sequences
+    sizes = tl.load(group_starts + s + 1, used, 0) - tl.load(group_starts + s, used, 0)
     tiles = tl.sum(tl.cdiv(sizes * GQA, BLOCK_M)) * KV_HEADS
     splits = tl.minimum(tl.maximum(tl.num_programs(0) // tl.maximum(tiles, 1), 1), MAX_SPLITS)
     pdl_wait(PDL)
     for work in tl.range(tl.program_id(0), tiles * splits, tl.num_programs(0), num_stages=1):
         kv_head, split = tl.cast(work % KV_HEADS, tl.int64), work // tiles
-        group, tile = find_tile(
-            work % tiles // KV_HEADS, s, s < sequences, group_starts, GQA, BLOCK_M
-        )
+        group, tile = find_tile(work % tiles // KV_HEADS, s, used, group_starts, GQA, BLOCK_M)
         first, end_member = tl.load(group_starts + group), tl.load(group_starts + group + 1)
         leader = tl.load(group_rows + first)
         own_pages, shared = pages + tl.load(page_starts + leader), tl.load(shared_pages + leader)
         per_split = tl.cdiv(shared, splits)
-        start, end = (
-            split * per_split * PAGE_SIZE,
-            tl.minimum((split + 1) * per_split, shared) * PAGE_SIZE,
-        )
+        start = split * per_split * PAGE_SIZE
+        end = tl.minimum((split + 1) * per_split, shared) * PAGE_SIZE
         if start < end:
-            line, d = (
-                tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None],
-                tl.arange(0, BLOCK_D)[None, :],
-            )
+            line = tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+            d = tl.arange(0, BLOCK_D)[None, :]
             live = first + line // GQA < end_member
-            row, head = (
-                tl.load(group_rows + first + line // GQA, live, 0),
-                kv_head * GQA + line % GQA,
-            )
+            row = tl.load(group_rows + first + line // GQA, live, 0)
+            head = kv_head * GQA + line % GQA
             position = tl.load(lengths + row) - 1
             q = tl.load(queries + (row * HEADS + head) * HEAD_DIM + d, live & (d < HEAD_DIM), 0.0)
             state = (

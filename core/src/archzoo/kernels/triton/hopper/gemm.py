@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from archzoo.kernels.specs import Act, Packed, Weight, cdiv
-from archzoo.kernels.triton.common import (
-    act_options,
-)
+from archzoo.kernels.triton.common import act_options
 from archzoo.kernels.triton.gpu import Gpu, clamp, next_power_of_2
 from archzoo.kernels.triton.hopper import four_bit, pipeline
 from archzoo.kernels.triton.hopper.gemm_kernel import hopper_gemm
@@ -45,8 +43,12 @@ class Tiling(NamedTuple):
     block_n: int
     """Outputs. A gated one takes two of the weight's rows."""
     block_k: int
-    stages: int
+    stage_bytes: int
     splits: int = 1
+
+    def stages(self, out: torch.dtype) -> int:
+        """The rest of the 227 KB is for the epilogue, which takes up to 32 KB to transpose fp32."""
+        return min(((194 if out == torch.float32 else 200) << 10) // self.stage_bytes, 8)
 
 
 def tiling_for(block_m: int, block_n: int, halves: int, weight: Weight) -> Tiling:
@@ -55,8 +57,7 @@ def tiling_for(block_m: int, block_n: int, halves: int, weight: Weight) -> Tilin
         block_k, x_bits = 256 if block_m <= 32 else 128, 16
     else:
         block_k, x_bits = (2048 if block_m + rows <= 160 else 1024) // bits, bits
-    stage_bytes = block_k * (block_m * x_bits + rows * bits) // 8
-    return Tiling(block_m, block_n, block_k, min((200 << 10) // stage_bytes, 8))
+    return Tiling(block_m, block_n, block_k, block_k * (block_m * x_bits + rows * bits) // 8)
 
 
 def tiling(gpu: Gpu, tokens: int, halves: int, weight: Weight, split: bool) -> Tiling:
@@ -90,8 +91,12 @@ def launch(
     x_scales: Tensor | None = None,
     grouping: Grouping = Grouping(),  # noqa: B008
     permute: bool = False,
+    overlap: bool = True,
 ) -> None:
-    """For a 4-bit weight, `x` is permuted already. With `permute`, `out` will be too."""
+    """For a 4-bit weight, `x` is permuted already. With `permute`, `out` will be too.
+
+    The kernel loads weights before its PDL wait, so one that this step wrote needs `overlap=False`.
+    """
     (count, width), outputs = x.shape, out.shape[-1]
     matrix, scales, zeros, group = weight_arguments(weight)
     matrix, block_k, sizes = matrix.flatten(0, -2), tile.block_k, None
@@ -108,8 +113,9 @@ def launch(
         **act_options(act),
         PERMUTE=permute,
         SIZES=sizes,
-        STAGES=tile.stages,
+        STAGES=tile.stages(out.dtype),
         num_warps=tile.block_n // 16,
+        overlap=overlap,
     )
 
 
@@ -122,6 +128,7 @@ def gemm(
     act: Act | None,
     dtype: torch.dtype,
     split: bool,
+    overlap: bool = True,
 ) -> Tensor:
     """As `matmul.gemm.gemm`."""
     halves = 2 if act is not None and act.gated else 1
@@ -130,5 +137,5 @@ def gemm(
     out = x.new_empty(tile.splits, len(x), weight.shape[0] // halves, dtype=dtype)
     if isinstance(weight, Packed) and weight.bits == 4:
         x = four_bit.permuted(gpu, x)
-    launch(gpu, tile, out, x, weight, bias, act, x_scales)
+    launch(gpu, tile, out, x, weight, bias, act, x_scales, overlap=overlap)
     return out

@@ -61,10 +61,8 @@ def _load_weight(sources: gl.tuple, ring: gl.tuple, stage: gl.tensor, place: gl.
     HALVES: gl.constexpr = ws.shape[0] // xs.shape[0]
     mbarrier.expect(full.index(stage), x.block_type.nbytes + HALVES * weight.block_type.nbytes)
     for half in gl.static_range(HALVES):
-        start, target = (
-            (row + half * outputs, k_step * ws.shape[2]),
-            ws.index(stage * HALVES + half),
-        )
+        start = row + half * outputs, k_step * ws.shape[2]
+        target = ws.index(stage * HALVES + half)
         tma.async_copy_global_to_shared(weight, start, full.index(stage), target)
 
 
