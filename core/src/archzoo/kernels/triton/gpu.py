@@ -62,11 +62,9 @@ class Gpu:
         """Whether the kernels in `hopper` may run."""
         return self.capability == 90 and GLUON_SUPPORTED and not self.batch_invariant
 
-    def launch(
-        self, kernel: Any, grid: tuple[int, ...], *args: Any, overlap: bool = True, **options: Any
-    ) -> None:
-        """With `overlap=False`, the kernel starts only when all earlier ones have ended."""
-        options |= {"PDL": self.pdl, "launch_pdl": self.pdl and overlap}
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        """With `launch_pdl=False`, the kernel starts only when all earlier ones have ended."""
+        options = {"PDL": self.pdl, "launch_pdl": self.pdl} | options
         options |= {"enable_fp_fusion": not self.batch_invariant}
         if self.compile_only is None:
             kernel[grid](*args, **options)

@@ -115,7 +115,7 @@ def launch(
         SIZES=sizes,
         STAGES=tile.stages(out.dtype),
         num_warps=tile.block_n // 16,
-        overlap=overlap,
+        launch_pdl=overlap,
     )
 
 
