@@ -81,7 +81,7 @@ class Runs:
         self._base = base
         self._runs: dict[str, Run | None] = {}
         self._weights = Weights()
-        vocabulary = min(_VOCABULARY, len(base.plan.module.embed.weight))
+        vocabulary = min(_VOCABULARY, base.plan.module.embed.weight.shape[0])
         self._tokens = Tokens(tuple(i % vocabulary for i in _ids(base.room(SHORT))))
         self.first_error = "its logits are not finite"
 
