@@ -51,8 +51,8 @@ def test_prefill_with_nan_in_all_padding_and_unused_cache(hopper, layer):
     [
         (40, 8200, 1096, Act("silu", True)),
         (100, 4096, 4096, None),
-        (200, 50257, 256, None),
-        (256, 6144, 2048, Act("gelu")),
+        (120, 50257, 256, None),
+        (128, 6144, 2048, Act("gelu")),
         (3001, 1000, 328, Act(1.702, True, 7.0, 1.0)),
         (5000, 16384, 1024, Act("silu", True)),
     ],

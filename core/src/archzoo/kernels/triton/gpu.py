@@ -27,7 +27,7 @@ class Gpu:
     """Turns off FMA contraction, so that a kernel's variants agree bitwise."""
     interpreted: bool = False
     """Whether this is Triton's interpreter, which is fastest with few, large programs."""
-    compile_only: Callable[[Callable[[], Any]], None] | None = None
+    compile_only: Callable[[partial[Any]], None] | None = None
     """If set, no kernel is launched. This is given a function that compiles it instead."""
 
     @classmethod

@@ -1,9 +1,10 @@
 """Compiling kernels on many threads, where launching them would compile one after another."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,17 +37,35 @@ def precompile(gpu: Gpu, steps: Callable[[], None]) -> None:
 
     Triton's asynchronous mode is set in a context of its own, so a plugin's kernels never see it.
     """
-    context, requested = copy_context(), list[Any]()
+    context, requested = copy_context(), dict[Hashable, Any]()
+
+    def request(compile_: partial[Any]) -> None:
+        if (key := _signature(compile_)) not in requested:
+            requested[key] = context.run(compile_)
+
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
         context.run(triton.AsyncCompileMode(threads).__enter__)
-        gpu.compile_only = lambda compile_: requested.append(context.run(compile_))
+        gpu.compile_only = request
         try:
             with _ZeroedOutputs():
                 steps()
         finally:
             gpu.compile_only = None
-        new = {future.result() for future in requested if isinstance(future, triton.FutureKernel)}
+        new = {
+            future.result()
+            for future in requested.values()
+            if isinstance(future, triton.FutureKernel)
+        }
         list(threads.map(_build_launcher, new))
+
+
+def _signature(launch: partial[Any]) -> Hashable:
+    """The same for each block's launches. Triton's own key for a pending kernel is slow to make."""
+    arguments = (
+        value if isinstance(value, int | tuple) else getattr(value, "dtype", type(value))
+        for value in launch.args
+    )
+    return launch.func, *arguments, *launch.keywords.items()
 
 
 def _build_launcher(kernel: Any) -> None:
