@@ -5,6 +5,7 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence, Set
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ _EXCERPT = re.compile(r"\n +\d+ \|.*|\n<non-verbose/>", re.DOTALL)
 
 
 class Grammar(NamedTuple):
-    """A compiled grammar, which the sequences of one call share."""
+    """A compiled grammar, which sequences share."""
 
     vocabulary: "Vocabulary"
     start: "LLMatcher"
@@ -59,8 +60,10 @@ class Vocabulary:
         self._words = cdiv(self._tokenizer.vocab_size, 32)
         threads = min(_MAX_THREADS, cdiv(os.cpu_count() or 1, 2))
         self._executor = LLExecutor(threads) if threaded else None
+        self.compile = lru_cache(16)(self._compile)
+        """Remembers the latest grammars, as a server's clients send the same ones again."""
 
-    def compile(self, source: str, name: str) -> Grammar:
+    def _compile(self, source: str, name: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(verbose_errors=False)

@@ -75,7 +75,9 @@ class LogitState:
     def fill_bitmask(self, sampled: Sequence[int]) -> None:
         """`sampled` is the host's copy of the samples."""
         bitmask = self.edits.bitmask[: len(self.masked)]
-        host = np.full(bitmask.shape, -1, np.int32)
+        pinned = torch.empty_like(bitmask, device="cpu", pin_memory=bitmask.is_cuda)
+        host = pinned.numpy()
+        host.fill(-1)
         kinds = defaultdict[type[Constraint], list[MaskRow]](list)
         for row, (_, seq, unread) in enumerate(self.masked):
             constraint, ahead = seq.request.constraint, [max(sampled[i], 0) for i in unread]
@@ -83,7 +85,7 @@ class LogitState:
             kinds[type(constraint)].append(MaskRow(row, constraint, seq.tokens, ahead))
         for kind, rows in kinds.items():
             kind.fill(rows, host)
-        bitmask.copy_(self._pinned(host), non_blocking=True)
+        bitmask.copy_(pinned, non_blocking=True)
 
     def _open_slots(self, sequences: list[SequenceState]) -> None:
         if penalized := [seq for seq in sequences if seq.penalized]:
