@@ -13,6 +13,7 @@ import archzoo
 import draft_models
 import tiny_models
 from archzoo import BadRequest, Sampling, Unsupported
+from archzoo.engine import grammar_trial
 from engine_watch import under_way
 from grammar_cases import PATTERN, SCHEMA, assert_best_allowed, assert_follows, samplings
 from tiny_models import END_OF_TURN, EOS, assert_greedy, tokens
@@ -121,6 +122,33 @@ def test_a_logits_processor_cannot_lift_a_grammar(model):
 def test_a_bad_grammar_is_refused_with_the_reason(model, options, message):
     with pytest.raises(BadRequest, match=message):
         model.generate("a", **options)
+
+
+def chain(length, first='"a"'):
+    """The grammar that takes the most stack for its size."""
+    rules = "".join(f"r{i}:{'[' * 25}r{i + 1}{']' * 25}\n" for i in range(length))
+    return {"grammar": f'start: {first} r0\n{rules}r{length}: "b"'}
+
+
+def references(length):
+    links = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(length)}
+    return {"json_schema": {"$ref": "#/$defs/0", "$defs": links | {str(length): {"const": "a"}}}}
+
+
+@pytest.mark.slow
+def test_a_grammar_that_would_overflow_the_stack_is_refused(model):
+    for options in chain(1000), chain(1000, "<end>"), references(7000):
+        with pytest.raises(BadRequest, match="nest too deep"):
+            model.generate("a", **options)
+    assert model.generate("a", **references(300))[0].text.strip() == '"a"'
+    untried = chain(grammar_trial.SAFE_LENGTH // 66)
+    assert model.generate("a", 1, **untried)[0].text == "a"
+
+
+def test_a_grammar_that_takes_too_long_to_compile_is_refused(model, monkeypatch):
+    monkeypatch.setattr(grammar_trial, "TRIAL_SECONDS", 0.3)
+    with pytest.raises(BadRequest, match=r"regex: compiling it takes more than 0\.3 seconds"):
+        model.generate("a", regex="a?" * 100_000)
 
 
 def test_a_grammar_that_fails_midway_ends_its_own_call_alone(load, reference):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from archzoo.engine.constraints import Bitmask, Constraint, MaskRow, set_bits
+from archzoo.engine.grammar_trial import fault_of
 from archzoo.errors import BadRequest, Unsupported
 from archzoo.kernels.specs import cdiv
 
@@ -66,6 +67,8 @@ class Vocabulary:
     def _compile(self, source: str, name: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
+        if fault := fault_of(source):
+            raise BadRequest(f"cannot follow the {name}: {fault}")
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
         matcher.compute_bitmask()  # some faults show only now
