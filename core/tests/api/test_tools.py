@@ -123,6 +123,24 @@ def test_rendered_calls_parse_back_in_pieces_of_any_size(open_model, name):
         assert parser.whole() == (content, thought or "", calls)
 
 
+@EVERY
+def test_markup_inside_an_argument_is_part_of_it(open_model, name):
+    model, family = open_model(name), FAMILIES[name]
+    tags = [tag for tag in (family.end, *family.special, *family.added) if tag != '<|"|>']
+    text = "\n".join(f'```{tag} "a' for tag in [*tags, "</parameter>", "</function>"])
+    call = ToolCall("get_weather", {"city": text, "tags": ["</tool_call>"], "days": 1})
+    calls = [call, call][: 1 + family.parallel]
+    said = rendered(model, reasoning="Hm." if family.thinks else None, tool_calls=calls)
+    said = said.removesuffix(family.end).removesuffix("<|tool_response>")
+    [prompt] = model._builder.read_conversations(ASK, None, parse_tools(TOOLS, None))
+    for size in 1, 7, len(said):
+        parser = prompt.reply.parser()
+        for start in range(0, len(said), size):
+            parser.feed(said[start : start + size])
+        parser.finish(cut=False)
+        assert parser.whole() == ("", "Hm." if family.thinks else "", calls)
+
+
 def hurrying(model):
     """Biases under which a random model soon closes whatever it has opened."""
     special = model.tokenizer.get_added_vocab().values()
@@ -224,6 +242,8 @@ GET = ToolCall("get", {})
         (CALL[:-12] + "<|im_end|>", {}, (None, "", [GET])),
         (f"a\n{CALL}\nb", {}, (None, "a\nb", [GET])),
         (f"<tool_call>[1</tool_call>{CALL}", {}, (None, "<tool_call>[1</tool_call>", [GET])),
+        (f'<tool_call>"a\n</tool_call>{CALL}', {}, (None, '<tool_call>"a\n</tool_call>', [GET])),
+        ('<tool_call>"a</tool_call>b', {}, (None, '<tool_call>"a</tool_call>b', [])),
     ],
 )
 def test_nothing_that_is_not_markup_is_lost(open_model, said, options, expected):
@@ -238,6 +258,21 @@ def test_a_json_answer_is_no_call_and_a_cut_call_has_no_arguments_missing(open_m
     assert parts(answer(open_model("llama3"), said, tools=TOOLS)) == (None, "", [GET])
     cut = "<tool_call>get_weather<arg_key>days</arg_key><arg_value>1</arg_value>"
     assert parts(answer(open_model("glm-4.7"), f"</think>{cut}", tools=TOOLS)) == (None, cut, [])
+    cut += "<arg_key>city</arg_key><arg_value>New"
+    for rest, options in (" York", {"stop": " "}), ("<|observation|>", {}):
+        stopped = answer(open_model("glm-4.7"), f"</think>{cut}{rest}", tools=TOOLS, **options)
+        assert parts(stopped) == (None, cut, [])
+
+
+def test_a_forgotten_tag_does_not_join_two_calls(open_model):
+    for name, first, arguments in [
+        ("qwen-xml", "<function=f>\n<parameter=a>\nb\n</function>\n", {"a": "b"}),
+        ("glm-4.7", "f<arg_key>a</arg_key>", {}),
+    ]:
+        model = open_model(name)
+        second = rendered(model, reasoning="Hm.", tool_calls=[WEATHER]).partition("</think>")[2]
+        said = f"</think><tool_call>{first}</tool_call>{second}"
+        assert answer(model, said, tools=TOOLS).tool_calls == [ToolCall("f", arguments), WEATHER]
 
 
 def test_a_prompt_can_turn_thinking_off_or_begin_the_answer(open_model):

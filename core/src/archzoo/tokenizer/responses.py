@@ -2,11 +2,17 @@
 
 transformers' parser raises at a malformed call, and loses the rest of the answer. So one pass only
 finds the regions, and each call is then parsed alone. A call that fails stays in the content.
+
+It also ends a call at a closing tag inside an argument. Such a tag's first character is then
+replaced by a private-use one, and the call is read again from its start.
 """
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
+
+import regex  # type: ignore[import-untyped]
 
 from archzoo.tokenizer.tools import ToolCall, Tools, typed
 
@@ -15,6 +21,8 @@ REASONING = ("thinking", "reasoning", "reasoning_content")
 """The names that templates give to that field."""
 _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
 _UNTYPED = ("xml-inline", "kv-lines")
+_JSON_STRING = regex.compile(r'"(?:[^"\\\n]|\\.)*+"')
+_PRIVATE_USE = 0x100000
 
 
 class Parsed(NamedTuple):
@@ -66,6 +74,22 @@ class ResponseTemplate:
                     return tail[at:]
         return ""
 
+    def ends_in_argument(self, body: str) -> bool:
+        """Whether this beginning of a call has opened a string or a value, and not closed it."""
+        assert self.calls is not None
+        options = self.calls.content_args
+        if self.calls.content == "xml-inline":
+            tag = regex.compile(options["tag_pattern"], regex.DOTALL)
+            end = max((found.end() for found in tag.finditer(body)), default=0)
+            begun = tag.search(body + chr(_PRIVATE_USE), end, partial=True)
+            return bool(begun and begun[0])
+        for opening, closing in options.get("string_delims", ()):
+            body = regex.sub(f"(?s){regex.escape(opening)}.*?{regex.escape(closing)}", "", body)
+            if opening in body:
+                return True
+        last_line = body.rpartition("\n")[2]  # no JSON string holds a raw newline
+        return self.calls.content == "json" and '"' in _JSON_STRING.sub("", last_line)
+
 
 class ResponseParser:
     """One answer. Whitespace around its thinking and its calls is dropped."""
@@ -76,7 +100,9 @@ class ResponseParser:
         self._template, self._tools = template, tools
         self._parse = chat_parsing.parse_response
         regions = template.without_calls if tools is None else template.with_calls
-        self._parser = chat_parsing.ResponseParser(regions, prefix=prefix)
+        self._new_parser = partial(chat_parsing.ResponseParser, regions)
+        self._parser = self._new_parser(prefix=prefix)
+        self._replaced: dict[int, str] = {}
         self._fed, self._cursor, self.finished = [prefix], 0, False
         self._hidden: set[str] = set()
         self._content, self._reasoning, self._calls = _Text(), _Text(), list[ToolCall]()
@@ -89,14 +115,13 @@ class ResponseParser:
         """`hidden` are the special tokens in it. They can delimit, but are no part of any text."""
         self._hidden.update(hidden)
         if text:
-            self._fed.append(text)
-            self._read(self._parser.feed(text))
+            self._run(text)
 
     def finish(self, cut: bool) -> None:
         """If the answer was `cut` short, a call that is still open is no call."""
-        self._read(self._parser.finalize()[1], cut)
-        self._content.end()
         self.finished = True
+        self._run("", cut)
+        self._content.end()
 
     def take(self) -> Parsed:
         """What is new since the last call. A tool call comes once it is whole."""
@@ -106,7 +131,16 @@ class ResponseParser:
     def whole(self) -> Parsed:
         return Parsed(self._content.whole(), self._reasoning.whole(), list(self._calls))
 
-    def _read(self, events: Iterable[Mapping[str, Any]], cut: bool = False) -> None:
+    def _run(self, text: str, cut: bool = False) -> None:
+        while True:
+            self._fed.append(text)
+            events = self._parser.feed(text) + (self._parser.finalize()[1] if self.finished else [])
+            if not (text := self._read(events, cut)):
+                return
+            self._parser, self._fed, self._cursor = self._new_parser(prefix=""), [], 0
+
+    def _read(self, events: Iterable[Mapping[str, Any]], cut: bool = False) -> str:
+        """Gives what must be read again by a new parser, if anything."""
         for event in events:
             kind, field = event["type"], event["field"]
             if kind == "region_chunk" and (field == _CONTENT or field in REASONING):
@@ -116,24 +150,33 @@ class ResponseParser:
                 self._reasoning.interrupt()
                 self._content.interrupt()
             elif kind == "region_close" and field == _CALLS:
-                self._read_calls("".join(event["value"]), cut)
+                opening, body = event["value"]
+                if again := self._read_calls(opening, body, cut):
+                    return again
+        return ""
 
-    def _read_calls(self, region: str, cut: bool) -> None:
+    def _read_calls(self, opening: str, body: str, cut: bool) -> str:
         assert self._template.calls is not None
-        fed, closing = "".join(self._fed), self._template.calls.close_re
+        fed, closing, region = "".join(self._fed), self._template.calls.close_re, opening + body
         self._fed, self._cursor = [fed], fed.find(region, self._cursor) + len(region)
-        closed = closing and closing.match(fed, self._cursor)
+        closed, rest = closing and closing.match(fed, self._cursor), fed[self._cursor :]
+        is_open = self._template.ends_in_argument(body)
+        if is_open and rest and ord(rest[0]) < _PRIVATE_USE:
+            self._replaced[stand_in := _PRIVATE_USE + ord(rest[0]) % 0x10000] = rest[0]
+            return region + chr(stand_in) + rest[1:]
         region += closed[0] if closed else ""
-        if (closed or not cut) and (calls := self._calls_in(region)):
+        if (closed or not cut) and not is_open and (calls := self._calls_in(region)):
             self._calls += calls
             self._content.interrupt()
         else:
-            self._content.add(self._shown(region))
+            self._content.add(self._shown(self._restored(region)))
+        return ""
 
     def _calls_in(self, region: str) -> list[ToolCall]:
         try:
             found = self._parse(region, self._template.one_call, prefix="")[_CALLS]
-            return [self._call(item.get("function", item)) for item in _flattened(found)]
+            items = _flattened(self._restored(found))
+            return [self._call(item.get("function", item)) for item in items]
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return []
 
@@ -146,6 +189,13 @@ class ResponseParser:
         if arguments and self._template.calls.content in _UNTYPED:
             arguments = typed(arguments, self._tools.functions.get(name, {}).get("parameters", {}))
         return ToolCall(name, arguments or {})
+
+    def _restored(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._restored(key): self._restored(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._restored, value))
+        return value.translate(self._replaced) if isinstance(value, str) else value
 
     def _shown(self, text: str) -> str:
         for spelling in self._hidden:

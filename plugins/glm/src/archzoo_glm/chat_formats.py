@@ -14,6 +14,7 @@ _TEMPLATE = {
             "content_args": {
                 "tag_pattern": (
                     r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
+                    r"(?=\s*(?:<arg_key>|\Z))"  # or it is part of the value
                 )
             },
             "transform": {

@@ -47,8 +47,12 @@ XML_CALLS = ChatFormat(
             "close": "</tool_call>",
             "repeats": True,
             "content": "xml-inline",
+            # A value may hold the closing tag, and a model may forget the last one.
             "content_args": {
-                "tag_pattern": r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+                "tag_pattern": (
+                    r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?"
+                    r"(?:</parameter>(?=\s*(?:<parameter=|</function>|\Z))|</function>\s*\Z)"
+                )
             },
             "transform": {
                 "type": "function",
