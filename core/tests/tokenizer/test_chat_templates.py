@@ -269,3 +269,17 @@ def test_what_is_not_text_is_refused_by_name(render, text, fields, name):
 def test_a_bad_message_is_named(render, message, words):
     with pytest.raises(BadRequest, match=f"message 1 of the conversation.* {words}"):
         render(PRINTS, [*HI, message])
+
+
+@pytest.mark.parametrize(
+    "content", ["Wait.", [{"type": "text", "text": "Wait."}]], ids=["text", "parts"]
+)
+def test_thinking_joins_the_content_of_a_call_if_the_template_refuses_both(render, content):
+    shows = "({{ m.thinking }}){{ m.content }}"
+    refuses = "{{ raise_exception('not both') if m.content and m.thinking }}" + shows
+    said = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
+    said |= {"thinking": "Hm.", "reasoning": "Hm."}
+    both = [said | {"content": content}]
+    assert render(with_calls("", shows), both) == "<assistant>(Hm.)Wait.f"
+    assert render(with_calls("", refuses), both) == "<assistant>()Hm.\nWait.f"
+    assert render(with_calls("", refuses), [said]) == "<assistant>(Hm.)f"

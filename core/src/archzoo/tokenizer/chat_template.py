@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from archzoo.errors import BadRequest, Unsupported
 from archzoo.tokenizer.messages import Message, Parts
+from archzoo.tokenizer.responses import REASONING
 from archzoo.tokenizer.time_limit import within_time_limit
 
 _ONE, _TWO, _UNREAD, _NUMBER = "zqone", "zqtwo", "zqunread", 918273645
@@ -128,6 +129,8 @@ class ChatTemplate:
             if not message.get("content"):
                 message.pop("content", None)
                 return message | self._call_form.no_content
+            if any(map(message.get, REASONING)) and self._refuses_thinking_beside_content:
+                message = _thinking_in_content(message)
         return message | {"content": self._adapt_content(message["role"], message["content"])}
 
     def _adapt_content(self, role: str, content: Any) -> Any:
@@ -178,6 +181,16 @@ class ChatTemplate:
                 return _CallForm(no_content, forms)
         return _CallForm(empty, set())
 
+    @cached_property
+    def _refuses_thinking_beside_content(self) -> bool:
+        """In a message of tool calls. Such a template shows either of the two as thinking."""
+        said = self._adapt(_call({}) | {"content": "a"})
+        alone, both = (
+            self._attempt([self._user(), said | more], self._probe_options)
+            for more in ({}, dict.fromkeys(REASONING, "a"))
+        )
+        return alone is not None and both is None
+
     def _takes(self, role: str, form: str) -> bool:
         """Whether the template understands a form as a role's content."""
         if role not in ("system", "developer", "assistant", "tool"):
@@ -207,6 +220,13 @@ class ChatTemplate:
 
     def _user(self) -> Message:
         return {"role": "user", "content": self._text_content("user", "a")}
+
+
+def _thinking_in_content(message: Message) -> Message:
+    thinking, content = next(filter(None, map(message.get, REASONING))), message["content"]
+    parts = content if isinstance(content, Parts) else [{"type": "text", "text": content}]
+    rest = {key: value for key, value in message.items() if key not in REASONING}
+    return rest | {"content": Parts([{"type": "text", "text": str(thinking)}, *parts])}
 
 
 def _call(arguments: Any) -> Message:
