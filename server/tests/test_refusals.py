@@ -29,6 +29,7 @@ BAD = [
     (CHAT, {"messages": TALK * 4097}, "4096"),
     (CHAT, {"messages": [{"role": "king", "content": "a"}]}, "role"),
     (CHAT, {"messages": [{"role": "user"}]}, "content"),
+    (CHAT, {"messages": [{"role": "assistant", "reasoning": ["a"]}]}, "reasoning must be"),
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "only text"),
     (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, "Unicode"),
     (CHAT, {"messages": [{"role": "user", "content": "a" * 300}]}, "context_length_exceeded"),
