@@ -2,12 +2,13 @@
 
 import json
 import re
+from functools import partial
 from typing import Literal
 
 import pydantic
 import pytest
 import torch
-from llguidance import LLExecutor
+from llguidance import LLExecutor, LLParserLimits
 
 import archzoo
 import draft_models
@@ -162,6 +163,21 @@ def test_a_grammar_that_fails_midway_ends_its_own_call_alone(load, reference):
             step()
     [alone] = model.generate([tokens(5)], 30, json_schema=SCHEMA)
     assert other.error is None and other.tokens[5:].tolist() == alone.token_ids
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_sequences_do_not_use_up_each_others_lexer_states(load, model, monkeypatch, threads):
+    """Each of these needs about 60 states, nearly all of them new."""
+    options = {"regex": "[ab]*a[ab]{14}", "temperature": 50.0, "seed": 0, "min_new_tokens": 30}
+    prompts = [tokens(3, seed) for seed in range(12)]
+    expected = model.generate(prompts, 30, **options)
+    assert len({completion.text for completion in expected}) == 12
+    monkeypatch.setattr("llguidance.LLParserLimits", partial(LLParserLimits, max_lexer_states=150))
+    limited = load()
+    vocabulary = limited._builder.grammars._vocabulary(limited._text)
+    vocabulary.threads, vocabulary._executor = threads, LLExecutor(threads)
+    for _ in range(2):  # the second call gets the grammar that the first has left
+        assert limited.generate(prompts, 30, **options) == expected
 
 
 def test_sentencepiece_and_a_tokenizer_wider_than_the_head(tmp_path):

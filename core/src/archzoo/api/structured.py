@@ -17,7 +17,7 @@ _NEWLINES = r"/\n{1,2}/?"
 
 
 class Grammars:
-    """Compiles grammars for one model. Each sequence copies its matcher, so none harms another."""
+    """Compiles grammars for one model."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._lock = engine, threading.Lock()

@@ -5,8 +5,9 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence, Set
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import lru_cache, partial
+from itertools import count
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,15 +24,38 @@ _EXCERPT = re.compile(r"\n +\d+ \|.*|\n<non-verbose/>", re.DOTALL)
 """What follows the reason in llguidance's errors."""
 
 
-class Grammar(NamedTuple):
-    """A compiled grammar, which sequences share."""
+class Grammar:
+    """A compiled grammar, which sequences share.
 
-    vocabulary: "Vocabulary"
-    start: "LLMatcher"
-    """It is copied, and never advanced."""
-    name: str
-    """Says in an error where it came from."""
-    fingerprint: int
+    A matcher's copies share its lexer, and with it a lock and a limit on states. So the grammar is
+    compiled once for each thread that makes masks, and again when a lexer has met its limit.
+    """
+
+    def __init__(self, vocabulary: "Vocabulary", source: str, name: str) -> None:
+        """`name` says in an error where it came from."""
+        if fault := fault_of(source):
+            raise BadRequest(f"cannot follow the {name}: {fault}")
+        self.vocabulary, self._source, self.name = vocabulary, source, name
+        self.fingerprint = zlib.crc32(source.encode())
+        self.starts: dict[int, LLMatcher] = {}
+        """One for each lexer. They are copied, and never advanced."""
+        self._sequences = count()
+        self.compile(0)
+
+    def next_lexer(self) -> int:
+        if (lexer := next(self._sequences) % self.vocabulary.threads) not in self.starts:
+            self.compile(lexer)
+        return lexer
+
+    def compile(self, lexer: int) -> None:
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self.vocabulary.tokenizer, self._source, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # some faults show only now
+        if matcher.is_error():
+            raise _refusal(matcher, self.name)
+        self.starts[lexer] = matcher
 
 
 class Vocabulary:
@@ -47,7 +71,7 @@ class Vocabulary:
         if not self.end_tokens:
             raise Unsupported("structured output needs an end token, and this checkpoint has none")
         try:
-            self._tokenizer = hf.from_tokenizer(
+            self.tokenizer = hf.from_tokenizer(
                 tokenizer, max(size, outputs), sorted(self.end_tokens)
             )
         except ValueError as error:
@@ -56,25 +80,13 @@ class Vocabulary:
                 f"fallback: {error!s:.200}"
             ) from None
         added = tokenizer.get_added_vocab().items()
-        self.special = {text: t for text, t in added if self._tokenizer.is_special_token(t)}
+        self.special = {text: t for text, t in added if self.tokenizer.is_special_token(t)}
         """The tokens that a grammar must name by id, since no text in it matches them."""
-        self._words = cdiv(self._tokenizer.vocab_size, 32)
-        threads = min(_MAX_THREADS, cdiv(os.cpu_count() or 1, 2))
-        self._executor = LLExecutor(threads) if threaded else None
-        self.compile = lru_cache(16)(self._compile)
+        self._words = cdiv(self.tokenizer.vocab_size, 32)
+        self.threads = min(_MAX_THREADS, cdiv(os.cpu_count() or 1, 2)) if threaded else 1
+        self._executor = LLExecutor(self.threads) if threaded else None
+        self.compile = lru_cache(16)(partial(Grammar, self))
         """Remembers the latest grammars, as a server's clients send the same ones again."""
-
-    def _compile(self, source: str, name: str) -> Grammar:
-        from llguidance import LLMatcher, LLParserLimits
-
-        if fault := fault_of(source):
-            raise BadRequest(f"cannot follow the {name}: {fault}")
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # some faults show only now
-        if matcher.is_error():
-            raise _refusal(matcher, name)
-        return Grammar(self, matcher, name, zlib.crc32(source.encode()))
 
     def write_masks(self, matchers: list[tuple["LLMatcher", int]], bitmask: Bitmask) -> None:
         """Each matcher's mask into its row. With threads, the GIL is given up only once."""
@@ -101,7 +113,10 @@ class GrammarConstraint(Constraint):
 
     def __init__(self, grammar: Grammar, start: int, min_length: int, end_tokens: Set[int]) -> None:
         """The grammar begins at position `start`."""
-        self._vocabulary, self._compiled, self._name, self.fingerprint = grammar
+        self._grammar, self._vocabulary = grammar, grammar.vocabulary
+        self.fingerprint, self._lexer = grammar.fingerprint, grammar.next_lexer()
+        self._original: LLMatcher | None = None
+        """What its matcher is a copy of."""
         self._start, self._min_length, self._end_tokens = start, min_length, end_tokens
         self._more_ends = end_tokens - grammar.vocabulary.end_tokens
         self._state: tuple[LLMatcher, int, list[int]] | None = None
@@ -115,7 +130,7 @@ class GrammarConstraint(Constraint):
         # A matcher is in one place at a time, so a draft's positions take a batch each.
         batches = defaultdict[tuple[Vocabulary, int], list[MaskRow]](list)
         depths = defaultdict[GrammarConstraint, int](int)
-        for row in rows:
+        for row in sorted(rows, key=lambda row: row.constraint._lexer):  # a thread takes a run
             batches[row.constraint._vocabulary, depths[row.constraint]].append(row)
             depths[row.constraint] += 1
         for (vocabulary, _), batch in sorted(batches.items(), key=lambda item: item[0][1]):
@@ -137,7 +152,10 @@ class GrammarConstraint(Constraint):
             set_bits(bitmask[row.row], ends, True)
             return None
         state, self._state = self._state, None  # after Ctrl-C in here, start afresh
-        matcher, length, guesses = state or (self._compiled.deep_copy(), self._start, [])
+        if state is None:
+            self._original = self._grammar.starts[self._lexer]
+            state = self._original.deep_copy(), self._start, []
+        matcher, length, guesses = state
         wanted = [*tokens[length:], *ahead]
         kept = len(guesses)
         while guesses[:kept] != wanted[:kept]:
@@ -146,6 +164,8 @@ class GrammarConstraint(Constraint):
         if kept < len(guesses) and not matcher.rollback(len(guesses) - kept):
             return self._advance(row, bitmask)
         read = kept + matcher.try_consume_tokens(wanted[kept:])
+        if read < len(wanted):  # a lexer at its limit takes no token, and says so only here
+            matcher.compute_bitmask()
         certain = min(read, len(tokens) - length)
         if not matcher.is_error():
             self._state = matcher, length + certain, wanted[certain:read]
@@ -154,9 +174,22 @@ class GrammarConstraint(Constraint):
                 return None
         return matcher
 
-    def _amend(self, matcher: "LLMatcher", row: MaskRow, bitmask: Bitmask) -> None:
-        if matcher.is_error():
-            bitmask[row.row], self.error = 0, _refusal(matcher, self._name)
+    def _retry(self, row: MaskRow, bitmask: Bitmask) -> None:
+        """Others may have used up the lexer. The error is this sequence's if a new one fails."""
+        if alone := self._original is self._grammar.starts[self._lexer]:
+            self._grammar.compile(self._lexer)
+        self._state = None
+        if (matcher := self._advance(row, bitmask)) is not None:
+            self._vocabulary.write_masks([(matcher, row.row)], bitmask)
+            self._amend(matcher, row, bitmask, alone)
+
+    def _amend(
+        self, matcher: "LLMatcher", row: MaskRow, bitmask: Bitmask, alone: bool = False
+    ) -> None:
+        if matcher.is_error() and not alone:
+            self._retry(row, bitmask)
+        elif matcher.is_error():
+            bitmask[row.row], self.error = 0, _refusal(matcher, self._grammar.name)
         elif len(row.tokens) + len(row.ahead) < self._min_length and not matcher.is_stopped():
             mask = bitmask[row.row].copy()
             set_bits(mask, self._end_tokens, False)
