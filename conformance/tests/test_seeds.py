@@ -4,7 +4,7 @@ import pytest
 
 from archzoo import testing
 from archzoo_conformance import suite
-from archzoo_conformance.keys import search
+from archzoo_conformance.keys import contexts
 from archzoo_conformance.keys.runs import Runs
 from zoo import kit
 
@@ -25,7 +25,7 @@ def test_a_right_plugin_passes_in_four_seeds(name, first, monkeypatch):
         runs._runs = known
         return runs
 
-    monkeypatch.setattr(search, "Runs", shared)
+    monkeypatch.setattr(contexts, "Runs", shared)
     targets, _ = suite.Options.available("cpu", ["torch"], [])
     failed = [
         (result.case, result.reason or result.verdict, result.replay)

@@ -13,8 +13,9 @@ from archzoo_conformance import structure
 from archzoo_conformance.checks import variants
 from archzoo_conformance.errors import Skip
 from archzoo_conformance.keys import values
+from archzoo_conformance.keys.contexts import Finding, resized
 from archzoo_conformance.keys.edits import DELETED, Config, describe, edited, leaves
-from archzoo_conformance.keys.search import Finding, Search, resized
+from archzoo_conformance.keys.search import Search
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.select import Reference
 from archzoo_conformance.results import Result

@@ -8,8 +8,9 @@ from archzoo_conformance import structure
 from archzoo_conformance.checks import variants
 from archzoo_conformance.errors import Skip
 from archzoo_conformance.keys import values
+from archzoo_conformance.keys.contexts import Context, Finding, resized
 from archzoo_conformance.keys.edits import Changes, Config
-from archzoo_conformance.keys.search import Context, Finding, Search, is_rope, resized
+from archzoo_conformance.keys.search import Search, is_rope
 from archzoo_conformance.results import Result
 from archzoo_conformance.scenarios import Scenario, Tokens
 from archzoo_conformance.tiny_checkpoint import SHORT, TinyCheckpoint, full_config

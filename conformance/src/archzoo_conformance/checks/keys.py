@@ -7,8 +7,9 @@ from functools import partial
 from archzoo import ArchzooError, testing
 from archzoo_conformance.checks import variants
 from archzoo_conformance.errors import Skip, one_line
+from archzoo_conformance.keys.contexts import Context, Finding
 from archzoo_conformance.keys.edits import DELETED, Config, describe, leaves
-from archzoo_conformance.keys.search import Context, Finding, Search, is_rope_key
+from archzoo_conformance.keys.search import Search, is_rope_key
 from archzoo_conformance.results import Result
 from archzoo_conformance.tiny_checkpoint import Refused, full_config
 

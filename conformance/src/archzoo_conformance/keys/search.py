@@ -10,19 +10,16 @@
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
-from typing import NamedTuple
 
-from archzoo import ArchzooError, testing
-from archzoo_conformance import structure
 from archzoo_conformance.keys import values
 from archzoo_conformance.keys.catalog import Key
-from archzoo_conformance.keys.edits import DELETED, Changes, Config, describe, last_name
-from archzoo_conformance.keys.runs import Run, Runs
-from archzoo_conformance.tiny_checkpoint import TinyCheckpoint, full_config
+from archzoo_conformance.keys.contexts import Context, Contexts, Finding
+from archzoo_conformance.keys.edits import DELETED, Changes, last_name
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 _DEEPER = 7
 """Blocks: more than the usual periods of layer patterns."""
@@ -36,30 +33,6 @@ _NOT_FOR_LOGITS = re.compile(
 """The usual settings of training and generation. Each is tried once, and not listed if inert."""
 
 
-class Context(NamedTuple):
-    """An example, after some changes. The reference accepts it."""
-
-    example: str
-    changes: Changes
-    config: Config
-
-    def __str__(self) -> str:
-        return self.example + (f" with {describe(self.changes)}" if self.changes else "")
-
-
-@dataclass(frozen=True)
-class Finding:
-    """In `context`, the first of `options` moves the reference's logits. The rest are untried."""
-
-    key: str
-    context: Context
-    options: values.Options
-
-    @property
-    def changes(self) -> Changes:
-        return self.context.changes | self.options[0]
-
-
 @dataclass
 class Outcome:
     findings: list[Finding] = field(default_factory=list)
@@ -69,13 +42,11 @@ class Outcome:
     """Every key that came up."""
 
 
-class Search:
+class Search(Contexts):
     """Nothing runs until the outcome is asked for."""
 
     def __init__(self, examples: Sequence[tuple[str, TinyCheckpoint]]) -> None:
-        self.examples, self.base = examples, examples[0][1]
-        self.runs = Runs(self.base)
-        self._examples = [Context(label, {}, tiny.config) for label, tiny in examples]
+        super().__init__(examples)
         self._outcome = Outcome()
         self._queue: deque[Context] = deque()
         self._read: set[str] = set()
@@ -84,10 +55,6 @@ class Search:
         self._risky: list[Changes] = []
         """Guesses that were once refused. They are tried last and alone, which saves bisecting."""
         self._derived: list[Context] = []
-
-    @cached_property
-    def roots(self) -> list[Context]:
-        return [context for context in self._examples if self.runs(context.config)]
 
     @cached_property
     def outcome(self) -> Outcome:
@@ -111,91 +78,6 @@ class Search:
         """The change that was tried to the longest sequence, which matters even to no logit."""
         found = (f for f in self.outcome.inert if f.key == values.length_key(self.run(f.context)))
         return [f for f in found if not self.run(f.context).keys[f.key].inherited]
-
-    def run(self, context: Context) -> Run:
-        run = self.runs(context.config)
-        assert run is not None
-        return run
-
-    def after(self, context: Context, changes: Changes) -> Context | None:
-        """None unless the reference accepts it. Per-layer lists follow a change of depth."""
-        before = self.run(context)
-        count = changes.get(values.depth_key(before) or "")
-        for lists in resized(context.config, values.depth(before), count):
-            config = self.runs.edit(context.config, lists | changes)
-            if (run := self.runs(config)) is None:
-                continue
-            if "head_dim" in changes and self.base.is_native and _is_stray_head_dim(before, run):
-                return None
-            if run.crashed and not self._is_ignored(context.config, config, changes):
-                return None
-            inherited = any(before.keys[k].inherited for k in changes if k in before.keys)
-            if run.logits is not None or not inherited:
-                return Context(context.example, context.changes | lists | changes, config)
-        return None
-
-    def moving(self, finding: Finding) -> Iterator[Context]:
-        """The context after each of the options that moves the logits."""
-        before = self.run(finding.context)
-        for changes in finding.options:
-            if (new := self.after(finding.context, changes)) and self.run(new).differs(before):
-                yield new
-
-    def is_size(self, finding: Finding) -> bool:
-        """Whether it is a number that changes a tensor's shape, or the number of blocks."""
-        before, after = self.run(finding.context), self.run(next(self.moving(finding)))
-        resizes = any(after.shapes.get(name, old) != old for name, old in before.shapes.items())
-        is_depth = finding.key == values.depth_key(before)
-        return type(finding.options[0].get(finding.key)) is int and (resizes or is_depth)
-
-    def deeper(self, context: Context, blocks: int) -> Context:
-        """With this many blocks if the reference takes that, and otherwise as it is."""
-        run = self.run(context)
-        if (before := values.depth(run)) >= blocks:
-            return context
-        name = values.depth_key(run)
-        count = {} if name is None else {name: blocks}
-        implied = {name: key.value for name, key in run.keys.items() if "." not in name}
-        for changes in count, count | next(resized(implied, before, blocks)):  # a list may set it
-            if (new := self.after(context, changes)) and values.depth(self.run(new)) > before:
-                return new
-        return context
-
-    def bare(self, context: Context) -> Context:
-        """Without the lists and dicts that it can do without, which may overrule other keys."""
-        for name, value in context.config.items():
-            if isinstance(value, list | dict) and name != "architectures":
-                context = self.after(context, {name: DELETED}) or context
-        return context
-
-    def with_most(
-        self,
-        context: Context,
-        changes: Sequence[Changes],
-        accepts: Callable[[Config], bool] = lambda config: True,
-    ) -> Context:
-        """After as many of the changes as go together, found by bisection."""
-        merged = {key: value for change in changes for key, value in change.items()}
-        if merged and (new := self.after(context, merged)) and accepts(new.config):
-            return new
-        if len(changes) > 1:
-            for half in changes[: len(changes) // 2], changes[len(changes) // 2 :]:
-                context = self.with_most(context, half, accepts)
-        return context
-
-    def _is_ignored(self, before: Config, after: Config, changes: Changes) -> bool:
-        """Whether the plugin builds the same model after a change of sizes or switches."""
-        if not all(isinstance(value, int) for value in changes.values()):
-            return False
-        architecture = self.base.architecture
-        try:
-            first, second = (
-                testing.blueprint(architecture, full_config(architecture, config)).module
-                for config in (before, after)
-            )
-        except ArchzooError:
-            return False
-        return structure.difference(first, second, strict=True) is None
 
     def _explore(self, contexts: Sequence[Context]) -> None:
         self._queue += contexts
@@ -365,19 +247,6 @@ class Search:
         return self.runs.accepted >= _MOST_RUNS
 
 
-def resized(config: Config, blocks: int, count: int | None) -> Iterator[Changes]:
-    """Ways to repeat a config's per-layer lists, or to cut them, to `count` items."""
-    lists = {k: v for k, v in config.items() if isinstance(v, list) and len(v) == blocks}
-    lists.pop("architectures", None)
-    if not isinstance(count, int) or not lists:
-        yield {}
-        return
-    repeated = {name: (value * count)[:count] for name, value in lists.items()}
-    # A pair of floats in a model of two blocks is more likely a range.
-    yield {k: v for k, v in repeated.items() if not any(isinstance(item, float) for item in v)}
-    yield repeated
-
-
 def is_rope(finding: Finding) -> bool:
     """Whether it changes a table of RoPE settings, or starts from a changed one."""
     return any(map(is_rope_key, finding.changes))
@@ -391,12 +260,6 @@ def _unit(name: str) -> str:
     """A scaling's own keys are tested in one RoPE table, not again in each layer type's."""
     own = name.startswith("rope_parameters.") and last_name(name) in values.OF_A_SCALING
     return f"rope_parameters.{last_name(name)}" if own and last_name(name) != "rope_type" else name
-
-
-def _is_stray_head_dim(before: Run, after: Run) -> bool:
-    """transformers' RoPE reads `head_dim` even where the heads do not, which is no valid config."""
-    key = before.keys.get("head_dim")
-    return key is not None and not key.hint and before.shapes == after.shapes
 
 
 def _is_scaled(context: Context) -> bool:
