@@ -31,10 +31,8 @@ from zoo import kit
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 
 SAME_LOGITS = {
-    "dbrx": ["tie_word_embeddings", "published_theta"],
+    "dbrx": ["tie_word_embeddings"],
     "deepseek_v3": ["num_nextn_predict_layers"],
-    "gemma": ["use_bidirectional_attention"],
-    "gemma2": ["use_bidirectional_attention"],
     "gemma3_text": ["attn_logit_softcapping"],
     "glm4_moe": ["num_nextn_predict_layers"],
     "grok-1": ["rope_scaling"],

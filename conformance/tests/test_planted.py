@@ -242,6 +242,26 @@ def sliding_longer(config):
     return type("Longer", (config,), {"slides": slides, "__module__": __name__})
 
 
+def misreading(architecture, key, edit):
+    return reading(architecture, lambda raw: raw | {key: edit(raw[key])} if key in raw else raw)
+
+
+def narrow_only(model, c):
+    if c.hidden_size > 1024:
+        raise ArchzooError("hidden_size can be at most 1024")
+
+
+def even_depths_and_a_late_window(model, c):
+    if c.num_hidden_layers % 2:
+        raise ArchzooError("num_hidden_layers must be even")
+    for block in model.blocks[9:]:
+        block.attn.window = 8
+
+
+def a_crash_when_deep(model, c):
+    model.gain = (1, 1, 1)[c.num_hidden_layers - 1]
+
+
 def without_section(architecture):
     return replace(architecture, config=type("Flat", (architecture.config,), {"section": None}))
 
@@ -278,6 +298,51 @@ MISTAKES = {
         lambda: ignoring(shipped("qwen2"), "max_window_layers"),
         "keys",
         "max_window_layers=",
+    ),
+    "a count of 0 taken for unset": (
+        lambda: misreading(shipped("qwen2"), "max_window_layers", lambda count: count or 28),
+        "depth",
+        "max_window_layers=0",
+    ),
+    "only a list's first item read": (
+        lambda: misreading(shipped("qwen3_moe"), "mlp_only_layers", lambda it: it and it[:1]),
+        "depth",
+        "mlp_only_layers=[1, 4, 9]",
+    ),
+    "a period that is right up to 2": (
+        lambda: misreading(shipped("qwen3_moe"), "decoder_sparse_step", lambda n: min(n, 2)),
+        "depth",
+        "decoder_sparse_step=5",
+    ),
+    "a null window taken for the default": (
+        lambda: misreading(shipped("mistral"), "sliding_window", lambda window: window or 4096),
+        "depth",
+        "sliding_window=null, past 4096 tokens",
+    ),
+    "a key that the example's sizes hide": (
+        lambda: ignoring(shipped("baichuan"), "rope_theta", "rope_parameters.rope_theta"),
+        "keys",
+        "rope_theta",
+    ),
+    "a key that only the mended reference follows": (
+        lambda: ignoring(shipped("gemma"), "use_bidirectional_attention"),
+        "keys",
+        "use_bidirectional_attention=true",
+    ),
+    "a late rule, where 13 blocks are refused": (
+        lambda: rebuilt(shipped("llama"), even_depths_and_a_late_window),
+        "depth",
+        "12 blocks",
+    ),
+    "too small for its default sizes, with a twin": (
+        lambda: rebuilt(shipped("internlm2"), narrow_only),
+        "defaults",
+        "refuses its default config",
+    ),
+    "a crash on other tensors, with a twin": (
+        lambda: rebuilt(shipped("internlm2"), a_crash_when_deep),
+        "keys",
+        "IndexError",
     ),
     "a default window of 4096 for None": (
         lambda: with_field(shipped("mixtral"), sliding_window=(int | None, 4096)),
@@ -378,6 +443,22 @@ def test_the_ports_without_a_mistake_pass(make, results):
     assert [(r.case, r.reason) for r in found if r.status == "failed"] == []
     keys = Subject(name="", plugin="", results=found).keys
     assert {"num_kv_shared_layers", "time_step_limit"} & set(keys.followed) and not keys.refused
+
+
+def test_a_crash_as_the_model_is_built_is_never_blamed_on_the_reference(family, results):
+    def needs_a_limit(model, c):
+        model.lowest = -c.clip_qkv
+
+    example = {"num_experts": 6, "num_experts_per_tok": 2, "clip_qkv": 1.0}
+    wrong = rebuilt(family("olmoe", example), needs_a_limit)
+    found = next(r for r in results(wrong, "defaults") if "without clip_qkv" in r.case)
+    assert found.status == "failed" and "TypeError" in found.reason
+
+
+@pytest.mark.slow
+def test_a_crash_in_drawing_cases_is_a_failure(results):
+    (found,) = results(rebuilt(shipped("gpt2"), a_typo_behind_a_switch), "drawn")
+    assert found.status == "failed" and "AttributeError" in found.reason
 
 
 def test_a_plugin_that_misreads_a_size_is_not_skipped_as_large(results):

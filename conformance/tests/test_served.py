@@ -1,4 +1,4 @@
-"""Drafts' logits, and a plugin's own kernels."""
+"""Drafts' logits, a plugin's own kernels, and FP8 activations."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from archzoo import Op, testing
+from archzoo.kernels.reference import backend
 from archzoo.registry.plugins import _plugins
 from archzoo_conformance.comparison import PLAIN
 from wrong_plugins import ignoring, rebuilt
@@ -127,6 +128,20 @@ def test_a_kernel_is_checked_on_a_gpu_in_every_dtype(launch, with_kernel, result
         return {result.status for result in results(architecture, "kernels", targets=targets)}
 
     assert (statuses(48), statuses(64)) == ({"passed"}, {"failed"})
+
+
+@pytest.mark.parametrize(
+    ("edit", "status"), [(lambda x: x, "passed"), (lambda x: x.to(torch.float8_e5m2), "failed")]
+)
+def test_fp8_activations_may_be_no_coarser_than_e4m3(edit, status, family, results, monkeypatch):
+    def rounding(x, group):
+        return x if group is None else edit(right(x, group)).to(x.dtype)
+
+    right = backend.through_fp8
+    monkeypatch.setattr(backend, "through_fp8", rounding)
+    *weights, found = results(family("llama"), "quantised")
+    assert {result.status for result in weights} == {"passed"}
+    assert found.status == status and found.verdict.value > 0.01
 
 
 def test_an_architecture_with_neither_gets_no_such_result(family, results):

@@ -200,7 +200,10 @@ class _Suite:
             else:
                 from archzoo_conformance.checks import drawn  # Hypothesis is slow to import
 
-                result, case = drawn.find_failure(self.search, target, options.budget)
+                try:
+                    result, case = drawn.find_failure(self.search, target, options.budget)
+                except Exception as error:  # as above
+                    result = Result(status="failed", reason=one_line(error))
             yield self._labelled(result, "drawn", result.case, target, case)
 
     def _among(self, group: Sequence[str]) -> list[str]:

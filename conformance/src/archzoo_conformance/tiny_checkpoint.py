@@ -16,7 +16,7 @@ import archzoo
 from archzoo import Architecture, ArchzooError, Model, testing
 from archzoo_conformance import random_weights
 from archzoo_conformance.comparison import Target, compare
-from archzoo_conformance.errors import Mismatch, Skip
+from archzoo_conformance.errors import Mismatch, Skip, one_line
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.oracles.select import Reference
@@ -34,6 +34,10 @@ _layouts: dict[object, dict[str, tuple[int, ...]]] = {}
 
 class Refused(ArchzooError):
     """The plugin declines a config, as it may any but its examples."""
+
+
+class Crashed(Mismatch):
+    """The plugin's code raises an error that is no refusal, as it builds a model."""
 
 
 def full_config(architecture: Architecture, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,6 +64,8 @@ class TinyCheckpoint:
             self.plan = testing.blueprint(architecture, self.raw)
         except ArchzooError as error:
             raise Refused(f"the plugin refuses the config: {error}") from error
+        except Exception as error:
+            raise Crashed(one_line(error)) from error
         self._require_tiny()
         self._max_length = min(self.plan.max_positions or max_length, max_length)
         self.tensors = random_weights.weights(self.plan, seed) if tensors is None else dict(tensors)

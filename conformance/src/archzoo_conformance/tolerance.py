@@ -79,21 +79,26 @@ def judge(
                 verdict.bound = max(FP32_BOUND, FP32_FACTOR * gap)
     else:
         own = rounded(oracle, sequences, dtype)
-        gap = relative_errors(own, expected).median().item()
-        # A median would overlook a few rows that are not numbers.
-        value = found.median_relative_error if found.max_error < torch.inf else torch.inf
-        verdict = Verdict(
-            measure="median_relative_error",
-            value=value,
-            bound=HALF_FACTOR * gap,
-            reference_error=gap,
-        )
+        verdict = by_own_error(ours, own, expected)
     shown, tokens = max(zip(logits, sequences, strict=True), key=lambda pair: len(pair[0]))
     curve = Curve(ours=points(relative_errors(shown, oracle.logits(tokens))), start=tokens.first)
     if own is not None:
         own = oracle.logits(tokens, control(dtype))
         curve.reference = points(relative_errors(own, oracle.logits(tokens)))
     return found, verdict, curve
+
+
+def by_own_error(logits: Tensor, own: Tensor, expected: Tensor) -> Verdict:
+    """`own` are the reference's logits when it rounds as coarsely."""
+    errors, gap = relative_errors(logits, expected), relative_errors(own, expected).median().item()
+    # A median would overlook a few rows that are not numbers.
+    finite = largest_errors(logits, expected).max() < torch.inf
+    return Verdict(
+        measure="median_relative_error",
+        value=errors.median().item() if finite else torch.inf,
+        bound=HALF_FACTOR * gap,
+        reference_error=gap,
+    )
 
 
 def points(errors: Tensor) -> list[float]:

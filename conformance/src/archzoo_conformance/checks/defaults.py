@@ -29,6 +29,8 @@ def cases(search: Search) -> variants.Cases:
     yield from _deletions(search.examples)
     if search.base.native is not None:
         yield "the family's default config", partial(_default_config, search.base)
+    elif _has_every_default(search.base):
+        yield "the plugin's default config", partial(_own_default_config, search.base)
     yield "each default, stated and left out", partial(_stated_defaults, search)
 
 
@@ -58,10 +60,26 @@ def _can_go(tiny: TinyCheckpoint, key: str, value: Any, without: Config) -> bool
     return after <= min(2 * before, MAX_PARAMETERS)
 
 
+def _no_keys(tiny: TinyCheckpoint) -> Config:
+    return {name: tiny.raw[name] for name in ("model_type", "architectures")}
+
+
+def _has_every_default(tiny: TinyCheckpoint) -> bool:
+    return not any(f.is_required() for f in tiny.architecture.config.model_fields.values())
+
+
+def _own_default_config(tiny: TinyCheckpoint) -> Result:
+    """Where transformers has no config class, the plugin's own defaults stand for the family's."""
+    try:
+        testing.blueprint(tiny.architecture, _no_keys(tiny))
+    except ArchzooError as error:
+        return Result(status="failed", reason=f"the plugin refuses its default config: {error}")
+    return Result(status="passed")
+
+
 def _default_config(tiny: TinyCheckpoint) -> Result:
     """At full size, on the meta device: with no key at all, and with all as transformers saves."""
-    names = {name: tiny.raw[name] for name in ("model_type", "architectures")}
-    parsed = library.parse(names)
+    parsed = library.parse(names := _no_keys(tiny))
     result = Result(status="failed", reference=tiny.oracle.name)
     plans = []
     for config in names, json.loads(parsed.to_json_string()):

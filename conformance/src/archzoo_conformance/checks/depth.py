@@ -1,7 +1,9 @@
 """Rules that show only in a deep model or a long sequence, and options that meet each other."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from archzoo import ArchzooError, testing
 from archzoo_conformance import structure
@@ -9,14 +11,18 @@ from archzoo_conformance.checks import variants
 from archzoo_conformance.errors import Skip
 from archzoo_conformance.keys import values
 from archzoo_conformance.keys.contexts import Context, Finding, resized
-from archzoo_conformance.keys.edits import Changes, Config
+from archzoo_conformance.keys.edits import Changes, Config, describe
 from archzoo_conformance.keys.search import Search, is_rope
 from archzoo_conformance.results import Result
 from archzoo_conformance.scenarios import Scenario, Tokens
 from archzoo_conformance.tiny_checkpoint import SHORT, TinyCheckpoint, full_config
 
-BLOCKS = 13
-"""Two periods of the usual layer patterns, and a last block that is on none of them."""
+_DEPTHS = 13, 12, 16, 10
+"""The first has two periods of the usual layer patterns, and a last block that is on none of them.
+The rest are for families that take only whole periods."""
+_LAYER_RULE = re.compile(r"layer|dense|step|interval|pattern|period|freq|offset")
+"""Words in the names of integers that say which layers are of which kind."""
+_PERIOD, _INDICES = 5, [1, 4, 9]
 _DECODED = 3
 _LONGEST_WINDOW = 4096
 """The reference's attention is eager, so its memory grows with the square."""
@@ -25,9 +31,15 @@ _LONGEST_WINDOW = 4096
 def cases(search: Search) -> variants.Cases:
     if not search.roots:
         return
-    plain = search.deeper(search.bare(search.roots[0]), BLOCKS)
+    deep = (search.deeper(search.bare(search.roots[0]), count) for count in _DEPTHS)
+    plain = next((c for c in deep if _is_deep(search, c) and accepts(search, c.config)), None)
+    if plain is None:
+        reason = f"the two sides share no tiny model of {min(_DEPTHS)} blocks or more"
+        yield "a deep model", partial(Result, status="skipped", reason=reason)
+        plain = search.bare(search.roots[0])
+    count = values.depth(search.run(plain))
     compare = partial(variants.compare, search.base, make_scenario=_prefill_and_decode)
-    for label, context in ("its defaults", plain), *combined(search, BLOCKS):
+    for label, context in ("its defaults", plain), *combined(search, count), *_rules(search, count):
         blocks = values.depth(search.run(context))
         run = partial(compare, context.config)
         yield f"{context.example} with {blocks} blocks and {label}", run
@@ -54,6 +66,37 @@ def combined(search: Search, blocks: int) -> Iterator[tuple[str, Context]]:
         changes = [_at_depth(search, finding, count) for finding in one_each]
         changes.sort(key=len)  # so that a change does not undo another's companions
         yield label, search.with_most(root, changes, partial(accepts, search))
+
+
+def _is_deep(search: Search, context: Context) -> bool:
+    return values.depth(search.run(context)) >= min(_DEPTHS)
+
+
+def _rules(search: Search, blocks: int) -> Iterator[tuple[str, Context]]:
+    """Each rule for the layers with values that a shallow model cannot tell apart, and with 0."""
+    for name, finding in {f.key: f for f in reversed(search.outcome.findings)}.items():
+        value, run = finding.options[0].get(name), search.run(finding.context)
+        count = values.depth(run)
+        if type(value) is int and _LAYER_RULE.search(name) and is_option(search, finding):
+            tries: list[tuple[Any, int]] = [(0, count), (_PERIOD, blocks)]
+        elif isinstance(value, list) and 0 < len(value) < count and _are_indices(value, count):
+            tries = [(_INDICES, blocks)]
+        else:
+            continue
+        for other, depth in tries:
+            before, change = search.deeper(finding.context, depth), {name: other}
+            options = [change, change | _smaller(search)]  # a part that it adds may not be tiny
+            if context := next(search.moving(Finding(name, before, options)), None):
+                yield describe(change), context
+
+
+def _smaller(search: Search) -> Changes:
+    sizes = ((f.key, f.options[0][f.key], search.run(f.context)) for f in search.widths())
+    return {name: new for name, new, run in sizes if (run.keys[name].value or 0) > 4 * new}
+
+
+def _are_indices(items: list[Any], blocks: int) -> bool:
+    return all(type(item) is int and item < blocks for item in items)
 
 
 def accepts(search: Search, config: Config) -> bool:
@@ -89,8 +132,12 @@ def _prefill_and_decode(tiny: TinyCheckpoint) -> Scenario:
 
 def _unexplained_windows(search: Search, plain: Context) -> Iterator[tuple[Context, int]]:
     """A window that is too long to show, and that no key of the reference's states."""
-    nulls = [f for f in search.outcome.findings if f.options[0].get(f.key, 0) is None]
-    for context in *search.roots, *(next(search.moving(finding)) for finding in nulls), plain:
+    nulls = (  # in a short sequence, null is no different from a long default
+        search.after(finding.context, {finding.key: None})
+        for finding in search.outcome.findings
+        if "window" in finding.key or finding.options[0].get(finding.key, 0) is None
+    )
+    for context in *search.roots, *filter(None, nulls), plain:
         keys = search.run(context).keys
         stated = [key.value for name, key in keys.items() if "window" in name]
         if (plan := _plan(search, context.config)) is not None:

@@ -4,19 +4,26 @@ import json
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from torch.overrides import TorchFunctionMode
 
 import archzoo
 from archzoo import ArchzooWarning, testing
+from archzoo_conformance import tolerance
 from archzoo_conformance.checks import variants
 from archzoo_conformance.comparison import compare
+from archzoo_conformance.oracles.transformers_model import TransformersOracle
 from archzoo_conformance.results import Result
 from archzoo_conformance.scenarios import Scenario, Tokens
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 _LENGTH, _DECODED = 20, 3
+_PROMPTS, _PROMPT = 12, 6
+_INPUTS = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "addmm": 1}
+"""torch's products, and which argument is the input. The matrix comes next."""
 
 
 def cases(examples: Sequence[tuple[str, TinyCheckpoint]]) -> variants.Cases:
@@ -25,6 +32,8 @@ def cases(examples: Sequence[tuple[str, TinyCheckpoint]]) -> variants.Cases:
         yield f"{label}, stored in FP8", partial(_stored, tiny)
     label, tiny = examples[0]
     yield f"{label}, quantised to int8 as it loads", partial(_as_it_loads, tiny)
+    if isinstance(tiny.oracle, TransformersOracle):  # plain torch may multiply in any way
+        yield f"{label}, with FP8 activations", partial(_activations, tiny)
 
 
 def _stored(base: TinyCheckpoint) -> Result:
@@ -48,18 +57,48 @@ def _stored(base: TinyCheckpoint) -> Result:
 
 
 def _as_it_loads(base: TinyCheckpoint) -> Result:
+    with _load(base, "int8") as model, _as_rounded(base, model) as tiny:
+        return compare(model, tiny.oracle, _scenario(tiny))
+
+
+def _activations(base: TinyCheckpoint) -> Result:
+    """As in 16 bits, the bound is the reference's own error with its inputs rounded to FP8.
+
+    No closer match can be asked: a value between two FP8 numbers may fall either way.
+    """
+    prompts = [base.tokens(("activations", n), _PROMPT) for n in range(_PROMPTS)]
+    with _load(base, "fp8", "fp8") as model, _as_rounded(base, model) as tiny:
+        ours, oracle = torch.cat(model.logits(prompts)), tiny.oracle
+        expected = torch.cat([oracle.logits(Tokens(ids)) for ids in prompts])
+        with _FP8Inputs():
+            own = torch.cat([oracle.once(Tokens(ids)) for ids in prompts])
+    verdict = tolerance.by_own_error(ours, own, expected)
+    return Result(status=verdict.status, verdict=verdict, reference=oracle.name)
+
+
+class _FP8Inputs(TorchFunctionMode):
+    """Rounds each row that is multiplied by a matrix, or by one of a stack of them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        at = _INPUTS.get(name := getattr(func, "__name__", ""), len(args))
+        if at + 1 < len(args) and (args[at + 1].ndim == 2 or name == "bmm"):
+            scales = args[at].abs().amax(-1, keepdim=True).clamp(min=1e-20) / 448
+            rounded = (args[at] / scales).to(torch.float8_e4m3fn).to(scales) * scales
+            args = *args[:at], rounded, *args[at + 1 :]
+        return func(*args, **kwargs or {})
+
+
+def _as_rounded(base: TinyCheckpoint, model: archzoo.Model) -> TinyCheckpoint:
     """The reference gets the rounded weights back through the map."""
-    with _load(base, "int8") as model:
-        tensors, changed = dict(base.tensors), testing.transformed(base.plan)
-        for way in reversed(range(max(len(ways) for ways in testing.rules(base.plan)))):
-            for name, tensor in testing.exported(model, way).items():
-                if name in tensors and name not in changed and tensor.shape == tensors[name].shape:
-                    tensors[name] = tensor
-        with TinyCheckpoint(base.architecture, base.config, base.seed, tensors) as tiny:
-            return compare(model, tiny.oracle, _scenario(tiny))
+    tensors, changed = dict(base.tensors), testing.transformed(base.plan)
+    for way in reversed(range(max(len(ways) for ways in testing.rules(base.plan)))):
+        for name, tensor in testing.exported(model, way).items():
+            if name in tensors and name not in changed and tensor.shape == tensors[name].shape:
+                tensors[name] = tensor
+    return TinyCheckpoint(base.architecture, base.config, base.seed, tensors)
 
 
-def _load(tiny: TinyCheckpoint, quantize: str | None) -> archzoo.Model:
+def _load(tiny: TinyCheckpoint, quantize: str | None, activations: str = "auto") -> archzoo.Model:
     with warnings.catch_warnings(action="ignore", category=ArchzooWarning):  # on memory
         return archzoo.load(
             tiny.folder,
@@ -67,6 +106,7 @@ def _load(tiny: TinyCheckpoint, quantize: str | None) -> archzoo.Model:
             plugin=tiny.architecture,
             backend="torch",
             quantize=quantize,
+            activation_dtype=activations,
             cache_tokens=8 * _LENGTH,
             max_length=tiny.room(_LENGTH) + 1,
         )

@@ -9,9 +9,11 @@ from torch import Tensor
 from archzoo import ArchzooError
 from archzoo_conformance.comparison import PLAIN, Target
 from archzoo_conformance.errors import Mismatch, Skip, one_line
+from archzoo_conformance.oracles import library
+from archzoo_conformance.oracles.select import Reference
 from archzoo_conformance.results import Result
 from archzoo_conformance.scenarios import Scenario, Tokens
-from archzoo_conformance.tiny_checkpoint import SHORT, Refused, TinyCheckpoint
+from archzoo_conformance.tiny_checkpoint import SHORT, Crashed, Refused, TinyCheckpoint, full_config
 
 Examples = Sequence[tuple[str, TinyCheckpoint]]
 Cases = Iterator[tuple[str, Callable[[], Result]]]
@@ -47,6 +49,10 @@ def compare(
         except Exception as error:
             if isinstance(error, Refused) and not known_valid:
                 raise Skip(str(error)) from error
+            if isinstance(error, Crashed) and not known_valid and base.is_native:
+                raw = full_config(base.architecture, config)
+                parsed = Reference(base.architecture, raw, base.tensors).parsed
+                library.skeleton(parsed)  # a config that the reference cannot build is skipped
             if known_valid or isinstance(error, Skip | Mismatch | ArchzooError):
                 raise
             raise Skip(f"the reference cannot run the config: {one_line(error)}") from error

@@ -122,17 +122,21 @@ class Runs:
         return run if finite else None
 
     def _native(self, raw: Config, reads: recording.Reads) -> Run:
-        parsed = Reference(self._base.architecture, raw, self._base.tensors).parsed
+        base = self._base
+        reference = Reference(base.architecture, raw, base.tensors)
         reads.clear()
-        return native_run(parsed, raw, self._tokens.ids, self._weights, reads)
+        for fault in reference.faults:  # once it is mended, the keys that it turns on may matter
+            if fault.mend is not None and fault.model_type in (None, raw["model_type"]):
+                fault.when(recording.RecordingDict.of(raw))
+        return native_run(reference.parsed, raw, self._tokens.ids, self._weights, reads)
 
     def _own(self, raw: Config, reads: recording.Reads) -> Run:
         """Only the plugin knows the tensors' shapes. If it refuses, the example's may do."""
-        base = self._base
+        base, declined = self._base, False
         try:
             plan = testing.blueprint(base.architecture, raw)
-        except ArchzooError:
-            plan = base.plan
+        except Exception as error:  # a crash must not pass for the reference's refusal
+            plan, declined = base.plan, isinstance(error, ArchzooError)
         require_tiny(plan.module)
         shapes = {name: role.shape for name, role in testing.roles(plan).items()}
         tensors = {name: self._weights[name, shape] for name, shape in shapes.items()}
@@ -142,7 +146,7 @@ class Runs:
             reference = Reference(base.architecture, raw, tensors, recording.RecordingDict.of)
             logits = reference.open(tensors).logits(self._tokens)
         except Mismatch:
-            if plan is base.plan:
+            if declined:
                 raise
         except RuntimeError:  # plain torch checks no shapes, so this may be a mismatch too
             if plan is base.plan:

@@ -5,7 +5,8 @@
    window, and the layers that have it). If that moves the logits, the fewest changes that still do
    make a new config to start from.
 3. So does any change after which the reference reads keys that it had not read before.
-4. What is left is tried in a deeper model, beside each change that mattered, and in pairs.
+4. What is left is tried in a deeper model, beside each change that mattered, with other sizes, and
+   in pairs.
 """
 
 import re
@@ -63,6 +64,7 @@ class Search(Contexts):
             self._explore(self.roots)
             self._explore([self.deeper(self.bare(first), _DEEPER), self.deeper(first, _DEEPER)])
             self._explore(self._beside_findings())
+            self._explore(self._with_other_sizes())
             self._in_pairs(first)
         return self._outcome
 
@@ -78,6 +80,11 @@ class Search(Contexts):
         """The change that was tried to the longest sequence, which matters even to no logit."""
         found = (f for f in self.outcome.inert if f.key == values.length_key(self.run(f.context)))
         return [f for f in found if not self.run(f.context).keys[f.key].inherited]
+
+    def widths(self) -> list[Finding]:
+        """The findings so far of sizes other than the number of blocks."""
+        sizes = filter(self.is_size, self._outcome.findings)
+        return [f for f in sizes if f.key != values.depth_key(self.run(f.context))]
 
     def _explore(self, contexts: Sequence[Context]) -> None:
         self._queue += contexts
@@ -211,11 +218,18 @@ class Search(Contexts):
         for finding in self._outcome.findings:
             if not self.is_size(finding):
                 found.append(next(self.moving(finding)))
-        return [c for c in found if not self.run(c).refused and self._opens_up(c)]
+        return list(filter(self._opens_up, found))
+
+    def _with_other_sizes(self) -> list[Context]:
+        """An example's sizes may leave a key no room, as heads of two values do the RoPE base."""
+        starts = {str(f.context): f.context for f in self._outcome.findings}.values()
+        sizes = [f.options[0] for f in self.widths() if f.context is self.roots[0]]
+        found = [self.with_most(context, sizes) for context in starts if not _is_scaled(context)]
+        return list(filter(self._opens_up, found))
 
     def _opens_up(self, context: Context) -> bool:
         """Whether some key that is still open becomes valid here, or matters."""
-        if self._is_spent:
+        if self._is_spent or self.run(context).refused:
             return False
         changed = (self._all_at_once(context, guess)[0] for guess in (0, 1, _GUESSES - 1))
         return any(self.run(new).differs(self.run(context)) for new in changed)

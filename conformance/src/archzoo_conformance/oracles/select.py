@@ -52,6 +52,8 @@ class Reference:
         """The config as transformers holds it; a reference in plain torch has none."""
         self.function: Callable[..., object] | None
         self.function, faults = _import(path) if path else (None, [])
+        self.faults = faults
+        """The known faults that the plugin lists."""
         self.given = given = _call(self.function, config, tensors, wrap)
         if isinstance(given, Plain | PlainDraft):
             assert path is not None

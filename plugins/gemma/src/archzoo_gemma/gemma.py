@@ -73,4 +73,5 @@ GEMMA = Architecture(
     weights=WEIGHTS,
     model_type="gemma",
     examples=examples.GEMMA,
+    reference="archzoo_gemma.references:native",
 )

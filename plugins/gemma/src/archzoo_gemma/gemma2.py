@@ -89,4 +89,5 @@ GEMMA2 = Architecture(
     weights=WEIGHTS,
     model_type="gemma2",
     examples=examples.GEMMA2,
+    reference="archzoo_gemma.references:native",
 )
