@@ -21,7 +21,7 @@ class Fp8(Format):
 
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
     activation_scheme: Literal["static", "dynamic"] | None = None
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     expert_dtype: Literal["fp8"] | None = None
 
     _keeps_orientation: ClassVar[bool] = True
