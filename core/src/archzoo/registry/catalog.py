@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from archzoo.errors import BadCheckpoint, BadRequest, Unsupported, some, warn
-from archzoo.registry import unknown
+from archzoo.registry import unknown, wrappers
 from archzoo.registry.architecture import Architecture, Draft
 
 _ROLE = re.compile(r"(Model)?(For[A-Z]\w*|LMHeadModel|Model)$")
@@ -103,9 +103,11 @@ class Catalog(Mapping[str, Architecture]):
         wanted = f"model_type {model_type!r} with architectures {classes}"
         classes = [name.removeprefix("FSDP") for name in classes]  # FSDP2 renames the class
         if not model_type:
-            return self._only([item for name in classes for item in self._of_class(name)], wanted)
+            named = [item for name in classes for item in self._of_class(name)]
+            return self._only([i for i in named if not wrappers.holds_another(raw, i)], wanted)
         stems = {_stem(name) for name in classes}
         typed = [item for item in self._found if model_type in (item.model_type, *item.model_types)]
+        typed = [item for item in typed if not wrappers.holds_another(raw, item)]
         named = [item for item in typed if set(classes) & set(item.names)]
         named = named or [item for item in typed if stems & {_stem(name) for name in item.names}]
         if named:

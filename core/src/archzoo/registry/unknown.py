@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
+from archzoo.registry import wrappers
 from archzoo.registry.architecture import Architecture
 
 _PLUGIN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*")
@@ -30,8 +31,9 @@ def shipped(raw: Mapping[str, Any]) -> list[str]:
     """Our plugin for the config, after those that it needs. scripts/plugin_index.py lists them."""
     index = json.loads((resources.files(__package__) / "plugin_index.json").read_bytes())
     model_type, classes = raw.get("model_type"), set(raw.get("architectures") or ())
+    types = {model_type, wrappers.held(raw) or model_type}
     evidence = {
-        name: 2 * (model_type in entry["model_types"]) + bool(classes & {*entry["classes"]})
+        name: 2 * (types <= {*entry["model_types"]}) + bool(classes & {*entry["classes"]})
         for name, entry in index.items()
     }
     name = max(evidence, key=evidence.__getitem__)
@@ -45,9 +47,7 @@ def _next_steps(
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    text = raw.get("text_config")
-    model_type = raw.get("model_type")
-    inner = text.get("model_type") if isinstance(text, Mapping) else None
+    model_type, inner = raw.get("model_type"), wrappers.held(raw)
     known = next(
         (name for name in (inner, model_type) if isinstance(name, str) and name in causal), None
     )
@@ -63,10 +63,12 @@ def _next_steps(
         command = shlex.join(words + ["--trust-remote-code"] * (model_type not in causal))
         steps.append(f"To test it against an installed family: `{command}`.")
     taken = {item.plugin for item in installed.values()} | set(installed)
-    name = str(known or model_type)
+    # A port of the wrapper loads this checkpoint. One of the language model has yet to claim it.
+    source = model_type if known and known == wrappers.usually_held(model_type) else known
+    name = str(source or model_type)
     if not _PLUGIN_NAME.fullmatch(name) or len(name) > 40 or name in taken:
         name = "my-model"
-    steps.append(f"To start a port: `archzoo new {name}{f' --from {known}' if known else ''}`.")
+    steps.append(f"To start a port: `archzoo new {name}{f' --from {source}' if source else ''}`.")
     return " ".join([f"transformers {__version__} {state}.", *steps])
 
 
