@@ -25,6 +25,23 @@ SIZES = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
+MINISTRAL3 = SIZES | {
+    "head_dim": 24,
+    "max_position_embeddings": 128,
+    "rope_parameters": {
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "factor": 16.0,
+        "llama_4_scaling_beta": 0.1,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "original_max_position_embeddings": 8,
+        "rope_theta": 100.0,
+        "rope_type": "yarn",
+        "type": "yarn",
+    },
+    "sliding_window": None,
+}
 NO_SPECIAL_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 LENGTH, PROMPT = 40, 5
 REPRESENTATIVES = "llama", "gpt2", "gpt_oss", "deepseek_v3", "qwen3_next", "lfm2"

@@ -1,4 +1,4 @@
-"""The published config keys of DeepSeek-V3 and GLM-4.5, at tiny sizes."""
+"""The published config keys of the families with a sigmoid router, at tiny sizes."""
 
 from zoo import kit
 
@@ -39,4 +39,53 @@ DEEPSEEK = (kit.SIZES | ROUTED) | {
     "scoring_func": "sigmoid",
     "topk_method": "noaux_tc",
     "v_head_dim": 20,
+}
+GLM_LITE = (kit.SIZES | ROUTED) | {
+    "kv_lora_rank": 32,
+    "n_group": 1,
+    "num_key_value_heads": 4,
+    "partial_rotary_factor": 1.0,
+    "q_lora_rank": 40,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "rope_scaling": None,
+    "rope_theta": 100,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "v_head_dim": 20,
+}
+HY3 = kit.SIZES | {
+    "enable_attention_fp32_softmax": False,
+    "enable_lm_head_fp32": True,
+    "enable_moe_fp32_combine": False,
+    "expert_hidden_dim": 32,
+    "first_k_dense_replace": 1,
+    "head_dim": 24,
+    "moe_intermediate_size": 32,
+    "moe_router_enable_expert_bias": True,
+    "moe_router_use_sigmoid": True,
+    "num_experts": 9,
+    "num_experts_per_tok": 3,
+    "num_nextn_predict_layers": 1,
+    "num_shared_experts": 1,
+    "qk_norm": True,
+    "rope_parameters": {"rope_theta": 100.0, "rope_type": "default"},
+    "route_norm": True,
+    "router_scaling_factor": 2.826,
+}
+MINIMAX = kit.SIZES | {
+    "attn_type_list": [1, 1],
+    "head_dim": 24,
+    "mlp_intermediate_size": 128,
+    "num_experts_per_tok": 3,
+    "num_local_experts": 9,
+    "num_mtp_modules": 3,
+    "qk_norm_type": "per_layer",
+    "rope_theta": 100,
+    "rotary_dim": 12,
+    "scoring_func": "sigmoid",
+    "shared_intermediate_size": 0,
+    "use_mtp": True,
+    "use_qk_norm": True,
+    "use_routing_bias": True,
 }

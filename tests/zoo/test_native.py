@@ -11,8 +11,8 @@ import archzoo
 from archzoo.checkpoint.source import Source
 from archzoo.loader.blueprint import Blueprint
 from zoo import kit
-from zoo.kit import SIZES
-from zoo.routed import DEEPSEEK, GLM
+from zoo.kit import MINISTRAL3, SIZES
+from zoo.routed import DEEPSEEK, GLM, GLM_LITE, HY3, MINIMAX
 
 PLAIN = SIZES | {"rope_theta": 100.0, "max_position_embeddings": 64, "torch_dtype": "bfloat16"}
 SHORT = {"n_embd": 64, "n_head": 4, "n_layer": 3, "n_positions": 64, "vocab_size": 97}
@@ -50,6 +50,7 @@ GEMMA = PLAIN | {"head_dim": 24, "hidden_act": "gelu_pytorch_tanh", "rms_norm_ep
 PUBLISHED = {
     "llama": ("LlamaForCausalLM", PLAIN | {"pretraining_tp": 1, "rope_scaling": LLAMA3}),
     "mistral": ("MistralForCausalLM", PLAIN | {"sliding_window": 7}),
+    "ministral3": ("Ministral3ForCausalLM", MINISTRAL3),
     "phi3": (
         "Phi3ForCausalLM",
         PLAIN
@@ -231,7 +232,10 @@ PUBLISHED = {
         PLAIN | {"attention_bias": False, "head_dim": 24, "partial_rotary_factor": 0.5},
     ),
     "glm4_moe": ("Glm4MoeForCausalLM", PLAIN | GLM | {"attention_bias": True}),
+    "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", GLM_LITE),
     "deepseek_v3": ("DeepseekV3ForCausalLM", DEEPSEEK),
+    "hy_v3": ("HYV3ForCausalLM", HY3),
+    "minimax_m2": ("MiniMaxM2ForCausalLM", MINIMAX),
     "gpt_oss": (
         "GptOssForCausalLM",
         PLAIN
@@ -280,6 +284,7 @@ PUBLISHED = {
 # What the published values mean, spelt out for releases of transformers that misread them.
 MEANT = {
     "gemma": {"hidden_act": "gelu_pytorch_tanh"},
+    "minimax_m2": {"use_mtp": False},  # `generate` takes it for an option of its own
     "phi3": {"rope_scaling": PUBLISHED["phi3"][1]["rope_scaling"] | {"type": "longrope"}},
 }
 
@@ -358,6 +363,14 @@ def test_rope_is_neox_style_false_pairs_neighbouring_rows(tmp_path, model_type):
             tensors[name] = tensor.view(-1, 16, 64)[:, neighbours].view(-1, 64)
     config = reference.config.to_dict() | {"rope_is_neox_style": False}
     kit.assert_gives(kit.write(tmp_path, config, tensors), kit.forward(reference, kit.ids()))
+
+
+@pytest.mark.parametrize("table", [{"rope_type": "default"}, {"rope_type": "dynamic", "factor": 2}])
+def test_ministral3_scales_its_queries_without_yarn_too(tmp_path, table):
+    table = table | {"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 8}
+    reference = build("ministral3", rope_parameters=table)
+    reference.save_pretrained(tmp_path)
+    kit.assert_matches(tmp_path, reference)
 
 
 def test_mistral_with_layer_types_is_ministral(tmp_path):

@@ -57,6 +57,15 @@ def test_a_family_of_transformers_can_be_tested_or_ported():
 def test_a_wrapper_is_ported_from_its_language_model():
     message = error("otter", text_config={"model_type": "bart"})
     assert "has its language model, bart" in message and "--from bart`" in message
+    assert "--from llava`" in error("llava", text_config={"model_type": "llama"})
+    assert "--from qwen2`" in error("llava", text_config={"model_type": "qwen2"})
+
+
+@pytest.mark.parametrize("without", [[], ["mistral"]])
+@pytest.mark.parametrize("text", [{"model_type": "mistral4"}, {"model_type": "mistral"}, {}])
+def test_a_wrapper_is_not_claimed_around_another_family(text, without):
+    wrapper = "mistral3", "Mistral3ForConditionalGeneration"
+    assert "pip install" not in error(*wrapper, without=without, text_config=text)
 
 
 def test_any_other_family_is_tested_only_against_its_own_code():

@@ -4,9 +4,10 @@ A family supplies its config's defaults, its attention, and that attention's ten
 """
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from archzoo import CausalLM, Config, Module, Stored, Stream, WeightMap
 from archzoo.layers import Embedding, Experts, GatedMLP, Head, RMSNorm, SigmoidRouter
@@ -34,6 +35,28 @@ class DeepseekMoeConfig(Config):
     @abstractmethod
     def attention(self, i: int) -> Module: ...
 
+    def has_experts(self, i: int) -> bool:
+        return i >= self.first_k_dense_replace
+
+
+class ListedMoeConfig(DeepseekMoeConfig):
+    """For a family whose config may list which blocks have experts."""
+
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+
+    def has_experts(self, i: int) -> bool:
+        types = self.mlp_layer_types
+        return i >= self.first_k_dense_replace if types is None else types[i] == "sparse"
+
+    @model_validator(mode="after")
+    def _one_type_a_block(self) -> Self:
+        if self.mlp_layer_types is not None and len(self.mlp_layer_types) != self.num_hidden_layers:
+            raise ValueError(
+                f"mlp_layer_types has {len(self.mlp_layer_types)} entries, "
+                f"but num_hidden_layers is {self.num_hidden_layers}"
+            )
+        return self
+
 
 class DeepseekMoeBlock(Module):
     def __init__(self, c: DeepseekMoeConfig, i: int) -> None:
@@ -42,7 +65,7 @@ class DeepseekMoeBlock(Module):
         self.attn_norm = RMSNorm(d, c.rms_norm_eps)
         self.attn = c.attention(i)
         self.mlp_norm = RMSNorm(d, c.rms_norm_eps)
-        self.sparse = i >= c.first_k_dense_replace
+        self.sparse = c.has_experts(i)
         if not self.sparse:
             self.dense = GatedMLP(d, c.intermediate_size, act=act)
             return
@@ -74,21 +97,24 @@ class DeepseekMoeForCausalLM(CausalLM):
         )
 
 
-def weight_map(c: DeepseekMoeConfig, attention: Mapping[str, str]) -> WeightMap:
-    """The multi-token prediction (MTP) layers, which follow the last block, are not loaded."""
+def weight_map(c: DeepseekMoeConfig, own: Mapping[str, str | Sequence[str]]) -> WeightMap:
+    """`own` has the attention's names, and any that are not DeepSeek's.
+
+    The multi-token prediction (MTP) layers, which follow the last block, are not loaded.
+    """
     gate_up, down = (Stored(f"mlp.experts.{name}_proj", weight="") for name in ("gate_up", "down"))
     return WeightMap(
         {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"},
         blocks="model.layers.{i}",
         block={
             "attn_norm": "input_layernorm",
-            **attention,
             "mlp_norm": "post_attention_layernorm",
             "dense.{gate,up,down}": "mlp.{}_proj",
             "mlp.router.{weight,selection_bias}": "mlp.gate.{weight,e_score_correction_bias}",
             "mlp.{gate,up}": ["mlp.experts.{e}.{}_proj", gate_up],
             "mlp.down": ["mlp.experts.{e}.down_proj", down],
             "shared.{gate,up,down}": "mlp.shared_experts.{}_proj",
+            **own,
         },
         ignore=[
             f"model.layers.{c.num_hidden_layers + i}.*" for i in range(c.num_nextn_predict_layers)

@@ -1,4 +1,4 @@
-"""ChatGLM, GLM-4 and GLM-4.5."""
+"""ChatGLM, GLM-4, GLM-4.5 and GLM-4.7-Flash."""
 
 from archzoo import Architecture, ChatFormat, hookimpl
 from archzoo_glm.chat_formats import FORMATS
@@ -6,11 +6,12 @@ from archzoo_glm.chatglm import CHATGLM
 from archzoo_glm.glm import GLM
 from archzoo_glm.glm4 import GLM4
 from archzoo_glm.glm4_moe import GLM4_MOE
+from archzoo_glm.glm4_moe_lite import GLM4_MOE_LITE
 
 
 @hookimpl
 def archzoo_architectures() -> list[Architecture]:
-    return [CHATGLM, GLM, GLM4, GLM4_MOE]
+    return [CHATGLM, GLM, GLM4, GLM4_MOE, GLM4_MOE_LITE]
 
 
 @hookimpl

@@ -29,3 +29,24 @@ GLM4_MOE = [
     | {"head_dim": 32, "n_shared_experts": 2, "norm_topk_prob": False}
     | {"n_group": 3, "topk_group": 2, "partial_rotary_factor": 0.75},
 ]
+
+_LATENT = SIZES | {
+    "intermediate_size": 96,
+    "moe_intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "rope_theta": 100.0,
+}
+GLM4_MOE_LITE = [
+    _LATENT,
+    _LATENT
+    | {"mlp_layer_types": ["sparse", "dense"], "q_lora_rank": None, "rope_interleave": False}
+    | {"n_group": 2, "attention_bias": True, "tie_word_embeddings": True},
+]

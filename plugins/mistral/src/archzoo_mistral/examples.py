@@ -1,0 +1,23 @@
+"""Tiny configs for conformance. Their constants are small enough to matter within 48 tokens."""
+
+TINY: dict[str, object] = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 100.0,
+        "factor": 16.0,
+        "original_max_position_embeddings": 16,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.1,
+    },
+}
+
+MINISTRAL3 = [TINY, TINY | {"sliding_window": 8, "tie_word_embeddings": True}]
