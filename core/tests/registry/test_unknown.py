@@ -49,14 +49,14 @@ def test_a_plugin_that_is_broken_or_not_chosen_is_not_called_missing():
 
 
 def test_a_family_of_transformers_can_be_tested_or_ported():
-    message = error("bart", "BartForCausalLM")
-    assert "has it." in message and "`archzoo new bart --from bart`" in message
+    message = error("rwkv", "RwkvForCausalLM")
+    assert "has it." in message and "`archzoo new rwkv --from rwkv`" in message
     assert "`archzoo check 'my model' --architecture " in message and "remote" not in message
 
 
 def test_a_wrapper_is_ported_from_its_language_model():
-    message = error("otter", text_config={"model_type": "bart"})
-    assert "has its language model, bart" in message and "--from bart`" in message
+    message = error("otter", text_config={"model_type": "rwkv"})
+    assert "has its language model, rwkv" in message and "--from rwkv`" in message
     assert "--from llava`" in error("llava", text_config={"model_type": "llama"})
     assert "--from qwen2`" in error("llava", text_config={"model_type": "qwen2"})
 
@@ -66,6 +66,11 @@ def test_a_wrapper_is_ported_from_its_language_model():
 def test_a_wrapper_is_not_claimed_around_another_family(text, without):
     wrapper = "mistral3", "Mistral3ForConditionalGeneration"
     assert "pip install" not in error(*wrapper, without=without, text_config=text)
+
+
+def test_no_port_of_an_encoder_is_suggested():
+    for message in error("bert", "BertModel"), error("t5", is_encoder_decoder=True):
+        assert "only decoder-only" in message and "archzoo new" not in message
 
 
 def test_any_other_family_is_tested_only_against_its_own_code():

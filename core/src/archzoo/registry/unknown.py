@@ -44,10 +44,13 @@ def _next_steps(
     raw: Mapping[str, Any], installed: Mapping[str, Architecture], model: Sequence[str]
 ) -> str:
     from transformers import __version__
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto import modeling_auto
 
-    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     model_type, inner = raw.get("model_type"), wrappers.held(raw)
+    encoders = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if raw.get("is_encoder_decoder") or (inner or model_type) in encoders:
+        return "It is an encoder or has one, and archzoo runs only decoder-only models."
     known = next(
         (name for name in (inner, model_type) if isinstance(name, str) and name in causal), None
     )
