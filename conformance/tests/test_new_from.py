@@ -171,9 +171,48 @@ def test_both_layouts_load_and_unused_published_tensors_are_skipped(new, results
 
 
 @pytest.mark.slow
-def test_a_wrapper_gives_its_language_model(new):
-    made = new("aya_vision", ["cohere"])
-    assert made.architecture.model_type == "cohere2" and "is multimodal" in made.out
+@pytest.mark.parametrize("installed", ["llama", "internlm3"])
+def test_a_wrapper_gives_its_language_model_and_loads(installed, new, results):
+    made = new("llava", [installed])
+    assert made.architecture.model_type == "llama" and "is multimodal" in made.out
+    assert failures(results, made.architecture, "wrapper") == []
+    assert failures(results, made.architecture, "prefill") == []
+
+
+@pytest.mark.slow
+def test_a_wrapper_leaves_an_installed_family_its_checkpoints(new, registered, checkpoint):
+    registered(new("llava", ["llama"]).architecture)
+    with archzoo.load(checkpoint(), "cpu") as model:
+        assert model.architecture.plugin == "llama"
+
+
+@pytest.mark.slow
+def test_each_bias_follows_its_own_switch(new):
+    source = new("hy_v3", ["deepseek_v3", "glm4_moe"]).source
+    assert re.findall(r"GatedMLP\(.*bias=c\.(\w+)", source) == ["mlp_bias"] * 2
+
+
+@pytest.mark.slow
+def test_a_default_rope_scaling_is_written(new, results):
+    made = new("cwm", ["mistral"])
+    assert testing.parse(made.architecture, {}).rope.kind == "llama3"
+    failed = failures(results, made.architecture, "defaults", "spellings")
+    assert "The default of layer_types" in made.out
+    assert failed and [case for case in failed if "rope" in case or "spellings" in case] == []
+
+
+@pytest.mark.slow
+def test_a_key_of_the_rope_table_is_a_field_and_is_left_to_do(new):
+    made = new("ministral3", ["mistral"])
+    assert testing.parse(made.architecture, {}).llama_4_scaling_beta == 0.1
+    assert "does not yet: rope_parameters.llama_4_scaling_beta\n" in made.out
+    assert "modeling_ministral3.py" in made.out and "mlp_bias" not in made.out
+
+
+@pytest.mark.slow
+def test_partial_rope_is_allowed_where_the_reference_has_it(new):
+    architecture = new("minimax_m2", ["olmoe"]).architecture
+    assert testing.parse(architecture, {"partial_rotary_factor": 0.5}).rope.partial == 0.5
 
 
 @pytest.mark.parametrize(
@@ -183,6 +222,8 @@ def test_a_wrapper_gives_its_language_model(new):
         ("", "has no model_type"),
         ("vit", "no causal language model"),
         ("clip", "no causal language model"),
+        ("bert", "is an encoder"),
+        ("vision-text-dual-encoder", "is an encoder"),
     ],
 )
 def test_a_bad_model_type_writes_nothing(model_type, message, command, tmp_path):

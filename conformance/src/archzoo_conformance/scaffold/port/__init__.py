@@ -35,6 +35,11 @@ class Port:
 def port(model_type: str, module: str, installed: Mapping[str, Architecture]) -> Port:
     """`module` is the name of the package that will hold the sources."""
     family = Family(model_type)
+    owners = [
+        a.plugin for a in installed.values() if family.model_type in (a.model_type, *a.model_types)
+    ]
+    if owners and family.wrapper:  # under the same name, it would contest the owner's checkpoints
+        family.entry, owners = family.wrapper[1], []
     examples = examples_of(family)
     with TemporaryDirectory(prefix="archzoo-", ignore_cleanup_errors=True) as folder:
         samples = [Sample(family, config, Path(folder)) for config in examples.configs]
@@ -48,12 +53,12 @@ def port(model_type: str, module: str, installed: Mapping[str, Architecture]) ->
     reference = f"{family.model_class.__name__} of transformers {library.VERSION}"
     findings = []
     if family.model_type != model_type:
+        loads = "loads from" if family.wrapper else "does not claim"
         findings.append(
-            f"{model_type} is multimodal. This is its language model, {family.model_type}."
+            f"{model_type} is multimodal. This is its language model, {family.model_type}, which "
+            f"{loads} its checkpoints."
         )
-    if owners := [
-        a.plugin for a in installed.values() if family.model_type in (a.model_type, *a.model_types)
-    ]:
+    if owners:
         findings.append(
             f"The plugin {owners[0]!r} has {family.model_type} already. With both installed, "
             "choose one with --plugin."

@@ -37,16 +37,18 @@ def layer_norms() -> list[Edit]:
 
 def for_tensors(switches: list[str]) -> Iterator[list[list[Edit]]]:
     """Lists of alternatives, to keep if the tensors then fit better. `switches` may set biases."""
-    biases = ["True", "False", *(f"{CONFIG_VALUE}.{name}" for name in switches)]
     yield [[Edit(r"\bGatedMLP\(", "MLP(")]]
     yield [[Edit(_PER_HEAD, r"RMSNorm.over_all_heads(\1)")]]
-    for layer, argument in (
-        ("Attention", "bias"),
-        ("Attention", "out_bias"),
-        ("(?:Gated)?MLP", "bias"),
-        ("LayerNorm", "bias"),
-        ("Head", "bias"),
+    for layer, argument, words in (
+        ("Attention", "bias", "att|qkv"),
+        ("Attention", "out_bias", "out|o_"),
+        ("(?:Gated)?MLP", "bias", "mlp|ffn"),
+        ("LayerNorm", "bias", "norm"),
+        ("Head", "bias", "head"),
     ):
+        # One example turns several switches on, so they fit equally well and the first is kept.
+        named = sorted(switches, key=lambda name: regex.search(words, name) is None)
+        biases = ["True", "False", *(f"{CONFIG_VALUE}.{name}" for name in named)]
         yield [_set(layer, argument, value) for value in (None, *biases)]
     yield [_set("Attention", "sinks", "True")]
 

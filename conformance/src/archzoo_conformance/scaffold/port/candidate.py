@@ -18,7 +18,7 @@ from archzoo_conformance.scaffold.port.tensors import Path
 
 _IMPORTS = """\
 from typing import Annotated, Any, ClassVar, Literal
-from pydantic import Field
+from pydantic import Field, model_validator
 from archzoo import Architecture, Config, Stored, WeightMap, WindowedConfig, key
 from archzoo.layers import MLP, LayerNorm, RopeKeys, RopeSpec
 """
@@ -131,7 +131,7 @@ class Candidate:
         )
         text = "\n\n\n".join([_IMPORTS + "\n".join(sorted(self.excerpt.imports)), *parts])
         text = text.replace(CONFIG, self.config_class).replace(PREFIX, self.family.prefix)
-        return text.replace(ENTRY, self.family.model_class.__name__)
+        return text.replace(ENTRY, self.family.entry)
 
     @cached_property
     def _paired(self) -> list[tuple[Modules, dict[Path, Pair]] | None]:
@@ -151,7 +151,7 @@ class Candidate:
 
     def _architecture(self, scope: Mapping[str, Any], weights: Any) -> Architecture:
         return Architecture(
-            entry_class=scope[self.family.model_class.__name__],
+            entry_class=scope[self.family.entry],
             config=scope[self.config_class],
             weights=weights,
             model_type=self.family.model_type,

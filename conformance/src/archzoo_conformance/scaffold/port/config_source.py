@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from archzoo import ArchzooError, Config
 from archzoo.layers import MLP, RopeKeys, RopeSpec
+from archzoo_conformance.keys.catalog import Key
 from archzoo_conformance.keys.edits import last_name
 from archzoo_conformance.scaffold.port import roles
 from archzoo_conformance.scaffold.port.adaptations import CONFIG_VALUE, Edit
@@ -26,6 +27,14 @@ Choices = Mapping[str, str]
 """An expression for each field that a model reads and the family has no key for."""
 
 _UNREAD = "TODO: the reference reads these, and the model does not yet. Follow or refuse each."
+_SCALED = """\
+    @model_validator(mode="before")
+    @classmethod
+    def _scaled_unless_stated(cls, raw: Any) -> Any:
+        if raw.get("rope_parameters") is not None or raw.get("rope_scaling"):
+            return raw
+        table = {}
+        return raw | {{"rope_parameters": table}}"""
 _ALWAYS = "max_position_embeddings", "tie_word_embeddings"
 _DERIVED = {
     "KV heads": "{heads}",
@@ -51,6 +60,14 @@ class Keys:
         for run in examples.runs:  # some are not declared, but only read
             new = (run.keys.keys() - found.keys()) & examples.moving
             found |= {name: run.keys[name]._replace(value=None) for name in sorted(new)}
+        own = {f"rope_parameters.{n}": v for n, v in self.rope.items() if n not in _ROPE_KEYS}
+        found |= {
+            name: Key(value)
+            for name, value in own.items()
+            if name in reads and not isinstance(value, dict)
+        }
+        partial = family.run(examples.configs[0] | {"partial_rotary_factor": 0.5})
+        self.has_partial_rope = partial is not None and partial.differs(examples.runs[0])
         self.used = {
             name: key
             for name, key in found.items()
@@ -60,6 +77,18 @@ class Keys:
                 and (name in {*_ALWAYS, *reads, *stated} or self._is_mentioned(name))
             )
         }
+
+    @cached_property
+    def default_scaling(self) -> tuple[dict[str, Any], float | None]:
+        """The table that stands where config.json has none, if it scales; and the base for one
+        that states none. The table has a base only if `rope_theta` would not replace it."""
+        table = {name: value for name, value in self.rope.items() if name != "type"}
+        if table.get("rope_type") not in set(ROPE_KINDS) - {"default"}:
+            return {}, None
+        if self.family.rope_of({"rope_theta": 123.0}).get("rope_theta") == 123:
+            del table["rope_theta"]
+        plain = self.family.rope_of({"rope_parameters": {"rope_type": "default"}})
+        return table, plain.get("rope_theta")
 
     @property
     def has_rope(self) -> bool:
@@ -153,6 +182,15 @@ class ConfigSource:
             read |= self._excerpt.base.model_fields.keys()
         return [name for name in self._keys.used if self._name(name) not in read]
 
+    @property
+    def todo(self) -> list[str]:
+        """What is left to do in the config, beside the keys that are not read."""
+        notes = (line.partition("# TODO: ")[2] for line in self._rope_fields(False))
+        items = list(dict.fromkeys(note[0].upper() + note[1:-1] for note in notes if note))
+        if "layer_types" in self._keys.used and self._excerpt.base is not Config:
+            items.append("The default of layer_types: make `slides` give transformers' pattern")
+        return items
+
     def field_of(self, role: str) -> str | None:
         found = (f for name, f in self._fields.items() if roles.role_of(name).name == role)
         return next(found, None)
@@ -196,8 +234,12 @@ class ConfigSource:
                 f"    # {_UNREAD}",
                 *(line for key in unread for line in self._field(key)),
             ]
+        if keys.family.wrapper:
+            lines[:0] = '    section = "text_config"', ""
+        table, _ = keys.default_scaling
         parts = [
             f"class {name}({excerpt.base.__name__}):\n" + "\n".join(lines),
+            _SCALED.format(literal(table)) if table else "",
             *properties,
             methods,
         ]
@@ -266,6 +308,11 @@ class ConfigSource:
         if not nested:
             if table and not self._ropes:
                 yield "    # TODO: the model does not use RoPE yet."
+            scaling, theta = self._keys.default_scaling
+            if scaling:  # a validator supplies it
+                table = table | {"rope_type": "default", "rope_theta": theta or table["rope_theta"]}
+            if table and self._keys.has_partial_rope:
+                table = {"partial_rotary_factor": 1.0} | table
             for field in self._ropes or ["rope"] * bool(table):
                 yield from _rope_field(field, table, None, interleaved)
             return
@@ -297,7 +344,8 @@ def _rope_field(
         yield f"    # TODO: if config.json has no RoPE table, transformers assumes {kind} scaling."
     options = [f"layer_type={literal(layer_type)}"] * bool(layer_type)
     if own := tuple(name for name in table if name not in _ROPE_KEYS):
-        yield f"    # TODO: RopeSpec skips {', '.join(own)}. Read any that matter with key()."
+        if layer_type:  # those of a flat table that the reference reads are fields
+            yield f"    # TODO: RopeSpec skips {', '.join(own)}. Read any that matter with key()."
         options.append(f"inert={literal(own)}")
     annotation = f"Annotated[RopeSpec, RopeKeys({', '.join(options)})]" if options else "RopeSpec"
     arguments = ", ".join(f"{k}={literal(v)}" for k, v in spec.items() if v is not None)

@@ -14,7 +14,7 @@ import transformers
 
 from archzoo import ArchzooError
 from archzoo.layers import RopeSpec
-from archzoo_conformance.errors import one_line
+from archzoo_conformance.errors import Skip, one_line
 from archzoo_conformance.keys import catalog, recording
 from archzoo_conformance.keys.catalog import Key
 from archzoo_conformance.keys.edits import Config
@@ -34,6 +34,12 @@ class Family:
         self.config_class: Any = transformers.CONFIG_MAPPING[self.model_type]
         self.model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[self.config_class]
         self.prefix: str = self.config_class.__name__.removesuffix("Config").removesuffix("Text")
+        self.wrapper: tuple[str, str] | None = None
+        """The `model_type` and the class of the multimodal model, if one was asked for."""
+        if kind := library.wrappers([model_type], ()).get(model_type):
+            self.wrapper = model_type, kind.__name__
+        self.entry: str = self.model_class.__name__
+        """The name of the port's entry class."""
         self.failure = ""
         """Why the last config that was refused was."""
         self._weights = Weights()
@@ -54,6 +60,14 @@ class Family:
     def rope(self) -> dict[str, Any]:
         """The default `rope_parameters`."""
         return dict(vars(self.default).get("rope_parameters") or {})
+
+    def rope_of(self, config: Config) -> dict[str, Any]:
+        """The `rope_parameters` that transformers makes of a config; none if it refuses it."""
+        try:
+            parsed = library.parse({"model_type": self.model_type} | config)
+        except Skip:
+            return {}
+        return dict(vars(parsed).get("rope_parameters") or {})
 
     @cached_property
     def parents(self) -> set[str]:
@@ -128,8 +142,11 @@ def _language_model(model_type: str) -> str:
         hint = f" (the closest: {', '.join(close)})" if close else ""
         raise ArchzooError(f"{version} has no model_type {model_type!r:.80}{hint}; {_WITHOUT}")
     if "text_config" in mapping[model_type].sub_configs:
-        with library.quiet():
-            model_type = mapping[model_type]().get_text_config().model_type
+        model_type = library.parse_any({"model_type": model_type}).get_text_config().model_type
     if not library.has_class(model_type):
         raise ArchzooError(f"{version} has no causal language model for {model_type!r}; {_WITHOUT}")
+    if mapping[model_type] in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        raise ArchzooError(
+            f"{model_type} is an encoder or has one, and archzoo runs only decoder-only models"
+        )
     return model_type

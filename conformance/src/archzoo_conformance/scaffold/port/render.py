@@ -15,12 +15,19 @@ _WIDTH = 100
 
 
 def model(start: Candidate, module: str, done: bool) -> str:
-    family, entry = start.family, start.family.model_class.__name__
+    family, entry = start.family, start.family.entry
     heading = (
         f"{family.prefix}. The model started as a copy of archzoo's {start.origin.model_type}."
     )
     if not done:
-        heading += f"\n\nTODO: make it compute what transformers' {entry} does.\n"
+        heading += (
+            f"\n\nTODO: make it compute what transformers' {family.model_class.__name__} does.\n"
+        )
+    claims = ""
+    if family.wrapper is not None:
+        wrapper, name = family.wrapper
+        claims = f"model_types={literal([wrapper])},"
+        claims += f"class_names={literal([name])}," * (name != entry)
     return _formatted(
         f'''"""{heading}"""
 
@@ -32,7 +39,7 @@ ARCHITECTURE = Architecture(
     entry_class={entry},
     config={start.config_class},
     weights={start.weights[1]},
-    model_type={literal(family.model_type)},
+    model_type={literal(family.model_type)},{claims}
     examples=EXAMPLES,
 )
 ''',
@@ -76,11 +83,18 @@ def todo(start: Candidate) -> list[str]:
         lists["Fused tensors, whose order is a guess"] = [
             way.names[0] for way in fused if len(way.names) == 1
         ]
-        guesses = [n for n, choices in start.config.choices.items() if len(choices) > 1]
+        guesses = [
+            name
+            for name, choices in start.config.choices.items()
+            if len(choices) > 1 and not name.endswith("bias")  # the tensors settle those
+        ]
         lists["Constants that were guessed, since the family has no such key"] = guesses
     constants = re.findall(r"(\w+): ClassVar|@property\s+def (\w+)", start.model)
     lists["Constants to inline, with the branches that they rule out"] = [*map("".join, constants)]
-    return [f"{what}: {', '.join(names)}" for what, names in lists.items() if names]
+    items = [f"{what}: {', '.join(names)}" for what, names in lists.items() if names]
+    file = start.family.model_class.__module__.replace(".", "/") + ".py"
+    maths = [f"The maths: compare the model with {file}"] * (start.matched < len(start.samples))
+    return [*maths, *items, *start.config.todo]
 
 
 def _formatted(source: str, module: str) -> str:
@@ -92,7 +106,7 @@ def _formatted(source: str, module: str) -> str:
     fix = "check", "--fix-only", "--select=F401,F811,I", "--config", ours
     for command in fix, ("format",):
         ran = subprocess.run(
-            [sys.executable, "-m", "ruff", *command, *shared],
+            [sys.executable, "-P", "-m", "ruff", *command, *shared],
             input=source,
             capture_output=True,
             encoding="utf-8",
