@@ -461,6 +461,12 @@ def test_a_crash_in_drawing_cases_is_a_failure(results):
     assert found.status == "failed" and "AttributeError" in found.reason
 
 
+@pytest.mark.slow
+def test_another_name_for_the_number_of_blocks_makes_no_model_shallow(results):
+    found = list(results(archzoo.architectures()["qwen"], "depth"))
+    assert found and all("13 blocks" in r.case and r.status == "passed" for r in found)
+
+
 def test_a_plugin_that_misreads_a_size_is_not_skipped_as_large(results):
     unread = reading(shipped("llama"), lambda raw: raw | {"intermediate_size": 65536})
     (found,) = results(unread, "prefill")

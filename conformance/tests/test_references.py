@@ -153,6 +153,14 @@ def test_the_keys_check_says_so_if_it_could_try_none(own, results, monkeypatch):
     assert found.status == "skipped" and "not finite" in found.reason
 
 
+@pytest.mark.slow
+def test_checks_that_run_one_by_one_share_the_search(own, results, monkeypatch):
+    architecture, sizes = own("Llama"), []
+    first = [(r.case, r.status) for r in results(architecture, "depth")]
+    monkeypatch.setattr(Weights, "__missing__", lambda self, key: sizes.append(key))
+    assert [(r.case, r.status) for r in results(architecture, "depth")] == first and not sizes
+
+
 def test_a_default_that_the_reference_lacks_is_skipped(own, results):
     found = results(own("Llama", {"rms_norm_eps": 1e-3}), "defaults")
     statuses = {result.case.split()[-1]: result.status for result in found}

@@ -4,8 +4,6 @@ import pytest
 
 from archzoo import testing
 from archzoo_conformance import suite
-from archzoo_conformance.keys import contexts
-from archzoo_conformance.keys.runs import Runs
 from zoo import kit
 
 PLUGINS = {path.name for path in (kit.ROOT / "plugins").iterdir()}
@@ -16,16 +14,7 @@ SHIPPED = {name: a for name, a in testing.installed(None)[0].items() if a.plugin
 @pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 @pytest.mark.parametrize("name", SHIPPED)
 @pytest.mark.parametrize("first", range(0, 20, 4), ids="from{:02}".format)
-def test_a_right_plugin_passes_in_four_seeds(name, first, monkeypatch):
-    known = {}
-
-    def shared(base):
-        """What the reference makes of a config does not depend on the seed."""
-        runs = Runs(base)
-        runs._runs = known
-        return runs
-
-    monkeypatch.setattr(contexts, "Runs", shared)
+def test_a_right_plugin_passes_in_four_seeds(name, first):
     targets, _ = suite.Options.available("cpu", ["torch"], [])
     failed = [
         (result.case, result.reason or result.verdict, result.replay)

@@ -17,7 +17,8 @@ from archzoo_conformance.tiny_checkpoint import Refused, full_config
 def cases(search: Search) -> variants.Cases:
     outcome, judge = search.outcome, _Judge(search)
     if not search.roots:
-        reason = f"the search for keys cannot run the reference: {search.runs.first_error}"
+        error = search.runs.attempt(search.base.config)
+        reason = f"the search for keys cannot run the reference: {error}"
         yield "", partial(Result, status="skipped", reason=reason)
     for finding in [*outcome.findings, *_aliases(search)]:
         yield _label(finding), partial(judge.follows, finding)

@@ -81,8 +81,15 @@ class Contexts:
         """Whether it is a number that changes a tensor's shape, or the number of blocks."""
         before, after = self.run(finding.context), self.run(next(self.moving(finding)))
         resizes = any(after.shapes.get(name, old) != old for name, old in before.shapes.items())
-        is_depth = finding.key == values.depth_key(before)
-        return type(finding.options[0].get(finding.key)) is int and (resizes or is_depth)
+        is_number = type(finding.options[0].get(finding.key)) is int
+        return is_number and (resizes or self.is_depth(finding))
+
+    def is_depth(self, finding: Finding) -> bool:
+        """Whether it is the number of blocks, under any of its names."""
+        before, after = self.run(finding.context), self.run(next(self.moving(finding)))
+        return finding.key == values.depth_key(before) or values.depth(after) != values.depth(
+            before
+        )
 
     def deeper(self, context: Context, blocks: int) -> Context:
         """With this many blocks if the reference takes that, and otherwise as it is."""

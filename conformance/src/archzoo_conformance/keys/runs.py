@@ -8,13 +8,14 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING
+from functools import lru_cache
 from math import prod, sqrt
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from archzoo import ArchzooError, testing
+from archzoo import Architecture, ArchzooError, testing
 from archzoo_conformance import tolerance
 from archzoo_conformance.errors import Mismatch, one_line
 from archzoo_conformance.keys import catalog, recording
@@ -74,31 +75,39 @@ class Weights(dict[tuple[str, tuple[int, ...]], Tensor]):
         return values
 
 
+@lru_cache(1)
+def _memory(architecture: Architecture) -> dict[str, Run | str]:
+    """Kept for the next search, since pytest runs each check by itself."""
+    return {}
+
+
 class Runs:
     """One architecture's reference, which remembers each config's run."""
 
     def __init__(self, base: TinyCheckpoint) -> None:
         self._base = base
-        self._runs: dict[str, Run | None] = {}
+        self._runs = _memory(base.architecture)
         self._weights = Weights()
         vocabulary = min(_VOCABULARY, base.plan.module.embed.weight.shape[0])
         self._tokens = Tokens(tuple(i % vocabulary for i in _ids(base.room(SHORT))))
-        self.first_error = "its logits are not finite"
-
-    @property
-    def accepted(self) -> int:
-        return sum(run is not None for run in self._runs.values())
+        self.accepted: set[str] = set()
+        """The valid configs that this search has asked for, as JSON."""
 
     def __call__(self, config: Config) -> Run | None:
         """None if the reference refuses the config, fails on it, or is no longer tiny."""
+        run = self.attempt(config)
+        return run if isinstance(run, Run) else None
+
+    def attempt(self, config: Config) -> Run | str:
+        """The run, or why there is none."""
         if (key := json.dumps(config, sort_keys=True)) not in self._runs:
             try:
                 self._runs[key] = self._run(full_config(self._base.architecture, config))
             except Exception as error:  # the reference's code, on a config that may make no sense
-                if not self._runs:
-                    self.first_error = one_line(error)
-                self._runs[key] = None
-        return self._runs[key]
+                self._runs[key] = one_line(error)
+        if isinstance(run := self._runs[key], Run):
+            self.accepted.add(key)
+        return run
 
     def edit(self, config: Config, changes: Changes) -> Config:
         """Under no second spelling, and with the rest of a dict as the reference had it."""
@@ -115,11 +124,11 @@ class Runs:
             result = edited(result, dict.fromkeys(aliases, DELETED) | {name: value})
         return result
 
-    def _run(self, raw: Config) -> Run | None:
+    def _run(self, raw: Config) -> Run | str:
         with recording.recorded() as reads:
             run = (self._native if self._base.is_native else self._own)(raw, reads)
         finite = run.logits is None or run.logits.amax(-1).isfinite().all()
-        return run if finite else None
+        return run if finite else "its logits are not finite"
 
     def _native(self, raw: Config, reads: recording.Reads) -> Run:
         base = self._base

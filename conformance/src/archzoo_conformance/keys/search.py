@@ -83,8 +83,7 @@ class Search(Contexts):
 
     def widths(self) -> list[Finding]:
         """The findings so far of sizes other than the number of blocks."""
-        sizes = filter(self.is_size, self._outcome.findings)
-        return [f for f in sizes if f.key != values.depth_key(self.run(f.context))]
+        return [f for f in self._outcome.findings if self.is_size(f) and not self.is_depth(f)]
 
     def _explore(self, contexts: Sequence[Context]) -> None:
         self._queue += contexts
@@ -258,7 +257,7 @@ class Search(Contexts):
 
     @property
     def _is_spent(self) -> bool:
-        return self.runs.accepted >= _MOST_RUNS
+        return len(self.runs.accepted) >= _MOST_RUNS
 
 
 def is_rope(finding: Finding) -> bool:
