@@ -31,7 +31,8 @@ class Source:
     def strings(self, name: str, known: Iterable[str]) -> list[str]:
         """Those that `name` is compared with, and those that stand beside a `known` one."""
         seeds = set(known)
-        groups = [g for g in (*self._compared.values(), *self._listed) if seeds.intersection(g)]
+        every = (*self._compared.values(), *self._listed) if seeds else ()
+        groups = [group for group in every if seeds.intersection(group)]
         own = [self._compared.get(other, []) for other in (name, *self.assigned.get(name, ()))]
         return list(dict.fromkeys(string for group in (*own, *groups) for string in group))
 
