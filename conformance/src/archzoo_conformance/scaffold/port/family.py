@@ -7,7 +7,7 @@ import re
 import sys
 from functools import cached_property
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import torch
 import transformers
@@ -32,7 +32,7 @@ class Family:
         """Of a multimodal model, this is its language model."""
         self.model_type = _language_model(model_type)
         self.config_class: Any = transformers.CONFIG_MAPPING[self.model_type]
-        self.model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[self.config_class]
+        self.model_class = cast(Any, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[self.config_class])
         self.prefix: str = self.config_class.__name__.removesuffix("Config").removesuffix("Text")
         self.wrapper: tuple[str, str] | None = None
         """The `model_type` and the class of the multimodal model, if one was asked for."""
