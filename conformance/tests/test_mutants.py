@@ -10,8 +10,8 @@ from pydantic import create_model, model_validator
 from archzoo import Stored, WeightMap
 from archzoo.engine.kv_cache.page_hashes import PageHasher
 from archzoo.engine.scheduler import Scheduler
-from archzoo.kernels import backend
 from archzoo.kernels.reference import attention as torch_attention
+from archzoo.kernels.reference import backend
 from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.layers import RopeSpec, Rotary
 from archzoo_conformance.comparison import PLAIN
