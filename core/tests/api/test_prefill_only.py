@@ -165,3 +165,15 @@ def test_bad_arguments(load, reference, method, options, message):
 def test_bad_prompts(model, method, prompt, message):
     with pytest.raises(ArchzooError, match=f"prompt 1 .*{message}"):
         getattr(model, method)([[3], prompt])
+
+
+def test_score_and_embed_take_conversations(model):
+    talk = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "well"}]
+    ids = model.tokenizer.encode("user: hello<end>assistant: well<end>")
+    assert torch.equal(model.score(talk)[0].logprobs, model.score([ids])[0].logprobs)
+    assert torch.equal(model.embed([talk], "mean"), model.embed([ids], "mean"))
+    asking = {"add_generation_prompt": True, "speaker": "judge"}
+    longer = ids + model.tokenizer.encode("judge:", add_special_tokens=False)
+    assert torch.equal(model.embed(talk, template_options=asking), model.embed([longer]))
+    with pytest.raises(ArchzooError, match="template_options need a conversation"):
+        model.score("hello", template_options=asking)

@@ -13,7 +13,7 @@ from archzoo.api.calls import Form, jobs_of
 from archzoo.api.engine_thread import Call, EngineThread
 from archzoo.api.generate import Job
 from archzoo.api.leader import Leader
-from archzoo.api.prompts import Conversation, Prompt, Prompts
+from archzoo.api.prompts import Conversation, Prompt, Prompts, Texts
 from archzoo.api.requests import RequestBuilder
 from archzoo.api.results import Completion, Delta, Scores
 from archzoo.api.work import Work
@@ -65,7 +65,7 @@ class AsyncCalls(ABC):
                     yield job.delta()
 
     async def ascore(
-        self, prompts: Prompts, start: int | Sequence[int] = 1, top_k: int = 0, **options: Any
+        self, prompts: Texts, start: int | Sequence[int] = 1, top_k: int = 0, **options: Any
     ) -> list[Scores]:
         """`score`, for asyncio."""
         arguments = options | {"prompts": prompts, "start": start, "top_k": top_k}
@@ -73,7 +73,7 @@ class AsyncCalls(ABC):
 
     async def aembed(
         self,
-        prompts: Prompts,
+        prompts: Texts,
         pooling: Literal["last", "mean"] | None = None,
         normalize: bool = True,
         **options: Any,
@@ -112,10 +112,10 @@ class AsyncCalls(ABC):
         """Before a call: take account of weights that were changed from outside."""
 
     @abstractmethod
-    def _scoring(self, prompts: Prompts, start: Any, top_k: int) -> Work[list[Scores]]: ...
+    def _scoring(self, prompts: Texts, start: Any, top_k: int) -> Work[list[Scores]]: ...
 
     @abstractmethod
-    def _embedding(self, prompts: Prompts, pooling: Any, normalize: bool) -> Work[Tensor]: ...
+    def _embedding(self, prompts: Texts, pooling: Any, normalize: bool) -> Work[Tensor]: ...
 
     def _prepare(self, method: str, arguments: dict[str, Any]) -> Work[Any]:
         self._catch_up()

@@ -51,7 +51,7 @@ def jobs_of(
 
 def _either(prompts: Any) -> tuple[list[Any], Form]:
     items = given.listed(prompts)
-    if given.is_conversation(items) or any(map(given.is_conversation, items)):
+    if given.has_conversation(items):
         return items, "conversations"
     is_one = items and not isinstance(items[0], Iterable)
     return [items] if is_one else items, "prompts"

@@ -152,6 +152,8 @@ def load(
             read_scales=fp8_cache and not scales,
             ranks=coordinator,
         )
+        if lora is not None and lora.labels and module._classifier is None:
+            blueprint.add_classifier(lora.labels).await_adapter(device, module._dtype)
         if activation_dtype == "fp8":
             with coordinator.call("load"):
                 _use_fp8_activations(module, kernels, coordinator)

@@ -19,7 +19,7 @@ from archzoo.api.generate import Job, as_completed, text_pieces
 from archzoo.api.lora import Adapters
 from archzoo.api.pooling import Pooler
 from archzoo.api.progress import progress_bar
-from archzoo.api.prompts import Conversation, Prompt, Prompts
+from archzoo.api.prompts import Conversation, Prompt, Prompts, Texts
 from archzoo.api.requests import Intercept, RequestBuilder
 from archzoo.api.results import Completion, Scores
 from archzoo.api.sentence_transformers import Embedder
@@ -201,17 +201,31 @@ class Model(AsyncCalls):
     @_call
     def score(
         self,
-        prompts: Prompts,
+        prompts: Texts,
         start: int | Sequence[int] = 1,
         top_k: int = 0,
         *,
         add_special_tokens: bool = True,
+        template_options: Mapping[str, Any] | None = None,
     ) -> list[Scores]:
         """log p(token | earlier tokens), from index `start` on: one int, or one for each prompt.
 
         What lies before `start` can come from the prefix cache. Logits are never held whole.
         """
-        return self._scoring(prompts, start, top_k, add_special_tokens).run(self._engine)
+        work = self._scoring(prompts, start, top_k, add_special_tokens, template_options)
+        return work.run(self._engine)
+
+    @_call
+    def classify(
+        self,
+        prompts: Texts,
+        *,
+        add_special_tokens: bool = True,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> Tensor:
+        """A reward model's or classifier's float32 logits [prompts, labels], before any softmax."""
+        inputs = self._builder.read_finished(prompts, add_special_tokens, template_options)
+        return prefill_only.classify(self._builder, inputs)
 
     @_call
     def hidden_states(
@@ -240,20 +254,21 @@ class Model(AsyncCalls):
     @_call
     def embed(
         self,
-        prompts: Prompts,
+        prompts: Texts,
         pooling: Literal["last", "mean"] | None = None,
         normalize: bool = True,
         *,
         prompt_name: str | None = None,
         add_special_tokens: bool = True,
+        template_options: Mapping[str, Any] | None = None,
     ) -> Tensor:
         """Float32 [prompts, size]: the stream after the final norm, pooled over tokens.
 
         Without `pooling`, a sentence-transformers checkpoint's own modules are followed, and any
         other gives its last token. `prompt_name` picks one of such a checkpoint's prompts.
         """
-        work = self._embedding(prompts, pooling, normalize, prompt_name, add_special_tokens)
-        return work.run(self._engine)
+        reading = prompt_name, add_special_tokens, template_options
+        return self._embedding(prompts, pooling, normalize, *reading).run(self._engine)
 
     def intercept(self, block: int, function: Intercept) -> AbstractContextManager[None]:
         """Read or edit the stream that enters a block, in this thread's or task's calls inside.
@@ -362,10 +377,15 @@ class Model(AsyncCalls):
         self._text, self._vocab = self._parts.builder.text, self._parts.builder.vocab
 
     def _scoring(
-        self, prompts: Prompts, start: Any, top_k: int, add_special_tokens: bool = True
+        self,
+        prompts: Texts,
+        start: Any,
+        top_k: int,
+        add_special_tokens: bool = True,
+        template_options: Mapping[str, Any] | None = None,
     ) -> Work[list[Scores]]:
         builder = self._parts.builder
-        inputs = builder.read(prompts, add_special_tokens)
+        inputs = builder.read_finished(prompts, add_special_tokens, template_options)
         given.check_integer(top_k, "top_k", 0, self._vocab)
         starts = given.integers_of(start, "start", len(inputs))
         if len(starts) != len(inputs):
@@ -378,13 +398,16 @@ class Model(AsyncCalls):
 
     def _embedding(
         self,
-        prompts: Prompts,
+        prompts: Texts,
         pooling: Any,
         normalize: bool,
         prompt_name: str | None = None,
         add_special_tokens: bool = True,
+        template_options: Mapping[str, Any] | None = None,
     ) -> Work[Tensor]:
-        builder = self._parts.builder
+        builder, prompts = self._parts.builder, given.listed(prompts)
+        if template_options or given.has_conversation(prompts):
+            prompts = [p.ids for p in builder.read_finished(prompts, False, template_options)]
         if pooling is None and (embedder := self._adapter_embedder or self._embedder):
             inputs, pooler = embedder.prepare(builder, prompts, prompt_name, add_special_tokens)
         elif prompt_name is not None:

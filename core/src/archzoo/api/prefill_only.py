@@ -1,4 +1,4 @@
-"""Calls that only read prompts: logits, scores, hidden states and embeddings.
+"""Calls that only read prompts: logits, scores, hidden states, embeddings and classes.
 
 Results are allocated before the work starts, and filled chunk by chunk on the device.
 """
@@ -21,7 +21,7 @@ from archzoo.device import check_fits
 from archzoo.engine.loop import not_finite
 from archzoo.engine.request import RowConsumer
 from archzoo.engine.runner.sampler import log_softmax
-from archzoo.errors import ArchzooError
+from archzoo.errors import ArchzooError, Unsupported
 from archzoo.layers.stream import Stream
 
 
@@ -142,6 +142,34 @@ def embed(builder: RequestBuilder, inputs: Sequence[Input], pooler: Pooler) -> W
         return result
 
     return Work(requests, finish)
+
+
+def classify(builder: RequestBuilder, inputs: Sequence[Input]) -> Tensor:
+    """As transformers, at each prompt's last token that is not the config's `pad_token_id`."""
+    head = builder.module._classifier
+    if head is None or head.weight is head.placeholder:
+        raise Unsupported(
+            "classify needs a ...ForSequenceClassification checkpoint, or an adapter that was "
+            "trained on one; score gives log-probabilities"
+        )
+    _check_room(builder, inputs)
+    [result] = _empty(builder, "the logits", [(len(inputs), len(head.weight))])
+
+    def take(index: int, last: int, at: int, rows: Tensor) -> None:
+        if at == last:
+            result[index] = head.logits(rows[0])
+
+    requests = []
+    for index, (ids, vectors, *_) in enumerate(inputs):
+        pad = head.pad_token if vectors is None else None
+        last = next((at for at in reversed(range(len(ids))) if ids[at] != pad), 0)
+        consumer = RowConsumer("normed", partial(take, index, last), last)
+        requests.append(builder.request(inputs[index], index, consumer=consumer))
+    builder.engine.run(requests)
+    builder.coordinator.from_last_stage(result)
+    if not result.isfinite().all():
+        raise not_finite(builder.module._dtype)
+    return result
 
 
 def _check_room(builder: RequestBuilder, inputs: Sequence[Input]) -> None:

@@ -17,6 +17,8 @@ Prompt = str | Sequence[int] | Tensor
 Prompts = str | Sequence[Prompt] | Tensor
 Conversation = Sequence[Any]
 """Messages: dicts in transformers' or OpenAI's form, or the `openai` client's objects."""
+Texts = Prompts | Conversation | Sequence[Conversation]
+"""What a call takes that only reads."""
 
 
 def listed(prompts: Prompts) -> list[Any]:
@@ -62,6 +64,10 @@ def integers_of(value: Any, name: str, repeat: int = 1) -> list[Any]:
 
 def is_conversation(value: object) -> bool:
     return isinstance(value, list | tuple) and bool(value) and is_message(value[0])
+
+
+def has_conversation(items: list[Any]) -> bool:
+    return is_conversation(items) or any(map(is_conversation, items))
 
 
 def conversations_of(given: Conversation | Sequence[Conversation]) -> list[Conversation]:

@@ -82,6 +82,22 @@ class RequestBuilder:
             self.coordinator.agree("the model", vectors=given_vectors)
         return inputs
 
+    def read_finished(
+        self,
+        prompts: Any,
+        add_special_tokens: bool,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> list[Input]:
+        """For calls that only read: prompts, or conversations with no generation prompt."""
+        if not given.has_conversation(items := given.listed(prompts)):
+            if template_options:
+                raise BadRequest("template_options need a conversation, not a text or token ids")
+            return self.read(items, add_special_tokens)
+        options = {} if template_options is None else template_options
+        if isinstance(options, Mapping):
+            options = {"add_generation_prompt": False, **options}
+        return self.read(self._render(items, options), False)
+
     def read_conversations(
         self,
         conversations: Any,
@@ -89,15 +105,12 @@ class RequestBuilder:
         tools: Tools | None = None,
     ) -> list[Input]:
         """The chat template alone adds the special tokens."""
-        items, options = given.conversations_of(conversations), template_options or {}
+        options = template_options or {}
         if tools is not None and isinstance(options, Mapping):
             if options.get("tools"):
                 raise BadRequest("pass tools either as tools= or in template_options, not both")
             options = {**options, "tools": tools.for_template()}
-        texts = [
-            self.text.render(item, options, f"conversation {index}")
-            for index, item in enumerate(items)
-        ]
+        texts = self._render(conversations, options)
         markup = self.text.reply_format(options, tools is not None) if texts else None
         replies = [
             Reply(markup, markup.template.prefix(t), tools) if markup else None for t in texts
@@ -173,8 +186,14 @@ class RequestBuilder:
         if self.module._headless:
             raise Unsupported(
                 f"{purpose} needs the model's head, and this checkpoint was saved without one; "
-                "embed and hidden_states do not"
+                "classify, embed and hidden_states do not"
             )
+
+    def _render(self, conversations: Any, options: Mapping[str, Any]) -> list[str]:
+        return [
+            self.text.render(item, options, f"conversation {index}")
+            for index, item in enumerate(given.conversations_of(conversations))
+        ]
 
 
 def _embeddings(vectors: Tensor, embed: Embedding | None, start: int, h: Stream) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from archzoo.errors import ArchzooError
+from archzoo.layers.classifier import Classifier
 from archzoo.layers.embedding import Embedding, Head
 from archzoo.layers.module import Module
 from archzoo.layers.stateful import StatefulLayer
@@ -36,6 +37,7 @@ class CausalLM(nn.Module):
         self.blocks = nn.ModuleList(blocks)
         self.norm = norm
         self.head = head
+        self._classifier: Classifier | None = None
         if not self.blocks:
             raise ArchzooError("a model needs at least one block")
         if head.tied:
@@ -69,7 +71,7 @@ class CausalLM(nn.Module):
             if blocks > 1:  # across stages, no rank would see it run twice
                 raise layer._reuse_error(f"is in {blocks} blocks")
         local += [self.embed if stage.start == 0 else self.embed.positions]  # for input vectors
-        local += [self.norm, self.head] * (stage.stop == len(self.blocks))
+        local += [self.norm, self.head, self._classifier] * (stage.stop == len(self.blocks))
         held = {module for part in local if part is not None for module in part.modules()}
         self._stage, self._foreign = stage, frozenset(self.modules()) - held - {self, self.blocks}
 

@@ -13,9 +13,10 @@ import torch
 from archzoo.checkpoint.source import Source
 from archzoo.device import known_dtype
 from archzoo.distributed.coordinator import Coordinator
-from archzoo.errors import warn
+from archzoo.errors import BadCheckpoint, warn
 from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.classifier import Classifier
 from archzoo.layers.rotary import Rotary
 from archzoo.loader.bindings import Alternatives, bind
 from archzoo.loader.fill import load_weights, randomize
@@ -30,6 +31,8 @@ from archzoo.quant.stored import LazyTensor
 from archzoo.registry.architecture import Architecture
 from archzoo.registry.config import Config
 from archzoo.registry.plugins import architectures
+
+_CLASSIFIER = "ForSequenceClassification"
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,15 @@ class Blueprint:
             chosen = architectures()._choose(raw, plugin, source.arguments)
         config = chosen.config._parse(raw)
         stated = stated_format(raw, config.section)
-        return cls(raw, chosen, config, chosen._build(config).eval(), stated)
+        plan = cls(raw, chosen, config, chosen._build(config).eval(), stated)
+        if any(str(name).endswith(_CLASSIFIER) for name in raw.get("architectures") or ()):
+            plan.add_classifier(_labels(raw))
+        return plan
+
+    def add_classifier(self, labels: int) -> Classifier:
+        pad_token = (self.section or self.raw).get("pad_token_id")
+        self.module._classifier = added = Classifier(self.module.head.inputs, labels, pad_token)
+        return added
 
     @contextmanager
     def tensors(
@@ -129,6 +140,15 @@ class Blueprint:
                 ranks.agree("load", checkpoint=_sample(matches))
             load_weights(module, matches, device, dtype, transposed, quantiser, ranks.check)
         return scales
+
+
+def _labels(raw: Mapping[str, Any]) -> int:
+    """transformers saves neither key for its default of two."""
+    names = raw.get("id2label")
+    labels = raw.get("num_labels", len(names) if isinstance(names, Mapping) else 2)
+    if type(labels) is not int or not 0 < labels < 2**31:
+        raise BadCheckpoint(f"config.json: num_labels or id2label gives {labels!r:.40} labels")
+    return labels
 
 
 def _sample(matches: list[Match]) -> list[torch.Tensor]:

@@ -115,7 +115,7 @@ def drop_absent_head(
     tensors: Mapping[str, LazyTensor],
     files: Collection[str] = (),
 ) -> list[Alternatives]:
-    """The rules left to match. A bare backbone or an embedder may run without its LM head.
+    """The rules left to match. A bare backbone, an embedder or a classifier needs no LM head.
 
     `files` are the names in the checkpoint's folder, where modules.json marks an embedder.
     """
@@ -128,7 +128,8 @@ def drop_absent_head(
         return rules
     # Whatever its config says, a backbone that was saved alone lacks the prefix of its names.
     unprefixed = any(n.endswith(f".{unwrap(t.name)}") for n, t in held.items() if n in wanted)
-    if not (unprefixed or _names_a_backbone(config) or "modules.json" in files):
+    has_other_head = model._classifier is not None or "modules.json" in files
+    if not (unprefixed or _names_a_backbone(config) or has_other_head):
         return rules
     # Tied, it takes no memory. Nothing that needs it is allowed to run.
     model._headless = model.head.tied = True

@@ -59,6 +59,12 @@ class AdapterFiles:
                 self.replacements[_WRAPPER.sub("", name)] = tensor
         self.loras = [self._complete(module, parts) for module, parts in by_module.items()]
 
+    @property
+    def labels(self) -> int | None:
+        """Those of the classifier that it brings, as a reward model trained with LoRA does."""
+        score = self.replacements.get("score.weight")
+        return score.shape[0] if score is not None and len(score.shape) == 2 else None
+
     def sample(self) -> list[object]:
         """Enough to tell it from another adapter."""
         others = self.replacements, self.token_rows, self.added_rows

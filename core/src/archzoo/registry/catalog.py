@@ -180,10 +180,10 @@ def _has_own_code(raw: Mapping[str, Any], classes: Sequence[str]) -> bool:
 
 
 def _stem(name: str) -> str:
-    """A class name or `model_type` without its role, case and punctuation."""
-    return re.sub(r"[^a-z0-9]", "", _ROLE.sub("", name).lower())
+    """A class name or `model_type` without its role, case, punctuation and a last "text"."""
+    return re.sub(r"[^a-z0-9]", "", _ROLE.sub("", name).lower()).removesuffix("text")
 
 
 def _is_namesake(item: Architecture, model_type: str) -> bool:
     """Whether this is the family that the `model_type` was named for, not a later reuse of it."""
-    return _stem(item.names[0]) == _stem(model_type.removesuffix("_text"))
+    return _stem(item.names[0]) == _stem(model_type)

@@ -85,6 +85,7 @@ class WeightMap:
 
     def _rules(self, blocks: int) -> Iterator[Rule]:
         yield from self._model_rules
+        yield _rule("_classifier", "score")  # transformers' name for it in every family
         for i in range(blocks):
             for rule in self._block_rules:
                 ways = range(max(len(rule), len(self._places)))

@@ -59,7 +59,7 @@ def precompile(gpu: Gpu, steps: Callable[[], None]) -> None:
         list(threads.map(_build_launcher, new))
 
 
-def _signature(launch: partial[Any]) -> Hashable:
+def _signature(launch: partial[Any]) -> tuple[Any, ...]:
     """The same for each block's launches. Triton's own key for a pending kernel is slow to make."""
     arguments = (
         value if isinstance(value, int | tuple) else getattr(value, "dtype", type(value))
