@@ -12,6 +12,7 @@ from torch import Tensor
 
 from archzoo.api import prefill_only
 from archzoo.api import prompts as given
+from archzoo.api.activations import Part, activations
 from archzoo.api.async_calls import AsyncCalls
 from archzoo.api.calls import jobs_of
 from archzoo.api.engine_thread import EngineThread
@@ -252,6 +253,24 @@ class Model(AsyncCalls):
         return prefill_only.hidden_states(builder, inputs, wanted)
 
     @_call
+    def activations(
+        self,
+        prompts: Texts,
+        part: Part,
+        layers: int | Sequence[int] | None = None,
+        *,
+        add_special_tokens: bool = True,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> list[Tensor]:
+        """For each prompt, a tensor whose first axis is `layers`; by default all that have `part`.
+
+        "attention" and "mlp" are the sub-layer's output [tokens, hidden], "attention_pattern" is
+        [heads, tokens, tokens], and "experts" and "expert_weights" are [tokens, top_k].
+        """
+        inputs = self._builder.read_finished(prompts, add_special_tokens, template_options)
+        return activations(self._builder, inputs, part, layers)
+
+    @_call
     def embed(
         self,
         prompts: Texts,
@@ -270,14 +289,16 @@ class Model(AsyncCalls):
         reading = prompt_name, add_special_tokens, template_options
         return self._embedding(prompts, pooling, normalize, *reading).run(self._engine)
 
-    def intercept(self, block: int, function: Intercept) -> AbstractContextManager[None]:
+    def intercept(
+        self, block: int, function: Intercept, part: Literal["attention", "mlp"] | None = None
+    ) -> AbstractContextManager[None]:
         """Read or edit the stream that enters a block, in this thread's or task's calls inside.
 
         `function(h, span)` gets some rows [tokens, hidden] of one sequence, in prefill and decode.
         It may keep them, change them in place or return others. Such calls neither read nor fill
-        the prefix cache.
+        the prefix cache. With `part`, it gets that sub-layer's output instead.
         """
-        return self._parts.builder.intercepting(block, function)
+        return self._parts.builder.intercepting(block, function, part)
 
     @_call
     def update_weights(self, named_tensors: NamedTensors) -> None:

@@ -27,9 +27,9 @@ from archzoo.layers.stream import Stream
 
 def logits(builder: RequestBuilder, inputs: Sequence[Input]) -> list[Tensor]:
     builder.require_head("logits")
-    _check_room(builder, inputs)
+    check_room(builder, inputs)
     shapes = [(len(prompt.ids), builder.module.head.outputs) for prompt in inputs]
-    results = _empty(builder, "the logits", shapes)
+    results = empty(builder, "the logits", shapes)
 
     def take(result: Tensor, at: int, rows: Tensor) -> None:
         result[at : at + len(rows)] = rows
@@ -55,8 +55,8 @@ def score(
     targets = torch.from_numpy(ids).to(builder.module._device)
     total = len(targets)
     shapes = [(total,), (total, top_k)]
-    best, top_ids = _empty(builder, "the top tokens", shapes, torch.int64)
-    logprobs, top_logprobs = _empty(builder, "the scores", shapes)
+    best, top_ids = empty(builder, "the top tokens", shapes, torch.int64)
+    logprobs, top_logprobs = empty(builder, "the scores", shapes)
     top = Top(top_logprobs, top_ids)
 
     def take(offset: int, at: int, logits: Tensor) -> None:
@@ -96,10 +96,10 @@ def score(
 def hidden_states(
     builder: RequestBuilder, inputs: Sequence[Input], layers: Sequence[int]
 ) -> list[Tensor]:
-    _check_room(builder, inputs)
+    check_room(builder, inputs)
     builder.coordinator.agree("hidden_states", layers=list(layers))
     shapes = [(len(layers), len(prompt.ids), builder.hidden) for prompt in inputs]
-    results = _empty(builder, "the hidden states", shapes, builder.module._dtype)
+    results = empty(builder, "the hidden states", shapes, builder.module._dtype)
     places = {layer: [i for i, other in enumerate(layers) if other == layer] for layer in layers}
 
     def keep(result: Tensor, layer: int, start: int, h: Stream) -> Tensor:
@@ -116,9 +116,9 @@ def hidden_states(
 
 
 def embed(builder: RequestBuilder, inputs: Sequence[Input], pooler: Pooler) -> Work[Tensor]:
-    _check_room(builder, inputs)
+    check_room(builder, inputs)
     builder.coordinator.agree("embed", pooling=[*pooler.modes, len(pooler.layers), pooler.skip])
-    [result] = _empty(builder, "the embeddings", [(len(inputs), pooler.width)])
+    [result] = empty(builder, "the embeddings", [(len(inputs), pooler.width)])
     chunks: dict[int, list[Tensor]] = {}
 
     def take(index: int, first: int, at: int, rows: Tensor) -> None:
@@ -152,8 +152,8 @@ def classify(builder: RequestBuilder, inputs: Sequence[Input]) -> Tensor:
             "classify needs a ...ForSequenceClassification checkpoint, or an adapter that was "
             "trained on one; score gives log-probabilities"
         )
-    _check_room(builder, inputs)
-    [result] = _empty(builder, "the logits", [(len(inputs), len(head.weight))])
+    check_room(builder, inputs)
+    [result] = empty(builder, "the logits", [(len(inputs), len(head.weight))])
 
     def take(index: int, last: int, at: int, rows: Tensor) -> None:
         if at == last:
@@ -172,12 +172,12 @@ def classify(builder: RequestBuilder, inputs: Sequence[Input]) -> Tensor:
     return result
 
 
-def _check_room(builder: RequestBuilder, inputs: Sequence[Input]) -> None:
+def check_room(builder: RequestBuilder, inputs: Sequence[Input]) -> None:
     for index, prompt in enumerate(inputs):
         builder.check_room(index, len(prompt.ids))
 
 
-def _empty(
+def empty(
     builder: RequestBuilder,
     what: str,
     shapes: Sequence[tuple[int, ...]],

@@ -1,7 +1,7 @@
 """From a call's prompts to the engine's requests, with input embeddings and intercepts attached."""
 
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -14,11 +14,12 @@ from archzoo.api import prompts as given
 from archzoo.api.results import Span
 from archzoo.api.structured import Grammars
 from archzoo.engine.engine import Engine
-from archzoo.engine.request import HiddenHook, Request
+from archzoo.engine.request import HiddenHook, Request, Site
 from archzoo.errors import BadRequest, Unsupported
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding
 from archzoo.layers.stream import Stream
+from archzoo.layers.sublayers import SUBLAYERS, sublayer
 from archzoo.tokenizer.reply_format import Reply
 from archzoo.tokenizer.tokenizer import Tokenizer
 from archzoo.tokenizer.tools import Tools
@@ -50,7 +51,7 @@ class RequestBuilder:
         self.max_length, self.coordinator = engine.options.max_length, engine.coordinator
         self.vocab, self.hidden = self.module.embed._vocab, self.module.embed._hidden
         self.blocks, self.grammars = len(self.module.blocks), Grammars(engine)
-        self._intercepts: dict[object, tuple[int, Intercept]] = {}
+        self._intercepts: dict[object, tuple[Site, Intercept]] = {}
 
     @property
     def module(self) -> CausalLM:
@@ -125,21 +126,21 @@ class RequestBuilder:
         prompt: Input,
         sequence: int,
         *,
-        last_hooks: Mapping[int, HiddenHook] | None = None,
+        last_hooks: Mapping[Site, HiddenHook] | None = None,
         to_block: int | None = None,
         **fields: Any,
     ) -> Request:
         """`sequence` is the index of its result, and `fields` are more of `Request`'s."""
         ids, vectors, first = prompt[:3]
-        hooks: dict[int, list[HiddenHook]] = {}
+        hooks: dict[Site, list[HiddenHook]] = {}
         if vectors is not None:
             embed = self.module.embed if first is None else None
             hooks[first or 0] = [partial(_embeddings, vectors, embed)]
-        for block, function in self.intercepts():
-            hooks.setdefault(block, []).append(partial(_intercept, function, sequence, len(ids)))
-        for block, hook in (last_hooks or {}).items():
-            hooks.setdefault(block, []).append(hook)
-        if hooks and type(self.module).forward is not CausalLM.forward:
+        for site, function in self.intercepts():
+            hooks.setdefault(site, []).append(partial(_intercept, function, sequence, len(ids)))
+        for site, hook in (last_hooks or {}).items():
+            hooks.setdefault(site, []).append(hook)
+        if (hooks or fields.get("probes")) and type(self.module).forward is not CausalLM.forward:
             name = type(self.module).__name__
             raise Unsupported(f"{name} has its own forward(), so its stream cannot be reached")
         blocks = range(first or 0, self.blocks if to_block is None else to_block)
@@ -152,18 +153,22 @@ class RequestBuilder:
             **fields,
         )
 
-    def intercepts(self) -> list[tuple[int, Intercept]]:
-        """Those that the caller is inside, each with its block."""
+    def intercepts(self) -> list[tuple[Site, Intercept]]:
+        """Those that the caller is inside."""
         return [found for key, found in self._intercepts.copy().items() if key in _entered.get()]
 
     @contextmanager
-    def intercepting(self, block: int, function: Intercept) -> Iterator[None]:
-        self.check_block(block, "block")
+    def intercepting(self, block: int, function: Intercept, part: str | None) -> Iterator[None]:
+        given.check_integer(block, "block", 0, self.blocks - (part is not None))
+        if part is not None:
+            self.check_part(part, SUBLAYERS)
+            if not sublayer(self.module.blocks[block], part):
+                raise BadRequest(f"block {block} has no {part}")
         if not callable(function):
             raise BadRequest(f"intercept takes a function of (h, span), not {function!r:.80}")
         key = object()
         try:
-            self._intercepts[key] = block, function
+            self._intercepts[key] = int(block) if part is None else (int(block), part), function
             _entered.set(_entered.get() | {key})
             yield
         finally:
@@ -172,6 +177,12 @@ class RequestBuilder:
 
     def check_block(self, block: object, name: str, first: int = 0) -> None:
         given.check_integer(block, name, first, self.blocks)
+
+    def check_part(self, part: object, known: Sequence[str]) -> None:
+        if part not in known:
+            raise BadRequest(f"part is {part!r:.40}; it must be one of {', '.join(known)}")
+        if self.engine.options.pipeline_parallel > 1:
+            raise Unsupported(f"with pipeline_parallel, a block's {part} cannot be reached")
 
     def check_room(self, index: int, prompt: int, new: int = 0) -> None:
         # The last new token is never fed back, so it takes no room.

@@ -3,9 +3,9 @@
 from array import array
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from archzoo.engine.constraints import Constraint
 from archzoo.engine.sampling import Processor, Sampling
@@ -15,6 +15,12 @@ FinishReason = Literal["stop", "length"]
 
 HiddenHook = Callable[[int, Stream], Tensor]
 """From a first position and a copy of the hidden states, to the rows that replace them."""
+
+Site = int | tuple[int, str]
+"""The stream that enters a block, or the output of a block's "attention" or "mlp"."""
+
+Probe = Callable[[int, slice, Any], None]
+"""Takes a first position, the request's rows of the step, and what a layer gives `Step.probe`."""
 
 _GREEDY = Sampling()
 
@@ -48,8 +54,8 @@ class Request:
     streams: bool = False
     """Whether each step gives an output, or only the last."""
     consumer: RowConsumer | None = None
-    hooks: Mapping[int, Sequence[HiddenHook]] = field(default_factory=dict)
-    """They see the hidden states that enter the blocks that they are listed under."""
+    hooks: Mapping[Site, Sequence[HiddenHook]] = field(default_factory=dict)
+    probes: Mapping[nn.Module, Probe] = field(default_factory=dict)
     blocks: range | None = None
     """If given, only these blocks run, and nothing is generated."""
     placeholders: int = 0

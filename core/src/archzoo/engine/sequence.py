@@ -45,7 +45,9 @@ class SequenceState:
         """The length at which generation ends."""
 
         self.generates = request.max_new_tokens > 0
-        self.skips_prefix_cache = bool(request.hooks) or request.blocks is not None
+        self.skips_prefix_cache = (
+            bool(request.hooks or request.probes) or request.blocks is not None
+        )
         """Hooks may make its KV differ from what its tokens give."""
         self.eager = self.skips_prefix_cache or request.consumer is not None
         """Whether its steps run without CUDA graphs."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from archzoo.errors import ArchzooError, Unsupported
+from archzoo.kernels.reference.attention import prepare
 from archzoo.kernels.specs import AttentionSpec, QKPrep
 from archzoo.layers.linear import ColumnLinear, RowLinear
 from archzoo.layers.module import parameter
@@ -121,6 +122,8 @@ class PagedAttention(KVLayer):
             scoring.block_size,
             self.sinks,
         )
+        if step.probe is not None:
+            step.probe(self, lambda: (*prepare(qkv, prep, spec)[:2], spec))
         y = step.backend.attention(qkv, prep, spec, *self._paged(step))
         return sliced(x, y, None if head_shard is None else head_shard.outputs)
 

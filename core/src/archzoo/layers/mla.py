@@ -1,6 +1,7 @@
 """Multi-head latent attention (MLA), as in DeepSeek-V2 and V3."""
 
 from archzoo.errors import ArchzooError, Unsupported
+from archzoo.kernels.reference.mla import absorb
 from archzoo.kernels.specs import Latent
 from archzoo.layers.attention import MAX_HEAD_DIM
 from archzoo.layers.linear import ColumnLinear, Linear, RowLinear
@@ -90,6 +91,8 @@ class LatentAttention(KVLayer):
             self.kv_b.weight,
             self.kv_b.lora,
         )
+        if step.probe is not None:
+            step.probe(self, lambda: absorb(q, kv, spec)[:3])
         attended = step.backend.latent_attention(q, kv, spec, *self._paged(step))
         return self.o(sliced(x, attended, self.o._partition))
 

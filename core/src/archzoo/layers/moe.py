@@ -44,7 +44,10 @@ class Router(Linear):
     def _route(self, x: Stream) -> Routing:
         logits = self._product(x, fp32=True)
         ids, weights = self.choose(logits, x) if self._hook is None else self._hook(self, logits, x)
-        return Routing(ids.int().contiguous(), weights.float().contiguous())
+        routing = Routing(ids.int().contiguous(), weights.float().contiguous())
+        if x._step.probe is not None:
+            x._step.probe(self, lambda: routing)
+        return routing
 
 
 class Experts(Module):

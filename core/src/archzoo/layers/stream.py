@@ -26,6 +26,8 @@ class Step:
     caches: Mapping[torch.nn.Module, Any]
     """The KV cache or recurrent state of each `StatefulLayer`."""
     dtype: torch.dtype
+    probe: Callable[[torch.nn.Module, Callable[[], Any]], None] | None = None
+    """If set, a router gives it a way to get its routing, and attention its queries and keys."""
 
 
 class Stream:

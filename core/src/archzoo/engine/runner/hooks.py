@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from archzoo.engine.request import RowConsumer
+from archzoo.engine.request import RowConsumer, Site
 from archzoo.engine.scheduler import Chunk
 from archzoo.kernels.reference.batch_invariant import WideBackend
 from archzoo.layers.causal_lm import CausalLM
@@ -21,16 +21,16 @@ _Piece = tuple[RowConsumer, int, Tensor]
 """A consumer, a first position, and the hidden states from there on."""
 
 
-def is_hooked(chunks: Sequence[Chunk], block: int) -> bool:
-    return any(block in chunk.seq.request.hooks for chunk in chunks)
+def is_hooked(chunks: Sequence[Chunk], site: Site) -> bool:
+    return any(site in chunk.seq.request.hooks for chunk in chunks)
 
 
-def apply_hooks(chunks: Sequence[Chunk], block: int, h: Stream) -> Tensor:
-    """The hidden states that enter a block, once each request's hooks have had its own rows."""
+def apply_hooks(chunks: Sequence[Chunk], site: Site, h: Stream) -> Tensor:
+    """The hidden states at a site, once each request's hooks have had its own rows."""
     edited, row = h.tensor().clone(), 0
     for seq, start, end, _ in chunks:
         rows = slice(row, row := row + end - start)
-        for hook in seq.request.hooks.get(block, ()):
+        for hook in seq.request.hooks.get(site, ()):
             try:
                 if not seq.done:
                     edited[rows] = hook(start, h.like(edited[rows].clone()))

@@ -11,7 +11,8 @@ from torch import Tensor
 from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.kv_cache.layout import KVCache
 from archzoo.engine.parallel.lockstep import share_failures
-from archzoo.engine.runner import cuda_graphs, hooks
+from archzoo.engine.request import Site
+from archzoo.engine.runner import cuda_graphs, hooks, inside_blocks
 from archzoo.engine.runner.inputs import InputBuffers, Inputs, shape_of
 from archzoo.engine.runner.sampler import Logprobs, Sampler, SamplerMode, apply_processors
 from archzoo.engine.runner.shared_prefixes import prefix_groups
@@ -165,7 +166,9 @@ class Runner:
 
     def _forward_with_hooks(self, inputs: Inputs, chunks: list[Chunk]) -> Stream:
         hook = partial(self._apply_hooks, chunks)
-        h = self.model._walk(self.token_stream(inputs), self._blocks_of(chunks), hook)
+        tokens = inside_blocks.with_probes(self.token_stream(inputs), chunks)
+        with inside_blocks.sublayer_hooks(self.model, chunks, hook):
+            h = self.model._walk(tokens, self._blocks_of(chunks), hook)
         hooks.serve_consumers(self.model, h, chunks)
         return h
 
@@ -173,11 +176,11 @@ class Runner:
         blocks = chunks[0].seq.request.blocks
         return range(len(self.model.blocks)) if blocks is None else blocks
 
-    def _apply_hooks(self, chunks: list[Chunk], block: int, h: Stream) -> Stream:
+    def _apply_hooks(self, chunks: list[Chunk], site: Site, h: Stream) -> Stream:
         """User code runs on every rank. Where they disagree, a stage's first rank decides."""
-        if not hooks.is_hooked(chunks, block):
+        if not hooks.is_hooked(chunks, site):
             return h
-        edited = hooks.apply_hooks(chunks, block, h)
+        edited = hooks.apply_hooks(chunks, site, h)
         share_failures(self.coordinator, chunks)
         return h.like(self.coordinator.tensor.broadcast(edited, 0))
 

@@ -35,6 +35,15 @@ def prepare_and_store(
     qkv: Tensor, prep: QKPrep, spec: AttentionSpec, cache: LayerCache, batch: Batch
 ) -> Tensor:
     """Write this step's keys and values to the KV cache; return queries [rows, heads, head_dim]."""
+    q, k, v = prepare(qkv, prep, spec)
+    slots = batch.once("slots", batch.device.slots.long)
+    write_cache(cache.keys, slots, k, cache.key_scale)
+    write_cache(cache.values, slots, v, cache.value_scale)
+    return q
+
+
+def prepare(qkv: Tensor, prep: QKPrep, spec: AttentionSpec) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values as attention takes them, each [rows, heads, head_dim]."""
     x = qkv.view(len(qkv), -1, spec.head_dim)
     qk, v = x[:, : -spec.kv_heads].float(), x[:, -spec.kv_heads :]
     if prep.q_norm is not None or prep.k_norm is not None:
@@ -47,10 +56,7 @@ def prepare_and_store(
     q, k = qk[:, : spec.heads], qk[:, spec.heads :]
     if prep.query_scale is not None:
         q = q * prep.query_scale[:, None, None]
-    slots = batch.once("slots", batch.device.slots.long)
-    write_cache(cache.keys, slots, k.to(qkv.dtype), cache.key_scale)
-    write_cache(cache.values, slots, v, cache.value_scale)
-    return q.to(qkv.dtype)
+    return q.to(qkv.dtype), k.to(qkv.dtype), v
 
 
 def write_cache(memory: Tensor, slots: Tensor, x: Tensor, scale: float) -> None:
@@ -118,19 +124,33 @@ def attend_by_row(q: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batc
     return torch.cat(outputs).flatten(1).to(q.dtype)
 
 
+def attention_pattern(q: Tensor, k: Tensor, spec: AttentionSpec, out: Tensor) -> None:
+    """Write the softmax's result [heads, queries, keys], for the last positions of one sequence."""
+    at, k = torch.arange(len(k), device=k.device)[None], k.transpose(0, 1)[None].float()
+    for first in range(0, len(q), QUERY_TILE):
+        rows = slice(first, first + QUERY_TILE)
+        positions = at[:, -len(q) :][:, rows]
+        causal = torch.where(at[:, None] > positions[..., None], -torch.inf, 0.0)[:, None]
+        bias = _bias(spec, _Group(rows, positions, at, at, causal))
+        out[:, rows] = _probabilities(q[rows].transpose(0, 1)[None].float(), k, bias, spec)[0]
+
+
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, spec: AttentionSpec) -> Tensor:
     """Scaled dot-product attention, with the soft cap and sinks that torch's own lacks."""
     if spec.soft_cap is None and spec.sinks is None:
         return F.scaled_dot_product_attention(q, k, v, bias, scale=spec.scale, enable_gqa=True)
-    k, v = (x.repeat_interleave(spec.heads // spec.kv_heads, 1) for x in (k, v))
-    scores = q @ k.mT * spec.scale
+    return _probabilities(q, k, bias, spec) @ v.repeat_interleave(spec.heads // spec.kv_heads, 1)
+
+
+def _probabilities(q: Tensor, k: Tensor, bias: Tensor | None, spec: AttentionSpec) -> Tensor:
+    scores = q @ k.repeat_interleave(spec.heads // spec.kv_heads, 1).mT * spec.scale
     if spec.soft_cap is not None:
         scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
     scores = scores if bias is None else scores + bias
     if spec.sinks is None:
-        return scores.softmax(-1) @ v
+        return scores.softmax(-1)
     sinks = spec.sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)
-    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ v
+    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
 
 
 def _bias(spec: AttentionSpec, group: _Group) -> Tensor | None:

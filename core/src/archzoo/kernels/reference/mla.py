@@ -25,10 +25,23 @@ def attend(
 
     `by_row` makes it batch-invariant.
     """
-    rank, scale = spec.rank, cache_scale(cache)
+    queries, vector, mqa, w_uv = absorb(q, kv, spec, by_row)
+    attention.write_cache(
+        cache.keys, batch.device.slots.long(), vector, scale := cache_scale(cache)
+    )
+    attend_fn = attention.attend_by_row if by_row else attention.attend
+    attended = attend_fn(queries, mqa, LayerCache(cache.keys, cache.keys, scale, scale), batch)
+    latents = attended.view(queries.shape)[..., : spec.rank].float()
+    return _by_head(latents, w_uv.mT, by_row).flatten(1).to(q.dtype)
+
+
+def absorb(
+    q: Tensor, kv: Tensor, spec: Latent, by_row: bool = False
+) -> tuple[Tensor, Tensor, AttentionSpec, Tensor]:
+    """MLA as multi-query attention: the queries, the one key of each row, the spec, and W_UV."""
+    rank = spec.rank
     key = attention.rotate(kv[:, None, rank:].float(), spec.rotation, spec.interleaved)
     vector = torch.cat([normalize(kv[:, None, :rank], spec.norm), key.to(kv.dtype)], -1)
-    attention.write_cache(cache.keys, batch.device.slots.long(), vector, scale)
 
     matrix = dense(spec.weight, q.dtype).float()
     if spec.lora is not None:
@@ -39,12 +52,8 @@ def attend(
     absorbed = _by_head(x[..., : spec.nope_dim], matrices[:, : spec.nope_dim], by_row)
     q_rope = attention.rotate(x[..., spec.nope_dim :], spec.rotation, spec.interleaved)
     queries = torch.cat([absorbed, q_rope], -1).to(q.dtype)
-
     mqa = AttentionSpec(spec.heads, 1, rank + spec.rope_dim, spec.scale)
-    attend_fn = attention.attend_by_row if by_row else attention.attend
-    attended = attend_fn(queries, mqa, LayerCache(cache.keys, cache.keys, scale, scale), batch)
-    latents = attended.view(queries.shape)[..., :rank].float()
-    return _by_head(latents, matrices[:, spec.nope_dim :].mT, by_row).flatten(1).to(q.dtype)
+    return queries, vector, mqa, matrices[:, spec.nope_dim :]
 
 
 def _by_head(x: Tensor, matrices: Tensor, by_row: bool) -> Tensor:

@@ -1,0 +1,35 @@
+"""Finding a block's attention and MLP from its structure, so that plugins need not name them."""
+
+from typing import TypeVar
+
+from torch import nn
+
+from archzoo.errors import Unsupported
+from archzoo.layers.linear import RowLinear
+from archzoo.layers.moe import Experts
+from archzoo.layers.stateful import StatefulLayer
+
+SUBLAYERS = "attention", "mlp"
+M = TypeVar("M", bound=nn.Module)
+
+
+def within(module: nn.Module, kind: type[M]) -> list[M]:
+    return [inner for inner in module.modules() if isinstance(inner, kind)]
+
+
+def sublayer(block: nn.Module, part: str) -> list[nn.Module]:
+    """The children whose outputs add up to a part, as routed and shared experts do.
+
+    A recurrent layer counts as attention.
+    """
+    if any(isinstance(child, RowLinear) for child in block.children()):
+        raise Unsupported(
+            f"{type(block).__name__} holds a last projection itself, so its {part} is no module "
+            "whose output can be reached; edit the stream between blocks instead"
+        )
+    return [
+        child
+        for child in block.children()
+        if (within(child, RowLinear) or within(child, Experts))
+        and bool(within(child, StatefulLayer)) == (part == "attention")
+    ]
