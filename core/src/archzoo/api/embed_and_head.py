@@ -94,6 +94,11 @@ class EmbedAndHead:
             change = partial(user._engine.modify, partial(user._refresh_after, change))
         change()
 
+    def shared_storages(self) -> list[int]:
+        """Their ids, once the caller has held the tensors."""
+        held = self._plain if self._checksums is not None else ()
+        return [id(table.untyped_storage()) for table in held]
+
     def follow(self) -> None:
         """Catch up with any write in place that came from outside archzoo."""
 

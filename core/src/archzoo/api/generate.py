@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from math import prod
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from archzoo.api.processors import Processors
@@ -14,9 +16,11 @@ from archzoo.device import check_fits
 from archzoo.engine.constraints import Constraint, MinLength
 from archzoo.engine.engine import Engine
 from archzoo.engine.grammar import GrammarConstraint
+from archzoo.engine.kv_cache.routed_experts import ExpertIds
 from archzoo.engine.request import FinishReason, Output, Request
 from archzoo.engine.sampling import Sampling
 from archzoo.engine.sequence import Client
+from archzoo.errors import BadRequest
 from archzoo.tokenizer.detokenizer import Detokenizer
 from archzoo.tokenizer.reply_format import Reply
 from archzoo.tokenizer.responses import Parsed, ResponseParser
@@ -41,6 +45,7 @@ class Job:
         self.token_ids: list[int] = []
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
+        self._routed_experts: list[ExpertIds] = []
         self._drafted = self._accepted = self._streamed = 0
         self.finish_reason: FinishReason | None = None if request.max_new_tokens else "length"
 
@@ -61,6 +66,7 @@ class Job:
             self.request.constraint.release()
         self._logprobs += output.logprobs[:count]
         self._top_logprobs += output.top_logprobs[:count]
+        self._routed_experts += output.routed_experts
         self._drafted += output.drafted_tokens
         self._accepted += min(output.accepted_tokens, count)
 
@@ -100,12 +106,19 @@ class Job:
             stop_reason=stop_string or self._end_token(),
             logprobs=self._logprobs if sampling.logprobs or sampling.top_logprobs else None,
             top_logprobs=self._top_logprobs if sampling.top_logprobs else None,
+            routed_experts=self._routing(),
             drafted_tokens=self._drafted,
             accepted_tokens=self._accepted,
         )
 
     def _prompt(self) -> list[int]:
         return self.request.prompt[self.request.placeholders :].tolist()
+
+    def _routing(self) -> torch.Tensor | None:
+        if not self._routed_experts:
+            return None
+        fed = len(self.request.prompt) + len(self.token_ids) - 1
+        return torch.from_numpy(np.concatenate(self._routed_experts)[:fed])
 
     def _end_token(self) -> int | None:
         new = self.token_ids
@@ -151,6 +164,10 @@ def jobs_for(
     grammars = builder.grammars.compile(tokenizer, [prompt.reply for prompt in inputs], samplings)
     for index, (prompt, sampling) in enumerate(zip(inputs, samplings, strict=True)):
         new = max_new_tokens(builder, prompt, sampling)
+        if sampling.routed_experts and not new:
+            raise BadRequest(
+                "routed_experts needs a new token; for a prompt alone, use activations"
+            )
         builder.check_room(index, len(prompt.ids), new)
         ends = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else tokenizer.end_tokens)}
         if prompt.reply is not None and not sampling.ignore_eos:
@@ -173,6 +190,7 @@ def jobs_for(
                 processors=processors.for_sequence(sampling),
                 constraint=constraint,
                 streams=streams,
+                routing_shape=builder.routing_shape if sampling.routed_experts else None,
             )
             jobs.append(Job(request, tokenizer, prompt.reply))
     return jobs
@@ -248,6 +266,8 @@ def _check_memory(
             new = min(new, 1 if sampling.stop else sampling.min_new_tokens + 1)
         numbers = len(prompt.ids) + new * (1 + sampling.logprobs + 2 * sampling.top_logprobs)
         own = _STOP_STRING_BYTES * len(sampling.stop) + _NUMBER_BYTES * numbers
+        if sampling.routed_experts:
+            own += 8 * prod(builder.routing_shape) * (len(prompt.ids) + new)
         nbytes += sampling.n * (_SAMPLE_BYTES + own)
     what = f"{sum(sampling.n for sampling in samplings)} samples"
     check_fits(nbytes, torch.device("cpu"), what, "make several calls, or lower n or top_logprobs")

@@ -340,7 +340,16 @@ class Model(AsyncCalls):
     @_call
     def release_cache(self) -> None:
         """Free the KV cache's memory, for a trainer to use. The next call takes it again."""
-        self._engine.release_cache()
+        self._engine.release()
+        self._empty_cuda_cache()
+
+    @_call
+    def release_weights(self) -> None:
+        """As `release_cache`, and move the weights to the host. The next call takes them back.
+
+        After `update_weights` they are back, while the KV cache is still free.
+        """
+        self._engine.release(self._parts.weights.unshared)
         self._empty_cuda_cache()
 
     def stats(self) -> Stats:

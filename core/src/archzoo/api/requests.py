@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +18,9 @@ from archzoo.engine.request import HiddenHook, Request, Site
 from archzoo.errors import BadRequest, Unsupported
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding
+from archzoo.layers.moe import Router
 from archzoo.layers.stream import Stream
-from archzoo.layers.sublayers import SUBLAYERS, sublayer
+from archzoo.layers.sublayers import SUBLAYERS, sublayer, within
 from archzoo.tokenizer.reply_format import Reply
 from archzoo.tokenizer.tokenizer import Tokenizer
 from archzoo.tokenizer.tools import Tools
@@ -56,6 +57,16 @@ class RequestBuilder:
     @property
     def module(self) -> CausalLM:
         return self.engine.module
+
+    @cached_property
+    def routing_shape(self) -> tuple[int, int]:
+        """The MoE layers, and the experts that a token chooses in each."""
+        top_ks = [router.top_k for router in within(self.module, Router)]
+        if len(set(top_ks)) != 1:
+            raise Unsupported("routed_experts needs a MoE model with one top_k in all its layers")
+        if self.engine.options.pipeline_parallel > 1:
+            raise Unsupported("routed_experts cannot be had with pipeline_parallel")
+        return len(top_ks), top_ks[0]
 
     def read(
         self, prompts: given.Prompts, add_special_tokens: bool, from_block: int | None = None

@@ -28,6 +28,9 @@ class Completion:
     """One for each new token, if asked for."""
     top_logprobs: list[dict[int, float]] | None = None
     """For each new token, the likeliest ids with their log-probabilities, best first."""
+    routed_experts: Tensor | None = field(default=None, compare=False)
+    """If asked for, int32 [tokens, MoE layers, top_k] on the CPU: for the prompt's tokens, and all
+    new ones but the last."""
     drafted_tokens: int = field(default=0, compare=False)
     """How many tokens a draft proposed."""
     accepted_tokens: int = field(default=0, compare=False)

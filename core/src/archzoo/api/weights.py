@@ -14,7 +14,7 @@ from archzoo.api.embed_and_head import EmbedAndHead, describe_tensor, to_the_end
 from archzoo.engine.engine import Engine
 from archzoo.errors import ArchzooError, BadRequest, Unsupported, some
 from archzoo.kernels.specs import Packed
-from archzoo.layers.module import held_dtype
+from archzoo.layers.module import held_dtype, own_weights
 from archzoo.loader.bindings import Binding, bind
 from archzoo.loader.match import TIED
 from archzoo.lora.adapter import AdaptedModel
@@ -42,6 +42,14 @@ class Weights:
             raise self._unknown([str(name)])
         self._check_held(binding := known[settled][0])
         return self._engine.locked(binding.export) if binding.slots[0].here else None
+
+    def unshared(self) -> Iterator[Tensor]:
+        """The memory of every weight, an adapter's copies too, that nothing else may be using."""
+        shared = self.embed_and_head.shared_storages()
+        for module in *self._model.base.modules(), *self._model.running.modules():
+            for weight in own_weights(module).values():
+                held = (weight.codes, weight.scales) if isinstance(weight, Packed) else (weight,)
+                yield from (t for t in held if id(t.untyped_storage()) not in shared)
 
     def update(self, named_tensors: NamedTensors) -> None:
         """Nothing is written until everything has been checked."""

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ import torch
 from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.guards import FairLock, ForkGuard
 from archzoo.engine.loop import Loop
+from archzoo.engine.offload import Offload
 from archzoo.engine.options import EngineOptions
 from archzoo.engine.parallel.lockstep import agree_on_requests
 from archzoo.engine.request import Output, Request
@@ -47,6 +48,7 @@ class Engine:
         self._clients: dict[Client, Callable[[], object]] = {}
         """Those that are connected, each with the function that disconnects it."""
         self._connections = 0
+        self._offload = Offload(options.device)
         self._updating = self._closed = False
         self._stale = False
         """Whether the scheduler and the KV cache can no longer be trusted."""
@@ -120,7 +122,7 @@ class Engine:
 
         return self._lock.call(snapshot)
 
-    def locked(self, action: Callable[[], T]) -> T:
+    def locked(self, action: Callable[[], T], needs_weights: bool = True) -> T:
         """Run `action` between steps."""
 
         def checked() -> T:
@@ -129,6 +131,10 @@ class Engine:
                 raise BadRequest(
                     "a model cannot be used from inside its own logits_processor or intercept"
                 )
+            if self._offload and needs_weights:
+                self._offload.move_back()
+                if self._stream is not None:
+                    torch.cuda.current_stream(self.options.device).synchronize()
             return action()
 
         return self.fork_guard.call(partial(self._lock.call, checked))
@@ -157,9 +163,18 @@ class Engine:
 
         return self.locked(modifying)
 
-    def release_cache(self) -> None:
-        """Free the KV cache and the graphs that point into it. The next step allocates it again."""
-        self.modify(lambda: self.runner.kv_cache.free(), drop_graphs=True)
+    def release(self, weights: Callable[[], Iterable[torch.Tensor]] = tuple) -> None:
+        """Free the KV cache, the graphs and these weights' memory, until they are next needed."""
+
+        def free() -> None:
+            self.runner.kv_cache.free()
+            self._offload.move_out(weights())
+
+        def unless_released() -> None:
+            if not self._offload:
+                self.modify(free, drop_graphs=True)
+
+        self.locked(unless_released, needs_weights=False)
 
     def warm_up(self) -> None:
         """Compile the kernels. Graphs are captured later, for the shapes that come up."""
@@ -176,11 +191,12 @@ class Engine:
             self._closed = True
             self._synchronize()
             del self.runner, self.scheduler, self.loop
+            self._offload = Offload(self.options.device)
             self._leave()
 
         if self.fork_guard.usable:
             with self.coordinator.exclusive():
-                self.locked(free)
+                self.locked(free, needs_weights=False)
 
     def _update(self, change: Callable[[], T]) -> T:
         """Under the lock, change the scheduler's state.

@@ -65,6 +65,8 @@ class Loop(ABC):
         """Wait for a step, and append its tokens."""
         launched.wait()
         self.runner.coordinator.check()  # a collective that was aborted has left garbage
+        if launched.routing is not None:
+            launched.routing.deliver(launched.chunks)
         tokens, generated = launched.tokens[: len(launched.chunks)].tolist(), 0
         logprobs = launched.logprobs.sampled.tolist() if launched.logprobs else []
         for row, (seq, _, _, last) in enumerate(launched.chunks):

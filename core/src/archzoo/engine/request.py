@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor, nn
 
 from archzoo.engine.constraints import Constraint
+from archzoo.engine.kv_cache.routed_experts import ExpertIds
 from archzoo.engine.sampling import Processor, Sampling
 from archzoo.layers.stream import Stream
 
@@ -20,7 +21,7 @@ Site = int | tuple[int, str]
 """The stream that enters a block, or the output of a block's "attention" or "mlp"."""
 
 Probe = Callable[[int, slice, Any], None]
-"""Takes a first position, the request's rows of the step, and what a layer gives `Step.probe`."""
+"""Takes a first position, the request's rows of the step, and what a layer gives `Step.probes`."""
 
 _GREEDY = Sampling()
 
@@ -56,6 +57,8 @@ class Request:
     consumer: RowConsumer | None = None
     hooks: Mapping[Site, Sequence[HiddenHook]] = field(default_factory=dict)
     probes: Mapping[nn.Module, Probe] = field(default_factory=dict)
+    routing_shape: tuple[int, int] | None = None
+    """The MoE layers and their top_k, if it reports each token's experts."""
     blocks: range | None = None
     """If given, only these blocks run, and nothing is generated."""
     placeholders: int = 0
@@ -71,6 +74,7 @@ class Output(NamedTuple):
     token_ids: list[int]
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
+    routed_experts: Sequence[ExpertIds]
     drafted_tokens: int
     accepted_tokens: int
     finish_reason: FinishReason | None

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence, Set
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -66,9 +66,13 @@ class Sampling(BaseModel):
     logits_processor: Processor | Sequence[Processor] = ()
     """As in transformers: (token ids [1, length], logits [1, vocab]) to new logits."""
     logprobs: bool = False
-    """Report each new token's log-probability under the model itself, before any option."""
+    """Report each new token's log-probability."""
     top_logprobs: NonNegativeInt = 0
     """Report that, and this many of the likeliest tokens at each step with theirs."""
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+    """Under the model itself, or under the distribution that was sampled, after every option."""
+    routed_experts: bool = False
+    """Report the experts that each token chose, those of the prompt included."""
     json_schema: Any = None
     """The output is JSON that fits this schema: a dict, its JSON text or a pydantic class."""
     regex: str | None = None

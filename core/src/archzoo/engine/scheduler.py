@@ -9,6 +9,7 @@ from typing import NamedTuple
 from archzoo.engine.kv_cache.page_hashes import PageHasher
 from archzoo.engine.kv_cache.page_pool import PagePool
 from archzoo.engine.kv_cache.page_tables import PageTables
+from archzoo.engine.kv_cache.routed_experts import RoutedExperts
 from archzoo.engine.kv_cache.state_slots import StateSlots
 from archzoo.engine.sequence import NO_SLOT, SequenceState
 from archzoo.engine.stats import Stats
@@ -75,6 +76,8 @@ class Scheduler:
         self.tables.reset()
         if self.states is not None:
             self.states.reset()
+        self._routing_of: dict[int, RoutedExperts] = {}
+        """By page of the first table, that of the last sequence that wrote it and kept any."""
         self.waiting = WaitingQueue(self.stats)
         self.running: list[SequenceState] = []
         self._sampler_slots = list(reversed(range(self.max_sequences)))
@@ -213,6 +216,10 @@ class Scheduler:
         if not seq.admitted_length:
             self.stats.prompt_tokens += seq.prompt_length
             self.stats.cached_prompt_tokens += seq.computed
+        if (shape := seq.request.routing_shape) is not None:
+            count = seq.published
+            shared = self._routing_of[seq.tables[0][count - 1]].pages[:count] if count else ()
+            seq.routing = RoutedExperts((self.page_size, *shape), shared)
         self.running.append(seq)
         seq.admitted_length, seq.sampler_slot = seq.length, self._sampler_slots.pop()
         seq.client.running += 1
@@ -236,6 +243,10 @@ class Scheduler:
             return None
         full = min(end, len(seq.tokens) - self.hasher.lookahead) // self.page_size
         if seq.published < full and not seq.skips_prefix_cache:
+            if seq.routing is not None:
+                seq.routing.grow(end)
+                written = seq.tables[0][max(seq.published, seq.dropped[0]) : full]
+                self._routing_of.update(dict.fromkeys(written, seq.routing))
             self.tables.publish(seq, partial(self.hasher.of, seq), full)
         if self.states is not None:
             self.states.advance(seq)

@@ -3,6 +3,7 @@
 import struct
 from array import array
 
+from archzoo.engine.kv_cache.routed_experts import ExpertIds, RoutedExperts
 from archzoo.engine.request import FinishReason, Output, Request
 from archzoo.engine.sampling import Sampling
 
@@ -54,6 +55,7 @@ class SequenceState:
         self.needs_sync = bool(request.processors) or (self.skips_prefix_cache and self.generates)
         """User code must see each token before the next step, so steps cannot overlap."""
         self.wants_logprobs = sampling.logprobs or sampling.top_logprobs > 0
+        self.wants_processed = self.wants_logprobs and sampling.logprobs_mode == "processed"
         self.truncates = sampling._truncates()
         self.penalized = sampling._penalizes()
         self.edits_logits = bool(self.penalized or sampling.logit_bias or request.constraint)
@@ -62,6 +64,11 @@ class SequenceState:
 
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
+        self.routing: RoutedExperts | None = None
+        """From its latest admission, if it reports its experts."""
+        self.routed_experts: list[ExpertIds] = []
+        """Those since the last output. They reach up to `routed_length`."""
+        self.routed_length = 0
         self.drafted = self.accepted = 0
         """Since the last output: tokens that a draft proposed, and those that were kept."""
         self.finish_reason: FinishReason | None = None
@@ -132,11 +139,13 @@ class SequenceState:
     def take_output(self) -> Output:
         first, self._reported = self._reported, self.generated
         counts, self.drafted, self.accepted = (self.drafted, self.accepted), 0, 0
+        routed, self.routed_experts = self.routed_experts, []
         return Output(
             self.request.id,
             self.tokens[self.prompt_length + first :].tolist(),
             self.logprobs[first:],
             self.top_logprobs[first:],
+            routed,
             *counts,
             self.finish_reason,
             self.error,

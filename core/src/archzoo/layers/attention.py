@@ -122,8 +122,8 @@ class PagedAttention(KVLayer):
             scoring.block_size,
             self.sinks,
         )
-        if step.probe is not None:
-            step.probe(self, lambda: (*prepare(qkv, prep, spec)[:2], spec))
+        for probe in step.probes:
+            probe(self, lambda: (*prepare(qkv, prep, spec)[:2], spec))
         y = step.backend.attention(qkv, prep, spec, *self._paged(step))
         return sliced(x, y, None if head_shard is None else head_shard.outputs)
 

@@ -91,8 +91,8 @@ class LatentAttention(KVLayer):
             self.kv_b.weight,
             self.kv_b.lora,
         )
-        if step.probe is not None:
-            step.probe(self, lambda: absorb(q, kv, spec)[:3])
+        for probe in step.probes:
+            probe(self, lambda: absorb(q, kv, spec)[:3])
         attended = step.backend.latent_attention(q, kv, spec, *self._paged(step))
         return self.o(sliced(x, attended, self.o._partition))
 

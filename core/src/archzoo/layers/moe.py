@@ -45,8 +45,8 @@ class Router(Linear):
         logits = self._product(x, fp32=True)
         ids, weights = self.choose(logits, x) if self._hook is None else self._hook(self, logits, x)
         routing = Routing(ids.int().contiguous(), weights.float().contiguous())
-        if x._step.probe is not None:
-            x._step.probe(self, lambda: routing)
+        for probe in x._step.probes:
+            probe(self, lambda: routing)
         return routing
 
 

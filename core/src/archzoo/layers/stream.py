@@ -5,7 +5,7 @@ input projection resolves them together, so the backend can fuse them into few k
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,8 +26,8 @@ class Step:
     caches: Mapping[torch.nn.Module, Any]
     """The KV cache or recurrent state of each `StatefulLayer`."""
     dtype: torch.dtype
-    probe: Callable[[torch.nn.Module, Callable[[], Any]], None] | None = None
-    """If set, a router gives it a way to get its routing, and attention its queries and keys."""
+    probes: tuple[Callable[[torch.nn.Module, Callable[[], Any]], None], ...] = ()
+    """A router gives each a way to get its routing, and attention its queries and keys."""
 
 
 class Stream:
@@ -129,6 +129,11 @@ def _plain(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_plain(item) for item in value)
     return value.tensor() if isinstance(value, Stream) else value
+
+
+def probed(x: Stream, probe: Callable[[torch.nn.Module, Callable[[], Any]], None]) -> Stream:
+    """The same value, in a step with one more probe."""
+    return Stream(replace(x._step, probes=(*x._step.probes, probe)), x.shape, x.tensor())
 
 
 def expect(x: Stream, width: int, layer: object) -> Step:

@@ -25,7 +25,7 @@ class PageHasher:
             end = (len(hashes) + 1) * size
             lengths = seq.rope_length, max(seq.rope_length, end)
             regimes = [rotary.regime(length) for rotary in self._rotaries for length in lengths]
-            before = hashes[-1] if hashes else b""
+            before = hashes[-1] if hashes else _salt(seq)
             tokens = seq.tokens[end - size : end + self.lookahead]
             content = before + tokens.tobytes() + repr(regimes).encode()
             hashes.append(hashlib.blake2b(content, digest_size=16).digest())
@@ -34,3 +34,8 @@ class PageHasher:
     def must_recompute(self, seq: SequenceState) -> bool:
         """Whether the sequence has grown into a RoPE regime that outdates its KV."""
         return any(seq.rope_length <= at < seq.length for at in self.recompute_past)
+
+
+def _salt(seq: SequenceState) -> bytes:
+    """A sequence that reports its experts can only use pages whose experts were noted."""
+    return b"" if seq.request.routing_shape is None else b"routed"

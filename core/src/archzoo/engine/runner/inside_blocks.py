@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from archzoo.engine.request import Site
 from archzoo.engine.scheduler import Chunk
 from archzoo.errors import Unsupported
 from archzoo.layers.causal_lm import CausalLM
-from archzoo.layers.stream import Stream
+from archzoo.layers.stream import Stream, probed
 from archzoo.layers.sublayers import sublayer
 
 Edit = Callable[[Site, Stream], Stream]
@@ -30,7 +29,7 @@ def with_probes(tokens: Stream, chunks: Sequence[Chunk]) -> Stream:
 
     if not any(chunk.seq.request.probes for chunk in chunks):
         return tokens
-    return Stream(replace(tokens._step, probe=probe), tokens.shape, tokens.tensor())
+    return probed(tokens, probe)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from archzoo.engine.parallel.lockstep import share_failures
 from archzoo.engine.request import Site
 from archzoo.engine.runner import cuda_graphs, hooks, inside_blocks
 from archzoo.engine.runner.inputs import InputBuffers, Inputs, shape_of
+from archzoo.engine.runner.routing_log import RoutingLog, StepRouting
 from archzoo.engine.runner.sampler import Logprobs, Sampler, SamplerMode, apply_processors
 from archzoo.engine.runner.shared_prefixes import prefix_groups
 from archzoo.engine.scheduler import Chunk, Plan
@@ -32,6 +33,7 @@ class Launched:
     tokens: Tensor
     logprobs: Logprobs | None
     event: torch.cuda.Event | None
+    routing: StepRouting | None = None
 
     def wait(self) -> None:
         if self.event is not None:
@@ -63,6 +65,7 @@ class Runner:
         """Each is told what a forward pass of the model holds, before it runs."""
         self.aux_hidden: hooks.AuxHiddenStates | None = None
         """Set by a proposer that reads the model's hidden states."""
+        self._routing_log: RoutingLog | None = None
         invariant = isinstance(backend, BatchInvariantBackend)
         self.torch_mode = FixedShapes() if invariant else nullcontext()
         self._host_tokens = [
@@ -85,6 +88,8 @@ class Runner:
         inputs = self._send_target(plan, eager)
         mode = sampler.prepare(chunks)
         fill_bitmask = sampler.start_bitmask() if mode.masks else None
+        if (routed := _is_routed(chunks)) and self._routing_log is None:
+            self._routing_log = RoutingLog(self.model, self.buffers.rows, self.device)
 
         def step() -> None:
             with self.torch_mode:
@@ -97,14 +102,15 @@ class Runner:
             if not mode.waits_for_host:
                 sampler.sample(logits, inputs.sampling, mode)
 
-        self.run(("forward", mode), inputs, step)
+        self.run(("forward", mode, routed), inputs, step)
         if fill_bitmask is not None:
             fill_bitmask()
         logprobs = self._finish_sampling(chunks, inputs, mode)
         self._host_tokens.reverse()
         self._host_tokens[0].copy_(sampler.sampled, non_blocking=True)
+        routing = self._routing_log.to_host(chunks) if routed and self._routing_log else None
         event = torch.cuda.current_stream().record_event() if self._on_gpu else None
-        return Launched(chunks, self._host_tokens[0], logprobs, event)
+        return Launched(chunks, self._host_tokens[0], logprobs, event, routing)
 
     def run_partial(self, plan: Plan) -> None:
         """Run requests that all ask for the same range of blocks, and wait. None is sampled."""
@@ -157,7 +163,7 @@ class Runner:
         def forward() -> Stream:
             if any(chunk.seq.skips_prefix_cache for chunk in chunks):
                 return self._forward_with_hooks(inputs, chunks)
-            h: Stream = self.model(self.token_stream(inputs))
+            h: Stream = self.model(self._probed_tokens(inputs, chunks))
             if any(chunk.seq.eager for chunk in chunks):
                 hooks.serve_consumers(self.model, h, chunks)
             return h
@@ -166,11 +172,15 @@ class Runner:
 
     def _forward_with_hooks(self, inputs: Inputs, chunks: list[Chunk]) -> Stream:
         hook = partial(self._apply_hooks, chunks)
-        tokens = inside_blocks.with_probes(self.token_stream(inputs), chunks)
+        tokens = inside_blocks.with_probes(self._probed_tokens(inputs, chunks), chunks)
         with inside_blocks.sublayer_hooks(self.model, chunks, hook):
             h = self.model._walk(tokens, self._blocks_of(chunks), hook)
         hooks.serve_consumers(self.model, h, chunks)
         return h
+
+    def _probed_tokens(self, inputs: Inputs, chunks: list[Chunk]) -> Stream:
+        tokens, log = self.token_stream(inputs), self._routing_log
+        return log.attach(tokens) if log is not None and _is_routed(chunks) else tokens
 
     def _blocks_of(self, chunks: list[Chunk]) -> range:
         blocks = chunks[0].seq.request.blocks
@@ -199,11 +209,15 @@ class Runner:
             else:
                 sample = partial(sampler.sample, logits, inputs.sampling, mode)
                 self.run(("sample", mode), inputs, sample)
-        return sampler.logprobs(chunks) if mode.logprobs else None
+        return sampler.logprobs(chunks, inputs.sampling, mode) if mode.logprobs else None
 
     def _synchronize(self) -> None:
         if self._on_gpu:
             torch.cuda.current_stream().synchronize()
+
+
+def _is_routed(chunks: list[Chunk]) -> bool:
+    return any(chunk.seq.routing for chunk in chunks)
 
 
 def last_rows(h: Stream, inputs: Inputs) -> Stream:

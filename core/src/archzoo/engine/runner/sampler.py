@@ -13,6 +13,7 @@ from archzoo.engine.sequence import SequenceState
 from archzoo.errors import BadRequest
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import MAX_SEQUENCES
+from archzoo.kernels.reference.sampling import sampled_scores
 from archzoo.kernels.specs import SamplingBatch
 from archzoo.layers.causal_lm import CausalLM
 
@@ -27,6 +28,8 @@ class SamplerMode(NamedTuple):
     masks: bool
     processors: bool
     logprobs: bool
+    processed: bool = False
+    """Whether some log-probabilities are wanted after the edits, which are therefore kept."""
 
     @property
     def waits_for_host(self) -> bool:
@@ -46,7 +49,8 @@ class Logprobs(NamedTuple):
     top_ids: Tensor
 
     def best(self, row: int, k: int) -> dict[int, float]:
-        return dict(zip(self.top_ids[row, :k].tolist(), self.top[row, :k].tolist(), strict=True))
+        pairs = zip(self.top_ids[row, :k].tolist(), self.top[row, :k].tolist(), strict=True)
+        return {token: logprob for token, logprob in pairs if logprob != -torch.inf}
 
 
 class Sampler:
@@ -64,6 +68,7 @@ class Sampler:
         """Free the buffers that are as wide as the vocabulary. No graph may still use them."""
         self._state: LogitState | None = None
         self._logits: Tensor | None = None
+        self._edited: Tensor | None = None
 
     def prepare(self, chunks: Sequence[Chunk]) -> SamplerMode:
         """Before a pass of the target model, send what its sampling needs."""
@@ -71,9 +76,13 @@ class Sampler:
             processors=has_processors(chunks),
             logprobs=any(chunk.seq.wants_logprobs for chunk in chunks),
         )
+        size = MAX_SEQUENCES, self._model.head.outputs
         if mode.keeps_logits and self._logits is None:
-            size = MAX_SEQUENCES, self._model.head.outputs
             self._logits = self.sampled.new_empty(size, dtype=torch.float32)
+        if mode.logprobs and any(chunk.seq.wants_processed for chunk in chunks):
+            mode = mode._replace(processed=True)
+            if self._edited is None:
+                self._edited = self.sampled.new_empty(size, dtype=torch.float32)
         return mode
 
     def prepare_draft(self, chunks: Sequence[Chunk], shift: int, follows: bool) -> SamplerMode:
@@ -103,6 +112,8 @@ class Sampler:
     def draw(
         self, logits: Tensor, batch: SamplingBatch, mode: SamplerMode, offset: int = 0
     ) -> None:
+        if mode.processed and self._edited is not None:
+            self._edited[: len(logits)] = logits
         out = self.sampled[offset : offset + len(logits)]
         self._backend.sample(logits, batch, mode.truncates, out)
 
@@ -127,11 +138,21 @@ class Sampler:
 
         return fill
 
-    def logprobs(self, chunks: Sequence[Chunk]) -> Logprobs:
-        """Under the model itself, before any option. The copies to the host are only queued."""
-        raw = log_softmax(self.kept_logits(len(chunks)))
-        sampled = raw.gather(1, self.sampled[: len(chunks), None].clamp(min=0).long())[:, 0]
-        top = raw.topk(max(chunk.seq.request.sampling.top_logprobs for chunk in chunks))
+    def logprobs(
+        self, chunks: Sequence[Chunk], batch: SamplingBatch, mode: SamplerMode
+    ) -> Logprobs:
+        """The copies to the host are only queued."""
+        logits = self.kept_logits(len(chunks))
+        tokens = self.sampled[: len(chunks), None].clamp(min=0).long()
+        if mode.processed and self._edited is not None:
+            scores = sampled_scores(self._edited[: len(chunks)], batch, mode.truncates, tokens)
+            for row, (seq, *_) in enumerate(chunks):
+                if seq.wants_logprobs and not seq.wants_processed:
+                    scores[row] = logits[row]
+            logits = scores
+        every = log_softmax(logits)
+        sampled = every.gather(1, tokens)[:, 0]
+        top = every.topk(max(chunk.seq.request.sampling.top_logprobs for chunk in chunks))
         return Logprobs(*(x.to("cpu", non_blocking=True) for x in (sampled, *top)))
 
     def _send(

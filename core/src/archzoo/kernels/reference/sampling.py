@@ -48,6 +48,24 @@ def sample(logits: Tensor, draw: SamplingBatch, truncate: bool) -> Tensor:
     return torch.where(best.isfinite(), tokens, NO_TOKEN)
 
 
+def sampled_scores(logits: Tensor, draw: SamplingBatch, truncate: bool, tokens: Tensor) -> Tensor:
+    """The logits after temperature and truncation, for a whole batch and without a sync.
+
+    A greedy row has neither. `tokens` [rows, 1] were sampled, so they survive any rounding.
+    """
+    temperature, top_k, top_p, min_p = (field[: len(logits), None] for field in draw[:4])
+    scores = (logits - logits.amax(-1, keepdim=True)) / temperature.where(temperature > 0, 1)
+    if not truncate:
+        return scores
+    ranked, vocab = scores.sort(descending=True).values, scores.shape[1]
+    by_k = ranked.gather(1, top_k.where(top_k > 0, vocab).clamp(max=vocab).long() - 1)
+    mass = ranked.masked_fill(ranked < by_k, -torch.inf).double().softmax(-1).cumsum_(-1)
+    by_p = ranked.gather(1, (mass < top_p).sum(-1, keepdim=True).clamp(max=vocab - 1))
+    threshold = by_p.where(top_p < 1, by_k).maximum(by_k).maximum(min_p.log())
+    threshold = threshold.minimum(scores.gather(1, tokens))
+    return scores.masked_fill_((scores < threshold) & (temperature > 0), -torch.inf)
+
+
 def _threshold(scores: Tensor, draw: SamplingBatch) -> Tensor:
     """The lowest score that survives top-k, then top-p, then min-p. Ties all survive."""
     threshold = draw.min_p.log()
