@@ -28,10 +28,12 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_the_rl_loop_learns_and_its_sampler_keeps_up_with_its_trainer(run):
-    out = run("examples/rl_loop.py", "--steps 12 --samples 32 --learning-rate 0.02")
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
+def test_grpo_learns_and_its_rollouts_agree_with_its_trainer(run):
+    out = run("examples/grpo.py", "--steps 20 --samples 32 --learning-rate 0.05")
     steps = [tuple(map(float, found)) for found in re.findall(r"reward (\S+), gap (\S+)", out)]
-    assert len(steps) == 12 and max(gap for _, gap in steps) < 1e-4
+    assert len(steps) == 20 and max(gap for _, gap in steps) < 1e-4
     assert steps[-1][0] > 5 * steps[0][0] > 0
 
 

@@ -28,10 +28,9 @@ _HANDLERS: dict[str, Handler] = {
 
 
 def create_app(model: Model, settings: Settings) -> ASGIApp:
-    served, metrics = Served(model, settings.name), Metrics(model)
+    served, metrics = Served(model, settings.name, settings.adapters), Metrics(model)
     endpoint = Endpoint(served, _HANDLERS, metrics, settings.max_requests)
     entry = {
-        "id": settings.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "archzoo",
@@ -39,11 +38,13 @@ def create_app(model: Model, settings: Settings) -> ASGIApp:
     }
 
     async def list_models(_: Request) -> Response:
-        return json_response({"object": "list", "data": [entry]})
+        return json_response(
+            {"object": "list", "data": [{"id": name} | entry for name in served.adapters]}
+        )
 
     async def get_model(request: Request) -> Response:
-        served.check_name(request.path_params["name"])
-        return json_response(entry)
+        served.check_name(name := request.path_params["name"])
+        return json_response({"id": name} | entry)
 
     # These two wait for the step under way. Starlette runs plain functions in threads.
     def health(_: Request) -> Response:

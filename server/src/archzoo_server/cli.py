@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from archzoo.cli.loading import Loading, loads_model
-from archzoo_server.settings import Settings
+from archzoo_server.settings import Settings, parse_adapters
 
 
 @loads_model
@@ -28,12 +28,17 @@ def serve(
     max_requests: Annotated[
         int, Option(metavar="N", min=1, help="The most requests under way. More get a 429.")
     ] = Settings.max_requests,
+    lora: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=SOURCE", help="Offer an adapter as the model NAME too. Repeatable."),
+    ] = None,
 ) -> None:
     """Serve a model over OpenAI's HTTP API.
 
     Its id there is MODEL as typed.
     """
-    settings = Settings(loading.source, host, port, api_key, max_requests)
+    adapters = parse_adapters(lora or [], loading.source)
+    settings = Settings(loading.source, host, port, api_key, max_requests, adapters)
     from archzoo.cli.ranks import on_ranks
     from archzoo_server.run import run
 

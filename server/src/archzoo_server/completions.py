@@ -66,12 +66,15 @@ async def handle(served: Served, body: Json) -> Json | Events:
 async def _echoes(served: Served, request: CompletionRequest) -> list[_Echo]:
     """Scoring comes before generating, which then finds the prompts in the prefix cache."""
     model, special = served.model, request.add_special_tokens
-    tokenized = await model.agenerate(request.prompt, 0, add_special_tokens=special)
+    adapter = served.adapters[request.model]
+    tokenized = await model.agenerate(
+        request.prompt, 0, add_special_tokens=special, adapter=adapter
+    )
     ids = [result.prompt_token_ids for result in tokenized]
     texts = (p if isinstance(p, str) else served.vocabulary.decode(p) for p in request.prompt)
     scores: Sequence[Scores | None] = [None] * len(ids)
     if request.logprobs is not None:
-        scores = await model.ascore(ids, 1, request.logprobs)
+        scores = await model.ascore(ids, 1, request.logprobs, adapter=adapter)
     return await asyncio.to_thread(list, map(_Echo, texts, ids, scores))
 
 

@@ -20,7 +20,7 @@ async def handle(served: Served, body: Json) -> Json:
     served.check_name(request.model)
     for prompt in request.input:
         served.check_length([prompt], "input")
-    vectors = await model.aembed(request.input)
+    vectors = await model.aembed(request.input, adapter=served.adapters[request.model])
     if request.dimensions not in (None, size := vectors.shape[1]):
         raise ApiError(400, f"this model gives {size} dimensions, and no other", "dimensions")
 

@@ -54,6 +54,8 @@ def run(ranks: Any, loading: Loading, settings: Settings) -> None:
     with socket.socket() if ranks.rank else bind(settings) as listener:
         ranks.exchange("taking the port")
         with loading.load() as model, _sigterm_ignored():
+            for name, source in settings.adapters.items():
+                model.add_adapter(name, source)
             model.lead(lambda: _serve(model, settings, listener))
 
 

@@ -12,17 +12,21 @@ from archzoo_server.wire import TOO_LONG, ApiError, Json
 
 
 class Served:
-    def __init__(self, model: Model, name: str) -> None:
+    def __init__(self, model: Model, name: str, adapters: Iterable[str] = ()) -> None:
         if (tokenizer := model.tokenizer) is None:
             raise Unsupported(f"serving needs a tokenizer, and {name} has none")
-        self.model, self.name = model, name
+        self.model = model
+        self.adapters = {name: None} | {adapter: adapter for adapter in adapters}
+        """By the id of each model that is offered."""
         self.vocabulary = Vocabulary(tokenizer)
         self._template_options = TemplateOptions(tokenizer)
         self._defaults = {"temperature": 1.0} | model.sampling_defaults
 
     def check_name(self, name: str) -> None:
-        if name != self.name:
-            message = f"there is no model {name!r:.80} here, only {self.name!r}"
+        if name not in self.adapters:
+            message = (
+                f"there is no model {name!r:.80} here, only {', '.join(map(repr, self.adapters))}"
+            )
             raise ApiError(404, message, "model", "model_not_found")
 
     def check_length(self, texts: Iterable[Any], param: str) -> None:
@@ -37,7 +41,7 @@ class Served:
 
     def sampling(self, request: Generating) -> Json:
         """The request's options, over the checkpoint's, over OpenAI's temperature of 1."""
-        return self._defaults | request.sampling()
+        return self._defaults | request.sampling() | {"adapter": self.adapters[request.model]}
 
     def chat_options(self, request: Conversing, messages: list[Json], effort: str | None) -> Json:
         """The keywords of `achat`."""

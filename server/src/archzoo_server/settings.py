@@ -31,6 +31,8 @@ class Settings:
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)
     max_requests: int = 1024
+    adapters: dict[str, str] = field(default_factory=dict)
+    """Further models' ids, each with its LoRA adapter's folder or hub id."""
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
@@ -40,6 +42,17 @@ class Settings:
                 f"--host {self.host!r} lets other machines in, so it needs a key; "
                 "pass --api-key or set ARCHZOO_API_KEY"
             )
+
+
+def parse_adapters(given: list[str], model: str) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for name, _, source in (item.partition("=") for item in given):
+        if not name or not source:
+            raise BadRequest(f"--lora takes NAME=SOURCE, not {name or source!r}")
+        if name == model or name in adapters:
+            raise BadRequest(f"--lora: two models would have the id {name!r}")
+        adapters[name] = source
+    return adapters
 
 
 def is_loopback(host: str) -> bool:

@@ -1,6 +1,7 @@
 """From the arguments of any call that generates to its jobs."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any, Literal
 
 from archzoo.api import prompts as given
@@ -34,19 +35,24 @@ def jobs_of(
         raise BadRequest("chat takes its special tokens from the template alone")
     if form == "any":
         prompts, form = _either(prompts)
-    inputs: list[Input]
     offered = parse_tools(tools, tool_choice)
-    if form == "conversations":
-        inputs = builder.read_conversations(prompts, template_options, offered)
-    elif template_options or offered:
+    if form == "prompts" and (template_options or offered):
         name = "tools" if offered else "template_options"
         raise BadRequest(f"{name} need a conversation, not a text or token ids")
-    else:
-        inputs = builder.read(prompts, add_special_tokens is None or add_special_tokens)
+    items = given.listed(prompts) if form == "prompts" else given.conversations_of(prompts)
     if max_new_tokens is not None:
         options["max_new_tokens"] = max_new_tokens
-    samplings = given.samplings_of(sampling, options, len(inputs), builder.vocab)
-    return jobs_for(builder, inputs, samplings, streaming)
+    samplings = given.samplings_of(sampling, options, len(items), builder.vocab)
+    inputs, builders = list[Input](), list[RequestBuilder]()
+    for adapter, run in groupby(sampling.adapter for sampling in samplings):
+        own = builder.using(adapter, first := len(inputs))  # it may have its own tokenizer
+        builders += [own for _ in run]
+        part = items[first : len(builders)]
+        if form == "conversations":
+            inputs += own.read_conversations(part, template_options, offered)
+        else:
+            inputs += own.read(part, add_special_tokens is None or add_special_tokens)
+    return jobs_for(builder, inputs, samplings, streaming, builders)
 
 
 def _either(prompts: Any) -> tuple[list[Any], Form]:

@@ -155,14 +155,25 @@ def jobs_for(
     inputs: Sequence[Input],
     samplings: Sequence[Sampling],
     streaming: bool = False,
+    builders: Sequence[RequestBuilder] = (),
 ) -> list[Job]:
-    """A job for each sample of each prompt. Its request's id is its index."""
+    """A job for each sample of each prompt. Its request's id is its index.
+
+    `builders` are each prompt's own, where they have adapters.
+    """
     builder.require_head("generating")
     _check_memory(builder, inputs, samplings)
-    tokenizer, processors, jobs = builder.text, Processors(samplings), list[Job]()
+    builders, processors, jobs = (
+        builders or [builder] * len(inputs),
+        Processors(samplings),
+        list[Job](),
+    )
     seeds = sequence_seeds(inputs, samplings, builder.coordinator)
-    grammars = builder.grammars.compile(tokenizer, [prompt.reply for prompt in inputs], samplings)
-    for index, (prompt, sampling) in enumerate(zip(inputs, samplings, strict=True)):
+    texts = [own.text for own in builders]
+    grammars = builder.grammars.compile(texts, [prompt.reply for prompt in inputs], samplings)
+    for index, (prompt, sampling, tokenizer) in enumerate(
+        zip(inputs, samplings, texts, strict=True)
+    ):
         new = max_new_tokens(builder, prompt, sampling)
         if sampling.routed_experts and not new:
             raise BadRequest(
@@ -180,7 +191,7 @@ def jobs_for(
         for seed in seeds[index]:
             if (grammar := grammars[index]) is not None:
                 constraint = GrammarConstraint(grammar, start, least, ends)
-            request = builder.request(
+            request = builders[index].request(
                 prompt,
                 len(jobs),
                 max_new_tokens=new,

@@ -1,7 +1,11 @@
-"""Swapping a loaded model's adapter, and finding an adapter's base."""
+"""A loaded model's adapters, and finding an adapter's base."""
 
 import os
+from collections.abc import Callable
 from functools import partial
+from itertools import count
+from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -14,15 +18,23 @@ from archzoo.lora.adapter import AdaptedModel, Adapter
 from archzoo.lora.apply import build_adapter
 from archzoo.lora.config import CONFIG, AdapterConfig
 from archzoo.lora.merged import is_merged
-from archzoo.lora.peft import AdapterFiles
+from archzoo.lora.peft import AdapterFiles, AdapterTensors, live_adapter
+from archzoo.lora.stack import NamedAdapter, factors_of, stack
 from archzoo.registry.weight_map import WeightMap
 from archzoo.tokenizer.tokenizer import Tokenizer
 
+MAX_ADAPTERS = 64
+"""Every row is multiplied by the factors of all named adapters."""
+
 
 class Adapters:
+    """Either one adapter of any kind for all requests, or named ones that requests choose."""
+
     def __init__(self, builder: RequestBuilder, model: AdaptedModel, weight_map: WeightMap) -> None:
         self._builder, self._model, self._map = builder, model, weight_map
         self._base_text = builder.text
+        self._has_one_for_all = False
+        self._ids, self._in_use = count(1), WeakSet[NamedAdapter]()
 
     def open(self, source: str | os.PathLike[str]) -> AdapterFiles:
         return AdapterFiles(self._base_text._source.beside(source))
@@ -33,17 +45,82 @@ class Adapters:
         text = self._base_text if files is None else self._base_text.for_adapter(files.source)
         if builder.coordinator.size > 1:
             builder.coordinator.agree("set_adapter", adapter=files and files.sample())
-        try:
+
+        def swap() -> None:
+            if builder.adapters:
+                if files is None:
+                    return
+                raise BadRequest("set_adapter cannot be mixed with add_adapter; remove those first")
+            builder.engine.finish_all()
             builder.engine.modify(partial(self._activate, files, text), drop_graphs=True)
+
+        self._locked(swap)
+
+    def add(self, name: str, source: Any) -> None:
+        if not isinstance(name, str) or not name:
+            raise BadRequest(f"an adapter's name is a text, not {name!r:.60}")
+        builder, base, text = self._builder, self._model.base, self._base_text
+        tensors: AdapterTensors
+        if isinstance(source, str | os.PathLike):
+            tensors = files = self.open(source)
+            text = text.for_adapter(files.source)
+            if "modules.json" in files.source.names():
+                raise Unsupported(f"{files.name} has its own pooling for embed; use set_adapter")
+        else:
+            tensors = live_adapter(source, name)
+        if builder.coordinator.size > 1:
+            builder.coordinator.agree("add_adapter", name=name, adapter=tensors.sample())
+
+        def adding() -> None:
+            if self._has_one_for_all:
+                raise BadRequest("add_adapter cannot be mixed with set_adapter; set None first")
+            if len({name, *builder.adapters}) > MAX_ADAPTERS:
+                raise BadRequest(f"a model holds at most {MAX_ADAPTERS} adapters; remove one")
+            with torch.inference_mode(False):
+                factors = factors_of(base, self._map, tensors)
+            builder.coordinator.exchange("building the adapter")
+            new = NamedAdapter(next(self._ids), factors, text)
+            builder.engine.modify(partial(self._restack, name, new))
+
+        self._locked(adding)
+
+    def remove(self, name: str) -> None:
+        def removing() -> None:
+            self._builder.using(str(name))
+            self._builder.coordinator.agree("remove_adapter", name=name)
+            self._builder.engine.modify(partial(self._restack, name, None))
+
+        self._locked(removing)
+
+    def _locked(self, change: Callable[[], None]) -> None:
+        try:
+            self._builder.engine.locked(change)
         except torch.OutOfMemoryError:
             raise Unsupported("there is no memory for the adapter; lower cache_tokens") from None
+
+    def _restack(self, name: str, new: NamedAdapter | None) -> None:
+        """The adapter that had this name stays in the stack while a request may hold it."""
+        names, runner = self._builder.adapters, self._builder.engine.runner
+
+        def restack() -> None:
+            if new is None:
+                names.pop(name, None)
+            else:
+                self._in_use.add(new)
+            stacked = stack(sorted(self._in_use, key=lambda a: a.id), self._model.adapter)
+            if stacked is not self._model.adapter:
+                runner.drop_graphs()
+                self._model.activate(stacked)
+            runner.buffers.adapted = bool(stacked.attributes)
+            if new is not None:
+                names[name] = new
+
+        to_the_end(restack)
 
     def _activate(self, files: AdapterFiles | None, text: Tokenizer) -> None:
         builder, base = self._builder, self._model.base
         adapter = Adapter({}, {}) if files is None else build_adapter(base, self._map, files)
         vocab = adapter.attributes.get((base.head, "outputs"), base.head.outputs)
-        if vocab < builder.vocab and builder.engine.busy:
-            raise BadRequest("the vocabulary cannot shrink while requests are under way")
         # An error on one rank reaches the others here, before they wait in a collective.
         builder.coordinator.exchange("building the adapter")
         if files is not None and files.maybe_merged and self._is_merged(files, adapter):
@@ -56,6 +133,7 @@ class Adapters:
         def activate() -> None:
             self._model.activate(adapter)
             builder.text, builder.vocab = text, vocab
+            self._has_one_for_all = files is not None
 
         to_the_end(activate)
 

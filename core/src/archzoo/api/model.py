@@ -189,14 +189,19 @@ class Model(AsyncCalls):
 
     @_call
     def logits(
-        self, prompts: Prompts, *, add_special_tokens: bool = True, from_block: int | None = None
+        self,
+        prompts: Prompts,
+        *,
+        add_special_tokens: bool = True,
+        from_block: int | None = None,
+        adapter: str | None = None,
     ) -> list[Tensor]:
         """For each prompt, float32 logits [tokens, vocab] on the model's device.
 
         With `from_block`, each prompt is the stream [tokens, hidden] that enters that block, and
         earlier blocks do not run.
         """
-        builder = self._parts.builder
+        builder = self._builder.using(adapter)
         return prefill_only.logits(builder, builder.read(prompts, add_special_tokens, from_block))
 
     @_call
@@ -208,12 +213,13 @@ class Model(AsyncCalls):
         *,
         add_special_tokens: bool = True,
         template_options: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
     ) -> list[Scores]:
         """log p(token | earlier tokens), from index `start` on: one int, or one for each prompt.
 
         What lies before `start` can come from the prefix cache. Logits are never held whole.
         """
-        work = self._scoring(prompts, start, top_k, add_special_tokens, template_options)
+        work = self._scoring(prompts, start, top_k, add_special_tokens, template_options, adapter)
         return work.run(self._engine)
 
     @_call
@@ -236,13 +242,14 @@ class Model(AsyncCalls):
         *,
         add_special_tokens: bool = True,
         from_block: int | None = None,
+        adapter: str | None = None,
     ) -> list[Tensor]:
         """For each prompt, the stream [len(layers), tokens, hidden]; by default at every layer.
 
         Layer i enters block i, and the number of blocks means the stream before the final norm.
         No block runs past the last layer asked for. `from_block` resumes, as in `logits`.
         """
-        builder = self._parts.builder
+        builder = self._builder.using(adapter)
         inputs, first = builder.read(prompts, add_special_tokens, from_block), from_block or 0
         every = range(first, builder.blocks + 1)
         wanted = given.integers_of(every if layers is None else layers, "layers")
@@ -261,14 +268,16 @@ class Model(AsyncCalls):
         *,
         add_special_tokens: bool = True,
         template_options: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
     ) -> list[Tensor]:
         """For each prompt, a tensor whose first axis is `layers`; by default all that have `part`.
 
         "attention" and "mlp" are the sub-layer's output [tokens, hidden], "attention_pattern" is
         [heads, tokens, tokens], and "experts" and "expert_weights" are [tokens, top_k].
         """
-        inputs = self._builder.read_finished(prompts, add_special_tokens, template_options)
-        return activations(self._builder, inputs, part, layers)
+        builder = self._builder.using(adapter)
+        inputs = builder.read_finished(prompts, add_special_tokens, template_options)
+        return activations(builder, inputs, part, layers)
 
     @_call
     def embed(
@@ -280,13 +289,14 @@ class Model(AsyncCalls):
         prompt_name: str | None = None,
         add_special_tokens: bool = True,
         template_options: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
     ) -> Tensor:
         """Float32 [prompts, size]: the stream after the final norm, pooled over tokens.
 
         Without `pooling`, a sentence-transformers checkpoint's own modules are followed, and any
         other gives its last token. `prompt_name` picks one of such a checkpoint's prompts.
         """
-        reading = prompt_name, add_special_tokens, template_options
+        reading = prompt_name, add_special_tokens, template_options, adapter
         return self._embedding(prompts, pooling, normalize, *reading).run(self._engine)
 
     def intercept(
@@ -313,9 +323,22 @@ class Model(AsyncCalls):
     def set_adapter(self, source: str | os.PathLike[str] | None) -> None:
         """Use a PEFT LoRA adapter, from a folder or a hub id, in place of any other; or none.
 
-        A bad adapter changes nothing. Requests under way go on from their tokens so far.
+        A bad adapter changes nothing. Requests under way first finish with the one they have.
         """
         self._adapt(None if source is None else self._parts.adapters.open(source))
+
+    @_call
+    def add_adapter(self, name: str, source: str | os.PathLike[str] | torch.nn.Module) -> None:
+        """Offer a LoRA adapter to requests, as `adapter=name`: a folder, hub id or live PEFT model.
+
+        It replaces any of that name, but not for requests under way. A bad one changes nothing.
+        """
+        self._parts.adapters.add(name, source)
+
+    @_call
+    def remove_adapter(self, name: str) -> None:
+        """Requests under way keep it."""
+        self._parts.adapters.remove(name)
 
     @_call
     def get_weight(self, name: str) -> Tensor:
@@ -413,8 +436,9 @@ class Model(AsyncCalls):
         top_k: int,
         add_special_tokens: bool = True,
         template_options: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
     ) -> Work[list[Scores]]:
-        builder = self._parts.builder
+        builder = self._builder.using(adapter)
         inputs = builder.read_finished(prompts, add_special_tokens, template_options)
         given.check_integer(top_k, "top_k", 0, self._vocab)
         starts = given.integers_of(start, "start", len(inputs))
@@ -434,8 +458,9 @@ class Model(AsyncCalls):
         prompt_name: str | None = None,
         add_special_tokens: bool = True,
         template_options: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
     ) -> Work[Tensor]:
-        builder, prompts = self._parts.builder, given.listed(prompts)
+        builder, prompts = self._builder.using(adapter), given.listed(prompts)
         if template_options or given.has_conversation(prompts):
             prompts = [p.ids for p in builder.read_finished(prompts, False, template_options)]
         if pooling is None and (embedder := self._adapter_embedder or self._embedder):

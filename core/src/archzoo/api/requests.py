@@ -1,5 +1,6 @@
 """From a call's prompts to the engine's requests, with input embeddings and intercepts attached."""
 
+import copy
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,12 +16,13 @@ from archzoo.api.results import Span
 from archzoo.api.structured import Grammars
 from archzoo.engine.engine import Engine
 from archzoo.engine.request import HiddenHook, Request, Site
-from archzoo.errors import BadRequest, Unsupported
+from archzoo.errors import BadRequest, Unsupported, some
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding
 from archzoo.layers.moe import Router
 from archzoo.layers.stream import Stream
 from archzoo.layers.sublayers import SUBLAYERS, sublayer, within
+from archzoo.lora.stack import NamedAdapter
 from archzoo.tokenizer.reply_format import Reply
 from archzoo.tokenizer.tokenizer import Tokenizer
 from archzoo.tokenizer.tools import Tools
@@ -53,6 +55,20 @@ class RequestBuilder:
         self.vocab, self.hidden = self.module.embed._vocab, self.module.embed._hidden
         self.blocks, self.grammars = len(self.module.blocks), Grammars(engine)
         self._intercepts: dict[object, tuple[Site, Intercept]] = {}
+        self.adapters: dict[str, NamedAdapter] = {}
+        self._adapter: NamedAdapter | None = None
+        self._first = 0
+
+    def using(self, adapter: object, first: int = 0) -> "RequestBuilder":
+        """A builder of requests for a named adapter, or None, whose prompts count from `first`."""
+        view = copy.copy(self)
+        view._first = first
+        if adapter is not None:
+            if not isinstance(adapter, str) or (found := self.adapters.get(adapter)) is None:
+                known = some(list(self.adapters)) or "none"
+                raise BadRequest(f"no adapter is named {adapter!r:.60}; add_adapter added: {known}")
+            view._adapter, view.text = found, found.text
+        return view
 
     @property
     def module(self) -> CausalLM:
@@ -75,7 +91,7 @@ class RequestBuilder:
         if from_block is not None:
             self.check_block(from_block, "from_block")
         inputs = []
-        for index, item in enumerate(items):
+        for index, item in enumerate(items, self._first):
             name = f"prompt {index}"
             if given.is_vectors(item):
                 vectors = given.vectors_of(item, name, self.hidden, self.max_length)
@@ -158,6 +174,7 @@ class RequestBuilder:
         return Request(
             id=sequence,
             prompt=ids,
+            adapter=self._adapter,
             hooks=hooks,
             blocks=None if len(blocks) == self.blocks else blocks,
             placeholders=0 if vectors is None else len(ids),
@@ -214,7 +231,7 @@ class RequestBuilder:
     def _render(self, conversations: Any, options: Mapping[str, Any]) -> list[str]:
         return [
             self.text.render(item, options, f"conversation {index}")
-            for index, item in enumerate(given.conversations_of(conversations))
+            for index, item in enumerate(given.conversations_of(conversations), self._first)
         ]
 
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from archzoo.api.call_grammar import CallGrammar
 from archzoo.api.lark import ANY_TEXT, Lark, either
@@ -21,19 +22,22 @@ class Grammars:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._lock = engine, threading.Lock()
-        self._made: tuple[tuple[Tokenizer, int], Vocabulary] | None = None
+        self._made = WeakKeyDictionary[Tokenizer, tuple[int, Vocabulary]]()
 
     def compile(
-        self, text: Tokenizer, replies: Sequence[Reply | None], samplings: Sequence[Sampling]
+        self,
+        texts: Sequence[Tokenizer],
+        replies: Sequence[Reply | None],
+        samplings: Sequence[Sampling],
     ) -> list[Grammar | None]:
         """For each prompt, its grammar or None. Equal ones are compiled once."""
-        by_source, by_identity = dict[str, Grammar](), dict[Any, Grammar]()
+        by_source, by_identity = dict[Any, Grammar](), dict[Any, Grammar]()
 
-        def compiled(reply: Reply | None, sampling: Sampling) -> Grammar | None:
+        def compiled(text: Tokenizer, reply: Reply | None, sampling: Sampling) -> Grammar | None:
             tools = reply and reply.tools
             if (option := sampling._structure()) is None and not (tools and tools.held):
                 return None
-            if (key := (id(sampling), reply and reply.prefix)) not in by_identity:
+            if (key := (text, id(sampling), reply and reply.prefix)) not in by_identity:
                 vocabulary = self._vocabulary(text)
                 name = " and ".join(filter(None, [option, "tools' schemas" if tools else None]))
                 try:
@@ -42,22 +46,22 @@ class Grammars:
                     raise BadRequest(f"cannot follow the {name}: it nests too deep") from None
                 except UnicodeError as error:
                     raise BadRequest(f"cannot follow the {name}: {error}") from None
-                if source not in by_source:
-                    by_source[source] = vocabulary.compile(source, name)
-                by_identity[key] = by_source[source]
+                if (text, source) not in by_source:
+                    by_source[text, source] = vocabulary.compile(source, name)
+                by_identity[key] = by_source[text, source]
             return by_identity[key]
 
-        return [compiled(*pair) for pair in zip(replies, samplings, strict=True)]
+        return [compiled(*own) for own in zip(texts, replies, samplings, strict=True)]
 
     def _vocabulary(self, text: Tokenizer) -> Vocabulary:
         """An adapter can bring a tokenizer and a head of its own."""
         engine, tokenizer = self._engine, text.require("structured output")
         outputs, on_gpu = engine.module.head.outputs, engine.options.device.type == "cuda"
         with self._lock:
-            if self._made is None or self._made[0] != (text, outputs):
+            if text not in self._made or self._made[text][0] != outputs:
                 made = Vocabulary(tokenizer, outputs, text.end_tokens, threaded=on_gpu)
-                self._made = (text, outputs), made
-            return self._made[1]
+                self._made[text] = outputs, made
+            return self._made[text][1]
 
 
 def _source(lark: Lark, reply: Reply | None, sampling: Sampling) -> str:

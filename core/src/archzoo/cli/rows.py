@@ -29,7 +29,12 @@ _ALIASES = {
     "repeat_penalty": "repetition_penalty",
     "system_prompt": "system",
 }
-_SAMPLING = Sampling.model_fields.keys() - {"logits_processor", "choices", "routed_experts"}
+_SAMPLING = Sampling.model_fields.keys() - {
+    "logits_processor",
+    "choices",
+    "routed_experts",
+    "adapter",
+}
 _OPTIONS_OR_DATA = ("model", "choices")
 """Options only inside a group: data sets have columns of these names."""
 _TEMPLATE = (

@@ -163,6 +163,16 @@ class Engine:
 
         return self.locked(modifying)
 
+    def finish_all(self) -> None:
+        """Run the requests under way to their end. Their outputs wait for their clients."""
+
+        def finishing() -> None:
+            self.coordinator.exchange("finishing the requests")
+            while self.busy:
+                self._update(self._advance)
+
+        self.locked(finishing)
+
     def release(self, weights: Callable[[], Iterable[torch.Tensor]] = tuple) -> None:
         """Free the KV cache, the graphs and these weights' memory, until they are next needed."""
 

@@ -11,6 +11,7 @@ from archzoo.engine.constraints import Constraint
 from archzoo.engine.kv_cache.routed_experts import ExpertIds
 from archzoo.engine.sampling import Processor, Sampling
 from archzoo.layers.stream import Stream
+from archzoo.lora.stack import NamedAdapter
 
 FinishReason = Literal["stop", "length"]
 
@@ -48,6 +49,7 @@ class Request:
     """With 0, the prompt is only prefilled, for `consumer` or `hooks`."""
     sampling: Sampling = _GREEDY
     """The engine reads the options that act on logits; the fields here decide the rest."""
+    adapter: NamedAdapter | None = None
     seed: bytes = bytes(8)
     end_tokens: Set[int] = frozenset()
     processors: Sequence[Processor] = ()

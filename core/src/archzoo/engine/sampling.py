@@ -73,6 +73,8 @@ class Sampling(BaseModel):
     """Under the model itself, or under the distribution that was sampled, after every option."""
     routed_experts: bool = False
     """Report the experts that each token chose, those of the prompt included."""
+    adapter: str | None = None
+    """A name from `add_adapter`."""
     json_schema: Any = None
     """The output is JSON that fits this schema: a dict, its JSON text or a pydantic class."""
     regex: str | None = None

@@ -45,6 +45,7 @@ class SequenceState:
         self.limit = self.prompt_length + request.max_new_tokens
         """The length at which generation ends."""
 
+        self.adapter_id = 0 if request.adapter is None else request.adapter.id
         self.generates = request.max_new_tokens > 0
         self.skips_prefix_cache = (
             bool(request.hooks or request.probes) or request.blocks is not None

@@ -40,6 +40,7 @@ class BatchIndices(Generic[Array]):
 
     positions: Array  # [rows]
     prompt_lengths: Array  # [rows] of the row's request
+    adapter_ids: Array  # [rows] of the row's request, while there are named adapters; 0 is none
     slots: Array  # [rows] the slot mapping: where the row's key and value go
     decoding: Array  # [1] how many sequences decode
     links: Array  # [sequences] if chained: how many just before it continue the same request

@@ -7,13 +7,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
-from archzoo.kernels.backend import Backend
 from archzoo.kernels.specs import Act, Add, Norm, Weight
 from archzoo.layers import activation
 from archzoo.layers.module import Module, parameter
 from archzoo.layers.parallel.partition import Partition, Sharder
 from archzoo.layers.parallel.streams import Partial, Sliced, Term, local_columns, summed
-from archzoo.layers.stream import Product, Stream, expect
+from archzoo.layers.stream import Product, Step, Stream, expect
 
 
 class LowRank(NamedTuple):
@@ -21,6 +20,16 @@ class LowRank(NamedTuple):
 
     down: Tensor
     up: Tensor
+    owners: Tensor | None = None
+    """For several adapters side by side, int32 [rank]: the id of each component's adapter."""
+
+    def project(self, step: Step, x: Tensor, norm: Norm | None = None) -> Tensor:
+        """`x` times `down`, with zeros for the adapters that are not the row's own."""
+        low, owners = step.backend.in_proj(x, self.down, norm=norm), self.owners
+        if owners is None:
+            return low
+        ids = step.batch.device.adapter_ids
+        return low.masked_fill_(step.batch.once(id(owners), lambda: ids[:, None] != owners), 0)
 
 
 class Linear(Module):
@@ -75,17 +84,17 @@ class Linear(Module):
         tensor, norm = x._as_input()
         if self.lora is None:
             return backend.in_proj(tensor, self.weight, self.bias, norm, act, fp32)
-        y = self._with_lora(backend, tensor, norm, fp32)
+        y = self._with_lora(x._step, tensor, norm, fp32)
         if self.dora_scale is not None:
             y = self._with_dora(y, self.dora_scale)
         return y if act is None else backend.activate(y, act)
 
-    def _with_lora(self, backend: Backend, x: Tensor, norm: Norm | None, fp32: bool) -> Tensor:
+    def _with_lora(self, step: Step, x: Tensor, norm: Norm | None, fp32: bool) -> Tensor:
         """The projection plus the LoRA update. With DoRA, the bias is still to be added."""
         assert self.lora is not None
-        bias = self.bias if self.dora_scale is None else None
+        backend, bias = step.backend, self.bias if self.dora_scale is None else None
         y = backend.in_proj(x, self.weight, bias, norm, fp32=fp32)
-        low = backend.in_proj(x, self.lora.down, norm=norm)
+        low = self.lora.project(step, x, norm)
         if fp32:
             return y + backend.in_proj(low, self.lora.up, fp32=True)
         return backend.out_proj(low, self.lora.up, None, Add(y))
@@ -148,11 +157,11 @@ class RowLinear(Linear):
     def _partial(self, x: Stream, partition: Partition) -> Stream:
         backend, shard = x._step.backend, local_columns(x, partition)
         if self.dora_scale is not None:
-            y = summed(x._step, partition.group, self._with_lora(backend, shard, None, False))
+            y = summed(x._step, partition.group, self._with_lora(x._step, shard, None, False))
             return x.like(self._with_dora(y, self.dora_scale))
         terms = [Term(partial(backend.out_proj, shard, self.weight, self._local_bias()))]
         if self.lora is not None:
-            low = backend.in_proj(shard, self.lora.down)
+            low = self.lora.project(x._step, shard)
             terms.append(Term(partial(backend.out_proj, low, self.lora.up, None)))
         return Partial(x._step, (x.shape[0], self.outputs), partition.group, terms)
 

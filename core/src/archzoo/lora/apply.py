@@ -19,18 +19,16 @@ from archzoo.loader.quantised import size_of
 from archzoo.lora import derived
 from archzoo.lora.adapter import Adapter, Attribute, shallow_copy
 from archzoo.lora.config import AdapterConfig
-from archzoo.lora.fuse import fuse_factors, fuse_magnitudes
-from archzoo.lora.peft import AdapterFiles
+from archzoo.lora.fuse import RANK_MULTIPLE, fuse_factors, fuse_magnitudes
+from archzoo.lora.peft import AdapterTensors
 from archzoo.lora.targets import Factors, Targets, TokenRows, finite
 from archzoo.registry.reader import StoredTensor
 from archzoo.registry.weight_map import WeightMap
 
 _BY_TOKEN = (*TIED, "head.bias")
-_RANK_MULTIPLE = 16
-"""LoRA ranks are padded to a multiple of this, which suits every kernel."""
 
 
-def build_adapter(base: CausalLM, weight_map: WeightMap, files: AdapterFiles) -> Adapter:
+def build_adapter(base: CausalLM, weight_map: WeightMap, files: AdapterTensors) -> Adapter:
     """This reads no base weight and talks to no other rank. `refresh` the result before use."""
     builder = _Builder(shallow_copy(base))
     targets = Targets(builder.model, weight_map, files)
@@ -155,9 +153,7 @@ class _Builder:
             self._steps[module, "weight"].append(derived.Merge(memory, module, lora, magnitude))
             return 0 if memory.is_meta else memory.nbytes
         device = self._device(module)
-        module.lora = lora = fuse_factors(
-            module, updates, device, self.model._dtype, _RANK_MULTIPLE
-        )
+        module.lora = lora = fuse_factors(module, updates, device, self.model._dtype, RANK_MULTIPLE)
         if magnitude is not None:
             module.dora_scale = scale = torch.empty_like(magnitude, device=device)
             self._steps[module, "weight"].append(derived.ScaleDora(scale, module, lora, magnitude))

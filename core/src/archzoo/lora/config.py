@@ -53,15 +53,18 @@ class AdapterConfig(BaseModel):
         raw = source.json(CONFIG)
         if raw is None:
             raise BadCheckpoint(f"{source.name} is not an adapter: it has no {CONFIG}")
+        return cls.parse(raw, source.name)
+
+    @classmethod
+    def parse(cls, raw: dict[str, Any], name: str) -> "AdapterConfig":
         if unsupported := _unsupported(raw):
             raise Unsupported(
-                f"the adapter {source.name} has {some(unsupported)}, which is not supported; "
-                + MERGE_IT
+                f"the adapter {name} has {some(unsupported)}, which is not supported; " + MERGE_IT
             )
         try:
             return cls.model_validate(raw)
         except ValidationError as error:
-            raise BadCheckpoint(f"{CONFIG} of {source.name}: {describe(error)}") from None
+            raise BadCheckpoint(f"{CONFIG} of {name}: {describe(error)}") from None
 
     def rank_and_scale(self, target: str) -> tuple[int, float]:
         """For the path of a module, or of one of `target_parameters`."""

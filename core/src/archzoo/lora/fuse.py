@@ -15,6 +15,9 @@ from archzoo.loader.params import ParamSlice
 from archzoo.lora.derived import Layer, inputs_axis
 from archzoo.lora.targets import Factors
 
+RANK_MULTIPLE = 16
+"""LoRA ranks are padded to a multiple of this, which suits every kernel."""
+
 
 def fuse_factors(
     module: Layer,

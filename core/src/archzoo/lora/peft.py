@@ -1,12 +1,14 @@
 """A PEFT LoRA adapter's tensors, sorted by role under the base model's module names."""
 
+import json
 import re
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from archzoo.checkpoint.readers import reading
 from archzoo.checkpoint.source import Source
-from archzoo.errors import BadCheckpoint
+from archzoo.errors import BadCheckpoint, BadRequest
 from archzoo.lora.config import CONFIG, AdapterConfig
 from archzoo.lora.names import unwrap_peft
 from archzoo.registry.reader import StoredTensor
@@ -29,13 +31,11 @@ class LoraTensors(NamedTuple):
     """DoRA's norm for each output."""
 
 
-class AdapterFiles:
+class AdapterTensors:
     """Headers only. The tensors, not `target_modules`, say what is adapted."""
 
-    def __init__(self, source: Source, maybe_merged: bool = False) -> None:
-        self.source, self.config = source, AdapterConfig.read(source)
-        self.maybe_merged = maybe_merged
-        """It was found in the model's folder, where people also save the result of merging it."""
+    def __init__(self, name: str, config: AdapterConfig, tensors: Iterable[StoredTensor]) -> None:
+        self.name, self.config = name, config
         self.replacements: dict[str, StoredTensor] = {}
         """Tensors that take the place of the base's, by parameter name."""
         self.token_rows: dict[str, StoredTensor] = {}
@@ -43,7 +43,7 @@ class AdapterFiles:
         self.added_rows: dict[str, StoredTensor] = {}
         """Added tokens' rows of the "input" and "output" embeddings, where those come alone."""
         by_module: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-        for tensor in stored_tensors(source):
+        for tensor in tensors:
             name = unwrap_peft(tensor.name)
             if _UNUSED.search(name):
                 continue
@@ -88,6 +88,32 @@ class AdapterFiles:
             )
         name = _WRAPPER.sub("", module)
         return LoraTensors(name, parts["A"], parts["B"], parts.get("magnitude_vector"))
+
+
+class AdapterFiles(AdapterTensors):
+    def __init__(self, source: Source, maybe_merged: bool = False) -> None:
+        super().__init__(source.name, AdapterConfig.read(source), stored_tensors(source))
+        self.source, self.maybe_merged = source, maybe_merged
+        """It was found in the model's folder, where people also save the result of merging it."""
+
+
+def live_adapter(model: Any, name: str) -> AdapterTensors:
+    """What `save_pretrained` would write of a PEFT model's active adapter."""
+    if not hasattr(model, "peft_config"):
+        raise BadRequest(f"an adapter is a folder, a hub id or a PEFT model, not {model!r:.60}")
+    from peft import get_peft_model_state_dict
+
+    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    if len(active) != 1:
+        raise BadRequest(f"the PEFT model must have one active adapter, not {list(active)}")
+    raw = json.loads(json.dumps(model.peft_config[active[0]].to_dict(), default=sorted))
+    state = get_peft_model_state_dict(model, None, active[0], save_embedding_layers=False)
+    whole = {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in state.items()}
+    tensors = [
+        StoredTensor(key, tuple(value.shape), "F32", value.detach().float().cpu)
+        for key, value in whole.items()
+    ]
+    return AdapterTensors(name, AdapterConfig.parse(raw, name), tensors)
 
 
 def stored_tensors(source: Source) -> list[StoredTensor]:

@@ -12,7 +12,7 @@ from archzoo.loader.bindings import Binding, bind
 from archzoo.loader.match import TIED
 from archzoo.lora.config import CONFIG, MERGE_IT, AdapterConfig
 from archzoo.lora.names import is_outside, settle
-from archzoo.lora.peft import AdapterFiles, LoraTensors
+from archzoo.lora.peft import AdapterTensors, LoraTensors
 from archzoo.registry.reader import StoredTensor
 from archzoo.registry.weight_map import WeightMap
 
@@ -34,7 +34,7 @@ class TokenRows(NamedTuple):
 class Targets:
     """An adapter's tensors by binding. Those for a vision tower and the like are left out."""
 
-    def __init__(self, model: CausalLM, weight_map: WeightMap, files: AdapterFiles) -> None:
+    def __init__(self, model: CausalLM, weight_map: WeightMap, files: AdapterTensors) -> None:
         self._config = config = files.config
         self._loras = files.loras
         self._factors: dict[Binding, Factors] = {}
@@ -47,8 +47,8 @@ class Targets:
         }
         if not bindings and not files.added_rows:
             if not (files.loras or files.replacements or files.token_rows):
-                raise BadCheckpoint(f"the adapter {files.source.name} has no weights")
-            warn(f"the adapter {files.source.name} leaves the language model as it is")
+                raise BadCheckpoint(f"the adapter {files.name} has no weights")
+            warn(f"the adapter {files.name} leaves the language model as it is")
 
     def factors(self) -> dict[Binding, Factors]:
         """Call it once, after the model has the adapter's vocabulary."""
@@ -98,7 +98,7 @@ class Targets:
             self._add(binding, Factors(a, b, scale))
 
 
-def _bindings(model: CausalLM, weight_map: WeightMap, files: AdapterFiles) -> dict[str, Binding]:
+def _bindings(model: CausalLM, weight_map: WeightMap, files: AdapterTensors) -> dict[str, Binding]:
     """By the adapter's own names. A tensor that fits nowhere is an error."""
     known = {b.name: b for ways in bind(model, weight_map) for way in ways[::-1] for b in way}
     choices = [[name] for name in files.replacements]

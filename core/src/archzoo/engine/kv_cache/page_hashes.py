@@ -8,7 +8,7 @@ from archzoo.layers.rotary import Rotary
 
 
 class PageHasher:
-    """A hash covers all that a page's KV depends on: the tokens so far, and the RoPE regime."""
+    """A hash covers all that a page's KV depends on: the tokens so far, adapter and RoPE regime."""
 
     def __init__(self, page_size: int, rotaries: Sequence[Rotary], lookahead: int = 0) -> None:
         self.page_size = page_size
@@ -38,4 +38,4 @@ class PageHasher:
 
 def _salt(seq: SequenceState) -> bytes:
     """A sequence that reports its experts can only use pages whose experts were noted."""
-    return b"" if seq.request.routing_shape is None else b"routed"
+    return repr((seq.adapter_id, seq.request.routing_shape)).encode()

@@ -19,7 +19,8 @@ def agree_on_requests(coordinator: Coordinator, requests: Sequence[Request]) -> 
         consumer = r.consumer and (r.consumer.kind, r.consumer.first)
         ends = r.max_new_tokens, sorted(r.end_tokens), r.constraint and r.constraint.fingerprint
         rest = options[id(r.sampling)], ends, list(r.hooks), r.blocks, consumer, r.streams
-        digest.update(r.prompt.tobytes() + r.seed + repr(rest).encode())
+        adapter = r.adapter and r.adapter.id
+        digest.update(r.prompt.tobytes() + r.seed + repr((rest, adapter)).encode())
     coordinator.exchange(f"{len(requests)} requests with the digest {digest.hexdigest()}")
 
 

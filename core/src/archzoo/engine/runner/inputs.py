@@ -42,6 +42,7 @@ class _Views(Generic[Array]):
         self.indices: BatchIndices[Array] = BatchIndices(
             positions=cut(rows),
             prompt_lengths=cut(rows),
+            adapter_ids=cut(rows),
             slots=cut(rows),
             decoding=cut(1),
             links=cut(sequences),
@@ -78,7 +79,7 @@ class InputBuffers:
         self, device: torch.device, rows: int, pages: int, page_size: int, tables: int = 1
     ) -> None:
         """`rows` is the most in a step, and `pages` the most in one table of a sequence."""
-        size = (3 + tables) * (rows + _ALIGN) + (16 + tables) * (MAX_SEQUENCES + _ALIGN)
+        size = (4 + tables) * (rows + _ALIGN) + (16 + tables) * (MAX_SEQUENCES + _ALIGN)
         size += tables * MAX_SEQUENCES * pages
         self.rows, self.tables, self.page_size = rows, tables, page_size
         self.another = partial(InputBuffers, device, rows, pages, page_size, tables)
@@ -89,6 +90,8 @@ class InputBuffers:
             torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=pinned) for _ in range(2)
         ]
         self._shape: Shape | None = None
+        self.adapted = False
+        """Whether any layer reads the rows' adapter ids."""
 
     def send(
         self,
@@ -118,6 +121,10 @@ class InputBuffers:
             _fill(host.indices.links, _links(plan), 0)
         if shape.cascade:
             _write_groups(groups, host.indices)
+        if self.adapted:
+            ids = [seq.adapter_id for seq, *_ in plan.chunks]
+            sizes = [end - start for _, start, end, _ in plan.chunks]
+            _fill(host.indices.adapter_ids, np.repeat(ids, sizes), 0)
         _fill(host.tokens, _tokens(plan) if tokens is None else tokens, 0)
         self._device[:used].copy_(self._hosts[0][:used], non_blocking=True)
         others = list(zip(device.others, host.others, strict=True))
