@@ -19,7 +19,7 @@ from archzoo.api.results import Scores, Top
 from archzoo.api.work import Work
 from archzoo.device import check_fits
 from archzoo.engine.loop import not_finite
-from archzoo.engine.request import RowConsumer
+from archzoo.engine.request import HiddenHook, RowConsumer, Site
 from archzoo.engine.runner.sampler import log_softmax
 from archzoo.errors import ArchzooError, Unsupported
 from archzoo.layers.stream import Stream
@@ -109,7 +109,7 @@ def hidden_states(
 
     requests = []
     for index, (prompt, result) in enumerate(zip(inputs, results, strict=True)):
-        hooks = {layer: partial(keep, result, layer) for layer in places}
+        hooks: dict[Site, HiddenHook] = {layer: partial(keep, result, layer) for layer in places}
         requests.append(builder.request(prompt, index, last_hooks=hooks, to_block=max(layers)))
     builder.engine.run(requests)
     return results

@@ -89,7 +89,7 @@ class LatentAttention(KVLayer):
             self.rotary._rotation(step),
             self.rotary.spec.interleaved,
             self.kv_b.weight,
-            self.kv_b.lora,
+            self.kv_b.lora and self.kv_b.lora[:2],
         )
         for probe in step.probes:
             probe(self, lambda: absorb(q, kv, spec)[:3])

@@ -30,6 +30,6 @@ def sublayer(block: nn.Module, part: str) -> list[nn.Module]:
     return [
         child
         for child in block.children()
-        if (within(child, RowLinear) or within(child, Experts))
+        if any(isinstance(inner, RowLinear | Experts) for inner in child.modules())
         and bool(within(child, StatefulLayer)) == (part == "attention")
     ]

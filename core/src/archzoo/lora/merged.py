@@ -65,7 +65,7 @@ def _updates(adapter: Adapter) -> Iterator[tuple[Weight, Tensor, Tensor]]:
                 yield module.weight[:rows], left[:rows], right
     for (module, name), steps in adapter.steps.items():
         if isinstance(step := steps[-1], Merge):
-            weight, (down, up) = getattr(module, name), step.lora
+            weight, (down, up, _) = getattr(module, name), step.lora
             if down.ndim == 2:
                 yield weight, up, down
             else:
