@@ -128,6 +128,17 @@ def test_a_message_that_the_template_passes_over_is_refused(render, role):
     assert render(text, [*HI, {"role": role, "content": ""}]) == "hi"
 
 
+def test_an_instruction_that_the_template_takes_only_at_the_start(render):
+    text = "{{ messages[0].content if messages[0].role == 'system' }}"
+    text += "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    first, later = ({"role": "system", "content": content} for content in ("first", "later"))
+    assert render(text, [first, *HI]) == render(text, [first, *HI, first]) == "firsthi"
+    for messages in [*HI, later], [first, later, *HI], [first, *HI, later | {"role": "developer"}]:
+        with pytest.raises(BadRequest, match=r"ignores the system message at index [12]"):
+            render(text, messages)
+    assert render(PRINTS, [first, *HI, later]) == "<system>first<user>hi<system>later"
+
+
 def test_openais_older_form_of_a_call_and_its_result(render):
     text = with_calls("{{ c['function'].arguments }}", "{{ m.content if m.role == 'tool' }}")
     messages = [

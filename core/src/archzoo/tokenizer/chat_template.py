@@ -29,6 +29,7 @@ _SAMPLES: dict[str, tuple[Any, Sequence[str]]] = {
     "json": (json.dumps({_ONE: _TWO}), [json.dumps({_ONE: _TWO})]),
 }
 """For each form, a sample and what a template that understands it must print."""
+_INSTRUCTING = "system", "developer"
 _CALL_ID = "abcdef123"  # some templates require nine alphanumeric characters
 _TOOL = {
     "type": "function",
@@ -100,6 +101,16 @@ class ChatTemplate:
                 raise IgnoredRole(
                     f"the chat template ignores the role {role!r:.40}, so the model would never "
                     "see that message; put its text into a 'user' message"
+                )
+        # Many print just one such message. Trying each would take quadratic time.
+        found = [i for i, item in enumerate(messages) if item["role"] in _INSTRUCTING]
+        for i in () if found == [0] else dict.fromkeys(found[:2] + found[-1:]):
+            content, others = messages[i].get("content") or "", [*messages[:i], *messages[i + 1 :]]
+            is_printed = isinstance(content, str) and content.strip() in text
+            if not is_printed and text == self._attempt(others, options):
+                raise BadRequest(
+                    f"the chat template ignores the {messages[i]['role']} message at index {i}, so "
+                    "the model would never see it; give all instructions in one first message"
                 )
 
     def _attempt(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str | None:
