@@ -246,6 +246,10 @@ def misreading(architecture, key, edit):
     return reading(architecture, lambda raw: raw | {key: edit(raw[key])} if key in raw else raw)
 
 
+def layer_types_unread_if_switched_on(raw):
+    return raw | {"layer_types": None} if raw.get("use_sliding_window") else raw
+
+
 def narrow_only(model, c):
     if c.hidden_size > 1024:
         raise ArchzooError("hidden_size can be at most 1024")
@@ -343,6 +347,11 @@ MISTAKES = {
         lambda: rebuilt(shipped("internlm2"), a_crash_when_deep),
         "keys",
         "IndexError",
+    ),
+    "a list refused with a switch off, and ignored with it on": (
+        lambda: reading(shipped("qwen2_moe"), layer_types_unread_if_switched_on),
+        "keys",
+        "layer_types=",
     ),
     "a default window of 4096 for None": (
         lambda: with_field(shipped("mixtral"), sliding_window=(int | None, 4096)),
@@ -457,7 +466,7 @@ def test_a_crash_as_the_model_is_built_is_never_blamed_on_the_reference(family, 
 
 @pytest.mark.slow
 def test_a_crash_in_drawing_cases_is_a_failure(results):
-    (found,) = results(rebuilt(shipped("gpt2"), a_typo_behind_a_switch), "drawn")
+    (found,) = results(rebuilt(shipped("gpt2"), a_typo_behind_a_switch), "drawn", budget=40)
     assert found.status == "failed" and "AttributeError" in found.reason
 
 

@@ -32,7 +32,7 @@ def cases(search: Search) -> variants.Cases:
     if not search.roots:
         return
     deep = (search.deeper(search.bare(search.roots[0]), count) for count in _DEPTHS)
-    plain = next((c for c in deep if _is_deep(search, c) and accepts(search, c.config)), None)
+    plain = next((c for c in deep if _is_deep(search, c) and not search.is_refused(c.config)), None)
     if plain is None:
         reason = f"the two sides share no tiny model of {min(_DEPTHS)} blocks or more"
         yield "a deep model", partial(Result, status="skipped", reason=reason)
@@ -65,7 +65,7 @@ def combined(search: Search, blocks: int) -> Iterator[tuple[str, Context]]:
         one_each = {finding.key: finding for finding in chosen}.values()
         changes = [_at_depth(search, finding, count) for finding in one_each]
         changes.sort(key=len)  # so that a change does not undo another's companions
-        yield label, search.with_most(root, changes, partial(accepts, search))
+        yield label, search.with_most(root, changes, lambda c: not search.is_refused(c))
 
 
 def _is_deep(search: Search, context: Context) -> bool:
@@ -99,10 +99,6 @@ def _are_indices(items: list[Any], blocks: int) -> bool:
     return all(type(item) is int and item < blocks for item in items)
 
 
-def accepts(search: Search, config: Config) -> bool:
-    return _plan(search, config) is not None
-
-
 def _plan(search: Search, config: Config) -> testing.Blueprint | None:
     architecture = search.base.architecture
     try:
@@ -115,7 +111,7 @@ def is_option(search: Search, finding: Finding) -> bool:
     """Neither a size, a null nor a RoPE scaling, and not refused."""
     if search.is_size(finding) or finding.options[0].get(finding.key) is None or is_rope(finding):
         return False
-    return accepts(search, next(search.moving(finding)).config)
+    return not search.is_refused(next(search.moving(finding)).config)
 
 
 def _at_depth(search: Search, finding: Finding, count: int) -> Changes:

@@ -91,6 +91,15 @@ class Contexts:
             before
         )
 
+    def is_refused(self, config: Config) -> bool:
+        """By the plugin. A crash is no refusal, and is left for a case to report."""
+        architecture = self.base.architecture
+        try:
+            testing.blueprint(architecture, full_config(architecture, config))
+        except Exception as error:
+            return isinstance(error, ArchzooError)
+        return False
+
     def deeper(self, context: Context, blocks: int) -> Context:
         """With this many blocks if the reference takes that, and otherwise as it is."""
         run = self.run(context)

@@ -7,6 +7,7 @@
 3. So does any change after which the reference reads keys that it had not read before.
 4. What is left is tried in a deeper model, beside each change that mattered, with other sizes, and
    in pairs.
+5. A change that the plugin refuses is tried again wherever another key mattered.
 """
 
 import re
@@ -14,7 +15,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import product
+from itertools import islice, product
 
 from archzoo_conformance.keys import values
 from archzoo_conformance.keys.catalog import Key
@@ -66,6 +67,7 @@ class Search(Contexts):
             self._explore(self._beside_findings())
             self._explore(self._with_other_sizes())
             self._in_pairs(first)
+            self._outcome.findings[:0] = self._where_accepted()
         return self._outcome
 
     def never_mattered(self) -> list[str]:
@@ -221,10 +223,29 @@ class Search(Contexts):
 
     def _with_other_sizes(self) -> list[Context]:
         """An example's sizes may leave a key no room, as heads of two values do the RoPE base."""
-        starts = {str(f.context): f.context for f in self._outcome.findings}.values()
         sizes = [f.options[0] for f in self.widths() if f.context is self.roots[0]]
-        found = [self.with_most(context, sizes) for context in starts if not _is_scaled(context)]
+        found = [self.with_most(context, sizes) for context in self._starts()]
         return list(filter(self._opens_up, found))
+
+    def _where_accepted(self) -> list[Finding]:
+        """What the plugin refuses in one config it may take, and misread, with a switch on."""
+
+        def is_accepted(finding: Finding) -> bool:
+            new = next(self.moving(finding), None)
+            return new is not None and not self.is_refused(new.config)
+
+        found = []
+        for name, first in {f.key: f for f in reversed(self._outcome.findings)}.items():
+            if not is_rope(first) and not is_accepted(first):
+                starts = (c for c in self._starts() if name in self.run(c).keys)
+                others = (Finding(name, context, first.options) for context in starts)
+                found += islice(filter(is_accepted, others), 1)
+        return found
+
+    def _starts(self) -> list[Context]:
+        """The contexts in which some key has mattered."""
+        found = {str(f.context): f.context for f in self._outcome.findings}
+        return [context for context in found.values() if not _is_scaled(context)]
 
     def _opens_up(self, context: Context) -> bool:
         """Whether some key that is still open becomes valid here, or matters."""
