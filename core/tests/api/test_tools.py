@@ -169,7 +169,7 @@ def test_a_required_call_fits_its_schema(open_model, name):
 def allows(model, said, **options):
     """Whether the grammar of a call with these options takes this text as a whole answer."""
     [job] = jobs_of(model._builder, ASK, "conversations", **options)
-    matcher, ids = job.request.constraint._compiled.deep_copy(), ids_of(model, said)
+    matcher, ids = job.request.constraint._grammar.starts[0].deep_copy(), ids_of(model, said)
     ids = ids[: next((i for i, token in enumerate(ids) if token in job.request.end_tokens), None)]
     return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
