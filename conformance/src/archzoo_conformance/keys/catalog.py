@@ -111,7 +111,8 @@ def _keywords(kind: Any) -> dict[str, Any]:
     own = [c for c in kind.__mro__ if c.__module__.startswith("transformers.models.")]
     found = dict(source_of(*own).keywords)
     if any(field.name == "rope_parameters" for field in dataclasses.fields(kind)):
-        found = source_of(kind.convert_rope_params_to_dict).keywords | found
+        converters = (vars(c).get("convert_rope_params_to_dict") for c in kind.__mro__)
+        found = source_of(*filter(None, converters)).keywords | found  # one may call the next
     return found
 
 

@@ -41,7 +41,13 @@ def options(name: str, run: Run) -> list[Options]:
         tables = [{"rope_type": kind, **_SCALINGS[kind]} for kind in ("linear", "yarn")]
         longrope = {"rope_type": "longrope", **_SCALINGS["longrope"]}
         tables += [longrope | _factors(pairs) for pairs in run.rope_pairs]
-        return [[{name: table} for table in tables]]
+        own = {  # the family's own keys of the table, which it may require
+            field: its.value
+            for table, _, field, its in ((*n.partition("."), k) for n, k in run.keys.items())
+            if table == "rope_parameters" and "." not in field and its.value is not None
+            if field and field not in library.ROPE_TYPES
+        }
+        return [[{name: own | table} for table in tables]]
     if name == "layer_types" and key.value is None:
         kinds = ["sliding_attention", "full_attention"] * depth(run)
         return [[{name: kinds[: depth(run)]}]]
