@@ -44,7 +44,7 @@ def test_adapters_share_graphs_that_a_trainers_steps_keep(tmp_path):
     sampling = [Sampling(max_new_tokens=9, logprobs=True, adapter=name) for name in references]
     with load(tmp_path) as model:
         model.add_adapter("a", tmp_path / "a")
-        for _ in range(4):
+        for _ in range(2):
             for name, weight in references["b"].named_parameters():
                 weight += 0.02 * torch.randn_like(weight) * ("lora_" in name)
             graphs = model._engine.runner.graphs

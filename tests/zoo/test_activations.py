@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import archzoo
-from archzoo.layers import MLP, Attention, Embedding, Head, RowLinear
-from engine_watch import under_way
+from archzoo.layers import MLP, Attention, Embedding, Experts, Head, Router, RowLinear
+from engine_watch import steps_of, under_way
 from tiny_models import assert_greedy, close
 from zoo import kit
 from zoo.routed import DEEPSEEK
@@ -117,6 +117,40 @@ def test_on_ranks(tmp_path, local_ranks, name, kind):
     assert all(local_ranks.run(on_ranks, tmp_path, name, {f"{kind}_parallel": 2}, count=2))
 
 
+def deterministic_on_ranks(folder):
+    with kit.load(folder, tensor_parallel=2, deterministic=True) as model:
+        alone = model.generate(PROMPTS[2:], 3, logprobs=True)[0]
+        with under_way(model, PROMPTS[2:], max_new_tokens=3, logprobs=True) as ([other], step):
+            model.activations(PROMPTS, "mlp")
+            while not other.done:
+                step()
+        refused = pytest.raises(archzoo.Unsupported, match="would change other requests' bits")
+        with model.intercept(0, lambda h, _: h, part="mlp"), refused:
+            model.generate(PROMPTS)
+    return other.logprobs == alone.logprobs
+
+
+@pytest.mark.slow
+def test_hooks_inside_a_block_leave_other_requests_bits(tmp_path, local_ranks):
+    saved(tmp_path, "qwen2_moe")
+    assert all(local_ranks.run(deterministic_on_ranks, tmp_path, count=2))
+
+
+@pytest.mark.sample("gpt_oss")
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma2", "qwen2_moe"])
+def test_on_one_cpu_a_hook_changes_no_bit(tmp_path, name):
+    """So only kernels and ranks have to refuse generating under one."""
+    saved(tmp_path, name)
+    with kit.load(tmp_path, dtype="bfloat16", deterministic=True) as model:
+        plain = model.generate(PROMPTS[2:], 2, logprobs=True)
+        for part in "attention", "mlp":
+            with model.intercept(0, lambda h, _: h, part=part):
+                assert model.generate(PROMPTS[2:], 2, logprobs=True) == plain
+        with under_way(model, [[5]], max_new_tokens=2), steps_of(model) as rows:
+            model.activations([[6, 7]], "mlp")
+        assert rows == [2, 1]
+
+
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
     reference = saved(folder := tmp_path_factory.mktemp("hybrid"), "lfm2")
@@ -215,3 +249,32 @@ def test_several_modules_are_one_mlp_only_if_the_block_adds_them(tmp_path, how):
             while not other.done:
                 step()
         assert other.tokens[18:].tolist() == alone.token_ids
+
+
+def test_a_module_that_blocks_share_is_refused(tmp_path):
+    class Block(archzoo.Module):
+        def __init__(self, mlp):
+            super().__init__()
+            self.attn, self.mlp = Attention(64, 4), mlp
+
+        def forward(self, h):
+            return h + self.attn(h) + self.mlp(h)
+
+    class Shared(archzoo.CausalLM):
+        def __init__(self, config):
+            blocks = [Block(mlp := Experts(64, 8, Router(64, 4, 2))), Block(mlp)]
+            super().__init__(embed=Embedding(97, 64), blocks=blocks, norm=None, head=Head(64, 97))
+
+    names = {"{embed,head}": "{}", "blocks.0.mlp.{router,gate,up,down}": "{}"}
+    weights = archzoo.WeightMap(names, blocks="{i}", block={"attn.{q,k,v,o}": "{}"})
+    plugin = replace(archzoo.architectures()["llama"], entry_class=Shared, weights=weights)
+    with kit.load(kit.write(tmp_path, kit.SIZES), plugin=plugin, random_weights=True) as model:
+        for call in (
+            model.intercept(0, print, part="mlp").__enter__,
+            lambda: model.activations(PROMPTS, "mlp", 0),
+            lambda: model.activations(PROMPTS, "experts"),
+            lambda: model.generate(PROMPTS, routed_experts=True),
+        ):
+            with pytest.raises(archzoo.Unsupported, match="2 blocks share this"):
+                call()
+        assert model.activations(PROMPTS, "attention")[0].shape == (2, 37, 64)

@@ -83,6 +83,9 @@ def test_a_reward_model_that_is_an_adapter_on_a_language_model(tmp_path):
         model.set_adapter(None)
         with pytest.raises(archzoo.Unsupported, match="classify needs a "):
             model.classify(PROMPTS)
+    refused = pytest.raises(archzoo.Unsupported, match="brings a classifier; pass it to load")
+    with kit.load(tmp_path / "base") as model, refused:
+        model.set_adapter(tmp_path / "adapter")
 
 
 @pytest.mark.parametrize(

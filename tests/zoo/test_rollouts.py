@@ -1,6 +1,7 @@
 """What RL trainers ask of generation: processed log-probabilities, routing, and memory."""
 
 from contextlib import ExitStack
+from itertools import count
 
 import pytest
 import torch
@@ -149,9 +150,40 @@ def test_shared_tables_stay_and_packed_weights_go(tmp_path):
         [before], (embed, head) = model.logits([PREFIX]), model.get_embed_and_head()
         copy, codes = embed.clone(), module_of(model).blocks[0].mlp.down.weight.codes
         model.release_weights()
+        model.release_cache()
         assert torch.equal(embed, copy) and held(model) == embed.nbytes + head.nbytes
         assert not codes.untyped_storage().nbytes()
         assert torch.equal(model.logits([PREFIX])[0], before)
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+def test_weights_that_came_back_in_part_can_be_released(tmp_path, monkeypatch, error):
+    reference, moves = saved(tmp_path, "llama"), count()
+
+    def resize_(storage, size, resize_=torch.UntypedStorage.resize_):
+        if next(moves) == 5:
+            resize_(storage, size if error is KeyboardInterrupt else 0)
+            raise error
+        resize_(storage, size)
+
+    with kit.load(tmp_path) as model:
+        model.release_weights()
+        with monkeypatch.context() as patch, pytest.raises((archzoo.Unsupported, error)):
+            patch.setattr(torch.UntypedStorage, "resize_", resize_)
+            model.logits([PREFIX])
+        assert held(model)
+        model.release_weights()
+        assert not held(model)
+        close(model.logits([PREFIX])[0], kit.forward(reference, PREFIX))
+
+
+def on_stages(folder, reference):
+    with kit.load(folder, pipeline_parallel=2) as model:
+        model.release_weights()
+        close(model.get_weight("model.norm.weight"), reference.model.norm.weight)
+        model.release_weights()  # only the last stage had taken its own back
+        close(model.logits([PREFIX])[0], kit.forward(reference, PREFIX))
+    return True
 
 
 def on_ranks(folder, reference):
@@ -163,5 +195,6 @@ def on_ranks(folder, reference):
 
 
 @pytest.mark.slow
-def test_on_ranks(tmp_path, local_ranks):
-    assert all(local_ranks.run(on_ranks, tmp_path, saved(tmp_path, "qwen2_moe"), count=2))
+@pytest.mark.parametrize("run", [on_ranks, on_stages])
+def test_on_ranks(tmp_path, local_ranks, run):
+    assert all(local_ranks.run(run, tmp_path, saved(tmp_path, "qwen2_moe"), count=2))

@@ -1,14 +1,17 @@
 """An adapter for each request, against PEFT."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 import archzoo
 import tiny_models
 from archzoo import BadRequest, Sampling, Unsupported
 from archzoo.api import lora
+from archzoo.layers import MLP, ColumnLinear, Embedding, Head
 from archzoo.testing import module_of
 from engine_watch import steps_of, under_way
 from peft_adapters import train
@@ -99,14 +102,72 @@ def test_a_request_keeps_the_adapter_that_it_started_with(load, trained, change)
 
 
 def test_a_trainer_s_steps_are_written_in_place(load, reference, tmp_path):
-    model, live, places = load(), train(tmp_path, reference), []
-    for _ in range(5):
+    """The results of earlier calls, and their errors, keep no adapter in the layers."""
+    model, live, places, errors = load(), train(tmp_path, reference), [], []
+    for _ in range(3):
         for name, weight in live.named_parameters():
             weight += 0.02 * ("lora_" in name)
         model.add_adapter("policy", live)
+        with pytest.raises(ZeroDivisionError) as error:
+            model.generate([PROMPT], adapter="policy", logits_processor=lambda *_: 1 / 0)
         assert_greedy(model.generate([PROMPT], **GREEDY, adapter="policy")[0], live)
         places.append(module_of(model).blocks[0].mlp.down.lora.up)
-    assert places[-1] is places[-2] is places[-3] and places[-1].shape[1] <= 3 * 16
+        errors.append(error)
+    assert places[0] is places[1] is places[2] and places[0].shape[1] == 16
+    model.remove_adapter("policy")
+    assert module_of(model).blocks[0].mlp.down.lora is None
+
+
+def test_a_call_that_has_yet_to_start_keeps_its_adapter(load, trained, reference, tmp_path):
+    model, (folder, references) = load(), trained
+    model.add_adapter("a", folder / "a")
+    calls = [model.as_completed([PROMPT], **GREEDY, adapter="a") for _ in range(3)]
+    model.add_adapter("a", train(tmp_path, reference, lora_alpha=99))  # over the same memory
+    assert_greedy(next(calls[0])[1], references["a"])
+    model.remove_adapter("a")
+    model.set_adapter(None)
+    assert_greedy(next(calls[1])[1], references["a"])
+    model.set_adapter(folder / "b")
+    with pytest.raises(BadRequest, match="has given way to that of set_adapter"):
+        next(calls[2])
+    assert_logits_match(model, references["b"])
+    assert not any(map(list, calls))
+
+
+def test_ctrl_c_in_a_write_in_place_mixes_no_adapters(load, reference, tmp_path, monkeypatch):
+    model = load()
+    live = [train(tmp_path, reference, lora_alpha=alpha) for alpha in (6, 20, 100)]
+    for name, adapter in zip("abaa", [*live[:2], live[0], live[0]], strict=True):
+        model.add_adapter(name, adapter)
+    written = module_of(model).blocks[0].mlp.down.lora.up
+
+    def copy_(tensor, *arguments, copy_=torch.Tensor.copy_, **options):
+        copy_(tensor, *arguments, **options)
+        if tensor is written:
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(torch.Tensor, "copy_", copy_)
+    with pytest.raises(KeyboardInterrupt):
+        model.add_adapter("b", live[2])
+    assert_share_a_batch(model, {"a": live[0], "b": live[2]})
+
+
+def test_an_adapter_that_overflows_harms_no_other_request(checkpoint, reference, tmp_path):
+    with archzoo.load(checkpoint, "cpu", "float16", cache_tokens=512) as model:
+        [before] = model.logits([PROMPT])
+        with pytest.raises(archzoo.BadCheckpoint, match=r"big is not finite in torch\.float16"):
+            model.add_adapter("big", train(tmp_path, reference, lora_alpha=10**8))
+        assert torch.equal(model.logits([PROMPT])[0], before)
+
+
+def test_a_bad_adapter_does_not_wait_for_the_requests_under_way(load, tmp_path):
+    model = load()
+    train(tmp_path, kit.build("llama", **kit.SIZES | {"intermediate_size": 24}))
+    with under_way(model, [PROMPT], **GREEDY) as ([seq], _):
+        with pytest.raises(archzoo.BadCheckpoint, match="does not fit"):
+            model.set_adapter(tmp_path)
+        assert not seq.generated
 
 
 def test_each_adapter_has_its_own_chat_template(load, tmp_path, reference):
@@ -140,6 +201,29 @@ def test_what_cannot_differ_by_row_is_refused(load, trained, reference, tmp_path
     assert_greedy(model.generate([PROMPT], **GREEDY, adapter="a")[0], references["a"])
 
 
+def test_a_projection_after_the_blocks_is_refused(tmp_path):
+    """It sees only each sequence's last row, which the rows' adapter ids do not fit."""
+    llama = archzoo.architectures()["llama"]
+
+    class Projected(archzoo.CausalLM):
+        def __init__(self, config):
+            embed, blocks, head = Embedding(97, 64), [MLP(64, 8)], Head(32, 97)
+            super().__init__(embed=embed, blocks=blocks, norm=ColumnLinear(64, 32), head=head)
+
+    weights = archzoo.WeightMap(
+        {"{embed,norm,head}": "{}"}, blocks="{i}", block={"{up,down}": "{}"}
+    )
+    plugin = replace(llama, entry_class=Projected, weights=weights)
+    theirs = torch.nn.ModuleDict({"norm": torch.nn.Linear(64, 32, bias=False)})
+    live = get_peft_model(theirs, LoraConfig(target_modules=["norm"]))
+    refused = pytest.raises(Unsupported, match=r"also changes norm\.weight; use set_adapter")
+    with (
+        kit.load(kit.write(tmp_path, kit.SIZES), plugin=plugin, random_weights=True) as model,
+        refused,
+    ):
+        model.add_adapter("a", live)
+
+
 def test_wrong_names_and_mixing_are_refused(load, trained, reference, monkeypatch):
     model, (folder, _) = load(), trained
     model.set_adapter(folder / "a")
@@ -152,6 +236,7 @@ def test_wrong_names_and_mixing_are_refused(load, trained, reference, monkeypatc
         (lambda: model.generate("x", adapter="b"), "no adapter is named 'b'; add_adapter added: a"),
         (lambda: model.score("xy", adapter=3), "no adapter is named 3"),
         (lambda: model.remove_adapter("b"), "no adapter is named 'b'"),
+        (lambda: model.remove_adapter(None), "no adapter is named None"),
         (lambda: model.add_adapter("", folder / "a"), "an adapter's name is a text"),
         (
             lambda: model.add_adapter("b", reference),

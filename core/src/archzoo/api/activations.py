@@ -17,7 +17,7 @@ from archzoo.kernels.specs import AttentionSpec, Routing
 from archzoo.layers.moe import Router
 from archzoo.layers.stateful import KVLayer
 from archzoo.layers.stream import Stream
-from archzoo.layers.sublayers import SUBLAYERS, sublayer, within
+from archzoo.layers.sublayers import SUBLAYERS, check_unshared, sublayer, within
 
 Part = Literal["attention", "mlp", "attention_pattern", "experts", "expert_weights"]
 
@@ -66,22 +66,24 @@ def _modules(builder: RequestBuilder, part: str, layers: Any) -> list[tuple[int,
     def of(index: int) -> list[nn.Module]:
         block = builder.module.blocks[index]
         if part in SUBLAYERS:
-            return sublayer(block, part)[:1]
+            return sublayer(block, part)
         return within(block, KVLayer if part == "attention_pattern" else Router)
 
     if layers is None:
         layers = [index for index in range(builder.blocks) if of(index)] or [0]
-    found = []
+    found, every = [], []
     for layer in given.integers_of(layers, "layers"):
         given.check_integer(layer, "a layer", 0, builder.blocks - 1)
         if not (modules := of(layer)):
             having = some([index for index in range(builder.blocks) if of(index)]) or "none"
             raise BadRequest(f"layer {layer} has no {part}; the layers that have are: {having}")
-        if len(modules) > 1:
+        if len(modules) > 1 and part not in SUBLAYERS:
             raise Unsupported(f"layer {layer} has {len(modules)} modules with {part}")
         found.append((int(layer), modules[0]))
+        every += modules
     if not found:
         raise BadRequest("layers is empty; name at least one")
+    check_unshared(builder.module.blocks, every, part)
     return found
 
 

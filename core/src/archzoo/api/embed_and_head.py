@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from archzoo.engine.engine import Engine
+from archzoo.engine.guards import to_the_end
 from archzoo.errors import BadRequest, Unsupported
 from archzoo.kernels.specs import Packed
 from archzoo.layers.causal_lm import CausalLM
@@ -107,7 +108,7 @@ class EmbedAndHead:
                 self._engine.modify(self._refresh)
 
         if self._checksums:
-            self._engine.locked(compare)
+            self._engine.locked(compare, needs_weights=False)
 
     def _check(self, name: str, new: Tensor) -> None:
         base = self._model.base
@@ -143,15 +144,6 @@ class EmbedAndHead:
         with self._engine.coordinator.lockstep():
             self._model.adapter.refresh(self._model.tables)
         self._checksums = checksums
-
-
-def to_the_end(change: Callable[[], None]) -> None:
-    """Ctrl-C waits for the end of a change that may run twice: half of it would be no model."""
-    try:
-        change()
-    except KeyboardInterrupt:
-        change()
-        raise
 
 
 def describe_tensor(tensor: Tensor) -> str:

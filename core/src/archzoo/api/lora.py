@@ -5,21 +5,20 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 from typing import Any
-from weakref import WeakSet
 
 import torch
 
-from archzoo.api.embed_and_head import to_the_end
 from archzoo.api.requests import RequestBuilder
 from archzoo.checkpoint.discovery import candidates
 from archzoo.checkpoint.source import Source
+from archzoo.engine.guards import to_the_end
 from archzoo.errors import ArchzooError, BadCheckpoint, BadRequest, Unsupported, warn
 from archzoo.lora.adapter import AdaptedModel, Adapter
 from archzoo.lora.apply import build_adapter
 from archzoo.lora.config import CONFIG, AdapterConfig
 from archzoo.lora.merged import is_merged
 from archzoo.lora.peft import AdapterFiles, AdapterTensors, live_adapter
-from archzoo.lora.stack import NamedAdapter, factors_of, stack
+from archzoo.lora.stack import NamedAdapter, factors_of
 from archzoo.registry.weight_map import WeightMap
 from archzoo.tokenizer.tokenizer import Tokenizer
 
@@ -32,34 +31,38 @@ class Adapters:
 
     def __init__(self, builder: RequestBuilder, model: AdaptedModel, weight_map: WeightMap) -> None:
         self._builder, self._model, self._map = builder, model, weight_map
-        self._base_text = builder.text
-        self._has_one_for_all = False
-        self._ids, self._in_use = count(1), WeakSet[NamedAdapter]()
+        self._base_text, self._ids = builder.text, count(1)
 
     def open(self, source: str | os.PathLike[str]) -> AdapterFiles:
         return AdapterFiles(self._base_text._source.beside(source))
 
     def set(self, files: AdapterFiles | None) -> None:
         """If the adapter does not fit, the one before it stays."""
-        builder = self._builder
+        builder, engine, base = self._builder, self._builder.engine, self._model.base
         text = self._base_text if files is None else self._base_text.for_adapter(files.source)
         if builder.coordinator.size > 1:
             builder.coordinator.agree("set_adapter", adapter=files and files.sample())
 
         def swap() -> None:
-            if builder.adapters:
+            if engine.adapters.named:
                 if files is None:
                     return
                 raise BadRequest("set_adapter cannot be mixed with add_adapter; remove those first")
-            builder.engine.finish_all()
-            builder.engine.modify(partial(self._activate, files, text), drop_graphs=True)
+            with torch.inference_mode(False), torch.no_grad():
+                adapter = build_adapter(base, self._map, files) if files else Adapter({}, {})
+            # An error on one rank reaches the others here, before they wait in a collective.
+            builder.coordinator.exchange("building the adapter")
+            engine.finish_all()
+            if engine.adapters.held:
+                engine.stack_adapters({})
+            engine.modify(partial(self._activate, files, adapter, text), drop_graphs=True)
 
         self._locked(swap)
 
     def add(self, name: str, source: Any) -> None:
         if not isinstance(name, str) or not name:
             raise BadRequest(f"an adapter's name is a text, not {name!r:.60}")
-        builder, base, text = self._builder, self._model.base, self._base_text
+        builder, engine, text = self._builder, self._builder.engine, self._base_text
         tensors: AdapterTensors
         if isinstance(source, str | os.PathLike):
             tensors = files = self.open(source)
@@ -72,23 +75,25 @@ class Adapters:
             builder.coordinator.agree("add_adapter", name=name, adapter=tensors.sample())
 
         def adding() -> None:
-            if self._has_one_for_all:
+            if engine.adapters.displaced:
                 raise BadRequest("add_adapter cannot be mixed with set_adapter; set None first")
-            if len({name, *builder.adapters}) > MAX_ADAPTERS:
+            if len({name, *engine.adapters.named}) > MAX_ADAPTERS:
                 raise BadRequest(f"a model holds at most {MAX_ADAPTERS} adapters; remove one")
             with torch.inference_mode(False):
-                factors = factors_of(base, self._map, tensors)
+                factors = factors_of(self._model.running, self._map, tensors)
             builder.coordinator.exchange("building the adapter")
             new = NamedAdapter(next(self._ids), factors, text)
-            builder.engine.modify(partial(self._restack, name, new))
+            engine.stack_adapters({**engine.adapters.named, name: new})
 
         self._locked(adding)
 
     def remove(self, name: str) -> None:
+        builder, engine = self._builder, self._builder.engine
+
         def removing() -> None:
-            self._builder.using(str(name))
-            self._builder.coordinator.agree("remove_adapter", name=name)
-            self._builder.engine.modify(partial(self._restack, name, None))
+            builder.adapter_named(name)
+            builder.coordinator.agree("remove_adapter", name=name)
+            engine.stack_adapters({k: v for k, v in engine.adapters.named.items() if k != name})
 
         self._locked(removing)
 
@@ -98,31 +103,9 @@ class Adapters:
         except torch.OutOfMemoryError:
             raise Unsupported("there is no memory for the adapter; lower cache_tokens") from None
 
-    def _restack(self, name: str, new: NamedAdapter | None) -> None:
-        """The adapter that had this name stays in the stack while a request may hold it."""
-        names, runner = self._builder.adapters, self._builder.engine.runner
-
-        def restack() -> None:
-            if new is None:
-                names.pop(name, None)
-            else:
-                self._in_use.add(new)
-            stacked = stack(sorted(self._in_use, key=lambda a: a.id), self._model.adapter)
-            if stacked is not self._model.adapter:
-                runner.drop_graphs()
-                self._model.activate(stacked)
-            runner.buffers.adapted = bool(stacked.attributes)
-            if new is not None:
-                names[name] = new
-
-        to_the_end(restack)
-
-    def _activate(self, files: AdapterFiles | None, text: Tokenizer) -> None:
+    def _activate(self, files: AdapterFiles | None, adapter: Adapter, text: Tokenizer) -> None:
         builder, base = self._builder, self._model.base
-        adapter = Adapter({}, {}) if files is None else build_adapter(base, self._map, files)
         vocab = adapter.attributes.get((base.head, "outputs"), base.head.outputs)
-        # An error on one rank reaches the others here, before they wait in a collective.
-        builder.coordinator.exchange("building the adapter")
         if files is not None and files.maybe_merged and self._is_merged(files, adapter):
             warn(f"the model in {files.source.name} has its adapter merged, so it is used as it is")
             return
@@ -133,7 +116,7 @@ class Adapters:
         def activate() -> None:
             self._model.activate(adapter)
             builder.text, builder.vocab = text, vocab
-            self._has_one_for_all = files is not None
+            builder.engine.adapters.displaced = files is not None
 
         to_the_end(activate)
 

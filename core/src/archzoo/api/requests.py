@@ -21,7 +21,7 @@ from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding
 from archzoo.layers.moe import Router
 from archzoo.layers.stream import Stream
-from archzoo.layers.sublayers import SUBLAYERS, sublayer, within
+from archzoo.layers.sublayers import SUBLAYERS, check_unshared, sublayer, within
 from archzoo.lora.stack import NamedAdapter
 from archzoo.tokenizer.reply_format import Reply
 from archzoo.tokenizer.tokenizer import Tokenizer
@@ -55,7 +55,6 @@ class RequestBuilder:
         self.vocab, self.hidden = self.module.embed._vocab, self.module.embed._hidden
         self.blocks, self.grammars = len(self.module.blocks), Grammars(engine)
         self._intercepts: dict[object, tuple[Site, Intercept]] = {}
-        self.adapters: dict[str, NamedAdapter] = {}
         self._adapter: NamedAdapter | None = None
         self._first = 0
 
@@ -64,11 +63,16 @@ class RequestBuilder:
         view = copy.copy(self)
         view._first = first
         if adapter is not None:
-            if not isinstance(adapter, str) or (found := self.adapters.get(adapter)) is None:
-                known = some(list(self.adapters)) or "none"
-                raise BadRequest(f"no adapter is named {adapter!r:.60}; add_adapter added: {known}")
-            view._adapter, view.text = found, found.text
+            view._adapter = self.adapter_named(adapter)
+            view.text = view._adapter.text
         return view
+
+    def adapter_named(self, name: object) -> NamedAdapter:
+        named = self.engine.adapters.named
+        if not isinstance(name, str) or name not in named:
+            known = some(list(named)) or "none"
+            raise BadRequest(f"no adapter is named {name!r:.60}; add_adapter added: {known}")
+        return named[name]
 
     @property
     def module(self) -> CausalLM:
@@ -77,7 +81,8 @@ class RequestBuilder:
     @cached_property
     def routing_shape(self) -> tuple[int, int]:
         """The MoE layers, and the experts that a token chooses in each."""
-        top_ks = [router.top_k for router in within(self.module, Router)]
+        check_unshared(self.module.blocks, routers := within(self.module, Router), "router")
+        top_ks = [router.top_k for router in routers]
         if len(set(top_ks)) != 1:
             raise Unsupported("routed_experts needs a MoE model with one top_k in all its layers")
         if self.engine.options.pipeline_parallel > 1:
@@ -170,6 +175,8 @@ class RequestBuilder:
         if (hooks or fields.get("probes")) and type(self.module).forward is not CausalLM.forward:
             name = type(self.module).__name__
             raise Unsupported(f"{name} has its own forward(), so its stream cannot be reached")
+        if fields.get("max_new_tokens") and any(isinstance(site, tuple) for site in hooks):
+            self._check_deterministic()
         blocks = range(first or 0, self.blocks if to_block is None else to_block)
         return Request(
             id=sequence,
@@ -190,8 +197,9 @@ class RequestBuilder:
         given.check_integer(block, "block", 0, self.blocks - (part is not None))
         if part is not None:
             self.check_part(part, SUBLAYERS)
-            if not sublayer(self.module.blocks[block], part):
+            if not (modules := sublayer(self.module.blocks[block], part)):
                 raise BadRequest(f"block {block} has no {part}")
+            check_unshared(self.module.blocks, modules, part)
         if not callable(function):
             raise BadRequest(f"intercept takes a function of (h, span), not {function!r:.80}")
         key = object()
@@ -226,6 +234,15 @@ class RequestBuilder:
             raise Unsupported(
                 f"{purpose} needs the model's head, and this checkpoint was saved without one; "
                 "classify, embed and hidden_states do not"
+            )
+
+    def _check_deterministic(self) -> None:
+        """Kernels and TP add a sub-layer's output before they round it, unless it has a hook."""
+        backend = self.engine.runner.backend
+        if backend.deterministic and (backend.runs_kernels or self.coordinator.size > 1):
+            raise Unsupported(
+                "with deterministic=True on a GPU or on ranks, generating under an intercept with "
+                "part= would change other requests' bits; edit the stream between blocks instead"
             )
 
     def _render(self, conversations: Any, options: Mapping[str, Any]) -> list[str]:

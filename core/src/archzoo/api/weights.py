@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from archzoo.api.embed_and_head import EmbedAndHead, describe_tensor, to_the_end
+from archzoo.api.embed_and_head import EmbedAndHead, describe_tensor
 from archzoo.engine.engine import Engine
+from archzoo.engine.guards import to_the_end
 from archzoo.errors import ArchzooError, BadRequest, Unsupported, some
 from archzoo.kernels.specs import Packed
 from archzoo.layers.module import held_dtype, own_weights

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Collection, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence, Set
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 
 from archzoo.distributed.coordinator import Coordinator
-from archzoo.engine.guards import FairLock, ForkGuard
+from archzoo.engine.guards import FairLock, ForkGuard, to_the_end
 from archzoo.engine.loop import Loop
 from archzoo.engine.offload import Offload
 from archzoo.engine.options import EngineOptions
@@ -22,6 +22,7 @@ from archzoo.engine.sequence import Client, SequenceState
 from archzoo.engine.stats import Stats
 from archzoo.errors import BadRequest, EngineDead
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.lora.stack import AdapterStack, NamedAdapter
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class Engine:
         self._clients: dict[Client, Callable[[], object]] = {}
         """Those that are connected, each with the function that disconnects it."""
         self._connections = 0
-        self._offload = Offload(options.device)
+        self.adapters, self._offload = AdapterStack(), Offload(options.device)
         self._updating = self._closed = False
         self._stale = False
         """Whether the scheduler and the KV cache can no longer be trusted."""
@@ -67,7 +68,16 @@ class Engine:
         """Queue requests. Their client must `disconnect` in the end."""
         agree_on_requests(self.coordinator, requests)
         sequences = [SequenceState(request, client) for request in requests]
-        self.locked(partial(self._update, partial(self._enqueue, client, sequences)))
+        wanted = {request.adapter for request in requests if request.adapter}
+
+        def adding() -> None:
+            if not wanted <= self.adapters.held:  # removed or replaced since the call was made
+                if self.adapters.displaced:
+                    raise BadRequest("this call's adapter has given way to that of set_adapter")
+                self.stack_adapters(self.adapters.named, wanted)
+            self._update(partial(self._enqueue, client, sequences))
+
+        self.locked(adding)
 
     def step(self, client: Client) -> list[Output]:
         """A client's new outputs. If others' steps have left it none, this runs a step first."""
@@ -139,7 +149,9 @@ class Engine:
 
         return self.fork_guard.call(partial(self._lock.call, checked))
 
-    def modify(self, change: Callable[[], T], drop_graphs: bool = False) -> T:
+    def modify(
+        self, change: Callable[[], T], drop_graphs: bool = False, needs_weights: bool = True
+    ) -> T:
         """Change the model between steps, on the caller's own CUDA stream.
 
         The prefix cache is dropped, and live requests recompute their KV. Graphs stay valid only
@@ -161,7 +173,20 @@ class Engine:
                     torch.cuda.current_stream(self.options.device).synchronize()
                 self._update(self.scheduler.reap)
 
-        return self.locked(modifying)
+        return self.locked(modifying, needs_weights)
+
+    def stack_adapters(
+        self, named: Mapping[str, NamedAdapter], others: Set[NamedAdapter] = frozenset()
+    ) -> None:
+        """From now on the layers hold these adapters, and those of the requests under way."""
+
+        def stacking() -> None:
+            live = (seq.request.adapter for seq in self._sequences() if not seq.done)
+            held = {*named.values(), *others, *filter(None, live)}
+            self.adapters.hold(held, self.runner.drop_graphs)
+            self.adapters.named, self.runner.buffers.adapted = named, bool(held)
+
+        self.modify(partial(to_the_end, stacking))
 
     def finish_all(self) -> None:
         """Run the requests under way to their end. Their outputs wait for their clients."""
@@ -180,11 +205,7 @@ class Engine:
             self.runner.kv_cache.free()
             self._offload.move_out(weights())
 
-        def unless_released() -> None:
-            if not self._offload:
-                self.modify(free, drop_graphs=True)
-
-        self.locked(unless_released, needs_weights=False)
+        self.modify(free, drop_graphs=True, needs_weights=False)
 
     def warm_up(self) -> None:
         """Compile the kernels. Graphs are captured later, for the shapes that come up."""
@@ -201,7 +222,7 @@ class Engine:
             self._closed = True
             self._synchronize()
             del self.runner, self.scheduler, self.loop
-            self._offload = Offload(self.options.device)
+            self.adapters, self._offload = AdapterStack(), Offload(self.options.device)
             self._leave()
 
         if self.fork_guard.usable:

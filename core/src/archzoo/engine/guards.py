@@ -13,6 +13,15 @@ from archzoo.errors import EngineDead
 T = TypeVar("T")
 
 
+def to_the_end(change: Callable[[], None]) -> None:
+    """Ctrl-C waits for the end of a change that may run twice: half of it would be no model."""
+    try:
+        change()
+    except KeyboardInterrupt:
+        change()
+        raise
+
+
 class FairLock:
     """A reentrant lock that a thread which takes it in a loop cannot keep from the others.
 

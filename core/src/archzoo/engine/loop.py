@@ -1,6 +1,7 @@
 """How steps follow each other: when one is planned, launched and read."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 
 import torch
 
@@ -37,14 +38,21 @@ class Loop(ABC):
             self.runner.launch(plan).wait()
 
     def _run_partial(self, plan: Plan) -> Plan:
-        """Requests for only some of the blocks get a pass for each range. Returns the others."""
+        """Requests for only some of the blocks get a pass for each range. Returns the others.
+
+        A hook on a sub-layer rounds its output for all rows, so determinism keeps those apart too.
+        """
         if not any(chunk.seq.skips_prefix_cache for chunk in plan.chunks):
             return plan
-        plans: dict[tuple[int, int] | None, Plan] = {}
+        plans: dict[Hashable, Plan] = {}
         for kind, chunks in enumerate(plan):
             for chunk in chunks:
-                blocks = chunk.seq.request.blocks  # all empty ranges are equal, so they make no key
-                key = None if blocks is None else (blocks.start, blocks.stop)
+                request = chunk.seq.request
+                blocks = request.blocks  # all empty ranges are equal, so they make no key
+                key: Hashable = None if blocks is None else (blocks.start, blocks.stop)
+                if self.runner.backend.deterministic and not chunk.seq.generates:
+                    sites = frozenset(site for site in request.hooks if isinstance(site, tuple))
+                    key = (key, sites) if sites else key
                 plans.setdefault(key, Plan([], []))[kind].append(chunk)
         whole = plans.pop(None, Plan([], []))
         for part in plans.values():

@@ -1,5 +1,7 @@
 """Finding a block's attention and MLP from its structure, so that plugins need not name them."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import TypeVar
 
 from torch import nn
@@ -15,6 +17,13 @@ M = TypeVar("M", bound=nn.Module)
 
 def within(module: nn.Module, kind: type[M]) -> list[M]:
     return [inner for inner in module.modules() if isinstance(inner, kind)]
+
+
+def check_unshared(blocks: Iterable[nn.Module], modules: Iterable[nn.Module], part: str) -> None:
+    """A hook or probe on a module cannot tell which block has called it."""
+    uses = Counter(module for block in blocks for module in block.modules())
+    if count := next((uses[module] for module in modules if uses[module] > 1), 0):
+        raise Unsupported(f"{count} blocks share this {part}, so one block's cannot be reached")
 
 
 def sublayer(block: nn.Module, part: str) -> list[nn.Module]:

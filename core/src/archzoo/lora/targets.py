@@ -100,6 +100,8 @@ class Targets:
 
 def _bindings(model: CausalLM, weight_map: WeightMap, files: AdapterTensors) -> dict[str, Binding]:
     """By the adapter's own names. A tensor that fits nowhere is an error."""
+    if files.labels and model._classifier is None:
+        raise Unsupported(f"the adapter {files.name} brings a classifier; pass it to load instead")
     known = {b.name: b for ways in bind(model, weight_map) for way in ways[::-1] for b in way}
     choices = [[name] for name in files.replacements]
     choices += [[f"{module}.weight"] for module in files.token_rows]
