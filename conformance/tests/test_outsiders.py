@@ -83,7 +83,7 @@ def test_the_guide_quotes_the_example():
         ),
         ("llama", "installed already"),
         ("core", "installed already"),
-        ("mistral", "taken by the plugin 'llama'"),
+        ("phi3", "taken by the plugin 'llama'"),
     ],
 )
 def test_bad_names_write_nothing(name, message, command, tmp_path):

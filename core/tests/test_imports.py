@@ -27,8 +27,9 @@ def test_core_imports_no_plugin_and_no_model_of_transformers():
     borrowed = imported_from("transformers")
     borrowed.remove("transformers.generation.logits_process")  # once, for the harness to match `hf`
     borrowed.remove("transformers.PreTrainedConfig")  # once, to tell AutoTokenizer the model_type
-    borrowed.remove("transformers.__version__")  # these two, to say whether it has a model_type
-    borrowed.remove("transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES")
+    # To say whether it has a model_type, and which one a wrapper holds.
+    tables = r"transformers\.(__version__|CONFIG_MAPPING|models\.auto\.modeling_auto(\.\w+_NAMES)?)"
+    borrowed = [name for name in borrowed if not re.fullmatch(tables, name)]
     # The dynamic-module loader is for a checkpoint's own tokenizer, and `chat_` for tools.
     allowed = re.compile(r"tokenizer|dynamic_module|utils\.chat_", re.IGNORECASE)
     assert borrowed and not [name for name in borrowed if not allowed.search(name)]
