@@ -60,6 +60,13 @@ KNOWN_FAULTS = [
         mend=lambda c: {**c, "attn_config": (c.get("attn_config") or {}) | {"clip_qkv": 3e4}},
     ),
     KnownFault(
+        "dbrx",
+        "it fails without attn_config.rope_theta, though it does not use it",
+        versions=">=5",
+        when=lambda c: _published_base(c) is None,
+        mend=lambda c: {**c, "attn_config": (c.get("attn_config") or {}) | {"rope_theta": 1e4}},
+    ),
+    KnownFault(
         "mixtral",
         "its RoPE scalings fail unless head_dim is given",
         versions=">=5",
