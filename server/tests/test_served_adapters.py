@@ -1,9 +1,12 @@
 """Each adapter is a model of its own."""
 
+import sys
+
 import pytest
 import torch
 
 import archzoo
+from archzoo.cli import main
 from archzoo_server.settings import parse_adapters
 from peft_adapters import train
 from serving import NAME, TALK, serving
@@ -41,3 +44,17 @@ def test_a_bad_lora_option_is_refused(given):
     with pytest.raises(archzoo.BadRequest, match="--lora"):
         parse_adapters(given, "base")
     assert parse_adapters(["a=dir=1"], "base") == {"a": "dir=1"}
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ("--lora a=./typo", "typo: no such folder"),
+        ("--lora a=. --adapter .", "--lora cannot be mixed with --adapter"),
+    ],
+)
+def test_lora_is_checked_before_the_model_is_looked_for(monkeypatch, capsys, options, message):
+    monkeypatch.setattr(sys, "argv", f"archzoo serve ./absent --port 0 {options}".split())
+    with pytest.raises(SystemExit, match="2"):
+        main.main()
+    assert message in capsys.readouterr().err

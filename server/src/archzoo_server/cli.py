@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
+from archzoo import BadRequest
 from archzoo.cli.loading import Loading, loads_model
 from archzoo_server.settings import Settings, parse_adapters
 
@@ -38,6 +39,10 @@ def serve(
     Its id there is MODEL as typed.
     """
     adapters = parse_adapters(lora or [], loading.source)
+    if adapters and loading.adapter is not None:
+        raise BadRequest("--lora cannot be mixed with --adapter; give each adapter as --lora")
+    for source in adapters.values():  # a mistyped folder shows before the model loads
+        Loading(source).files()
     settings = Settings(loading.source, host, port, api_key, max_requests, adapters)
     from archzoo.cli.ranks import on_ranks
     from archzoo_server.run import run
