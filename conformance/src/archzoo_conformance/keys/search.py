@@ -234,7 +234,7 @@ class Search(Contexts):
             new = next(self.moving(finding), None)
             return new is not None and not self.is_refused(new.config)
 
-        found = []
+        found: list[Finding] = []
         for name, first in {f.key: f for f in reversed(self._outcome.findings)}.items():
             if not is_rope(first) and not is_accepted(first):
                 starts = (c for c in self._starts() if name in self.run(c).keys)
