@@ -226,7 +226,7 @@ def test_the_model_can_change_or_be_interrupted_under_a_request(pair, kind):
     with pair.load(kind) as model:
         engine = model._engine
         with under_way(model, prompts_of(14), max_new_tokens=50) as ([seq], step):
-            for change in (model.release_cache, lambda: model.set_adapter(None), None):
+            for change in (model.release_cache, model.release_weights, None):
                 step(), step()
                 if change is not None:
                     change()
