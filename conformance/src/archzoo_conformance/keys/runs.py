@@ -137,7 +137,9 @@ class Runs:
         for fault in reference.faults:  # once it is mended, the keys that it turns on may matter
             if fault.mend is not None and fault.model_type in (None, raw["model_type"]):
                 fault.when(recording.RecordingDict.of(raw))
-        return native_run(reference.parsed, reference.config, self._tokens.ids, self._weights, reads)
+        return native_run(
+            reference.parsed, reference.config, self._tokens.ids, self._weights, reads
+        )
 
     def _own(self, raw: Config, reads: recording.Reads) -> Run:
         """Only the plugin knows the tensors' shapes. If it refuses, the example's may do."""
