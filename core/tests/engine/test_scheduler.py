@@ -45,6 +45,7 @@ class FakeRunner:
 
     device, coordinator = torch.device("cpu"), Coordinator()
     kv_cache = SimpleNamespace(allocated=True)
+    backend = SimpleNamespace(deterministic=False)
 
     def __init__(self, page_size, rotary, windows, stateful):
         self.page_size, self.rotary, self.windows = page_size, rotary, windows
