@@ -71,9 +71,10 @@ class Experts(Module):
         self.down = Linear(width, hidden, bias, stack=router.outputs)
         self.act = activation.resolve(act, gated=True)
 
-    def forward(self, x: Stream) -> Stream:
+    def forward(self, x: Stream, route: Stream | None = None) -> Stream:
+        """The router reads `route`, which may have another width, or else `x`."""
         step = expect(x, self.gate_up.inputs, self)
-        routing = self.router._route(x)
+        routing = self.router._route(x if route is None else route)
         if self._expert_partition is not None:
             routing = _local_routing(self._expert_partition.spans[0].whole, routing)
         weights = self.gate_up.weight, self.down.weight

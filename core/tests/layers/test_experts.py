@@ -1,0 +1,45 @@
+"""`Experts` against a loop over each token's experts."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from archzoo import ArchzooError, Stream
+from archzoo.kernels.reference.backend import TorchBackend
+from archzoo.layers import Experts, Router
+from archzoo.layers.stream import Step
+
+
+def filled(module):
+    torch.manual_seed(0)
+    module.to_empty(device="cpu")
+    for parameter in module.parameters():
+        parameter.normal_(std=0.4)
+    return module
+
+
+def streams(*tensors):
+    step = Step(TorchBackend(), None, {}, torch.float32)
+    return [Stream(step, tuple(tensor.shape), tensor) for tensor in tensors]
+
+
+def mixed(layer, x, route, act):
+    weights, ids = (route @ layer.router.weight.T).softmax(-1).topk(2)
+    y = torch.zeros_like(x)
+    for t, row in enumerate(x):
+        for weight, e in zip(weights[t], ids[t], strict=True):
+            y[t] += weight * (layer.down.weight[e] @ act(layer.gate_up.weight[e] @ row))
+    return y
+
+
+def test_the_router_may_read_a_stream_of_its_own():
+    layer = filled(Experts(8, 6, Router(12, 5, 2)))
+    x, route = torch.randn(7, 8), torch.randn(7, 12)
+    expected = mixed(layer, x, route, lambda y: F.silu(y[:6]) * y[6:])
+    torch.testing.assert_close(layer(*streams(x, route)).tensor(), expected)
+
+
+def test_the_routers_stream_must_have_its_width():
+    layer = filled(Experts(8, 6, Router(12, 5, 2)))
+    with pytest.raises(ArchzooError, match="Router takes a stream of width 12, not 8"):
+        layer(*streams(torch.randn(7, 8)))
