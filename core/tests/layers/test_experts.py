@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from archzoo import ArchzooError, Stream
 from archzoo.kernels.reference.backend import TorchBackend
-from archzoo.layers import Experts, Router
+from archzoo.layers import Activation, Experts, Router
 from archzoo.layers.stream import Step
 
 
@@ -37,6 +37,19 @@ def test_the_router_may_read_a_stream_of_its_own():
     x, route = torch.randn(7, 8), torch.randn(7, 12)
     expected = mixed(layer, x, route, lambda y: F.silu(y[:6]) * y[6:])
     torch.testing.assert_close(layer(*streams(x, route)).tensor(), expected)
+
+
+def test_ungated_experts_in_a_narrower_space():
+    layer = filled(Experts(4, 6, Router(12, 5, 2), act="relu2", gated=False))
+    x, route = torch.randn(7, 4), torch.randn(7, 12)
+    assert layer.gate_up.parts == {"up": 6}
+    expected = mixed(layer, x, route, lambda y: y.clamp(min=0) ** 2)
+    torch.testing.assert_close(layer(*streams(x, route)).tensor(), expected)
+
+
+def test_ungated_experts_refuse_a_gates_limit():
+    with pytest.raises(ArchzooError, match="need a gated layer"):
+        Experts(4, 6, Router(4, 5, 2), act=Activation("silu", limit=7.0), gated=False)
 
 
 def test_the_routers_stream_must_have_its_width():

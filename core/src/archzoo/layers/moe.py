@@ -51,7 +51,10 @@ class Router(Linear):
 
 
 class Experts(Module):
-    """Gated MLPs mixed by a router. Map `router`, and `gate`, `up` and `down` (with `{e}`)."""
+    """MLPs mixed by a router. Map `router`, and `gate`, `up` and `down` (with `{e}`).
+
+    Unless `gated`, an expert is `down(act(up(x)))`, and there is no `gate`.
+    """
 
     _expert_partition: Partition | None = None
     """Set under expert parallelism: a rank holds whole experts, and not a slice of each."""
@@ -64,12 +67,14 @@ class Experts(Module):
         *,
         act: str | activation.Activation = "silu",
         bias: bool = False,
+        gated: bool = True,
     ) -> None:
         super().__init__()
         self.router = router
-        self.gate_up = Linear(hidden, {"gate": width, "up": width}, bias, stack=router.outputs)
+        parts = {"gate": width, "up": width} if gated else {"up": width}
+        self.gate_up = Linear(hidden, parts, bias, stack=router.outputs)
         self.down = Linear(width, hidden, bias, stack=router.outputs)
-        self.act = activation.resolve(act, gated=True)
+        self.act = activation.resolve(act, gated)
 
     def forward(self, x: Stream, route: Stream | None = None) -> Stream:
         """The router reads `route`, which may have another width, or else `x`."""
@@ -94,7 +99,7 @@ class Experts(Module):
         """By width, which balances the work, unless that would split a quantisation group."""
         experts, width = self.router.outputs, self.down.inputs
         if experts % sharder.size or not width % (sharder.size * sharder.quant_group):
-            self.gate_up._shard_outputs(sharder, sharder.partition(width, width))
+            self.gate_up._shard_outputs(sharder, sharder.partition(*self.gate_up.parts.values()))
             self.down._shard_inputs(sharder, sharder.partition(width))
             return
         self._expert_partition = sharder.partition(experts)

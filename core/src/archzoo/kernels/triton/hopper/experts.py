@@ -13,9 +13,12 @@ from archzoo.kernels.triton.moe.experts import group_by_expert
 
 
 def serves(x: Tensor, gate_up: Weight, down: Weight) -> bool:
-    """On 16-bit weights, or with very few tokens, the portable kernel is as fast."""
+    """On 16-bit weights, or with very few tokens, the portable kernel is as fast.
+
+    Ungated experts run there too.
+    """
     packed = all(isinstance(w, Packed) and four_bit.takes(w, x.dtype) for w in (gate_up, down))
-    return len(x) > 8 and packed
+    return len(x) > 8 and packed and gate_up.shape[1] == 2 * down.shape[2]
 
 
 @triton.jit(do_not_specialize=["rows", "block_m"])

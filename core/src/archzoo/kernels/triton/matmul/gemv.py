@@ -31,11 +31,11 @@ class Tiling(NamedTuple):
     """Tiles of the weight that are loaded into registers before the wait."""
 
 
-def tiling(gpu: Gpu, width: int, routed: bool, gated: bool) -> Tiling:
+def tiling(gpu: Gpu, width: int, routed: bool, activated: bool) -> Tiling:
     """For rows of this width. A thread does best with about 16 loads in flight at once."""
     whole = next_power_of_2(width)
     # An expert's gate_up must wait for the routing and cannot preload, so it loads whole rows.
-    block_k = clamp(whole if routed and gated else whole // 4, min(whole, 512), 2048)
+    block_k = clamp(whole if routed and activated else whole // 4, min(whole, 512), 2048)
     return Tiling(32 if gpu.interpreted else 4, block_k, max(block_k // 256, 1), 8 if routed else 4)
 
 
@@ -96,14 +96,14 @@ def _gemv(
 ) -> None:
     K_TILES: tl.constexpr = triton.cdiv(K, BLOCK_K)
     OUTPUTS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
-    MOE_GATE_UP: tl.constexpr = GATED and expert_ids is not None
-    MOE_DOWN: tl.constexpr = not GATED and expert_ids is not None
+    MOE_GATE_UP: tl.constexpr = FUNCTION is not None and expert_ids is not None
+    MOE_DOWN: tl.constexpr = FUNCTION is None and expert_ids is not None
     block, choice = tl.program_id(0), tl.program_id(1)
     n = block * OUTPUTS + tl.arange(0, OUTPUTS)
     starts = (0,)
     if MOE_GATE_UP:
         pdl_wait(PDL)
-        starts = (tl.load(expert_ids + choice).to(tl.int64) * (2 * N),)
+        starts = (tl.load(expert_ids + choice).to(tl.int64) * (2 * N if GATED else N),)
         scale *= tl.load(expert_weights + choice)
         if starts[0] < 0:
             tl.store(out + choice * N + n, 0.0, mask=n < N)
@@ -176,11 +176,11 @@ def gemv(
     routing: Routing | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """With `routing`, a gated call gives a row for each chosen expert; an ungated one sums them."""
+    """With `routing` and `act`, a row for each chosen expert; with `routing` alone, their sum."""
     assert norm is None or norm.centered or norm.bias is None, "RMSNorm has no bias"
     rows, width = weight.shape[-2:]
     outputs, columns, summed_experts = moe_grid(rows, act, routing)
-    tile = tiling(gpu, width, routing is not None, outputs < rows)
+    tile = tiling(gpu, width, routing is not None, act is not None)
     preloaded = min(tile.preloaded, cdiv(width, tile.block_k) * summed_experts)
     out = x.new_empty(columns, outputs, dtype=dtype)
     residual, scale = add or Add()

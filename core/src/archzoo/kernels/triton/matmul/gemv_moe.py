@@ -36,4 +36,6 @@ def weighted_biases(biases: tl.tensor, expert_weights: tl.tensor, starts: tl.tup
 def moe_grid(rows: int, act: Act | None, routing: Routing | None) -> tuple[int, int, int]:
     """For a weight of `rows`: its outputs, the grid's columns, and the experts that are summed."""
     choices = 1 if routing is None else routing.ids.shape[1]
-    return (rows // 2, choices, 1) if act is not None and act.gated else (rows, 1, choices)
+    if act is None:
+        return rows, 1, choices
+    return rows // 2 if act.gated else rows, choices, 1

@@ -56,14 +56,14 @@ def _quant_gemv(
     SPANS: tl.constexpr = K // SPAN
     GROUPS: tl.constexpr = K // GROUP
     OUTPUTS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
-    MOE_GATE_UP: tl.constexpr = GATED and expert_ids is not None
-    MOE_DOWN: tl.constexpr = not GATED and expert_ids is not None
+    MOE_GATE_UP: tl.constexpr = FUNCTION is not None and expert_ids is not None
+    MOE_DOWN: tl.constexpr = FUNCTION is None and expert_ids is not None
     block, choice = tl.program_id(0), tl.program_id(1)
     n = block * OUTPUTS + tl.arange(0, OUTPUTS)
     starts = (0,)
     if MOE_GATE_UP:
         pdl_wait(PDL)
-        starts = (tl.load(expert_ids + choice).to(tl.int64) * (2 * N),)
+        starts = (tl.load(expert_ids + choice).to(tl.int64) * (2 * N if GATED else N),)
         factor *= tl.load(expert_weights + choice)
         if starts[0] < 0:
             tl.store(out + choice * N + n, 0.0, mask=n < N)

@@ -90,7 +90,7 @@ def _grouped_gemm(
     slot = (tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
     count = tl.load(counts + expert)
     pair = tl.load(sorted_pairs + expert * rows + tl.minimum(slot, count - 1)).to(tl.int64)
-    token = pair // TOP_K if GATED else pair
+    token = pair if FUNCTION is None else pair // TOP_K
     token_scales = None if x_scales is None else x_scales + token * (K // GROUP)
     row = expert.to(tl.int64) * (2 * N if GATED else N) + weight_rows(block, N, BLOCK_N, GATED)
     PADDED_K: tl.constexpr = triton.cdiv(K, BLOCK_K) * BLOCK_K
@@ -111,7 +111,7 @@ def _grouped_gemm(
     if bias is not None:
         y += tl.load(bias + row).to(tl.float32)[None, :]
     result = activate_outputs(y, FUNCTION, GATED, LIMIT, UP_OFFSET)
-    if not GATED:
+    if FUNCTION is None:
         result *= tl.load(routing_weights + pair)[:, None]
         pair = pair % TOP_K * rows + pair // TOP_K
     n = block * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
