@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from archzoo.engine.stats import Stats
     from archzoo.layers.causal_lm import CausalLM
     from archzoo.layers.draft_lm import DraftLM
-    from archzoo.layers.module import Module, Op
+    from archzoo.layers.module import Module
+    from archzoo.layers.op import Op
     from archzoo.layers.stream import Stream
     from archzoo.registry.architecture import API_VERSION, Architecture, Draft
     from archzoo.registry.chat_format import CallSyntax, ChatFormat
@@ -78,7 +79,8 @@ _HOMES = {
     "engine.stats": ("Stats",),
     "layers.causal_lm": ("CausalLM",),
     "layers.draft_lm": ("DraftLM",),
-    "layers.module": ("Module", "Op"),
+    "layers.module": ("Module",),
+    "layers.op": ("Op",),
     "layers.stream": ("Stream",),
     "api.load": ("load",),
     "api.model": ("Model",),

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from archzoo import Model, Stream, testing
+from archzoo.layers import Recurrent
 from archzoo_conformance import tolerance
-from archzoo_conformance.checks import depth
+from archzoo_conformance.checks import depth, state_kernels
 from archzoo_conformance.comparison import Target
 from archzoo_conformance.errors import Skip
 from archzoo_conformance.keys.edits import Config
@@ -47,7 +48,11 @@ def cases(search: Search, targets: Sequence[Target]) -> Iterator[tuple[str, Targ
 
 
 def _with_kernels(model: nn.Module) -> dict[str, nn.Module]:
-    return {name: m for name, m in model.named_modules() if callable(getattr(m, "kernel", None))}
+    return {
+        name: m
+        for name, m in model.named_modules()
+        if callable(getattr(type(m) if isinstance(m, Recurrent) else m, "kernel", None))
+    }
 
 
 def _compare(base: TinyCheckpoint, config: Config, target: Target) -> Result:
@@ -61,7 +66,11 @@ def _compare(base: TinyCheckpoint, config: Config, target: Target) -> Result:
         expected, wanted = _run(model, scenario, None)
         if not expected:
             raise Skip("no module with a kernel runs in this config")
-        with testing.plugin_kernels(model), _interpreted(target.device):
+        with (
+            testing.plugin_kernels(model),
+            _interpreted(target.device),
+            state_kernels.padded(testing.module_of(model)),
+        ):
             found, logits = _run(model, scenario, expected)
     errors = [
         (tolerance.relative_errors(ours.output, theirs.output).max().item(), ours.module)
@@ -102,14 +111,19 @@ def _interpreted(device: torch.device) -> Iterator[None]:
     """As under TRITON_INTERPRET=1, which counts only if it was set before a kernel was imported."""
     with ExitStack() as stack:
         if device.type == "cpu":
-            from triton.runtime.interpreter import InterpretedFunction
+            from triton.runtime.interpreter import InterpretedFunction, _patch_lang
             from triton.runtime.jit import JITFunction
 
             def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
                 return InterpretedFunction(kernel.fn).run(*args, **kwargs)
 
             def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-                return InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+                # Triton's own functions, such as tl.cumsum, import the language as tl.core.
+                scope = _patch_lang(function.fn)
+                try:
+                    return InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+                finally:
+                    scope.restore()
 
             stack.enter_context(patch.multiple(JITFunction, run=run, __call__=call))
         yield

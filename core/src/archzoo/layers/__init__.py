@@ -9,7 +9,8 @@ from archzoo.layers.mla import LatentAttention
 from archzoo.layers.mlp import MLP, GatedMLP
 from archzoo.layers.moe import Experts, Router, SigmoidRouter
 from archzoo.layers.norm import LayerNorm, QKNorm, RMSNorm
-from archzoo.layers.recurrent import CausalConv, GatedDeltaNet, Recurrent
+from archzoo.layers.parallel.sharding import Heads, Sharding
+from archzoo.layers.recurrent import CausalConv, GatedDeltaNet, Recurrent, StateBatch
 from archzoo.layers.rope_spec import RopeKeys, RopeSpec
 from archzoo.layers.rotary import Rotary
 
@@ -24,6 +25,7 @@ __all__ = [
     "GatedDeltaNet",
     "GatedMLP",
     "Head",
+    "Heads",
     "LatentAttention",
     "LayerNorm",
     "PagedAttention",
@@ -37,5 +39,7 @@ __all__ = [
     "Routing",
     "RowLinear",
     "Scoring",
+    "Sharding",
     "SigmoidRouter",
+    "StateBatch",
 ]

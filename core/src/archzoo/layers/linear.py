@@ -1,6 +1,6 @@
 """Projections into a sub-layer (column-parallel under TP) and out of it (row-parallel)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from archzoo.kernels.specs import Act, Add, Norm, Weight
 from archzoo.layers import activation
 from archzoo.layers.module import Module, parameter
 from archzoo.layers.parallel.partition import Partition, Sharder
+from archzoo.layers.parallel.sharding import Heads, check_width, partition_of, uneven_heads
 from archzoo.layers.parallel.streams import Partial, Sliced, Term, local_columns, summed
 from archzoo.layers.stream import Product, Step, Stream, expect
 
@@ -108,6 +109,7 @@ class ColumnLinear(Linear):
     """A sub-layer's first projection. It is fused with the pending norm and with `act`.
 
     With `gated`, `outputs` has two parts of one size, and the result is `act(first) * second`.
+    `heads` says how TP splits the outputs; by default each part splits evenly.
     """
 
     def __init__(
@@ -118,8 +120,14 @@ class ColumnLinear(Linear):
         bias: bool = False,
         act: str | activation.Activation | None = None,
         gated: bool = False,
+        heads: Sequence[Heads] = (),
     ) -> None:
         super().__init__(inputs, outputs, bias)
+        self._heads = tuple(heads)
+        if heads:
+            check_width(heads, self.outputs, "a ColumnLinear's output")
+        if gated and self._heads[: len(heads) // 2] != self._heads[len(heads) // 2 :]:
+            raise ArchzooError("a gated ColumnLinear needs the same heads for both of its parts")
         if gated and (act is None or len(self.parts) != 2 or len(set(self.parts.values())) != 1):
             raise ArchzooError("a gated ColumnLinear needs an activation and two equal parts")
         self.act = None if act is None else activation.resolve(act, gated)
@@ -133,9 +141,15 @@ class ColumnLinear(Linear):
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.act is None else f", {self.act.function}")
 
+    def _uneven(self, ranks: int) -> str | None:
+        return uneven_heads(self._heads, ranks)
+
     def _shard(self, sharder: Sharder) -> None:
         sizes = self.parts.values() or [self.outputs]
-        if not any(size % sharder.size for size in sizes):
+        if self._heads:
+            if (partition := partition_of(self._heads, sharder)) is not None:
+                self._shard_outputs(sharder, partition)
+        elif not any(size % sharder.size for size in sizes):
             self._shard_outputs(sharder, sharder.partition(*sizes))
 
 

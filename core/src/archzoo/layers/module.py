@@ -1,10 +1,9 @@
-"""Base classes for a plugin's own modules."""
+"""The base class of a plugin's own modules, and their weights."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from archzoo.errors import ArchzooError
 from archzoo.kernels.specs import Packed, Weight
@@ -27,27 +26,6 @@ class Module(nn.Module):
     if TYPE_CHECKING:
 
         def __call__(self, *args: Any, **kwargs: Any) -> Stream: ...
-
-
-class Op(Module):
-    """An operation that core lacks. It takes streams and hands their tensors to your code.
-
-    `reference` is plain torch and defines the result, [tokens, width]. Define `kernel` with the
-    same signature, and it runs in its place wherever Triton does.
-    """
-
-    kernel: Callable[..., Tensor]
-
-    def reference(self, *tensors: Any) -> Tensor:
-        raise ArchzooError(f"{type(self).__name__} must define reference(), in plain torch")
-
-    def forward(self, x: Stream, *more: Stream) -> Stream:
-        backend = x._step.backend
-        has_reference = type(self).reference is not Op.reference
-        fast = has_reference and backend.runs_kernels and hasattr(self, "kernel")
-        run = self.kernel if fast else self.reference
-        tensors = [value.tensor() for value in (x, *more)]
-        return x.like(backend.custom(type(self).__name__, lambda: run(*tensors)))
 
 
 def held_dtype(module: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:

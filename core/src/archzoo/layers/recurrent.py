@@ -1,13 +1,14 @@
 """Layers with recurrent state: a plugin's own, a short convolution, and the gated delta rule."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from archzoo.errors import ArchzooError, Unsupported
+from archzoo.kernels.batch import Batch
 from archzoo.kernels.reference.recurrent import by_sequence
 from archzoo.kernels.specs import Convolution, DeltaRule
 from archzoo.layers import activation
@@ -16,6 +17,13 @@ from archzoo.layers.linear import ColumnLinear, RowLinear
 from archzoo.layers.module import parameter
 from archzoo.layers.norm import RMSNorm
 from archzoo.layers.parallel.partition import Partition, Sharder, uneven
+from archzoo.layers.parallel.sharding import (
+    Heads,
+    Shardable,
+    check_width,
+    partition_of,
+    uneven_heads,
+)
 from archzoo.layers.parallel.streams import local_columns, sliced
 from archzoo.layers.stateful import StateKind, StateLayer
 from archzoo.layers.stream import Step, Stream, expect
@@ -23,14 +31,40 @@ from archzoo.layers.stream import Step, Stream, expect
 MAX_TAPS = 16
 
 
-class Recurrent(StateLayer):
+class StateBatch(NamedTuple):
+    """A step's sequences, for `Recurrent.kernel`. The tensors are int32, on the device.
+
+    A launch may depend on shapes and on the two flags, but not on the tensors' values. A padding
+    sequence has no rows, and rows from `row_starts[-1]` on are padding. A sequence may read and
+    write one slot, but none reads a slot that another writes.
+    """
+
+    row_starts: Tensor
+    """[sequences + 1]: sequence `s` has the rows from `row_starts[s]` to `row_starts[s + 1]`."""
+    states_in: Tensor
+    """[sequences]: the slot that holds its state, or -1 to start from zeros."""
+    states_out: Tensor
+    """[sequences]: the slot that takes its new state, or -1 for none."""
+    decoding: Tensor
+    """[1]: how many sequences decode. They come first, with one row each."""
+    decodes: bool
+    """Whether any sequence may decode."""
+    prefills: bool
+    """Whether any sequence may follow those that decode."""
+
+
+class Recurrent(StateLayer, Shardable):
     """A recurrent layer of your own. Give the shape of each of its states, and write `scan`.
 
     States are held in `dtype`, and are zeros where a sequence begins. Calling the layer with
     streams runs `scan` on each sequence of the step, so its model runs without CUDA graphs.
+
+    Define the method `kernel`, and it runs in place of `scan` wherever Triton does, inside CUDA
+    graphs. It takes all rows of each stream, each state's pool [slots, *shape] and a `StateBatch`.
+    It writes the new states to the pools, and returns the output's rows.
     """
 
-    _captures = False
+    kernel: Callable[..., Tensor]
 
     def __init__(self, *shapes: Sequence[int], dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -52,15 +86,45 @@ class Recurrent(StateLayer):
         name = type(self).__name__
         if not all(isinstance(value, Stream) for value in (x, *more)):
             raise ArchzooError(f"{name} takes only Streams; use h.like(tensor)")
-        step, inputs = x._step, [value.tensor() for value in (x, *more)]
-        run = partial(by_sequence, self._checked, inputs, self._memory(step), step.batch)
-        return x.like(step.backend.custom(name, run))
+        step, inputs = x._step, self._local_inputs(x, *more)
+        fast = self._captures and step.backend.runs_kernels
+        run = self._launch if fast else partial(by_sequence, self._checked)
+        y = step.backend.custom(name, partial(run, inputs, self._memory(step), step.batch))
+        return self._output(x, y)
 
     def extra_repr(self) -> str:
         return "state " + ", ".join(" x ".join(map(str, shape)) for shape, _ in self._kinds)
 
+    @property
+    def _captures(self) -> bool:  # type: ignore[override]
+        """An attribute named `kernel`, such as a convolution's, is not a kernel."""
+        kind = type(self)
+        return callable(getattr(kind, "kernel", None)) and kind.scan is not Recurrent.scan
+
     def _states(self) -> list[StateKind]:
         return self._kinds
+
+    def _state_sizes(self) -> list[int]:
+        return [shape[0] if shape else 1 for shape, _ in self._kinds]
+
+    def _shard(self, sharder: Sharder) -> None:
+        super()._shard(sharder)
+        for index, heads in enumerate(self.sharding.states if self.sharding else ()):
+            if (partition := partition_of([heads], sharder)) is not None:
+                shape, dtype = self._kinds[index]
+                self._kinds[index] = (partition.length, *shape[1:]), dtype
+
+    def _launch(self, inputs: Sequence[Tensor], pools: Sequence[Tensor], batch: Batch) -> Tensor:
+        at, shape = batch.device, batch.shape
+        indices = at.row_starts, at.states_in, at.states_out, at.decoding
+        y = self.kernel(*inputs, *pools, StateBatch(*indices, shape.decodes, shape.prefills))
+        if not isinstance(y, Tensor) or y.shape[:-1] != inputs[0].shape[:1]:
+            found = list(y.shape) if isinstance(y, Tensor) else type(y).__name__
+            raise ArchzooError(
+                f"{type(self).__name__}.kernel must return the output [{len(inputs[0])}, width] "
+                f"alone, and write the new states to the pools; it gave {found}"
+            )
+        return y
 
     def _checked(self, *tensors: Tensor) -> Sequence[Tensor]:
         result = self.scan(*tensors)
@@ -79,6 +143,7 @@ class CausalConv(StateLayer):
     """Each channel's weighted sum of its last `taps` values, as a depthwise `Conv1d` stores it.
 
     With `gated`, it takes [before | after | x] and gives `after * convolved(before * x)`.
+    `heads` says how TP splits the channels; by default they split evenly.
     """
 
     _partitions: tuple[Partition | None, Partition | None] = None, None
@@ -92,8 +157,12 @@ class CausalConv(StateLayer):
         bias: bool = False,
         act: str | None = None,
         gated: bool = False,
+        heads: Sequence[Heads] = (),
     ) -> None:
         super().__init__()
+        self._heads = tuple(heads)
+        if heads:
+            check_width(heads, channels, "a CausalConv's output")
         if not 2 <= taps <= MAX_TAPS:
             raise Unsupported(f"a convolution can span 2 to {MAX_TAPS} tokens, not {taps}")
         self.channels, self.taps, self.gated = channels, taps, gated
@@ -120,16 +189,17 @@ class CausalConv(StateLayer):
         return [((self.taps - 1, len(self.weight)), None)]
 
     def _uneven(self, ranks: int) -> str | None:
+        if self._heads:
+            return uneven_heads(self._heads, ranks)
         return uneven(self.channels, "convolution channels", ranks)
 
     def _shard(self, sharder: Sharder) -> None:
-        partition = sharder.partition(self.channels)
+        heads = self._heads or (Heads(self.channels),)
+        if (partition := partition_of(heads, sharder)) is None:
+            return
         for name in "weight", "bias":
             sharder.parameter(self, name, partition)
-        self._partitions = (
-            sharder.partition(*[self.channels] * 3) if self.gated else partition,
-            partition,
-        )
+        self._partitions = partition_of(heads * 3, sharder) if self.gated else partition, partition
 
 
 class GatedDeltaNet(StateLayer):

@@ -1,0 +1,74 @@
+"""Running a `Recurrent`'s kernel as CUDA graphs and the prefix cache do, on any device.
+
+Each call gets padding rows and a padding sequence, and pools in which every other state moves to
+a new slot. Whatever the kernel must not read holds NaN.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import count
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from archzoo.layers import Recurrent, StateBatch
+from archzoo_conformance.errors import Mismatch
+
+_PADDING_ROWS = 3
+
+
+@contextmanager
+def padded(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, layer in model.named_modules():
+            if isinstance(layer, Recurrent) and callable(getattr(type(layer), "kernel", None)):
+                streams: list[int] = []
+                note = partial(_note_streams, streams)
+                stack.enter_context(layer.register_forward_pre_hook(note))
+                run = partial(_run, name, layer.kernel, streams, count())
+                stack.enter_context(patch.object(layer, "kernel", run))
+        yield
+
+
+def _note_streams(streams: list[int], layer: nn.Module, args: tuple[Any, ...]) -> None:
+    streams[:] = [len(args)]
+
+
+def _run(
+    name: str, kernel: Callable[..., Tensor], streams: list[int], calls: Iterator[int], *args: Any
+) -> Tensor:
+    batch: StateBatch = args[-1]
+    inputs, pools = args[: streams[0]], args[streams[0] : -1]
+    each = torch.arange(len(batch.states_in), dtype=torch.int32, device=batch.states_in.device)
+    # The kernel sees its pools from their second slot on, so a write to slot -1 stays inside them.
+    sources = 1 + 2 * each
+    targets = sources + (each + next(calls)) % 2
+    reads, writes = batch.states_in >= 0, batch.states_out >= 0
+    memory = [_poisoned(pool, 2 * len(each) + 3) for pool in pools]
+    for held, pool in zip(memory, pools, strict=True):
+        held[1:][sources[reads]] = pool[batch.states_in[reads]]
+    before = [held.clone() for held in memory]
+    moved = batch._replace(
+        row_starts=torch.cat([batch.row_starts, batch.row_starts[-1:]]),
+        states_in=F.pad(sources.where(reads, -1), (0, 1), value=-1),
+        states_out=F.pad(targets.where(writes, -1), (0, 1), value=-1),
+    )
+    rows = [F.pad(x, (0, 0, 0, _PADDING_ROWS), value=torch.nan) for x in inputs]
+    y = kernel(*rows, *(held[1:] for held in memory), moved)
+    if not isinstance(y, Tensor):
+        return y  # which the layer refuses
+    for old, held, pool in zip(before, memory, pools, strict=True):
+        pool[batch.states_out[writes]] = old[1:][targets[writes]] = held[1:][targets[writes]]
+        if not torch.allclose(old, held, rtol=0, atol=0, equal_nan=True):
+            raise Mismatch(f"the kernel of {name} writes to a slot that is not in states_out")
+    for x, own in zip(inputs, rows, strict=True):
+        x.copy_(own[: len(x)])  # so that a change to an input shows in the logits
+    return y[:-_PADDING_ROWS]
+
+
+def _poisoned(pool: Tensor, slots: int) -> Tensor:
+    return pool.new_full((slots, *pool.shape[1:]), torch.nan if pool.is_floating_point() else 1)
