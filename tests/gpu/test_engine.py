@@ -76,7 +76,9 @@ def test_graphs_give_the_reference_tokens_with_nan_in_the_unused_cache(
         assert_all_free(engine.scheduler)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_text", "lfm2", "nemotron_h", "granitemoehybrid", "deepseek_v3", "gpt_oss"]
+)
 def test_states_latents_and_windows_in_a_crowd_under_graphs(tmp_path, name):
     example = archzoo.architectures()[name].examples[0]
     config = {**example, "vocab_size": 320, "max_position_embeddings": 2048, "model_type": name}

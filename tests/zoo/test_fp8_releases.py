@@ -11,6 +11,7 @@ from archzoo.kernels.specs import Packed
 from archzoo.testing import module_of
 from zoo import kit
 from zoo.routed import HY3, MINIMAX
+from zoo.test_mamba2 import NEMOTRON
 
 STATIC = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
@@ -23,7 +24,7 @@ def publish(folder, reference, keys, quantization, scale_name, input_scale_name=
     plain = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
     stored, block = dict(plain), quantization["weight_block_size"]
     for name, weight in plain.items():
-        if weight.ndim < 2 or ".layers." not in name or "gate." in name or "vision" in name:
+        if weight.ndim != 2 or ".layers." not in name or "gate." in name or "vision" in name:
             continue
         grid = [-(-size // 128) for size in weight.shape] if block else []
         scales = torch.ones(grid).flatten().cumsum(0).view(grid) * weight.abs().max() / 448
@@ -67,6 +68,16 @@ def test_hy3_has_a_scale_for_each_matrix_and_an_mtp_layer(tmp_path):
     kit.write(tmp_path, json.loads((tmp_path / "config.json").read_text()), tensors)
     kit.assert_gives(tmp_path, expected)
     assert_stays_packed(tmp_path)
+
+
+def test_nemotron_h_has_one_scale_for_a_projection_that_archzoo_holds_as_two(tmp_path):
+    reference = kit.build("nemotron_h", **NEMOTRON)
+    expected = publish(tmp_path, reference, NEMOTRON, STATIC, "weight_scale", "input_scale")
+    kit.assert_gives(tmp_path, expected)
+    with kit.load(tmp_path) as model:
+        mamba, moe = (block.mixer for block in module_of(model).blocks[:2])
+        layers = mamba.xbc, mamba.zdt, moe.experts.gate_up, moe.experts.down
+        assert all(isinstance(layer.weight, Packed) for layer in layers)
 
 
 @pytest.mark.filterwarnings("ignore:loading the language model alone")

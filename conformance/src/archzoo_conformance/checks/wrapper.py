@@ -78,6 +78,10 @@ def _around(text: Any, wrapper: Any) -> Any:
     """The wrapper, with the loaded language model's decoder and head in place of its own."""
     decoder, head = text.get_decoder(), wrapper.get_output_embeddings()
     places = dict(wrapper.named_modules())
+    if head is None:  # a wrapper may hold a whole causal LM, and not pass on its head
+        head = next(
+            (m.get_output_embeddings() for m in places.values() if type(m) is type(text)), None
+        )
     decoders = [name for name, module in places.items() if type(module) is type(decoder)]
     if len(decoders) != 1 or head is None:
         raise Skip(f"cannot find the language model of {type(wrapper).__name__}")

@@ -20,6 +20,7 @@ from transformers.modeling_rope_utils import RopeParameters
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
 from transformers.utils import logging
 
@@ -61,7 +62,8 @@ def label(model: Any) -> str:
 
 def wrappers(model_types: Collection[str], class_names: Collection[str]) -> dict[str, Any]:
     """The multimodal models among these names: each `model_type`, with its class."""
-    known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    known = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES | MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    known |= MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     found = {}
     for model_type, name in known.items():
         if model_type in model_types or name in class_names:

@@ -1,0 +1,55 @@
+"""Compile Mamba-2's kernels and ungated experts at published sizes, without a GPU."""
+
+import os
+from math import inf
+
+import pytest
+import torch
+
+pytest.importorskip("triton", reason="Triton does not exist on this platform")
+if os.environ.get("TRITON_INTERPRET") == "1":
+    pytest.skip("the interpreter compiles nothing", allow_module_level=True)
+
+from archzoo.kernels.specs import Act, Add, Routing
+from archzoo.layers import StateBatch
+from archzoo_nemotron import kernels
+from compile_cases import BF16, FP16, FP32, GPUS, backend_for, empty, weight_of
+
+
+def assert_fit(gpu, count):
+    assert len(gpu.compiling) >= count
+    for kernel in gpu.compiling:
+        assert kernel.metadata.shared <= gpu.shared_bytes, kernel.name
+        assert (kernel.metadata.tmem_size or 0) <= 512, kernel.name
+        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (gpu.capability >= 90), kernel.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", GPUS, ids=lambda capability: f"sm_{capability}")
+@pytest.mark.parametrize(
+    ("n", "dtype"), [(128, BF16), (256, BF16), (256, FP16), (256, FP32)], ids=str
+)
+def test_mamba2_fits_the_gpu(capability, n, dtype, monkeypatch):
+    gpu, ids, each = (
+        backend_for(capability).gpu,
+        empty(16, dtype=torch.int32),
+        empty(64, dtype=FP32),
+    )
+    monkeypatch.setattr(kernels, "_launch", gpu.launch)
+    xbc, zdt = empty(16, 4096 + 16 * n, dtype=dtype), empty(16, 4096 + 64, dtype=dtype)
+    pool, batch = empty(2, 64, 64, n, dtype=FP32), StateBatch(ids, ids, ids, ids, True, True)
+    y = kernels.selective_scan(xbc, zdt, pool, batch, each, each, each, (0.0, inf))
+    kernels.grouped_rms_norm(y, y[0], 512, 1e-5)
+    assert_fit(gpu, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [89, 90], ids=lambda capability: f"sm_{capability}")
+@pytest.mark.parametrize("kind", ["dense", "mxfp4", "fp8 by row"])
+def test_ungated_experts_fit_the_gpu(capability, kind):
+    backend = backend_for(capability)
+    weights = weight_of(kind, 8, 1856, 2688), weight_of(kind, 8, 2688, 1856)
+    for rows in 1, 16, 1024:
+        x, routing = empty(rows, 2688), (empty(rows, 6, dtype=d) for d in (torch.int32, FP32))
+        backend.experts(x, None, *weights, Act("relu2"), Routing(*routing), Add(x))
+    assert_fit(backend.gpu, 6)

@@ -1,0 +1,9 @@
+"""NVIDIA's Nemotron-H."""
+
+from archzoo import Architecture, hookimpl
+from archzoo_nemotron.nemotron_h import NEMOTRON_H
+
+
+@hookimpl
+def archzoo_architectures() -> list[Architecture]:
+    return [NEMOTRON_H]

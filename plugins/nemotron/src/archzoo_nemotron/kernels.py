@@ -1,0 +1,241 @@
+"""Mamba-2's Triton kernels: a decode step, a chunked prefill, and the grouped RMSNorm.
+
+With programmatic dependent launch (PDL), each loads only weights, indices and earlier steps' states
+before it waits.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from archzoo.layers import StateBatch
+
+
+@triton.jit
+def _time_step(dt: tl.tensor, bias: tl.tensor, low: tl.tensor, high: tl.tensor) -> Any:
+    """`softplus(dt + bias)`, clamped. The series keeps small steps precise."""
+    x = dt.to(tl.float32) + bias
+    e = tl.exp(-tl.abs(x))
+    log1p = tl.where(e < 0.03, e * (1 - e * (0.5 - e * (1 / 3 - e * 0.25))), tl.log(1 + e))
+    return tl.minimum(tl.maximum(tl.maximum(x, 0.0) + log1p, low), high)
+
+
+@triton.jit
+def _decode(
+    xbc: tl.tensor,
+    zdt: tl.tensor,
+    pool: tl.tensor,
+    out: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
+    d: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    states_in: tl.tensor,
+    states_out: tl.tensor,
+    decoding: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    P: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program holds `BLOCK_P` rows of one head's state, [P, N]."""
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+    head, row = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    live = row < tl.load(decoding)
+    source, target = tl.load(states_in + row), tl.load(states_out + row)
+    p = tl.program_id(0) * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
+    n = tl.arange(0, BLOCK_N)[None, :]
+    state_at, inside = pool + (head * P + p) * N + n, (p < P) & (n < N)
+    SLOT: tl.constexpr = HEADS * P * N
+    resumes = inside & live & (source >= 0)
+    state = tl.load(state_at + source.to(tl.int64) * SLOT, mask=resumes, other=0.0)
+    rate, bias, skip = -tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head), tl.load(d + head)
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+    if live:
+        x_at = xbc + row * (HEADS * P + 2 * GROUPS * N)
+        b_at = x_at + HEADS * P + head // (HEADS // GROUPS) * N + n
+        z_at = zdt + row * (HEADS * P + HEADS)
+        x = tl.load(x_at + head * P + p, mask=p < P, other=0.0).to(tl.float32)
+        z = tl.load(z_at + head * P + p, mask=p < P, other=0.0).to(tl.float32)
+        b = tl.load(b_at, mask=n < N, other=0.0).to(tl.float32)
+        c = tl.load(b_at + GROUPS * N, mask=n < N, other=0.0).to(tl.float32)
+        step = _time_step(tl.load(z_at + HEADS * P + head), bias, low, high)
+        state = state * tl.exp(rate * step) + (step * x) * b
+        y = tl.sum(state * c, 1)[:, None] + skip * x
+        tl.store(out + (row * HEADS + head) * P + p, y * z * tl.sigmoid(z), mask=p < P)
+        tl.debug_barrier()  # the target may be the source
+        tl.store(state_at + target.to(tl.int64) * SLOT, state, mask=inside & (target >= 0))
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, like: tl.tensor) -> Any:
+    """On tensor cores if `like` has 16 bits. float16 lacks a state's range, so it takes TF32."""
+    if like.dtype == tl.bfloat16:
+        y = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16))
+    elif like.dtype == tl.float16:
+        y = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="tf32x3")
+    else:
+        y = tl.dot(a, b, input_precision="ieee")
+    return y
+
+
+@triton.jit
+def _prefill(
+    xbc: tl.tensor,
+    zdt: tl.tensor,
+    pool: tl.tensor,
+    out: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
+    d: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    states_in: tl.tensor,
+    states_out: tl.tensor,
+    decoding: tl.tensor,
+    row_starts: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    P: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program carries `BLOCK_P` rows of one head's state, transposed, through one sequence.
+
+    Within a chunk, outputs are attention from c to b, weighted by the decay between the tokens.
+    """
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+    head, sequence = tl.program_id(1), tl.program_id(2)
+    start, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
+    if (sequence < tl.load(decoding)) | (start == end):
+        return
+    source, target = tl.load(states_in + sequence), tl.load(states_out + sequence)
+    p = tl.program_id(0) * BLOCK_P + tl.arange(0, BLOCK_P)[None, :]
+    n, t = tl.arange(0, BLOCK_N), tl.arange(0, CHUNK)
+    state_at, inside = pool + (head * P + p) * N + n[:, None], (p < P) & (n[:, None] < N)
+    SLOT: tl.constexpr = HEADS * P * N
+    state = tl.load(state_at + source.to(tl.int64) * SLOT, mask=inside & (source >= 0), other=0.0)
+    rate, bias, skip = -tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head), tl.load(d + head)
+    for first in range(start, end, CHUNK):
+        row, real = (first + t).to(tl.int64), first + t < end
+        x_at = xbc + row[:, None] * (HEADS * P + 2 * GROUPS * N)
+        b_at = x_at + HEADS * P + head // (HEADS // GROUPS) * N + n[None, :]
+        z_at = zdt + row * (HEADS * P + HEADS)
+        has_p, has_n = real[:, None] & (p < P), real[:, None] & (n[None, :] < N)
+        x = tl.load(x_at + head * P + p, mask=has_p, other=0.0)
+        z = tl.load(z_at[:, None] + head * P + p, mask=has_p, other=0.0).to(tl.float32)
+        b = tl.load(b_at, mask=has_n, other=0.0)
+        c = tl.load(b_at + GROUPS * N, mask=has_n, other=0.0)
+        dt = tl.load(z_at + HEADS * P + head, mask=real, other=0.0)
+        step = tl.where(real, _time_step(dt, bias, low, high), 0.0)
+
+        # Running sums of the log decay, in two floats, so that their differences stay precise.
+        decay = (rate * step).to(tl.float64)
+        running, total = tl.cumsum(decay, 0), tl.sum(decay, 0)
+        coarse = running.to(tl.float32)
+        fine = (running - coarse.to(tl.float64)).to(tl.float32)
+        between = (coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :])
+        between = tl.exp(tl.where(t[:, None] >= t[None, :], between, -float("inf")))
+
+        scores = _dot(c, tl.trans(b), x) * between * step[None, :]
+        y = _dot(c, state, x) * tl.exp(coarse)[:, None] + _dot(scores, x, x)
+        y += skip * x.to(tl.float32)
+        tl.store(out + (row[:, None] * HEADS + head) * P + p, y * z * tl.sigmoid(z), mask=has_p)
+        added = x.to(tl.float32) * (step * tl.exp((total - running).to(tl.float32)))[:, None]
+        state = state * tl.exp(total.to(tl.float32)) + _dot(tl.trans(b), added, x)
+    tl.debug_barrier()  # the target may be the source
+    tl.store(state_at + target.to(tl.int64) * SLOT, state, mask=inside & (target >= 0))
+
+
+@triton.jit
+def _grouped_rms_norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program normalises one group of one row."""
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+    k = tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(tl.int64) * SIZE + k
+    gain = tl.load(weight + tl.program_id(0) % GROUPS * SIZE + k, mask=k < SIZE).to(tl.float32)
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+    values = tl.load(x + at, mask=k < SIZE, other=0.0).to(tl.float32)
+    rstd = tl.rsqrt(tl.sum(values * values) / SIZE + eps)
+    tl.store(out + at, values * rstd * gain, mask=k < SIZE)
+
+
+def _launch(kernel: Any, grid: tuple[int, ...], x: Tensor, /, *args: Any, **options: Any) -> None:
+    pdl = x.is_cuda and torch.cuda.get_device_capability(x.device) >= (9, 0)
+    kernel[grid](x, *args, PDL=pdl, launch_pdl=pdl, **options)
+
+
+def selective_scan(
+    xbc: Tensor,
+    zdt: Tensor,
+    pool: Tensor,
+    batch: StateBatch,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    d: Tensor,
+    limit: tuple[float, float],
+) -> Tensor:
+    _, heads, p, n = pool.shape
+    out, sequences = xbc.new_empty(len(xbc), heads * p), len(batch.states_in)
+    low, high = (min(float(bound), torch.finfo(torch.float32).max) for bound in limit)
+    arguments = xbc.contiguous(), zdt.contiguous(), pool, out, a_log, dt_bias, d, low, high
+    indices = batch.states_in, batch.states_out, batch.decoding
+    block_p, block_n = (max(triton.next_power_of_2(size), 16) for size in (p, n))
+    groups = (xbc.shape[1] - heads * p) // (2 * n)
+    sizes = {"HEADS": heads, "GROUPS": groups, "P": p, "N": n, "BLOCK_N": block_n}
+    if batch.decodes:
+        rows = min(block_p, 2048 // block_n)
+        grid = triton.cdiv(p, rows), heads, sequences
+        _launch(_decode, grid, *arguments, *indices, **sizes, BLOCK_P=rows, num_warps=4)
+    if batch.prefills:
+        rows, narrow = min(block_p, 32), xbc.dtype == torch.bfloat16
+        _launch(
+            _prefill,
+            (triton.cdiv(p, rows), heads, sequences),
+            *(*arguments, *indices, batch.row_starts),
+            **sizes,
+            BLOCK_P=rows,
+            CHUNK=64 if narrow else 16,
+            num_warps=4 if block_n <= 128 else 8,
+            num_stages=2 if narrow and block_n <= 128 else 1,
+        )
+    return out
+
+
+def grouped_rms_norm(x: Tensor, weight: Tensor, size: int, eps: float) -> Tensor:
+    out, block = x.new_empty(x.shape), triton.next_power_of_2(size)
+    _launch(
+        _grouped_rms_norm,
+        (x.numel() // size,),
+        *(x.contiguous(), weight, out, float(eps)),
+        GROUPS=len(weight) // size,
+        SIZE=size,
+        BLOCK=block,
+        num_warps=min(max(block // 512, 1), 16),
+    )
+    return out
