@@ -129,6 +129,16 @@ def attention(backend, phase, head_dim, dtype=BF16, cache=None, group=16, sequen
     backend.attention(qkv, prep, spec, kv, batch)
 
 
+def shared_kv(backend, phase, head_dim, parts, dtype=BF16, cache=None, group=8):
+    """Normed values and these projected `parts`, in a cache whose slots are 512 apart."""
+    batch, norm = step(phase, 2), Norm(empty(head_dim, dtype=dtype), None, 1e-5)
+    rotation = empty(batch.shape.rows, head_dim, dtype=FP32)
+    prep = QKPrep(norm, norm, None, rotation, v_norm_eps=1e-6, parts=parts)
+    qkv = empty(batch.shape.rows, 2 * (group + len(parts) - 1) * head_dim, dtype=dtype)
+    kv = LayerCache(*empty(2, 2, 64, 512, dtype=cache or dtype)[..., :head_dim])
+    backend.attention(qkv, prep, AttentionSpec(2 * group, 2, head_dim, 1.0), kv, batch)
+
+
 def mla(backend, phase, heads, dtype=BF16, cache=None, kind="dense", dims=(128, 64, 128), lora=0):
     """`dims` are a head's NoPE, RoPE and value sizes; by default DeepSeek-V3's."""
     batch, (nope, rope, value) = step(phase), dims

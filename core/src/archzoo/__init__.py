@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from archzoo.api.results import Completion, Delta, Scores, Span
     from archzoo.engine.sampling import Sampling
     from archzoo.engine.stats import Stats
+    from archzoo.layers.block_inputs import Carry, TokenIds
     from archzoo.layers.causal_lm import CausalLM
     from archzoo.layers.draft_lm import DraftLM
     from archzoo.layers.module import Module
@@ -43,6 +44,7 @@ __all__ = [
     "BadCheckpoint",
     "BadRequest",
     "CallSyntax",
+    "Carry",
     "CausalLM",
     "ChatFormat",
     "Completion",
@@ -62,6 +64,7 @@ __all__ = [
     "Stored",
     "StoredTensor",
     "Stream",
+    "TokenIds",
     "ToolCall",
     "Unsupported",
     "WeightMap",
@@ -77,6 +80,7 @@ __all__ = [
 _HOMES = {
     "engine.sampling": ("Sampling",),
     "engine.stats": ("Stats",),
+    "layers.block_inputs": ("Carry", "TokenIds"),
     "layers.causal_lm": ("CausalLM",),
     "layers.draft_lm": ("DraftLM",),
     "layers.module": ("Module",),

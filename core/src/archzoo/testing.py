@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from archzoo.api.model import Model
-from archzoo.api.parallel import stages
+from archzoo.api.parallel import stages_of
 from archzoo.checkpoint.source import Source
 from archzoo.device import parse_device, parse_dtype
 from archzoo.distributed.coordinator import Coordinator
@@ -185,7 +185,7 @@ def has_cache(module: nn.Module) -> bool:
 def check_parallel(module: CausalLM, tensor_parallel: int, pipeline_parallel: int) -> None:
     """Raise as `load` does for a split that the sizes forbid."""
     check_tp_size(module, tensor_parallel)
-    stages(len(module.blocks), pipeline_parallel)
+    stages_of(module, pipeline_parallel)
 
 
 def poison_cache(model: Model) -> None:

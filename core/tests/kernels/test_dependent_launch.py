@@ -33,6 +33,8 @@ def launch_everything(backend):
         cases.moe(backend, rows, kind)
     for phase in "decode", "cascade", "verify", "prefill":
         cases.attention(backend, phase, 128)
+    for phase in "decode", "prefill":
+        cases.shared_kv(backend, phase, 512, "q")
     cases.attention(backend, "long prefill", 128)
     cases.in_proj(backend, 1024, 8192, 4096)
     cases.mla(backend, "decode", 16)

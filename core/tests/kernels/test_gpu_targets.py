@@ -33,6 +33,18 @@ def attention(backend):
             cases.attention(backend, phase, 128, cache=FP8)
 
 
+def wide_heads(backend):
+    for phase in "cascade", "verify", "prefill":
+        cases.shared_kv(backend, phase, 512, "qk", group=16)
+    cases.shared_kv(backend, "decode", 512, "q")
+    cases.shared_kv(backend, "decode", 256, "qkv")
+    for phase in "decode", "verify", "prefill":
+        cases.shared_kv(backend, phase, 512, "q", FP32)
+    if backend.gpu.fp8:
+        for phase in "decode", "prefill":
+            cases.shared_kv(backend, phase, 512, "qkv", cache=FP8)
+
+
 def mla(backend):
     cases.mla(backend, "prefill", 128, kind="int4", lora=16)
     cases.mla(backend, "prefill", 128, kind="int4", dims=WIDEST_MLA, lora=16)
@@ -106,7 +118,7 @@ def largest_tiles(backend):
 
 
 PLAIN = largest_tiles, attention, mla, gemm, moe, fp32_products, delta_rule, small_kernels
-PLAIN += large_steps, fp8_activations
+PLAIN += large_steps, fp8_activations, wide_heads
 CALLS = {calls.__name__: calls for calls in PLAIN}
 CALLS |= {kind: partial(quantised, kind=kind) for kind in ("int4", "mxfp4", "int8", "fp8")}
 

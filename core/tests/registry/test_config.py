@@ -25,7 +25,7 @@ def rope(**settings):
         ({"num_hidden_layers": 0}, "block|num_hidden_layers"),
         ({"num_attention_heads": 0}, "0 attention heads|num_attention_heads"),
         ({"num_key_value_heads": 3}, "4 attention heads cannot share 3"),
-        ({"head_dim": 512}, "head_dim is 512"),
+        ({"head_dim": 514}, "head_dim is 514"),
         ({"head_dim": 7}, "RoPE cannot rotate 7"),
         ({"rms_norm_eps": -1}, "eps"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps=nan"),

@@ -30,6 +30,24 @@ def stages(blocks: int, count: int) -> list[range]:
     return [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
+def stages_of(module: CausalLM, count: int) -> list[range]:
+    """As `stages`, with each cut moved to the nearest place that separates no shared KV cache."""
+    blocks = len(module.blocks)
+    even = stages(blocks, count)
+    allowed = [block for block in range(1, blocks) if module._shared_kv(block) is None]
+    if len(allowed) < count - 1:
+        reason = next(filter(None, map(module._shared_kv, range(blocks))))
+        raise BadRequest(
+            f"pipeline_parallel={count} would cut between blocks that share keys and values: "
+            f"{reason}; use at most {len(allowed) + 1}"
+        )
+    cuts = [0]
+    for later, stage in zip(range(count - 2, -1, -1), even[1:], strict=True):
+        free = [cut for cut in allowed[: len(allowed) - later] if cut > cuts[-1]]
+        cuts.append(min((abs(cut - stage.start), cut) for cut in free)[1])
+    return [range(*ends) for ends in pairwise([*cuts, blocks])]
+
+
 class Parallelism:
     """The steps of `load` that concern ranks, in order. For one process they do nothing."""
 
@@ -56,7 +74,7 @@ class Parallelism:
         """The model's sizes come first, so that a split can be tried without starting ranks."""
         if self._tensor > 1:
             check_tp_size(module, self._tensor)
-        stages(len(module.blocks), self._pipeline)
+        stages_of(module, self._pipeline)
         if self._pipeline > 1 and type(module).forward is not CausalLM.forward:
             name = type(module).__name__
             raise Unsupported(f"{name} has its own forward(), so it cannot be cut into stages")
@@ -79,4 +97,4 @@ class Parallelism:
             coordinator.connect(device, self._pipeline)
             shard(module, coordinator.tensor, quantiser=quantiser, quantised=quantised)
             if self._pipeline > 1:
-                module._keep(stages(len(module.blocks), self._pipeline)[coordinator.pipeline.rank])
+                module._keep(stages_of(module, self._pipeline)[coordinator.pipeline.rank])

@@ -17,6 +17,7 @@ from archzoo.api.structured import Grammars
 from archzoo.engine.engine import Engine
 from archzoo.engine.request import HiddenHook, Request, Site
 from archzoo.errors import BadRequest, Unsupported, some
+from archzoo.layers.block_inputs import TokenIds
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding
 from archzoo.layers.moe import Router
@@ -166,6 +167,7 @@ class RequestBuilder:
         ids, vectors, first = prompt[:3]
         hooks: dict[Site, list[HiddenHook]] = {}
         if vectors is not None:
+            self._check_vectors(first or 0)
             embed = self.module.embed if first is None else None
             hooks[first or 0] = [partial(_embeddings, vectors, embed)]
         for site, function in self.intercepts():
@@ -235,6 +237,26 @@ class RequestBuilder:
                 f"{purpose} needs the model's head, and this checkpoint was saved without one; "
                 "classify, embed and hidden_states do not"
             )
+
+    def _check_vectors(self, first: int) -> None:
+        """Whether the blocks from `first` on need no more than a prompt's vectors."""
+        module = self.module
+        reason = module._shared_kv(first)
+        if first and module._carried_into(first):
+            reason = "it needs values that are computed before it, beside the stream"
+        if reason is not None:
+            raise Unsupported(f"this model cannot start at block {first}: {reason}")
+        if self._last_id_reader >= (first or -1):
+            raise Unsupported(
+                "this model reads token ids past its embedding, so it takes no vectors as a "
+                "prompt; pass text or token ids, and edit the stream with intercept"
+            )
+
+    @cached_property
+    def _last_id_reader(self) -> int:
+        """The last block that reads token ids: -1 for `enter`, and -2 if nothing does."""
+        parts = enumerate([self.module.enter, *self.module.blocks], -1)
+        return max((i for i, part in parts if part and within(part, TokenIds)), default=-2)
 
     def _check_deterministic(self) -> None:
         """Kernels and TP add a sub-layer's output before they round it, unless it has a hook."""

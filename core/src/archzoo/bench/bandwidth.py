@@ -9,6 +9,7 @@ from archzoo.bench.workloads import Workload
 from archzoo.engine.kv_cache.layout import layers_of, state_bytes, token_bytes
 from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.embedding import Embedding
 from archzoo.layers.module import held_bytes
 from archzoo.layers.moe import Experts
 from archzoo.layers.stateful import KVLayer, StateLayer
@@ -39,7 +40,8 @@ def step_bytes(model: CausalLM, load: Workload) -> float:
     Experts count as often as a batch is expected to choose them, were routing uniform.
     """
     total = float(held_bytes(model))
-    total -= held_bytes(model.embed)
+    lookups = [] if model.enter is None else layers_of(model.enter, Embedding)
+    total -= sum(map(held_bytes, [model.embed, *lookups]))
     total += model.head.weight.nbytes if model.head.tied else 0
     for module in model.modules():
         if isinstance(module, Experts):

@@ -143,7 +143,9 @@ class Recorder(TorchBackend):
     ) -> Tensor:
         given = {"QK norm": prep.q_norm, "clip": prep.clip, "rotary": prep.rotation}
         steps = [name for name, value in given.items() if value is not None]
-        with self._launch(*steps, "cache write", "attention"):
+        steps += ["value norm"] * (prep.v_norm_eps is not None)
+        steps += ["cache write"] * (prep.parts != "q")
+        with self._launch(*steps, "attention"):
             return qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
 
     def latent_attention(

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from archzoo.api.parallel import stages
+from archzoo.api.parallel import stages_of
 from archzoo.distributed.group import Group
 from archzoo.engine.kv_cache.layout import CachePlan
 from archzoo.explain.launch_trace import Recorder
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.parallel.apply import shard
+from archzoo.layers.parallel.stages import message_width, pack, unpack
 from archzoo.layers.stream import Step, Stream
 from archzoo.loader.allocate import allocate, weight_bytes
 
@@ -54,7 +55,7 @@ def rank_costs(
 ) -> list[RankCosts]:
     """`build` makes the whole model anew, without memory."""
     costs = []
-    for index, stage in enumerate(stages(len(build().blocks), pipeline)):
+    for index, stage in enumerate(stages_of(build(), pipeline)):
         module, group = build(), _Counting(0, tensor)
         shard(module, group)
         module._keep(stage)
@@ -79,14 +80,11 @@ def _decode(
     step = Step(recorder, recorder.batch(), plan.allocate(1, 1, _META), dtype)
     h = Stream(step, (1,), step.batch.device.positions)
     with torch.no_grad():
-        h = (
-            h.like(torch.empty(1, module.head.inputs, device=_META))
-            if stage.start
-            else module.embed(h)
-        )
+        received = torch.empty(1, message_width(module), device=_META, dtype=dtype)
+        h = unpack(module, h, received, stage.start) if stage.start else module._enter(h)
         h = module._run(h, stage)
         if stage.stop == len(module.blocks):
             module.logits(h)
         else:
-            to_next_stage = h.tensor().nbytes  # first, since resolving the stream may send too
+            to_next_stage = pack(module, h).nbytes  # first: resolving the stream may send too
             group.sent += to_next_stage

@@ -19,7 +19,6 @@ from archzoo.explain.launch_trace import Launch, Owner, Recorder
 from archzoo.explain.parallel_costs import RankCosts, rank_costs
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.module import parameter
-from archzoo.layers.stateful import KVLayer
 from archzoo.layers.stream import Step, Stream
 from archzoo.loader.allocate import allocate, weight_bytes
 from archzoo.loader.bindings import Binding, bind
@@ -105,7 +104,7 @@ def explain(
         parameters=sum(weight.numel() for weight in module.parameters()),
         weight_bytes=weight_bytes(module, wanted),
         cache_bytes_per_token=sum(
-            layout.token_bytes(layer, wanted) for layer in layout.layers_of(module, KVLayer)
+            layout.token_bytes(layer, wanted) for layer in layout.storing_layers(module)
         ),
         max_length=length,
         request_bytes=plan.nbytes(pages * layout.GPU_PAGE, 1),

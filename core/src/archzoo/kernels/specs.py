@@ -130,11 +130,15 @@ class AttentionSpec:
 
 
 class QKPrep(NamedTuple):
-    """What happens to the projected q, k and v before attention, in field order.
+    """What happens to the projected q, k and v before attention: norms, `clip`, then RoPE.
 
     A norm's weight is [head_dim] or [heads, head_dim] to norm each head, or [heads * head_dim] to
     norm them together. `rotation` is RoPE's table, fp32 [rows, rotary width]: cosines, then sines.
-    `query_scale` is fp32 [rows].
+    `query_scale` is fp32 [rows]. With `v_norm_eps`, each head's value first gets an RMS norm
+    without a weight.
+
+    `parts` is what was projected. With "qk", the values are the keys as they were projected.
+    With "q", another layer has already stored this step's keys and values, and none are written.
     """
 
     q_norm: Norm | None = None
@@ -143,12 +147,15 @@ class QKPrep(NamedTuple):
     rotation: Tensor | None = None
     interleaved: bool = False
     query_scale: Tensor | None = None
+    v_norm_eps: float | None = None
+    parts: Literal["qkv", "qk", "q"] = "qkv"
 
 
 class LayerCache(NamedTuple):
     """One layer's KV cache: keys and values, each [kv_heads, slots, head_dim].
 
-    A float8_e4m3fn cache holds each value divided by its scale, clamped to ±`FP8_MAX`.
+    Both have the same strides. Where layers differ in head size, slots may be further apart than
+    `head_dim`. A float8_e4m3fn cache holds each value divided by its scale, clamped to ±`FP8_MAX`.
     """
 
     keys: Tensor

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -20,6 +22,8 @@ from archzoo.layers.stateful import KVLayer
 from archzoo.layers.stream import Stream, expect
 
 MAX_HEAD_DIM = 256
+"""Of latent attention and of the delta rule."""
+MAX_PAGED_HEAD_DIM = 512
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -46,8 +50,13 @@ class PagedAttention(KVLayer):
     Queries and keys are normed (`q_norm`, `k_norm`), clipped to `±clip` along with the values,
     and then rotated by RoPE. A `window` counts the query's own token. With `sinks`, each head has a
     learned score (an attention sink) in its softmax, with no value; map it as `sinks`.
+
+    `v_norm_eps` gives each head's value an RMS norm without a weight. With `k_as_v` the input is
+    [q | k], and the values are the keys before their norm and RoPE. With `kv_from`, an earlier
+    layer, the input is q alone: this layer reads that layer's KV cache and stores nothing.
     """
 
+    kv_heads: int
     slopes: Tensor | None
     block_mask: Tensor | None
     _head_shard: HeadShard | None = None
@@ -64,21 +73,35 @@ class PagedAttention(KVLayer):
         window: int | None = None,
         scoring: Scoring | None = None,
         sinks: bool = False,
+        v_norm_eps: float | None = None,
+        k_as_v: bool = False,
+        kv_from: "PagedAttention | None" = None,
     ) -> None:
         super().__init__()
-        kv_heads = heads if kv_heads is None else kv_heads
+        if kv_from is not None and not isinstance(kv_from, PagedAttention):
+            raise ArchzooError(f"kv_from takes an attention layer, not {type(kv_from).__name__}")
+        if kv_heads is None:
+            kv_heads = heads if kv_from is None else kv_from.kv_heads
         self.scoring = scoring = scoring or Scoring()
         if heads < 1 or kv_heads < 1 or heads % kv_heads:
             raise ArchzooError(f"{heads} attention heads cannot share {kv_heads} key/value heads")
-        if not 1 <= head_dim <= MAX_HEAD_DIM:
-            raise Unsupported(f"head_dim is {head_dim}; it can be 1 to {MAX_HEAD_DIM}")
+        if not 1 <= head_dim <= MAX_PAGED_HEAD_DIM:
+            raise Unsupported(f"head_dim is {head_dim}; it can be 1 to {MAX_PAGED_HEAD_DIM}")
         for name, value in ("sliding window", window), ("clip", clip), ("cap", scoring.soft_cap):
             if value is not None and not value > 0:
                 raise ArchzooError(f"attention's {name} must be positive, not {value}")
         self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
         self.clip, self.window = clip, window
         self.q_norm = None if qk_norm is None else qk_norm._build(heads, head_dim)
-        self.k_norm = None if qk_norm is None else qk_norm._build(kv_heads, head_dim)
+        self.k_norm = None if qk_norm is None or kv_from else qk_norm._build(kv_heads, head_dim)
+        if v_norm_eps is not None and not 0 <= v_norm_eps < float("inf"):
+            raise ArchzooError(f"a norm's epsilon cannot be {v_norm_eps}")
+        self.v_norm_eps = None if v_norm_eps is None or kv_from else float(v_norm_eps)
+        self._parts: Literal["qkv", "qk", "q"] = "q" if kv_from else "qk" if k_as_v else "qkv"
+        if self._parts != "qkv" and self.q_norm and self.q_norm.weight.shape[-1] > head_dim:
+            raise Unsupported("a QK norm over all heads does not work with k_as_v or kv_from")
+        if kv_from is not None:
+            self._read_from(kv_from)
         self.sinks = parameter(heads) if sinks else None
         self.rotary = rotary
         if rotary is not None:
@@ -89,7 +112,7 @@ class PagedAttention(KVLayer):
             self.max_positions = self.block_mask.shape[1] * scoring.block_size
 
     def forward(self, x: Stream) -> Stream:
-        step = expect(x, (self.heads + 2 * self.kv_heads) * self.head_dim, self)
+        step = expect(x, sum(self._widths().values()), self)
         scoring, rotary, by_position = self.scoring, self.rotary, self.scoring.query_scale
         query_scale = None
         if by_position is not None:
@@ -109,6 +132,8 @@ class PagedAttention(KVLayer):
             None if rotary is None else rotary._rotation(step),
             rotary is not None and rotary.spec.interleaved,
             query_scale,
+            self.v_norm_eps,
+            self._parts,
         )
         spec = AttentionSpec(
             self.heads if head_shard is None else head_shard.heads,
@@ -122,9 +147,13 @@ class PagedAttention(KVLayer):
             scoring.block_size,
             self.sinks,
         )
-        for probe in step.probes:
-            probe(self, lambda: (*prepare(qkv, prep, spec)[:2], spec))
-        y = step.backend.attention(qkv, prep, spec, *self._paged(step))
+        cache, batch = self._paged(step)
+        if step.probes:
+            own = partial(prepare, qkv, prep, spec)
+            stored = step.batch.once((self._owner, "prepared"), lambda: own)
+            for probe in step.probes:
+                probe(self, lambda: (own()[0], stored()[1], spec))
+        y = step.backend.attention(qkv, prep, spec, cache, batch)
         return sliced(x, y, None if head_shard is None else head_shard.outputs)
 
     def extra_repr(self) -> str:
@@ -136,7 +165,27 @@ class PagedAttention(KVLayer):
         }
         notes = [f"{name} {value:g}" for name, value in options.items() if value is not None]
         notes += [n for n in ("slopes", "block_mask", "sinks") if getattr(self, n) is not None]
+        notes += ["value norm"] * (self.v_norm_eps is not None)
+        notes += ["k as v"] * (self._parts == "qk")
+        notes += [f"KV from {self._owner._path}"] * (self._kv_from is not None)
         return ", ".join([f"{self.heads} heads of {self.head_dim}, {self.kv_heads} kv", *notes])
+
+    def _widths(self) -> dict[str, int]:
+        """Of the parts of its input."""
+        return {p: (self.heads if p == "q" else self.kv_heads) * self.head_dim for p in self._parts}
+
+    def _read_from(self, source: "PagedAttention") -> None:
+        if (self.kv_heads, self.head_dim) != (source.kv_heads, source.head_dim):
+            raise ArchzooError(
+                f"attention with {self.kv_heads} KV heads of {self.head_dim} cannot take kv_from "
+                f"a layer with {source.kv_heads} of {source.head_dim}"
+            )
+        if (kept := source._owner.window) is not None and (self.window or kept + 1) > kept:
+            raise ArchzooError(
+                f"attention with window={self.window} cannot take kv_from a layer that keeps "
+                f"only a window of {kept}"
+            )
+        vars(self)["_kv_from"] = source._owner
 
     def _cached(self) -> tuple[tuple[int, int], tuple[int, int]]:
         keys = self.kv_heads if self._head_shard is None else self._head_shard.kv_heads
@@ -147,7 +196,8 @@ class PagedAttention(KVLayer):
         return uneven(self.heads, "attention heads", ranks) or keys
 
     def _shard(self, sharder: Sharder) -> None:
-        self._head_shard = HeadShard.of(sharder, self.heads, self.kv_heads, self.head_dim)
+        sizes = self.heads, self.kv_heads, self.head_dim
+        self._head_shard = HeadShard.of(sharder, *sizes, len(self._parts) - 1)
         queries = sharder.partition(self.heads)
         keys = sharder.partition((self.kv_heads, min(self.kv_heads, sharder.size)))
         for norm, partition in (self.q_norm, queries), (self.k_norm, keys):
@@ -164,7 +214,8 @@ class PagedAttention(KVLayer):
 class Attention(PagedAttention):
     """The whole sub-layer. Map `q`, `k`, `v` and `o`, and `q_norm` and `k_norm` if it has them.
 
-    `bias` covers q, k and v, and also o unless `out_bias` says otherwise.
+    `bias` covers q, k and v, and also o unless `out_bias` says otherwise. With `k_as_v` there is
+    no `v`, and with `kv_from` no `k`, `v` or `k_norm`.
     """
 
     def __init__(
@@ -182,6 +233,9 @@ class Attention(PagedAttention):
         window: int | None = None,
         scoring: Scoring | None = None,
         sinks: bool = False,
+        v_norm_eps: float | None = None,
+        k_as_v: bool = False,
+        kv_from: "PagedAttention | None" = None,
     ) -> None:
         size = hidden // max(heads, 1) if head_dim is None else head_dim
         super().__init__(
@@ -194,9 +248,11 @@ class Attention(PagedAttention):
             window=window,
             scoring=scoring,
             sinks=sinks,
+            v_norm_eps=v_norm_eps,
+            k_as_v=k_as_v,
+            kv_from=kv_from,
         )
-        parts = {"q": heads * size, "k": self.kv_heads * size, "v": self.kv_heads * size}
-        self.qkv = ColumnLinear(hidden, parts, bias=bias)
+        self.qkv = ColumnLinear(hidden, self._widths(), bias=bias)
         self.o = RowLinear(heads * size, hidden, bias=bias if out_bias is None else out_bias)
 
     def forward(self, x: Stream) -> Stream:

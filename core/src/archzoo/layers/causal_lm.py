@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from archzoo.errors import ArchzooError
+from archzoo.layers.block_inputs import Carry, TokenIds
 from archzoo.layers.classifier import Classifier
 from archzoo.layers.embedding import Embedding, Head
 from archzoo.layers.module import Module
@@ -15,7 +16,10 @@ from archzoo.layers.stream import Stream
 
 
 class CausalLM(nn.Module):
-    """An architecture's entry class. A subclass takes its config and passes the parts here."""
+    """An architecture's entry class. A subclass takes its config and passes the parts here.
+
+    `enter` runs on the embedding's output, and returns the first block's input.
+    """
 
     _headless = False
     """Set for a checkpoint that was saved without its head."""
@@ -30,10 +34,17 @@ class CausalLM(nn.Module):
     """Where the loader put the model, and the dtype that it computes in."""
 
     def __init__(
-        self, *, embed: Embedding, blocks: Iterable[Module], norm: Module | None, head: Head
+        self,
+        *,
+        embed: Embedding,
+        blocks: Iterable[Module],
+        norm: Module | None,
+        head: Head,
+        enter: Module | None = None,
     ) -> None:
         super().__init__()
         self.embed = embed
+        self.enter = enter
         self.blocks = nn.ModuleList(blocks)
         self.norm = norm
         self.head = head
@@ -51,10 +62,12 @@ class CausalLM(nn.Module):
         for index, block in enumerate(self.blocks):
             if first_index.setdefault(block, index) != index and (layers := _stateful([block])):
                 raise layers[0]._reuse_error(f"is in a block that is listed again as block {index}")
+        self._kv_readers = _kv_readers(self.blocks)
+        self._carries = _carries([enter, *self.blocks])
 
     def forward(self, tokens: Stream) -> Stream:
         """From token ids to the stream before the final norm."""
-        h = self.embed(tokens)
+        h = self._enter(tokens)
         for block in self.blocks:
             h = _run_block(block, h)
         return h
@@ -64,6 +77,23 @@ class CausalLM(nn.Module):
         logits: Tensor = nn.Module.__call__(self.head, h if self.norm is None else self.norm(h))
         return logits
 
+    def _enter(self, tokens: Stream) -> Stream:
+        """The first block's input."""
+        tokens._step.carried[TokenIds] = tokens.tensor()
+        h = self.embed(tokens)
+        return h if self.enter is None else _run_block(self.enter, h)
+
+    def _shared_kv(self, block: int) -> str | None:
+        """Why this block cannot run apart from those before it, if they share a KV cache."""
+        for reader, source in self._kv_readers:
+            if source < block <= reader:
+                return f"block {reader} reads the KV cache of block {source}"
+        return None
+
+    def _carried_into(self, block: int) -> list[Carry]:
+        """Those that are used before this block, and in it or later."""
+        return [carry for carry, (first, last) in self._carries.items() if first < block <= last]
+
     def _keep(self, stage: range) -> None:
         """Keep one PP stage: these blocks, with the embedding if first and the head if last."""
         local: list[nn.Module | None] = [self.blocks[index] for index in stage]
@@ -71,6 +101,7 @@ class CausalLM(nn.Module):
             if blocks > 1:  # across stages, no rank would see it run twice
                 raise layer._reuse_error(f"is in {blocks} blocks")
         local += [self.embed if stage.start == 0 else self.embed.positions]  # for input vectors
+        local += [self.enter] * (stage.start == 0)
         local += [self.norm, self.head, self._classifier] * (stage.stop == len(self.blocks))
         held = {module for part in local if part is not None for module in part.modules()}
         self._stage, self._foreign = stage, frozenset(self.modules()) - held - {self, self.blocks}
@@ -82,7 +113,7 @@ class CausalLM(nn.Module):
 
     def _walk(self, tokens: Stream, blocks: range, hook: Callable[[int, Stream], Stream]) -> Stream:
         """As `forward`, over some blocks, with `hook` before the first and after each."""
-        h = hook(blocks.start, self.embed(tokens))
+        h = hook(blocks.start, self._enter(tokens))
         for index in blocks:
             h = hook(index + 1, _run_block(self.blocks[index], h))
         return h
@@ -90,6 +121,29 @@ class CausalLM(nn.Module):
 
 def _stateful(blocks: Iterable[nn.Module]) -> list[StatefulLayer]:
     return [m for block in blocks for m in block.modules() if isinstance(m, StatefulLayer)]
+
+
+def _kv_readers(blocks: Iterable[nn.Module]) -> list[tuple[int, int]]:
+    """For each layer with `kv_from`: its block, and that layer's."""
+    homes: dict[StatefulLayer, int] = {}
+    pairs = []
+    for index, block in enumerate(blocks):
+        homes |= dict.fromkeys(layers := _stateful([block]), index)
+        for layer in (layer for layer in layers if layer._owner is not layer):
+            if layer._owner not in homes:
+                raise ArchzooError(f"{layer._path}: kv_from must be in this or an earlier block")
+            pairs.append((index, homes[layer._owner]))
+    return pairs
+
+
+def _carries(parts: Iterable[nn.Module | None]) -> dict[Carry, tuple[int, int]]:
+    """The first and the last block that has each. `parts` begins with `enter`, as block -1."""
+    spans: dict[Carry, tuple[int, int]] = {}
+    for index, part in enumerate(parts, -1):
+        for module in () if part is None else part.modules():
+            if isinstance(module, Carry):
+                spans[module] = spans.get(module, (index,))[0], index
+    return spans
 
 
 def _run_block(block: nn.Module, h: Stream) -> Stream:

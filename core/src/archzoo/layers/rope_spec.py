@@ -19,6 +19,7 @@ from archzoo.errors import describe
 _NEEDS = {
     "default": (),
     "linear": ("factor",),
+    "proportional": (),
     "dynamic": ("factor", "original_length"),
     "yarn": ("factor", "original_length"),
     "llama3": ("factor", "original_length", "low_freq_factor", "high_freq_factor"),
@@ -38,6 +39,9 @@ class RopeSpec(BaseModel):
 
     `partial` is the share of each head that is rotated. Where the default leaves it None, the
     family has no partial RoPE and a config that asks for it is refused.
+
+    The kind "proportional" keeps the pairs and frequencies of a whole head, and rotates only the
+    fastest `partial` of them. A config may ask for it only where it is the family's default.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -45,7 +49,9 @@ class RopeSpec(BaseModel):
     theta: PositiveFloat = 10000.0
     partial: float | None = Field(default=None, gt=0, le=1)
     interleaved: bool = False
-    kind: Literal["default", "linear", "dynamic", "yarn", "llama3", "longrope"] = "default"
+    kind: Literal["default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional"] = (
+        "default"
+    )
     factor: PositiveFloat | None = None
     original_length: PositiveInt | None = None
     attention_factor: PositiveFloat | None = None
@@ -110,6 +116,8 @@ class RopeKeys:
             raise ValueError(
                 f"partial_rotary_factor={values['partial']!r}: this family has no partial RoPE"
             )
+        if values["kind"] == "proportional" != default.kind:
+            raise ValueError("rope_type='proportional': these layers have no proportional RoPE")
         if values["kind"] == "dynamic":
             values["original_length"] = max_length
         elif values["kind"] != "default":

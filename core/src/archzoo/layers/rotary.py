@@ -66,7 +66,7 @@ class Rotary(Module):
 
     def extra_repr(self) -> str:
         spec = self.spec
-        scaling = "" if spec.kind == "default" else f", {spec.kind} x {spec.factor:g}"
+        scaling = "" if spec.kind == "default" else f", {spec.kind} x {spec.factor or 1:g}"
         pairs = "interleaved" if spec.interleaved else "half"
         return f"{self.width} wide, {pairs}, base {spec.theta:g}{scaling}"
 
@@ -78,6 +78,8 @@ class Rotary(Module):
             raise ArchzooError("one Rotary cannot serve heads of two sizes; make one for each")
         self._head_dim = head_dim
         spec, width = self.spec, self._given_width
+        if spec.kind == "proportional" and width is None:
+            width = head_dim
         self.width = width = int(head_dim * (spec.partial or 1)) if width is None else width
         if self._given_width is None and width < head_dim and spec.kind in ("default", "linear"):
             self.width += width % 2  # as in transformers, an odd share rotates one dimension more
@@ -114,6 +116,9 @@ def _scaled(spec: RopeSpec, periods: Tensor) -> Tensor:
     plain, factor, length = 1 / periods, spec.factor or 1.0, spec.original_length or 1
     if spec.kind == "linear":
         return plain / factor
+    if spec.kind == "proportional":
+        rotated = torch.arange(len(periods)) < int((spec.partial or 1) * len(periods))
+        return plain * rotated / factor
     if spec.kind == "longrope":
         return _divided(periods, spec.short_factor)
     if spec.kind == "llama3":

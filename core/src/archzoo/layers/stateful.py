@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from archzoo.errors import Unsupported
+from archzoo.errors import ArchzooError, Unsupported
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.specs import LayerCache
 from archzoo.layers.module import Module
@@ -26,7 +26,12 @@ class StatefulLayer(Module):
         use = object()
         if step.batch.once(self, lambda: use) is not use:
             raise self._reuse_error("ran twice in one forward pass")
-        return step.caches[self]
+        return step.caches[self._owner]
+
+    @property
+    def _owner(self) -> "StatefulLayer":
+        """The layer whose memory it uses."""
+        return self
 
     def _reuse_error(self, how: str) -> Unsupported:
         name = type(self).__name__ + (f" {self._path}" if self._path else "")
@@ -43,6 +48,12 @@ class KVLayer(StatefulLayer):
     """A sliding window: only this many of the latest tokens are read, the query's own included."""
     _cache_scales: tuple[float, float] | None = None
     """The scales of keys and of values, if the KV cache is FP8."""
+    _kv_from: "KVLayer | None" = None
+    """The layer whose keys and values it reads, if it stores none. That is not a child module."""
+
+    @property
+    def _owner(self) -> "KVLayer":
+        return self._kv_from or self
 
     def _cached(self) -> tuple[tuple[int, int], tuple[int, int]]:
         """The heads and the head size of its keys, and of its values."""
@@ -51,6 +62,8 @@ class KVLayer(StatefulLayer):
     def _paged(self, step: Step) -> tuple[LayerCache, Batch]:
         """Its KV cache, and the batch with its KV cache group's page table."""
         cache: LayerCache = self._claim(step)
+        if self._kv_from is not None and self._kv_from not in step.batch._memo:
+            raise ArchzooError(f"{self._path} ran before {self._kv_from._path}, its kv_from")
         return cache, step.batch.through(cache.table)
 
 

@@ -5,7 +5,7 @@ input projection resolves them together, so the backend can fuse them into few k
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -28,6 +28,8 @@ class Step:
     dtype: torch.dtype
     probes: tuple[Callable[[torch.nn.Module, Callable[[], Any]], None], ...] = ()
     """A router gives each a way to get its routing, and attention its queries and keys."""
+    carried: dict[object, Tensor] = field(default_factory=dict)
+    """The value of each `Carry` that has one, and the token ids."""
 
 
 class Stream:

@@ -69,6 +69,12 @@ class Config(BaseModel):
     """The fields that the model reads through `layer(i)`, and so that may vary by layer."""
 
     _layers: dict[int, Self] = PrivateAttr(default_factory=dict)
+    _lists_layers: bool = PrivateAttr(default=False)
+
+    @property
+    def has_per_layer_config(self) -> bool:
+        """Whether config.json has that key, even if it is empty. Validators cannot ask yet."""
+        return self._lists_layers
 
     def layer(self, i: int) -> Self:
         """This config with block `i`'s entry of `per_layer_config` applied."""
@@ -78,8 +84,9 @@ class Config(BaseModel):
     def _parse(cls, raw: Mapping[str, Any]) -> Self:
         """A family's validators see the language model's keys, with special floats decoded."""
         own = cls._language_model(_decode_floats(dict(raw)))
-        overrides = own.pop(_PER_LAYER, None) or {}
+        listed, overrides = _PER_LAYER in own, own.pop(_PER_LAYER, None) or {}
         config = cls._validated(own, "config.json")
+        config._lists_layers = listed
         if not isinstance(overrides, dict):
             raise BadCheckpoint(f"config.json: {_PER_LAYER} must be an object of layers' numbers")
         count = min(getattr(config, "num_hidden_layers", MAX_LAYERS), MAX_LAYERS)

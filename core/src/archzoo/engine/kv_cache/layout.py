@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from archzoo.device import free_bytes
+from archzoo.engine.kv_cache.mixed_shapes import MixedBuffer, group_by_shape
 from archzoo.engine.options import EngineOptions
 from archzoo.errors import BadRequest, Unsupported
 from archzoo.kernels.specs import LayerCache, cdiv
@@ -27,6 +28,11 @@ Layer = TypeVar("Layer", bound=nn.Module)
 
 def layers_of(model: nn.Module, kind: type[Layer]) -> list[Layer]:
     return [module for module in model.modules() if isinstance(module, kind)]
+
+
+def storing_layers(model: nn.Module) -> list[KVLayer]:
+    """Those with a KV cache of their own."""
+    return [layer for layer in layers_of(model, KVLayer) if layer._kv_from is None]
 
 
 def token_bytes(layer: KVLayer, dtype: torch.dtype) -> int:
@@ -54,8 +60,8 @@ def use_fp8(model: CausalLM, scales: Scales) -> None:
 
 class CacheLocation(NamedTuple):
     table: int
-    buffer: int
-    """KV cache groups share one buffer, in which each has its own pages."""
+    buffer: int | None
+    """KV cache groups share one buffer, in which each has its own pages. None: a `MixedBuffer`."""
 
 
 class CachePlan:
@@ -72,9 +78,9 @@ class CachePlan:
         self._dtype = dtype
         windows = {
             layer: layer.window if layer.window and layer.window < max_length else None
-            for layer in layers_of(model, KVLayer)
+            for layer in storing_layers(model)
         }
-        draft = [] if beside is None else layers_of(beside, KVLayer)
+        draft = [] if beside is None else storing_layers(beside)
         self.windows, locations = _with_draft(windows, draft, dtype)
         """Each table's window."""
         stage = getattr(model, "_stage", None) or range(len(model.blocks))
@@ -87,9 +93,13 @@ class CachePlan:
         self._recurrent = [layer for layer in recurrent if layer not in foreign]
         self.state_bytes = sum(state_bytes(layer, dtype) for layer in self._recurrent)
         """For each request."""
-        buffers = {place.buffer: layer for layer, place in self._locations.items()}
+        mixed = {layer: at.table for layer, at in self._locations.items() if at.buffer is None}
+        self._mixed = MixedBuffer(mixed)
+        self._mixed_dtype = next((_held_as(layer, dtype) for layer in mixed), dtype)
+        buffers = {at.buffer: layer for layer, at in self._locations.items() if layer not in mixed}
         self.slot_bytes = sum(token_bytes(layer, dtype) for layer in buffers.values())
         """For one token in one table."""
+        self.slot_bytes += self._mixed.planes * self._mixed.width * self._mixed_dtype.itemsize
 
     def sizes(self, options: EngineOptions) -> tuple[int, int]:
         """The tokens that every layer has room for, and the number of state slots.
@@ -125,13 +135,15 @@ class CachePlan:
         self, slots: int, states: int, device: torch.device
     ) -> Iterator[tuple[nn.Module, Any]]:
         buffers: dict[int, list[Tensor]] = {}
+        shape = self._mixed.planes, slots, self._mixed.width
+        views = dict(self._mixed.views(torch.empty(shape, device=device, dtype=self._mixed_dtype)))
         for layer, (table, buffer) in self._locations.items():
-            if buffer not in buffers:
+            if buffer is not None and buffer not in buffers:
                 buffers[buffer] = [
                     torch.empty(h, slots, size, device=device, dtype=_held_as(layer, self._dtype))
                     for h, size in layer._cached()
                 ]
-            keys, values = buffers[buffer]
+            keys, values = views[layer] if buffer is None else buffers[buffer]
             yield layer, LayerCache(keys, values, *layer._cache_scales or (1.0, 1.0), table)
         for recurrent in self._recurrent:
             memory = [
@@ -163,15 +175,29 @@ def _with_draft(
 ) -> tuple[Sequence[int | None], dict[KVLayer, CacheLocation]]:
     """A small draft gets buffers of its own, though the pages of other tables lie idle in them.
 
-    A large one is grouped with the target, at the cost of the windows if their KV differs in shape.
+    A large one is grouped with the target. If its KV differs in shape from that of a target with
+    one shape, the windows then save no memory.
     """
-    tables, locations = _grouped(windows)
+    group = _grouped if len({layer._cached() for layer in windows}) < 2 else _grouped_by_shape
+    tables, locations = group(windows)
     target, own = (sum(token_bytes(layer, dtype) for layer in kind) for kind in (windows, draft))
     if draft and (tables[0] is not None or 2 * (len(tables) - 1) * own > target):
-        return _grouped(windows | dict.fromkeys(draft))
+        return group(windows | dict.fromkeys(draft))
     return tables, locations | {
         layer: CacheLocation(0, ~index) for index, layer in enumerate(draft)
     }
+
+
+def _grouped_by_shape(
+    windows: dict[KVLayer, int | None],
+) -> tuple[Sequence[int | None], dict[KVLayer, CacheLocation]]:
+    """As `_grouped`, for layers of several shapes. With one window, one table wastes nothing."""
+    one_dtype = len({layer._cache_scales is None for layer in windows}) == 1
+    plain = all(keys == values for keys, values in (layer._cached() for layer in windows))
+    useful = one_dtype and plain and len(set(windows.values())) > 1
+    if not useful or (found := group_by_shape(windows, MAX_TABLES)) is None:
+        return _grouped(windows)
+    return found[0], {layer: CacheLocation(table, None) for layer, table in found[1].items()}
 
 
 def _grouped(

@@ -15,7 +15,7 @@ from archzoo.engine.runner.inputs import Inputs
 from archzoo.engine.runner.runner import Launched, Runner
 from archzoo.engine.runner.sampler import Logprobs, SamplerMode, has_processors
 from archzoo.engine.scheduler import Chunk, Plan
-from archzoo.errors import Unsupported
+from archzoo.layers.parallel.stages import message_width, pack, unpack
 from archzoo.layers.stream import Stream
 
 
@@ -104,9 +104,10 @@ class StageRunner(Runner):
             return h if self._last else None
         model, tokens = self.model, self.token_stream(inputs)
         hidden = self._hidden[: tokens.shape[0]]
-        h = model._run(model.embed(tokens) if self._first else tokens.like(hidden), self._blocks)
+        h = model._enter(tokens) if self._first else unpack(model, tokens, hidden, self._blocks[0])
+        h = model._run(h, self._blocks)
         if not self._last:
-            hidden.copy_(self._checked(h))
+            hidden.copy_(pack(model, h))
             return None
         if any(chunk.seq.eager for chunk in chunks):
             hooks.serve_consumers(model, h, chunks)
@@ -116,15 +117,16 @@ class StageRunner(Runner):
         """At each hook, and between stages, the hidden states are broadcast to every stage."""
         model, pipeline, blocks = self.model, self._pipeline, self._blocks_of(chunks)
         tokens, holder = self.token_stream(inputs), 0
-        h = model.embed(tokens) if self._first else tokens
+        h = model._enter(tokens) if self._first else tokens
         for block in range(blocks.start, blocks.stop + 1):
             stage = self._stage_of[block] if block in blocks else holder
             if block == len(model.blocks):
                 stage = pipeline.size - 1
             if stage != holder or hooks.is_hooked(chunks, block):
                 holds = pipeline.rank == holder
-                rows = self._checked(h) if holds else self._empty_hidden(tokens.shape[0])
-                h = self._apply_hooks(chunks, block, tokens.like(pipeline.broadcast(rows, holder)))
+                rows = pack(model, h) if holds else self._empty_hidden(tokens.shape[0])
+                h = unpack(model, tokens, pipeline.broadcast(rows, holder), block)
+                h = self._apply_hooks(chunks, block, h)
             if pipeline.rank == (holder := stage) and block in blocks:
                 h = model._run(h, [block])
         if self._last:
@@ -148,15 +150,7 @@ class StageRunner(Runner):
         return self._pipeline.send(self._hidden[:rows].clone(), self._pipeline.rank + 1)
 
     def _empty_hidden(self, rows: int) -> Tensor:
-        return torch.empty(rows, self.model.embed._hidden, device=self.device, dtype=self.dtype)
-
-    def _checked(self, h: Stream) -> Tensor:
-        if h.shape[1] != self.model.embed._hidden:
-            raise Unsupported(
-                f"pipeline_parallel needs a stream as wide as the embedding between blocks, "
-                f"{self.model.embed._hidden}, not {h.shape[1]}"
-            )
-        return h.tensor()
+        return torch.empty(rows, message_width(self.model), device=self.device, dtype=self.dtype)
 
 
 def _rows(chunks: list[Chunk]) -> int:

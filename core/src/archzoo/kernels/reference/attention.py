@@ -36,6 +36,8 @@ def prepare_and_store(
 ) -> Tensor:
     """Write this step's keys and values to the KV cache; return queries [rows, heads, head_dim]."""
     q, k, v = prepare(qkv, prep, spec)
+    if prep.parts == "q":
+        return q
     slots = batch.once("slots", batch.device.slots.long)
     write_cache(cache.keys, slots, k, cache.key_scale)
     write_cache(cache.values, slots, v, cache.value_scale)
@@ -43,9 +45,15 @@ def prepare_and_store(
 
 
 def prepare(qkv: Tensor, prep: QKPrep, spec: AttentionSpec) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values as attention takes them, each [rows, heads, head_dim]."""
+    """Queries, keys and values as attention takes them, each [rows, heads, head_dim].
+
+    If only queries were projected, the other two have no heads.
+    """
     x = qkv.view(len(qkv), -1, spec.head_dim)
-    qk, v = x[:, : -spec.kv_heads].float(), x[:, -spec.kv_heads :]
+    qk = x[:, : spec.heads + spec.kv_heads].float()
+    v = x[:, spec.heads + spec.kv_heads * (prep.parts == "qkv") :]
+    if prep.v_norm_eps is not None:
+        v = normalize(v.float(), Norm(qk.new_ones(spec.head_dim), None, prep.v_norm_eps))
     if prep.q_norm is not None or prep.k_norm is not None:
         q, k = qk[:, : spec.heads], qk[:, spec.heads :]
         qk = torch.cat([_normalize_heads(q, prep.q_norm), _normalize_heads(k, prep.k_norm)], 1)
@@ -56,7 +64,7 @@ def prepare(qkv: Tensor, prep: QKPrep, spec: AttentionSpec) -> tuple[Tensor, Ten
     q, k = qk[:, : spec.heads], qk[:, spec.heads :]
     if prep.query_scale is not None:
         q = q * prep.query_scale[:, None, None]
-    return q.to(qkv.dtype), k.to(qkv.dtype), v
+    return q.to(qkv.dtype), k.to(qkv.dtype), v.to(qkv.dtype)
 
 
 def write_cache(memory: Tensor, slots: Tensor, x: Tensor, scale: float) -> None:

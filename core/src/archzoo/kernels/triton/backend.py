@@ -137,7 +137,9 @@ class TritonBackend(Backend):
         out = qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
         gpu, shape = self.gpu, batch.shape
         store = partial(prepare_and_store, gpu, qkv, prep, spec, cache, batch)
-        if gpu.batch_invariant:
+        # In fp32, the decode kernel needs 104 KB of shared memory for heads above 256.
+        too_wide = spec.head_dim > 256 and qkv.itemsize > 2 and gpu.shared_bytes < 104 << 10
+        if gpu.batch_invariant or too_wide:
             skip = self._no_decodes
             prefill(gpu, store(skip), spec, cache, batch, skip, out, pack_gqa=True)
             return out

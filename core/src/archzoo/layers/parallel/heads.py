@@ -21,10 +21,13 @@ class HeadShard(NamedTuple):
     outputs: Partition
 
     @classmethod
-    def of(cls, sharder: Sharder, heads: int, kv_heads: int, size: int) -> "HeadShard":
+    def of(
+        cls, sharder: Sharder, heads: int, kv_heads: int, size: int, kv_parts: int
+    ) -> "HeadShard":
+        """`kv_parts` is how many of k and v are projected."""
         pieces = min(kv_heads, sharder.size)
         q, kv = heads * size, (kv_heads * size, pieces)
-        inputs, outputs = sharder.partition(q, kv, kv), sharder.partition(q)
+        inputs, outputs = sharder.partition(q, *[kv] * kv_parts), sharder.partition(q)
         return cls(heads // sharder.size, kv_heads // pieces, inputs, outputs)
 
     def normed(self, x: Stream, q_norm: Norm, k_norm: Norm) -> Tensor:

@@ -58,6 +58,7 @@ def _shared_prefix(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     SEQUENCES: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A tile is `BLOCK_M` (sequence, query head) pairs of one group and one KV head.
@@ -97,7 +98,17 @@ def _shared_prefix(
             own = keys + kv_head * head_stride, values + kv_head * head_stride
             for at in range(start, end, BLOCK_N):
                 kv = load_tile(
-                    own[0], own[1], own_pages, at, end, PAGE_SIZE, BLOCK_N, HEAD_DIM, BLOCK_D, False
+                    own[0],
+                    own[1],
+                    SLOT_STRIDE,
+                    own_pages,
+                    at,
+                    end,
+                    PAGE_SIZE,
+                    BLOCK_N,
+                    HEAD_DIM,
+                    BLOCK_D,
+                    False,
                 )
                 positions = head, position, at + tl.arange(0, BLOCK_N)[None, :], end
                 state = attend_tile(
@@ -151,6 +162,7 @@ def attend_shared(
         KV_HEADS=spec.kv_heads,
         HEAD_DIM=spec.head_dim,
         BLOCK_D=block_d,
+        SLOT_STRIDE=cache.keys.stride(1),
         PAGE_SIZE=batch.page_size,
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,

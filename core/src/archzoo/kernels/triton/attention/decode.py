@@ -22,9 +22,9 @@ from archzoo.kernels.triton.attention.online_softmax import (
     to_cache,
     upcast,
 )
-from archzoo.kernels.triton.attention.qk_prep import norm_and_rope, prep_arguments
+from archzoo.kernels.triton.attention.qk_prep import load_values, norm_and_rope, prep_arguments
 from archzoo.kernels.triton.attention.split_kv import SplitResults
-from archzoo.kernels.triton.common import clip, is_last, load_upto, pdl_trigger, pdl_wait, prefetch
+from archzoo.kernels.triton.common import is_last, pdl_trigger, pdl_wait, prefetch
 from archzoo.kernels.triton.gpu import Gpu, clamp, next_power_of_2
 
 
@@ -45,6 +45,8 @@ def tiling(gpu: Gpu, programs: int, block_d: int, itemsize: int) -> Tiling:
     splits = clamp((2 if programs <= 16 else 3) * gpu.sm_count // programs, 1, 64)
     if 2 * gpu.sm_count < programs <= 4 * gpu.sm_count:
         splits = 3  # unsplit, these are one wave, which waits for its longest sequence
+    if block_d > 256:  # fewer warps lack the registers for the accumulator
+        return Tiling(block_n, splits, 8, 1 if itemsize > 2 else 3 if gpu.large_tiles else 2)
     paired = programs > gpu.sm_count and block_d >= 128
     return Tiling(block_n, splits, 2 if programs > 2 * gpu.sm_count else 8 if paired else 4, 3)
 
@@ -120,6 +122,7 @@ def _decode(
     PAGE_SIZE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     WARPS: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program takes `BLOCK_H` query heads of one KV head, and one split of the cached keys.
@@ -127,8 +130,10 @@ def _decode(
     Earlier steps wrote those keys, so they may be read before the wait. The first split also stores
     the new key and attends to it from registers. The last split to finish merges them all.
     With cascade attention, keys begin after the shared pages, whose result the first split adds.
+    Without `KV_PARTS`, an earlier layer of this step stored the new key: it is read after the wait.
     """
     WINDOW: tl.constexpr = SCORING[1]
+    KV_PARTS: tl.constexpr = PREP[6]
     GROUP: tl.constexpr = HEADS // KV_HEADS
     HEAD_TILES: tl.constexpr = triton.cdiv(GROUP, BLOCK_H)
     BLOCK_M: tl.constexpr = max(BLOCK_H, 16)
@@ -154,7 +159,9 @@ def _decode(
     end = tl.minimum(start + tiles_per_split * BLOCK_N, position)
     keys += kv_head.to(tl.int64) * head_stride
     values += kv_head.to(tl.int64) * head_stride
-    kv = load_tile(keys, values, pages, start, end, PAGE_SIZE, BLOCK_N, HEAD_DIM, BLOCK_D, True)
+    kv = load_tile(
+        keys, values, SLOT_STRIDE, pages, start, end, PAGE_SIZE, BLOCK_N, HEAD_DIM, BLOCK_D, True
+    )
     if q_gamma is not None:
         SHARED: tl.constexpr = PREP[0] == "shared"
         prefetch(
@@ -170,37 +177,43 @@ def _decode(
 
     g, d, n = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_N)[None, :]
     head = first_head + tl.minimum(g, heads - 1)
-    source = qkv + row * ((HEADS + 2 * KV_HEADS) * HEAD_DIM)
+    source = qkv + row * ((HEADS + KV_PARTS * KV_HEADS) * HEAD_DIM)
     dtype = qkv.dtype.element_ty
     kv_heads = kv_head + tl.zeros_like(g)  # a copy in every row keeps one register layout
-    v_at = source + (HEADS + KV_HEADS + kv_heads[:, None]) * HEAD_DIM + d
-    new_v = load_upto(v_at, d, HEAD_DIM, BLOCK_D)
-    new_v = to_cache(clip(new_v.to(tl.float32), PREP[2]), values, value_scale, dtype)
+    if KV_PARTS > 0:
+        new_v = load_values(source, kv_heads, HEADS, KV_HEADS, HEAD_DIM, BLOCK_D, PREP)
+        new_v = to_cache(new_v, values, value_scale, dtype)
     q = norm_and_rope(
         source, head, rotation, row, q_gamma, q_beta, eps, offset, HEADS, HEAD_DIM, BLOCK_D, PREP
     )
-    source += HEADS * HEAD_DIM
-    new_k = norm_and_rope(
-        source,
-        kv_heads,
-        rotation,
-        row,
-        k_gamma,
-        k_beta,
-        eps,
-        offset,
-        KV_HEADS,
-        HEAD_DIM,
-        BLOCK_D,
-        PREP,
-    )
-    new_k = to_cache(new_k, keys, key_scale, dtype)
+    if KV_PARTS > 0:
+        source += HEADS * HEAD_DIM
+        new_k = norm_and_rope(
+            source,
+            kv_heads,
+            rotation,
+            row,
+            k_gamma,
+            k_beta,
+            eps,
+            offset,
+            KV_HEADS,
+            HEAD_DIM,
+            BLOCK_D,
+            PREP,
+        )
+        new_k = to_cache(new_k, keys, key_scale, dtype)
+    else:
+        new_at = (slot + tl.zeros_like(g)[:, None]) * SLOT_STRIDE + d
+        new_k = tl.load(keys + new_at, mask=d < HEAD_DIM, other=0.0)
+        new_v = tl.load(values + new_at, mask=d < HEAD_DIM, other=0.0)
     if query_scale is not None:
         q *= tl.load(query_scale + row)
     q = q.to(dtype)
-    stores = (split == 0) & (head_tile % HEAD_TILES == 0) & (g[:, None] == 0) & (d < HEAD_DIM)
-    tl.store(keys + (slot + g[:, None]) * HEAD_DIM + d, new_k, mask=stores)
-    tl.store(values + (slot + g[:, None]) * HEAD_DIM + d, new_v, mask=stores)
+    if KV_PARTS > 0:
+        stores = (split == 0) & (head_tile % HEAD_TILES == 0) & (g[:, None] == 0) & (d < HEAD_DIM)
+        tl.store(keys + (slot + g[:, None]) * SLOT_STRIDE + d, new_k, mask=stores)
+        tl.store(values + (slot + g[:, None]) * SLOT_STRIDE + d, new_v, mask=stores)
 
     scale *= key_scale
     new_score = tl.sum(q.to(tl.float32) * upcast(new_k, tl.float32), 1)
@@ -220,7 +233,17 @@ def _decode(
     if start + BLOCK_N < end:
         for at in range(start + BLOCK_N, end, BLOCK_N):
             tile = load_tile(
-                keys, values, pages, at, end, PAGE_SIZE, BLOCK_N, HEAD_DIM, BLOCK_D, True
+                keys,
+                values,
+                SLOT_STRIDE,
+                pages,
+                at,
+                end,
+                PAGE_SIZE,
+                BLOCK_N,
+                HEAD_DIM,
+                BLOCK_D,
+                True,
             )
             later = head[:, None], position, at + n, end
             state = attend_tile(state, q, tile, later, scale, slopes, block_mask, SCORING, True)
@@ -279,6 +302,7 @@ def decode(
         KV_HEADS=spec.kv_heads,
         HEAD_DIM=spec.head_dim,
         BLOCK_D=block_d,
+        SLOT_STRIDE=cache.keys.stride(1),
         BLOCK_H=block_h,
         PAGE_SIZE=batch.page_size,
         BLOCK_N=tile.block_n,

@@ -140,6 +140,7 @@ def add_sinks(state: tl.tuple, sinks: tl.tensor, head: tl.tensor, include: tl.te
 def load_tile(
     keys: tl.tensor,
     values: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
     pages: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
@@ -153,10 +154,10 @@ def load_tile(
     n, d = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)[None, :]
     if BLOCK_N <= PAGE_SIZE:
         page = tl.load(pages + start // PAGE_SIZE, mask=start < end, other=0).to(tl.int64)
-        at = (page * PAGE_SIZE + start % PAGE_SIZE) * HEAD_DIM + (n[:, None] * HEAD_DIM + d)
+        at = (page * PAGE_SIZE + start % PAGE_SIZE) * SLOT_STRIDE + (n[:, None] * SLOT_STRIDE + d)
     else:
         page = tl.load(pages + (start + n) // PAGE_SIZE, mask=start + n < end, other=0).to(tl.int64)
-        at = (page * PAGE_SIZE + n % PAGE_SIZE)[:, None] * HEAD_DIM + d
+        at = (page * PAGE_SIZE + n % PAGE_SIZE)[:, None] * SLOT_STRIDE + d
     if MASKED or HEAD_DIM != BLOCK_D:
         written = (start + n[:, None] < end) & (d < HEAD_DIM)
         k = tl.load(keys + at, mask=written, other=0.0)

@@ -30,6 +30,10 @@ class Tiling(NamedTuple):
 
 def tiling(gpu: Gpu, block_d: int, itemsize: int) -> Tiling:
     """For heads padded to `block_d` elements."""
+    if block_d > 256:
+        if itemsize > 2:
+            return Tiling(16, 16, 8, 1)
+        return Tiling(32, 32, 8, 2) if gpu.large_tiles else Tiling(32, 16, 8, 1)
     if itemsize > 2:
         return Tiling(32, 16 if block_d > 128 else 32, 4, 1)
     if block_d > 128:
@@ -66,6 +70,7 @@ def _prefill(
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
     SEQUENCES: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program takes `BLOCK_Q` tokens of one sequence, and `BLOCK_H` query heads of one KV head.
@@ -116,12 +121,34 @@ def _prefill(
     diagonal = first // BLOCK_N * BLOCK_N
     for start in range(oldest, diagonal, BLOCK_N):
         kv = load_tile(
-            keys, values, pages, start, end, PAGE_SIZE, BLOCK_N, HEAD_DIM, BLOCK_D, False
+            keys,
+            values,
+            SLOT_STRIDE,
+            pages,
+            start,
+            end,
+            PAGE_SIZE,
+            BLOCK_N,
+            HEAD_DIM,
+            BLOCK_D,
+            False,
         )
         positions = head, position, start + n, end
         state = attend_tile(state, q, kv, positions, scale, slopes, block_mask, SCORING, WINDOWED)
     for start in tl.range(diagonal, end, BLOCK_N, num_stages=1):
-        kv = load_tile(keys, values, pages, start, end, PAGE_SIZE, BLOCK_N, HEAD_DIM, BLOCK_D, True)
+        kv = load_tile(
+            keys,
+            values,
+            SLOT_STRIDE,
+            pages,
+            start,
+            end,
+            PAGE_SIZE,
+            BLOCK_N,
+            HEAD_DIM,
+            BLOCK_D,
+            True,
+        )
         masked = head, position, start + n, position + 1
         state = attend_tile(state, q, kv, masked, scale, slopes, block_mask, SCORING, True)
     state = add_sinks(state, sinks, tl.reshape(head + tl.zeros_like(m), (BLOCK_M,)), True)
@@ -157,6 +184,7 @@ def prefill(
         GROUP=group,
         HEAD_DIM=spec.head_dim,
         BLOCK_D=block_d,
+        SLOT_STRIDE=cache.keys.stride(1),
         PAGE_SIZE=batch.page_size,
         BLOCK_M=tile.block_m,
         BLOCK_H=block_h,

@@ -94,6 +94,27 @@ def norm_and_rope(
 
 
 @triton.jit
+def load_values(
+    source: tl.tensor,
+    head: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    PREP: tl.constexpr,
+) -> tl.tensor:
+    """Norm and clip some of a token's values, the last part of its row: fp32, padded."""
+    EPS: tl.constexpr = PREP[5]
+    FIRST: tl.constexpr = HEADS + (PREP[6] - 1) * KV_HEADS
+    d = tl.arange(0, BLOCK_D)[None, :]
+    v = load_upto(source + (FIRST + head[:, None]) * HEAD_DIM + d, d, HEAD_DIM, BLOCK_D)
+    v = v.to(tl.float32)
+    if EPS is not None:
+        v *= norm_stats(v, d < HEAD_DIM, EPS, HEAD_DIM, False)[2]
+    return clip(v, PREP[2])
+
+
+@triton.jit
 def _prepare_and_store(
     qkv: tl.tensor,
     queries: tl.tensor,
@@ -119,53 +140,57 @@ def _prepare_and_store(
     BLOCK_D: tl.constexpr,
     Q_TILE: tl.constexpr,
     KV_TILE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    KV_PARTS: tl.constexpr = PREP[6]
     # Attention reads the cache only after its wait, so it may start now.
     pdl_trigger(PDL)
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row).to(tl.int64)
     selected = (slot >= 0) & (row >= tl.load(decoding))
     pdl_wait(PDL)
-    source = qkv + row * ((HEADS + 2 * KV_HEADS) * HEAD_DIM)
+    source = qkv + row * ((HEADS + KV_PARTS * KV_HEADS) * HEAD_DIM)
     d = tl.arange(0, BLOCK_D)[None, :]
 
     head = tl.program_id(1) * Q_TILE + tl.arange(0, Q_TILE)
     kv_head = tl.program_id(1) * KV_TILE + tl.arange(0, KV_TILE)
     q_read, kv_read = tl.minimum(head, HEADS - 1), tl.minimum(kv_head, KV_HEADS - 1)
-    v_at = source + (HEADS + KV_HEADS + kv_read[:, None]) * HEAD_DIM + d
-    v = clip(load_upto(v_at, d, HEAD_DIM, BLOCK_D).to(tl.float32), PREP[2])
+    if KV_PARTS > 0:
+        v = load_values(source, kv_read, HEADS, KV_HEADS, HEAD_DIM, BLOCK_D, PREP)
     q = norm_and_rope(
         source, q_read, rotation, row, q_gamma, q_beta, eps, offset, HEADS, HEAD_DIM, BLOCK_D, PREP
     )
-    source += HEADS * HEAD_DIM
-    k = norm_and_rope(
-        source,
-        kv_read,
-        rotation,
-        row,
-        k_gamma,
-        k_beta,
-        eps,
-        offset,
-        KV_HEADS,
-        HEAD_DIM,
-        BLOCK_D,
-        PREP,
-    )
+    if KV_PARTS > 0:
+        source += HEADS * HEAD_DIM
+        k = norm_and_rope(
+            source,
+            kv_read,
+            rotation,
+            row,
+            k_gamma,
+            k_beta,
+            eps,
+            offset,
+            KV_HEADS,
+            HEAD_DIM,
+            BLOCK_D,
+            PREP,
+        )
     if query_scale is not None:
         q *= tl.load(query_scale + row)
     target = queries + (row * HEADS + head[:, None]) * HEAD_DIM + d
     tl.store(target, q, mask=(head[:, None] < HEADS) & (d < HEAD_DIM))
-    at = kv_head[:, None].to(tl.int64) * head_stride + slot * HEAD_DIM + d
-    stored = selected & (kv_head[:, None] < KV_HEADS) & (d < HEAD_DIM)
-    tl.store(keys + at, to_cache(k, keys, key_scale, qkv.dtype.element_ty), mask=stored)
-    tl.store(values + at, to_cache(v, values, value_scale, qkv.dtype.element_ty), mask=stored)
+    if KV_PARTS > 0:
+        at = kv_head[:, None].to(tl.int64) * head_stride + slot * SLOT_STRIDE + d
+        stored = selected & (kv_head[:, None] < KV_HEADS) & (d < HEAD_DIM)
+        tl.store(keys + at, to_cache(k, keys, key_scale, qkv.dtype.element_ty), mask=stored)
+        tl.store(values + at, to_cache(v, values, value_scale, qkv.dtype.element_ty), mask=stored)
 
 
 def prep_arguments(prep: QKPrep, spec: AttentionSpec) -> tuple[Any, ...]:
     """A kernel's arguments from `rotation` to `PREP`. Both norms are of one kind."""
-    q_norm, k_norm = prep.q_norm, prep.k_norm
+    q_norm, k_norm = prep.q_norm, prep.q_norm if prep.parts == "q" else prep.k_norm
     pairs = 0 if prep.rotation is None else prep.rotation.shape[1] // 2
     scope, centered, norms = "", False, (None, None, None, None, 0.0, 0.0)
     if q_norm is not None and k_norm is not None:
@@ -178,7 +203,7 @@ def prep_arguments(prep: QKPrep, spec: AttentionSpec) -> tuple[Any, ...]:
         prep.rotation,
         prep.query_scale,
         *norms,
-        (scope, centered, limit, pairs, prep.interleaved),
+        (scope, centered, limit, pairs, prep.interleaved, prep.v_norm_eps, len(prep.parts) - 1),
     )
 
 
@@ -205,6 +230,7 @@ def prepare_and_store(
         KV_HEADS=spec.kv_heads,
         HEAD_DIM=spec.head_dim,
         BLOCK_D=block_d,
+        SLOT_STRIDE=cache.keys.stride(1),
         Q_TILE=q_tile,
         KV_TILE=next_power_of_2(cdiv(spec.kv_heads, columns)),
         num_warps=clamp(q_tile * block_d // 512, 1, 4),

@@ -57,6 +57,7 @@ def _verify(
     BLOCK_M: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program takes `BLOCK_Q` rows of one request, `BLOCK_H` heads, and one split of the keys."""
@@ -96,7 +97,9 @@ def _verify(
     scale *= key_scale
     n = tl.arange(0, BLOCK_N)[None, :]
     for at in range(start, end, BLOCK_N):
-        tile = load_tile(keys, values, pages, at, end, PAGE_SIZE, BLOCK_N, HEAD_DIM, BLOCK_D, True)
+        tile = load_tile(
+            keys, values, SLOT_STRIDE, pages, at, end, PAGE_SIZE, BLOCK_N, HEAD_DIM, BLOCK_D, True
+        )
         positions = head, first + step, at + n, first + step + 1
         state = attend_tile(state, q, tile, positions, scale, slopes, block_mask, SCORING, True)
     state = add_sinks(state, sinks, tl.reshape(head, (BLOCK_M,)), split == 0)
@@ -119,6 +122,7 @@ def verify(
     indices, sequences = batch.device, batch.shape.sequences
     block_d, group = max(next_power_of_2(spec.head_dim), 16), spec.heads // spec.kv_heads
     max_block_m = 64 if block_d * queries.itemsize <= 256 and queries.itemsize == 2 else 32
+    max_block_m = 16 if block_d > 256 else max_block_m
     block_h = min(next_power_of_2(group), max_block_m // _TYPICAL_ROWS)
     head_tiles = spec.kv_heads * cdiv(group, block_h)
     tile = tiling(
@@ -136,11 +140,12 @@ def verify(
         GROUP=group,
         HEAD_DIM=spec.head_dim,
         BLOCK_D=block_d,
+        SLOT_STRIDE=cache.keys.stride(1),
         PAGE_SIZE=batch.page_size,
         BLOCK_M=max(block_h * _TYPICAL_ROWS, 16),
         BLOCK_H=block_h,
         BLOCK_N=tile.block_n,
-        num_warps=4,
+        num_warps=8 if block_d > 256 else 4,
         num_stages=tile.stages,
     )
     merge(gpu, parts, out, spec.head_dim)

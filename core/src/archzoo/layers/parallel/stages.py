@@ -1,0 +1,38 @@
+"""What PP stages send each other: the stream, with the carried values beside it."""
+
+import torch
+from torch import Tensor
+
+from archzoo.errors import Unsupported
+from archzoo.layers.block_inputs import TokenIds
+from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.stream import Stream
+
+
+def message_width(model: CausalLM) -> int:
+    return model.embed._hidden + sum(carry.width for carry in model._carries)
+
+
+def pack(model: CausalLM, h: Stream) -> Tensor:
+    """[tokens, message_width]. A `Carry` without a value is sent as zeros."""
+    if h.shape[1] != model.embed._hidden:
+        raise Unsupported(
+            f"pipeline_parallel needs a stream as wide as the embedding between blocks, "
+            f"{model.embed._hidden}, not {h.shape[1]}"
+        )
+    rows, carried = h.tensor(), h._step.carried
+    more = [
+        carried[c] if c in carried else rows.new_zeros(len(rows), c.width) for c in model._carries
+    ]
+    return torch.cat([rows, *more], 1) if more else rows
+
+
+def unpack(model: CausalLM, tokens: Stream, message: Tensor, block: int) -> Stream:
+    """The input of `block`. The token ids and the carried values go into its step."""
+    rows, *more = message.split([model.embed._hidden, *(c.width for c in model._carries)], 1)
+    carried, needed = tokens._step.carried, model._carried_into(block)
+    carried[TokenIds] = tokens.tensor()
+    for carry, value in zip(model._carries, more, strict=True):
+        if carry in needed:
+            carried[carry] = value.contiguous()
+    return tokens.like(rows)
