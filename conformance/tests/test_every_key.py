@@ -34,6 +34,9 @@ SAME_LOGITS = {
     "dbrx": ["tie_word_embeddings"],
     "deepseek_v3": ["num_nextn_predict_layers"],
     "gemma3_text": ["attn_logit_softcapping"],
+    # Gemma 4's reference fails on a `rope_scaling` that is not nested by layer type.
+    "gemma4_text": ["rope_scaling", "num_experts", "top_k_experts", "moe_intermediate_size"],
+    "gemma4_unified_text": ["rope_scaling"],
     "glm4_moe": ["num_nextn_predict_layers"],
     "grok-1": ["rope_scaling"],
     "iquestcoder": ["clip_qkv", "use_sliding_window"],
@@ -116,7 +119,7 @@ def near_miss(architecture, field):
         return True if kind is bool else 4096 if "int" in text else 30.0
     if isinstance(default, str):
         return "relu" if default else ABSENT
-    return not default if isinstance(default, bool) else default * 2
+    return not default if isinstance(default, bool) else default * 2 or 1
 
 
 def fails(architecture, key, known_runs):

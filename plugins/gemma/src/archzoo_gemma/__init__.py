@@ -5,11 +5,13 @@ from archzoo_gemma.chat_formats import FORMATS
 from archzoo_gemma.gemma import GEMMA
 from archzoo_gemma.gemma2 import GEMMA2
 from archzoo_gemma.gemma3 import GEMMA3
+from archzoo_gemma.gemma4 import GEMMA4
+from archzoo_gemma.gemma4_unified import GEMMA4_UNIFIED
 
 
 @hookimpl
 def archzoo_architectures() -> list[Architecture]:
-    return [GEMMA, GEMMA2, GEMMA3]
+    return [GEMMA, GEMMA2, GEMMA3, GEMMA4, GEMMA4_UNIFIED]
 
 
 @hookimpl

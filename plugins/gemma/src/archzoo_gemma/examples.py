@@ -32,3 +32,35 @@ GEMMA3 = [
     WINDOWED | OLD_ROPES | {"sliding_window_pattern": 2},
     WINDOWED | NEW_ROPES | FULL_FIRST | UNTIED | {"final_logit_softcapping": 3.0},
 ]
+
+TWO_HEAD_SIZES = TINY | {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 8,
+    "rope_parameters": {
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 1000.0,
+        },
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
+K_AS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 3.0}
+SHARED_KV = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+PER_LAYER = {"vocab_size_per_layer_input": 97, "hidden_size_per_layer_input": 32}
+EXPERTS = {
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
+
+GEMMA4_UNIFIED = [TWO_HEAD_SIZES | K_AS_V | UNTIED, TWO_HEAD_SIZES | SHARED_KV]
+GEMMA4 = [TWO_HEAD_SIZES | K_AS_V | UNTIED | EXPERTS, TWO_HEAD_SIZES | SHARED_KV | PER_LAYER]
