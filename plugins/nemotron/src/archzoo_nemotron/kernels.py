@@ -221,7 +221,7 @@ def selective_scan(
             **sizes,
             BLOCK_P=rows,
             CHUNK=64 if narrow else 16,
-            num_warps=4 if block_n <= 128 else 8,
+            num_warps=4 if block_n <= 64 else 8,
             num_stages=2 if narrow and block_n <= 128 else 1,
         )
     return out
