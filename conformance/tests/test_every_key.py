@@ -38,8 +38,10 @@ SAME_LOGITS = {
     "gemma4_text": ["rope_scaling", "num_experts", "top_k_experts", "moe_intermediate_size"],
     "gemma4_unified_text": ["rope_scaling"],
     "glm4_moe": ["num_nextn_predict_layers"],
+    "granitemoehybrid": ["mamba_d_head"],
     "grok-1": ["rope_scaling"],
     "iquestcoder": ["clip_qkv", "use_sliding_window"],
+    "nemotron_h": ["attention_bias", "sliding_window", "tie_word_embeddings"],
     "olmoe": ["head_dim"],
     "qwen3_5_moe_text": ["intermediate_size"],
 }
@@ -106,7 +108,7 @@ def near_miss(architecture, field):
     default, text = field.default, str(field.annotation)
 
     def layers(raw):
-        own = architecture.config.model_fields["num_hidden_layers"].default
+        own = getattr(architecture.config.model_fields.get("num_hidden_layers"), "default", 4)
         return range(raw.get("num_hidden_layers", own))
 
     if "list" in text or "tuple" in text:

@@ -16,28 +16,31 @@ pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 
 
 def weight_of(part, block):
-    attention = next(
-        child
+    """None if the block lacks that part, as a block of one sub-layer does."""
+    attention = [
+        list(child.modules())
         for child in block.children()
         if any(isinstance(m, KVLayer | StateLayer) for m in child.modules())
-    )
-    if part == "attention":
-        return [m for m in attention.modules() if isinstance(m, RowLinear)][-1].weight
-    if part == "norm":
-        return [m for m in block.children() if isinstance(m, Norm)][-1].weight
-    inside = set(attention.modules())
-    return [m for m in block.modules() if isinstance(m, Linear) and m not in inside][-1].weight
+    ]
+    inside = attention[0] if attention else []
+    found = {
+        "attention": [m for m in inside if isinstance(m, RowLinear)],
+        "norm": [m for m in block.children() if isinstance(m, Norm)],
+        "mlp": [m for m in block.modules() if isinstance(m, Linear) and m not in inside],
+    }[part]
+    return found[-1].weight if found else None
 
 
 @pytest.mark.parametrize("name", archzoo.architectures())
 def test_a_spoilt_weight_is_placed(name):
     architecture = archzoo.architectures()[name]
     with TinyCheckpoint(architecture, architecture.examples[-1], seed=0) as tiny:
-        block = testing.module_of(tiny.load(PLAIN)).blocks[1]
+        blocks = testing.module_of(tiny.load(PLAIN)).blocks
         for part in "norm", "attention", "mlp":
-            weight = weight_of(part, block)
+            index = next(i for i in range(1, 3) if weight_of(part, blocks[i]) is not None)
+            weight = weight_of(part, blocks[index])
             kept = weight.clone()
             weight.add_(0.01 * torch.randn(weight.shape, generator=torch.manual_seed(0)))
             found = tiny.compare(PLAIN, one_prefill(tiny)).first_divergence
-            assert found and (found.block, found.part) == (1, part)
+            assert found and (found.block, found.part) == (index, part)
             weight.copy_(kept)

@@ -21,7 +21,7 @@ from archzoo_granite import examples
 from archzoo_llama.granite import GraniteConfig
 from archzoo_nemotron.mamba2 import Mamba2, StepLimit, mamba2_weights
 
-Kind = Literal["linear_attention", "mamba", "full_attention", "attention"]
+Kind = Literal["linear_attention", "full_attention", "mamba", "attention"]
 
 
 class GraniteMoeHybridConfig(GraniteConfig):

@@ -8,7 +8,7 @@ from pydantic import Field, FiniteFloat, PositiveInt, model_validator
 from archzoo import Config, key
 from archzoo_nemotron.mamba2 import StepLimit
 
-Kind = Literal["linear_attention", "mamba", "full_attention", "attention", "moe", "mlp"]
+Kind = Literal["linear_attention", "full_attention", "moe", "mlp", "mamba", "attention"]
 _LETTERS: dict[str, Kind] = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
 _MAX_BLOCKS = 4096
 
