@@ -44,7 +44,7 @@ MINISTRAL3 = SIZES | {
 }
 NO_SPECIAL_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 LENGTH, PROMPT = 40, 5
-REPRESENTATIVES = "llama", "gpt2", "gpt_oss", "deepseek_v3", "qwen3_next", "lfm2"
+REPRESENTATIVES = "llama", "gpt2", "gpt_oss", "deepseek_v3", "qwen3_next", "lfm2", "nemotron_h"
 """Between them they have every kind of layer, so `make test` gives them the expensive checks."""
 
 

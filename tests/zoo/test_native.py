@@ -263,6 +263,46 @@ PUBLISHED = {
     ),
     "qwen3_5_text": ("Qwen3_5ForCausalLM", DELTA | {"attn_output_gate": True}),
     "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", DELTA | SHARED | {"attn_output_gate": True}),
+    "nemotron_h": (
+        "NemotronHForCausalLM",
+        {key: value for key, value in PLAIN.items() if key != "num_hidden_layers"}
+        | {
+            "chunk_size": 16,
+            "conv_kernel": 4,
+            "expand": 2,
+            "head_dim": 24,
+            "hybrid_override_pattern": "ME*M-",
+            "mamba_head_dim": 12,
+            "mamba_num_heads": 4,
+            "mlp_hidden_act": "relu2",
+            "moe_intermediate_size": 32,
+            "moe_shared_expert_intermediate_size": 48,
+            "n_groups": 2,
+            "n_routed_experts": 5,
+            "n_shared_experts": 1,
+            "num_experts_per_tok": 3,
+            "routed_scaling_factor": 2.5,
+            "sliding_window": None,
+            "ssm_state_size": 8,
+        },
+    ),
+    "granitemoehybrid": (
+        "GraniteMoeHybridForCausalLM",
+        PLAIN
+        | LOCAL_EXPERTS
+        | MULTIPLIERS
+        | {
+            "layer_types": ["mamba", "attention"],
+            "mamba_chunk_size": 16,
+            "mamba_d_head": 16,
+            "mamba_d_state": 8,
+            "mamba_n_groups": 1,
+            "mamba_n_heads": 8,
+            "position_embedding_type": "nope",
+            "rope_scaling": None,
+            "shared_intermediate_size": 48,
+        },
+    ),
     "lfm2": (
         "Lfm2ForCausalLM",
         {key: value for key, value in PLAIN.items() if key != "intermediate_size"}
