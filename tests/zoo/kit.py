@@ -44,7 +44,16 @@ MINISTRAL3 = SIZES | {
 }
 NO_SPECIAL_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 LENGTH, PROMPT = 40, 5
-REPRESENTATIVES = "llama", "gpt2", "gpt_oss", "deepseek_v3", "qwen3_next", "lfm2", "nemotron_h"
+REPRESENTATIVES = (
+    "llama",
+    "gpt2",
+    "gpt_oss",
+    "deepseek_v3",
+    "qwen3_next",
+    "lfm2",
+    "nemotron_h",
+    "gemma4_text",
+)
 """Between them they have every kind of layer, so `make test` gives them the expensive checks."""
 
 
@@ -68,7 +77,7 @@ def build(model_type, **config):
     model = transformers.AutoModelForCausalLM.from_config(
         settings, attn_implementation="eager", dtype=torch.float32
     )
-    return randomized(model, gain_offset=1 if "gemma" in model_type else 0)
+    return randomized(model, gain_offset=int("gemma" in model_type and "4" not in model_type))
 
 
 def randomized(model, gain_offset=0):

@@ -2,9 +2,10 @@
 
 import json
 
+import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import archzoo
 from archzoo import testing
@@ -179,3 +180,17 @@ def ropes(full=None, sliding=None):
 def test_refused(tmp_path, keys, cause):
     with pytest.raises(archzoo.ArchzooError, match=rf"^config\.json.*{cause}"):
         archzoo.load(kit.write(tmp_path, {"model_type": "gemma4_text"} | keys))
+
+
+def test_an_adapter_may_not_add_tokens_that_the_per_layer_table_lacks(tmp_path):
+    reference, adapter = saved(tmp_path), tmp_path / "adapter"
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(reference, config).requires_grad_(False)
+    adapted.save_pretrained(adapter)
+    model, file = kit.load(tmp_path), adapter / "adapter_model.safetensors"
+    model.set_adapter(adapter)
+    kit.assert_close(model.logits([kit.ids()])[0], kit.forward(adapted, kit.ids()))
+    rows = {f"{side}_embeddings": torch.ones(2, 64) for side in ("input", "output")}
+    save_file(load_file(file) | rows, file)
+    with pytest.raises(archzoo.BadCheckpoint, match="the adapter adds tokens"):
+        model.set_adapter(adapter)

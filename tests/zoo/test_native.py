@@ -45,6 +45,23 @@ LLAMA3 = {
 }
 YARN = {"factor": 4.0, "original_max_position_embeddings": 16, "type": "yarn"}
 GEMMA = PLAIN | {"head_dim": 24, "hidden_act": "gelu_pytorch_tanh", "rms_norm_eps": 0.05}
+GEMMA4 = PLAIN | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "final_logit_softcapping": 30.0,
+    "sliding_window": 7,
+    "rope_parameters": {
+        "full_attention": {
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 1000.0,
+            "rope_type": "proportional",
+        },
+        "sliding_attention": {"rope_theta": 30.0, "rope_type": "default"},
+    },
+}
 
 # Each model's keys as they were published, with small values: (class name, keys).
 PUBLISHED = {
@@ -207,6 +224,21 @@ PUBLISHED = {
             "sliding_window": 7,
             "sliding_window_pattern": 3,
         },
+    ),
+    "gemma4_text": (
+        "Gemma4ForCausalLM",
+        GEMMA4
+        | {
+            "hidden_size_per_layer_input": 8,
+            "num_global_key_value_heads": None,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "vocab_size_per_layer_input": 97,
+        },
+    ),
+    "gemma4_unified_text": (
+        "Gemma4UnifiedForCausalLM",
+        GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
     "gpt2": ("GPT2LMHeadModel", SHORT | {"n_ctx": 64, "scale_attn_by_inverse_layer_idx": True}),
     "gpt_bigcode": ("GPTBigCodeForCausalLM", SHORT | {"multi_query": True, "n_inner": 96}),

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from archzoo.errors import BadCheckpoint, some, warn
+from archzoo.layers.block_inputs import TokenIds
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding
 from archzoo.layers.linear import Linear
 from archzoo.layers.module import has_memory, own_weights, set_weight
 from archzoo.layers.parallel.partition import ParamShard, Partition, param_shards, whole_shape
+from archzoo.layers.sublayers import within
 from archzoo.loader.bindings import Binding
 from archzoo.loader.match import TIED
 from archzoo.loader.quantised import size_of
@@ -108,6 +110,10 @@ class _Builder:
             raise BadCheckpoint(
                 f"the adapter changes the vocabulary of {head.outputs} tokens, but this model's "
                 f"embedding and head would not agree on it ({some(sorted(sizes))})"
+            )
+        if max(sizes) > head.outputs and within(self.model, TokenIds):
+            raise BadCheckpoint(
+                "the adapter adds tokens, but this model also looks tokens up past its embedding"
             )
         head.outputs = sizes.pop()
 
