@@ -1,5 +1,6 @@
 """Compiling the Triton kernels for any GPU without one, and calls at real models' sizes."""
 
+import re
 from dataclasses import replace
 from unittest import mock
 
@@ -39,6 +40,8 @@ GPUS = {
 }
 BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 SWIGLU = Act("silu", gated=True)
+# The first compute capability that has these PTX instructions.
+SINCE = {r"e4m3": 89, r"griddepcontrol|cp\.async\.bulk": 90}
 
 
 class CompilingGpu(Gpu):
@@ -64,6 +67,20 @@ def backend_for(capability, batch_invariant=False):
     gpu.compiling, gpu.compile_only = [], lambda compile_: gpu.compiling.append(compile_())
     backend.gpu = gpu
     return backend
+
+
+def assert_fit(gpu, count=1):
+    """At least `count` kernels were compiled, and each could launch on this GPU."""
+    capability = gpu.capability
+    assert len(gpu.compiling) >= count
+    for kernel in gpu.compiling:
+        ptx, metadata = kernel.asm["ptx"], kernel.metadata
+        assert f".target sm_{capability}" in ptx
+        assert metadata.shared <= GPUS[capability][1], kernel.name
+        assert (metadata.tmem_size or 0) <= 512, kernel.name  # columns of sm_100's tensor memory
+        assert metadata.launch_pdl == ("griddepcontrol.wait" in ptx) == (capability >= 90)
+        for instructions, since in SINCE.items():
+            assert capability >= since or not re.search(instructions, ptx), kernel.name
 
 
 def empty(*shape, dtype=BF16):

@@ -1,7 +1,6 @@
 """Compile the kernels for every supported GPU, without one, and check that each could launch."""
 
 import os
-import re
 from functools import partial
 from itertools import product
 from types import SimpleNamespace
@@ -19,8 +18,6 @@ from archzoo.kernels.triton.gpu import Gpu
 from compile_cases import BF16, FP8, FP16, FP32, GPUS, backend_for
 
 WIDEST_MLA = 256, 128, 256
-# The first compute capability that has these PTX instructions.
-SINCE = {r"e4m3": 89, r"griddepcontrol|cp\.async\.bulk": 90}
 
 
 def attention(backend):
@@ -135,15 +132,7 @@ CALLS |= {kind: partial(quantised, kind=kind) for kind in ("int4", "mxfp4", "int
 def test_kernels_fit_the_gpu_and_use_only_its_instructions(capability, calls):
     backend = backend_for(capability)
     calls(backend)
-    assert backend.gpu.compiling
-    for kernel in backend.gpu.compiling:
-        ptx, metadata = kernel.asm["ptx"], kernel.metadata
-        assert f".target sm_{capability}" in ptx
-        assert metadata.shared <= GPUS[capability][1], kernel.name
-        assert (metadata.tmem_size or 0) <= 512, kernel.name  # columns of sm_100's tensor memory
-        assert metadata.launch_pdl == ("griddepcontrol.wait" in ptx) == (capability >= 90)
-        for instructions, since in SINCE.items():
-            assert capability >= since or not re.search(instructions, ptx), kernel.name
+    cases.assert_fit(backend.gpu)
 
 
 @pytest.mark.parametrize("capability", [80, 86])

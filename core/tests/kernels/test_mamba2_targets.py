@@ -13,15 +13,7 @@ if os.environ.get("TRITON_INTERPRET") == "1":
 from archzoo.kernels.specs import Act, Add, Routing
 from archzoo.layers import StateBatch
 from archzoo_nemotron import kernels
-from compile_cases import BF16, FP16, FP32, GPUS, backend_for, empty, weight_of
-
-
-def assert_fit(gpu, count):
-    assert len(gpu.compiling) >= count
-    for kernel in gpu.compiling:
-        assert kernel.metadata.shared <= gpu.shared_bytes, kernel.name
-        assert (kernel.metadata.tmem_size or 0) <= 512, kernel.name
-        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (gpu.capability >= 90), kernel.name
+from compile_cases import BF16, FP16, FP32, GPUS, assert_fit, backend_for, empty, weight_of
 
 
 @pytest.mark.slow

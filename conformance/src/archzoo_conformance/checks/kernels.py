@@ -69,7 +69,7 @@ def _compare(base: TinyCheckpoint, config: Config, target: Target) -> Result:
         with (
             testing.plugin_kernels(model),
             _interpreted(target.device),
-            state_kernels.padded(testing.module_of(model)),
+            state_kernels.padded(_with_kernels(testing.module_of(model))),
         ):
             found, logits = _run(model, scenario, expected)
     errors = [

@@ -4,7 +4,7 @@ Each call gets padding rows and a padding sequence, and pools in which every oth
 a new slot. Whatever the kernel must not read holds NaN.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
@@ -22,10 +22,10 @@ _PADDING_ROWS = 3
 
 
 @contextmanager
-def padded(model: nn.Module) -> Iterator[None]:
+def padded(with_kernels: Mapping[str, nn.Module]) -> Iterator[None]:
     with ExitStack() as stack:
-        for name, layer in model.named_modules():
-            if isinstance(layer, Recurrent) and callable(getattr(type(layer), "kernel", None)):
+        for name, layer in with_kernels.items():
+            if isinstance(layer, Recurrent):
                 streams: list[int] = []
                 note = partial(_note_streams, streams)
                 stack.enter_context(layer.register_forward_pre_hook(note))

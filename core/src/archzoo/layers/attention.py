@@ -13,13 +13,13 @@ from archzoo.kernels.reference.attention import prepare
 from archzoo.kernels.specs import AttentionSpec, QKPrep
 from archzoo.layers.linear import ColumnLinear, RowLinear
 from archzoo.layers.module import parameter
-from archzoo.layers.norm import QKNorm
+from archzoo.layers.norm import QKNorm, check_epsilon
 from archzoo.layers.parallel.heads import HeadShard
 from archzoo.layers.parallel.partition import Sharder, uneven
 from archzoo.layers.parallel.streams import local_columns, sliced
 from archzoo.layers.rotary import Rotary
 from archzoo.layers.stateful import KVLayer
-from archzoo.layers.stream import Stream, expect
+from archzoo.layers.stream import Step, Stream, expect
 
 MAX_HEAD_DIM = 256
 """Of latent attention and of the delta rule."""
@@ -94,8 +94,8 @@ class PagedAttention(KVLayer):
         self.clip, self.window = clip, window
         self.q_norm = None if qk_norm is None else qk_norm._build(heads, head_dim)
         self.k_norm = None if qk_norm is None or kv_from else qk_norm._build(kv_heads, head_dim)
-        if v_norm_eps is not None and not 0 <= v_norm_eps < float("inf"):
-            raise ArchzooError(f"a norm's epsilon cannot be {v_norm_eps}")
+        if v_norm_eps is not None:
+            check_epsilon(v_norm_eps)
         self.v_norm_eps = None if v_norm_eps is None or kv_from else float(v_norm_eps)
         self._parts: Literal["qkv", "qk", "q"] = "q" if kv_from else "qk" if k_as_v else "qkv"
         if self._parts != "qkv" and self.q_norm and self.q_norm.weight.shape[-1] > head_dim:
@@ -149,10 +149,7 @@ class PagedAttention(KVLayer):
         )
         cache, batch = self._paged(step)
         if step.probes:
-            own = partial(prepare, qkv, prep, spec)
-            stored = step.batch.once((self._owner, "prepared"), lambda: own)
-            for probe in step.probes:
-                probe(self, lambda: (own()[0], stored()[1], spec))
+            self._probe(step, partial(prepare, qkv, prep, spec), spec)
         y = step.backend.attention(qkv, prep, spec, cache, batch)
         return sliced(x, y, None if head_shard is None else head_shard.outputs)
 
@@ -169,6 +166,19 @@ class PagedAttention(KVLayer):
         notes += ["k as v"] * (self._parts == "qk")
         notes += [f"KV from {self._owner._path}"] * (self._kv_from is not None)
         return ", ".join([f"{self.heads} heads of {self.head_dim}, {self.kv_heads} kv", *notes])
+
+    def _probe(
+        self, step: Step, prepared: Callable[[], tuple[Tensor, ...]], spec: AttentionSpec
+    ) -> None:
+        """Offer each probe the queries and keys. With `kv_from`, the keys are the source's."""
+        source = step.batch.once((self._owner, "prepared"), lambda: prepared)
+
+        def queries_and_keys() -> tuple[Tensor, Tensor, AttentionSpec]:
+            q, k, _ = prepared()
+            return q, k if self._kv_from is None else source()[1], spec
+
+        for probe in step.probes:
+            probe(self, queries_and_keys)
 
     def _widths(self) -> dict[str, int]:
         """Of the parts of its input."""

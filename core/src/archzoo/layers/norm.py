@@ -12,11 +12,15 @@ from archzoo.layers.stream import Normed, Stream, expect
 Size = int | tuple[int, ...]
 
 
+def check_epsilon(eps: float) -> None:
+    if not 0 <= eps < float("inf"):
+        raise ArchzooError(f"a norm's epsilon cannot be {eps}")
+
+
 class Norm(Module):
     def __init__(self, size: Size, eps: float, centered: bool, bias: bool, offset: float) -> None:
         super().__init__()
-        if not 0 <= eps < float("inf"):
-            raise ArchzooError(f"a norm's epsilon cannot be {eps}")
+        check_epsilon(eps)
         shape = size if isinstance(size, tuple) else (size,)
         self.weight = parameter(*shape)
         self.bias = parameter(*shape) if bias else None

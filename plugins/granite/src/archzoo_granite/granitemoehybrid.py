@@ -5,20 +5,10 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
-from archzoo import Architecture, CausalLM, Module, Stored, Stream, WeightMap, key
-from archzoo.layers import (
-    Attention,
-    Embedding,
-    Experts,
-    GatedMLP,
-    Head,
-    RMSNorm,
-    Rotary,
-    Router,
-    Scoring,
-)
+from archzoo import Architecture, Module, Stored, Stream, WeightMap, key
+from archzoo.layers import Attention, Experts, GatedMLP, RMSNorm, Rotary, Router, Scoring
 from archzoo_granite import examples
-from archzoo_llama.granite import GraniteConfig
+from archzoo_llama.granite import GraniteConfig, GraniteForCausalLM
 from archzoo_nemotron.mamba2 import Mamba2, StepLimit, mamba2_weights
 
 Kind = Literal["linear_attention", "full_attention", "mamba", "attention"]
@@ -96,15 +86,9 @@ class GraniteMoeHybridBlock(Module):
         return h if self.experts is None else h + self.scale * self.experts(x)
 
 
-class GraniteMoeHybridForCausalLM(CausalLM):
+class GraniteMoeHybridForCausalLM(GraniteForCausalLM):
     def __init__(self, c: GraniteMoeHybridConfig) -> None:
-        d = c.hidden_size
-        super().__init__(
-            embed=Embedding(c.vocab_size, d, scale=c.embedding_multiplier),
-            blocks=[GraniteMoeHybridBlock(c, i) for i in range(c.num_hidden_layers)],
-            norm=RMSNorm(d, c.rms_norm_eps),
-            head=Head(d, c.vocab_size, tied=c.tie_word_embeddings, scale=1 / c.logits_scaling),
-        )
+        super().__init__(c, GraniteMoeHybridBlock)
 
 
 MOE = "block_sparse_moe"

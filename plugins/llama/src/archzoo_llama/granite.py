@@ -1,5 +1,8 @@
 """Granite: Llama with multipliers on the embedding, the scores, the branches and the logits."""
 
+from collections.abc import Callable
+from typing import Any
+
 from pydantic import PositiveFloat
 
 from archzoo import Architecture, CausalLM, Module, Stream
@@ -45,11 +48,13 @@ class GraniteBlock(Module):
 
 
 class GraniteForCausalLM(CausalLM):
-    def __init__(self, c: GraniteConfig) -> None:
+    def __init__(
+        self, c: GraniteConfig, block: Callable[[Any, int], Module] = GraniteBlock
+    ) -> None:
         d = c.hidden_size
         super().__init__(
             embed=Embedding(c.vocab_size, d, scale=c.embedding_multiplier),
-            blocks=[GraniteBlock(c, i) for i in range(c.num_hidden_layers)],
+            blocks=[block(c, i) for i in range(c.num_hidden_layers)],
             norm=RMSNorm(d, c.rms_norm_eps),
             head=Head(d, c.vocab_size, tied=c.tie_word_embeddings, scale=1 / c.logits_scaling),
         )
