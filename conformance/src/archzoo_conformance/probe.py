@@ -51,15 +51,15 @@ def trace(model: Model, scenario: Scenario, feed: Trace) -> tuple[Trace, Tensor]
             with ExitStack() as hook:
                 if module.norm is not None:
                     hook.enter_context(module.norm.register_forward_hook(partial(note, "norm", "")))
-                close(module.logits(fed))
+                close(module.logits(fed if module.leave is None else module.leave(fed)))
         return fed
 
     testing.reset_prefix_cache(model)
     with testing.eager(model), testing.observe(model, begin), ExitStack() as stack:
-        for index, stage in enumerate([module.embed, *module.blocks]):
-            hook = stage.register_forward_hook(partial(leave, index), prepend=True)
-            stack.enter_context(hook)
-        for block in module.blocks:
+        first = module.blocks[0]
+        stack.enter_context(first.register_forward_pre_hook(lambda _, args: leave(0, _, (), *args)))
+        for index, block in enumerate(module.blocks, 1):
+            stack.enter_context(block.register_forward_hook(partial(leave, index), prepend=True))
             for name, child in _children(block):
                 stack.enter_context(child.register_forward_hook(partial(note, _part(child), name)))
         scenario.run(model)

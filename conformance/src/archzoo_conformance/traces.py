@@ -21,7 +21,7 @@ class Call(NamedTuple):
 
 @dataclass
 class Stage:
-    """The embedding, one block, or the final norm with the head."""
+    """What comes before the first block, one block, or what comes after the last."""
 
     output: Tensor
     calls: list[Call] = field(default_factory=list)

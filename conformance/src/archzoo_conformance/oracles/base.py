@@ -85,5 +85,6 @@ class Recorder:
 
 
 def _rows(x: Tensor) -> Tensor:
-    """A copy as [tokens, width]: some references work in place."""
+    """A copy as [tokens, width], with residual streams side by side. Some work in place."""
+    x = x.flatten(2) if x.ndim == 4 else x
     return x.reshape(-1, x.shape[-1]).to(torch.float32, copy=True)

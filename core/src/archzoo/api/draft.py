@@ -132,7 +132,7 @@ def _check_length(limit: int | None, max_length: int) -> None:
 
 
 def _check_target(module: DraftLM, target: CausalLM) -> None:
-    sizes = module.target_hidden, module.embed._vocab, target.embed._hidden, target.embed._vocab
+    sizes = module.target_hidden, module.embed._vocab, target._width, target.embed._vocab
     if sizes[:2] != sizes[2:]:
         raise BadRequest(
             "it was trained for a model of width {} with {} tokens, "

@@ -98,7 +98,7 @@ def hidden_states(
 ) -> list[Tensor]:
     check_room(builder, inputs)
     builder.coordinator.agree("hidden_states", layers=list(layers))
-    shapes = [(len(layers), len(prompt.ids), builder.hidden) for prompt in inputs]
+    shapes = [(len(layers), len(prompt.ids), builder.module._width) for prompt in inputs]
     results = empty(builder, "the hidden states", shapes, builder.module._dtype)
     places = {layer: [i for i, other in enumerate(layers) if other == layer] for layer in layers}
 

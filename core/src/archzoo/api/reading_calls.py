@@ -85,8 +85,9 @@ class ReadingCalls(AsyncCalls):
     ) -> list[Tensor]:
         """For each prompt, the stream [len(layers), tokens, hidden]; by default at every layer.
 
-        Layer i enters block i, and the number of blocks means the stream before the final norm.
-        No block runs past the last layer asked for. `from_block` resumes, as in `logits`.
+        Layer i enters block i, and the number of blocks means the last block's output.
+        Several residual streams lie side by side. No block runs past the last layer asked for.
+        `from_block` resumes, as in `logits`.
         """
         builder = self._builder.using(adapter)
         inputs, first = builder.read(prompts, add_special_tokens, from_block), from_block or 0

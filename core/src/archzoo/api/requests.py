@@ -18,7 +18,7 @@ from archzoo.engine.engine import Engine
 from archzoo.engine.request import HiddenHook, Request, Site
 from archzoo.errors import BadRequest, Unsupported, some
 from archzoo.layers.block_inputs import TokenIds
-from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.causal_lm import EMBEDDED, CausalLM
 from archzoo.layers.embedding import Embedding
 from archzoo.layers.moe import Router
 from archzoo.layers.stream import Stream
@@ -96,18 +96,18 @@ class RequestBuilder:
         items = given.items_of(prompts, self.text, add_special_tokens)
         if from_block is not None:
             self.check_block(from_block, "from_block")
-        inputs = []
+        inputs, width = [], self.hidden if from_block is None else self.module._width
         for index, item in enumerate(items, self._first):
             name = f"prompt {index}"
             if given.is_vectors(item):
-                vectors = given.vectors_of(item, name, self.hidden, self.max_length)
+                vectors = given.vectors_of(item, name, width, self.max_length)
                 vectors = vectors.detach().to(self.module._device, self.module._dtype, copy=True)
                 if not vectors.isfinite().all():
                     raise BadRequest(f"{name} has values that are not finite in {vectors.dtype}")
                 inputs.append(Input(array("i", [0]) * len(vectors), vectors, from_block))
             elif from_block is not None:
                 raise BadRequest(
-                    f"with from_block, {name} must be a stream [tokens, {self.hidden}] as "
+                    f"with from_block, {name} must be a stream [tokens, {width}] as "
                     "hidden_states gives it, not text or token ids"
                 )
             else:
@@ -167,9 +167,9 @@ class RequestBuilder:
         ids, vectors, first = prompt[:3]
         hooks: dict[Site, list[HiddenHook]] = {}
         if vectors is not None:
-            self._check_vectors(first or 0)
+            self._check_vectors(start := EMBEDDED if first is None else first)
             embed = self.module.embed if first is None else None
-            hooks[first or 0] = [partial(_embeddings, vectors, embed)]
+            hooks[start] = [partial(_embeddings, vectors, embed)]
         for site, function in self.intercepts():
             hooks.setdefault(site, []).append(partial(_intercept, function, sequence, len(ids)))
         for site, hook in (last_hooks or {}).items():
@@ -242,11 +242,11 @@ class RequestBuilder:
         """Whether the blocks from `first` on need no more than a prompt's vectors."""
         module = self.module
         reason = module._shared_kv(first)
-        if first and module._carried_into(first):
+        if first != EMBEDDED and module._carried_into(first):
             reason = "it needs values that are computed before it, beside the stream"
         if reason is not None:
             raise Unsupported(f"this model cannot start at block {first}: {reason}")
-        if self._last_id_reader >= (first or -1):
+        if self._last_id_reader >= first:
             raise Unsupported(
                 "this model reads token ids past its embedding, so it takes no vectors as a "
                 "prompt; pass text or token ids, and edit the stream with intercept"
@@ -255,7 +255,7 @@ class RequestBuilder:
     @cached_property
     def _last_id_reader(self) -> int:
         """The last block that reads token ids: -1 for `enter`, and -2 if nothing does."""
-        parts = enumerate([self.module.enter, *self.module.blocks], -1)
+        parts = enumerate([self.module.enter, *self.module.blocks, self.module.leave], EMBEDDED)
         return max((i for i, part in parts if part and within(part, TokenIds)), default=-2)
 
     def _check_deterministic(self) -> None:

@@ -19,7 +19,7 @@ HiddenHook = Callable[[int, Stream], Tensor]
 """From a first position and a copy of the hidden states, to the rows that replace them."""
 
 Site = int | tuple[int, str]
-"""The stream that enters a block, or the output of a block's "attention" or "mlp"."""
+"""`EMBEDDED`, the stream that enters a block, or the output of a block's "attention" or "mlp"."""
 
 Probe = Callable[[int, slice, Any], None]
 """Takes a first position, the request's rows of the step, and what a layer gives `Step.probes`."""

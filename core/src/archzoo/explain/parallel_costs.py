@@ -84,7 +84,7 @@ def _decode(
         h = unpack(module, h, received, stage.start) if stage.start else module._enter(h)
         h = module._run(h, stage)
         if stage.stop == len(module.blocks):
-            module.logits(h)
+            module.logits(module._leave(h))
         else:
             to_next_stage = pack(module, h).nbytes  # first: resolving the stream may send too
             group.sent += to_next_stage

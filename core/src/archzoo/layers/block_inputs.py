@@ -17,7 +17,7 @@ class TokenIds(Module):
 
 
 class Carry(Module):
-    """A value [tokens, width] that `enter` or a block puts, and later blocks get.
+    """A value [tokens, width] that `enter` or a block puts, and later blocks or `leave` get.
 
     Make it an attribute of every module that uses it. It lasts for one forward pass, and under PP
     it is sent from stage to stage with the stream.

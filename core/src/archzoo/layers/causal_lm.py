@@ -14,11 +14,17 @@ from archzoo.layers.module import Module
 from archzoo.layers.stateful import StatefulLayer
 from archzoo.layers.stream import Stream
 
+MAX_STREAMS = 64
+EMBEDDED = -1
+"""Where a hook finds the embedding's output. From 0 on, it finds a block's input."""
+
 
 class CausalLM(nn.Module):
     """An architecture's entry class. A subclass takes its config and passes the parts here.
 
-    `enter` runs on the embedding's output, and returns the first block's input.
+    `enter` runs on the embedding's output, and `leave` on the last block's, before the final norm.
+    With several residual `streams`, blocks pass [tokens, streams * hidden]. Each stream starts as
+    a copy of what `enter` returns, and `leave` must make one of them again.
     """
 
     _headless = False
@@ -41,16 +47,23 @@ class CausalLM(nn.Module):
         norm: Module | None,
         head: Head,
         enter: Module | None = None,
+        leave: Module | None = None,
+        streams: int = 1,
     ) -> None:
         super().__init__()
         self.embed = embed
         self.enter = enter
         self.blocks = nn.ModuleList(blocks)
+        self.leave, self._streams = leave, streams
         self.norm = norm
         self.head = head
         self._classifier: Classifier | None = None
         if not self.blocks:
             raise ArchzooError("a model needs at least one block")
+        if type(streams) is not int or not 1 <= streams <= MAX_STREAMS:
+            raise ArchzooError(f"there are {streams!r} streams; there can be 1 to {MAX_STREAMS}")
+        if streams > 1 and leave is None:
+            raise ArchzooError(f"{streams} streams need a `leave` that makes one of them")
         if head.tied:
             if head.weight.shape != embed.weight.shape:
                 raise ArchzooError("a tied head must have the embedding's shape")
@@ -63,25 +76,38 @@ class CausalLM(nn.Module):
             if first_index.setdefault(block, index) != index and (layers := _stateful([block])):
                 raise layers[0]._reuse_error(f"is in a block that is listed again as block {index}")
         self._kv_readers = _kv_readers(self.blocks)
-        self._carries = _carries([enter, *self.blocks])
+        self._carries = _carries([enter, *self.blocks, leave])
 
     def forward(self, tokens: Stream) -> Stream:
         """From token ids to the stream before the final norm."""
         h = self._enter(tokens)
         for block in self.blocks:
             h = _run_block(block, h)
-        return h
+        return self._leave(h)
 
     def logits(self, h: Stream) -> Tensor:
         """From any rows of that stream to fp32 logits."""
         logits: Tensor = nn.Module.__call__(self.head, h if self.norm is None else self.norm(h))
         return logits
 
-    def _enter(self, tokens: Stream) -> Stream:
+    @property
+    def _width(self) -> int:
+        """Of the stream between blocks."""
+        return self._streams * self.embed._hidden
+
+    def _enter(self, tokens: Stream, hook: Callable[[int, Stream], Stream] | None = None) -> Stream:
         """The first block's input."""
         tokens._step.carried[TokenIds] = tokens.tensor()
         h = self.embed(tokens)
-        return h if self.enter is None else _run_block(self.enter, h)
+        if hook is not None:
+            h = hook(EMBEDDED, h)
+        if self.enter is not None:
+            h = _run_block(self.enter, h)
+        return h if self._streams == 1 else h.like(h.tensor().repeat(1, self._streams))
+
+    def _leave(self, h: Stream) -> Stream:
+        """From the last block's output to the stream before the final norm."""
+        return h if self.leave is None else _run_block(self.leave, h)
 
     def _shared_kv(self, block: int) -> str | None:
         """Why this block cannot run apart from those before it, if they share a KV cache."""
@@ -102,7 +128,8 @@ class CausalLM(nn.Module):
                 raise layer._reuse_error(f"is in {blocks} blocks")
         local += [self.embed if stage.start == 0 else self.embed.positions]  # for input vectors
         local += [self.enter] * (stage.start == 0)
-        local += [self.norm, self.head, self._classifier] * (stage.stop == len(self.blocks))
+        if stage.stop == len(self.blocks):
+            local += [self.leave, self.norm, self.head, self._classifier]
         held = {module for part in local if part is not None for module in part.modules()}
         self._stage, self._foreign = stage, frozenset(self.modules()) - held - {self, self.blocks}
 
@@ -113,10 +140,10 @@ class CausalLM(nn.Module):
 
     def _walk(self, tokens: Stream, blocks: range, hook: Callable[[int, Stream], Stream]) -> Stream:
         """As `forward`, over some blocks, with `hook` before the first and after each."""
-        h = hook(blocks.start, self._enter(tokens))
+        h = hook(blocks.start, self._enter(tokens, hook))
         for index in blocks:
             h = hook(index + 1, _run_block(self.blocks[index], h))
-        return h
+        return self._leave(h) if blocks.stop == len(self.blocks) else h
 
 
 def _stateful(blocks: Iterable[nn.Module]) -> list[StatefulLayer]:
@@ -137,7 +164,7 @@ def _kv_readers(blocks: Iterable[nn.Module]) -> list[tuple[int, int]]:
 
 
 def _carries(parts: Iterable[nn.Module | None]) -> dict[Carry, tuple[int, int]]:
-    """The first and the last block that has each. `parts` begins with `enter`, as block -1."""
+    """The first and the last block that has each. `enter` and `leave` count, from -1 on."""
     spans: dict[Carry, tuple[int, int]] = {}
     for index, part in enumerate(parts, -1):
         for module in () if part is None else part.modules():

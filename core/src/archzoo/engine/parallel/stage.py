@@ -3,6 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from archzoo.engine.runner.inputs import Inputs
 from archzoo.engine.runner.runner import Launched, Runner
 from archzoo.engine.runner.sampler import Logprobs, SamplerMode, has_processors
 from archzoo.engine.scheduler import Chunk, Plan
+from archzoo.layers.causal_lm import EMBEDDED
 from archzoo.layers.parallel.stages import message_width, pack, unpack
 from archzoo.layers.stream import Stream
 
@@ -109,6 +111,7 @@ class StageRunner(Runner):
         if not self._last:
             hidden.copy_(pack(model, h))
             return None
+        h = model._leave(h)
         if any(chunk.seq.eager for chunk in chunks):
             hooks.serve_consumers(model, h, chunks)
         return h
@@ -117,7 +120,12 @@ class StageRunner(Runner):
         """At each hook, and between stages, the hidden states are broadcast to every stage."""
         model, pipeline, blocks = self.model, self._pipeline, self._blocks_of(chunks)
         tokens, holder = self.token_stream(inputs), 0
-        h = model._enter(tokens) if self._first else tokens
+        h = tokens
+        if self._first:
+            h = model._enter(tokens, partial(self._apply_hooks, chunks))
+        elif hooks.is_hooked(chunks, EMBEDDED):  # every rank takes part in a hook's collectives
+            rows = self._empty_hidden(tokens.shape[0])[:, : model.embed._hidden].zero_()
+            self._apply_hooks(chunks, EMBEDDED, tokens.like(rows))
         for block in range(blocks.start, blocks.stop + 1):
             stage = self._stage_of[block] if block in blocks else holder
             if block == len(model.blocks):
@@ -129,7 +137,8 @@ class StageRunner(Runner):
                 h = self._apply_hooks(chunks, block, h)
             if pipeline.rank == (holder := stage) and block in blocks:
                 h = model._run(h, [block])
-        if self._last:
+        if self._last and blocks.stop == len(model.blocks):
+            h = model._leave(h)
             hooks.serve_consumers(model, h, chunks)
         return h
 

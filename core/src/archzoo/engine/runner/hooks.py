@@ -84,18 +84,19 @@ class AuxHiddenStates:
     def allocate(self) -> None:
         if self.buffer is None:
             model = self._model
-            size = self._max_rows, len(self._layers) * model.embed._hidden
+            size = self._max_rows, len(self._layers) * model._width
             self.buffer = torch.empty(size, dtype=model._dtype, device=model._device)
 
     def record(self, forward: Callable[[], Stream]) -> Stream:
         """Streams are only noted on the way, and read once the blocks have resolved them."""
         seen: dict[int, Stream] = {}
         with ExitStack() as hooks:
-            for layer, block in enumerate(self._model.blocks):
-                if layer in self._layers:
+            for layer, block in enumerate([*self._model.blocks, self._model.leave]):
+                if block is not None and layer in self._layers:
                     hook = partial(_note, seen, layer)
                     hooks.enter_context(block.register_forward_pre_hook(hook))
-            h = seen[len(self._model.blocks)] = forward()
+            h = forward()
+        seen.setdefault(len(self._model.blocks), h)
         assert self.buffer is not None
         streams = [seen[layer].tensor() for layer in self._layers]
         torch.cat(streams, 1, out=self.buffer[: h.shape[0]])

@@ -10,15 +10,15 @@ from archzoo.layers.stream import Stream
 
 
 def message_width(model: CausalLM) -> int:
-    return model.embed._hidden + sum(carry.width for carry in model._carries)
+    return model._width + sum(carry.width for carry in model._carries)
 
 
 def pack(model: CausalLM, h: Stream) -> Tensor:
     """[tokens, message_width]. A `Carry` without a value is sent as zeros."""
-    if h.shape[1] != model.embed._hidden:
+    if h.shape[1] != model._width:
         raise Unsupported(
-            f"pipeline_parallel needs a stream as wide as the embedding between blocks, "
-            f"{model.embed._hidden}, not {h.shape[1]}"
+            f"pipeline_parallel needs the embedding's width times `streams` between blocks, "
+            f"{model._width}, not {h.shape[1]}"
         )
     rows, carried = h.tensor(), h._step.carried
     more = [
@@ -29,7 +29,7 @@ def pack(model: CausalLM, h: Stream) -> Tensor:
 
 def unpack(model: CausalLM, tokens: Stream, message: Tensor, block: int) -> Stream:
     """The input of `block`. The token ids and the carried values go into its step."""
-    rows, *more = message.split([model.embed._hidden, *(c.width for c in model._carries)], 1)
+    rows, *more = message.split([model._width, *(c.width for c in model._carries)], 1)
     carried, needed = tokens._step.carried, model._carried_into(block)
     carried[TokenIds] = tokens.tensor()
     for carry, value in zip(model._carries, more, strict=True):
