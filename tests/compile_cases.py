@@ -156,14 +156,23 @@ def shared_kv(backend, phase, head_dim, parts, dtype=BF16, cache=None, group=8):
     backend.attention(qkv, prep, AttentionSpec(2 * group, 2, head_dim, 1.0), kv, batch)
 
 
-def mla(backend, phase, heads, dtype=BF16, cache=None, kind="dense", dims=(128, 64, 128), lora=0):
-    """`dims` are a head's NoPE, RoPE and value sizes; by default DeepSeek-V3's."""
+def mla(
+    backend, phase, heads, dtype=BF16, cache=None, kind="dense", dims=(128, 64, 128), lora=0, gate=0
+):
+    """`dims` are a head's NoPE, RoPE and value sizes; by default DeepSeek-V3's.
+
+    With `gate` columns for each head, it has every option, and no RoPE.
+    """
     batch, (nope, rope, value) = step(phase), dims
     rows, outputs = batch.shape.rows, heads * (nope + value)
     norm, rotation = Norm(empty(512, dtype=dtype), None, 1e-5), empty(rows, rope, dtype=FP32)
     weight = weight_of(kind, outputs, 512, dtype=dtype)
     adapter = (empty(lora, 512, dtype=dtype), empty(outputs, lora, dtype=dtype)) if lora else None
-    spec = Latent(heads, nope, value, 0.1, norm, rotation, True, weight, adapter)
+    spec = Latent(heads, nope, rope, value, 0.1, norm, rotation, True, weight, adapter)
+    if gate:
+        spec = spec._replace(rotation=None, window=512, sinks=empty(heads, dtype=FP32))
+        factors = empty(rows, dtype=FP32), empty(rows, heads * gate, dtype=dtype)
+        spec = spec._replace(query_scale=factors[0], gate=factors[1])
     q, kv = empty(rows, heads * (nope + rope), dtype=dtype), empty(rows, 512 + rope, dtype=dtype)
     memory = LayerCache(empty(1, 64, 512 + rope, dtype=cache or dtype), None)
     backend.latent_attention(q, kv, spec, memory, batch)

@@ -37,7 +37,7 @@ def launch_everything(backend):
         cases.shared_kv(backend, phase, 512, "q")
     cases.attention(backend, "long prefill", 128)
     cases.in_proj(backend, 1024, 8192, 4096)
-    cases.mla(backend, "decode", 16)
+    cases.mla(backend, "decode", 16, gate=1)
     cases.delta_net(backend, 128)
     cases.small_kernels(backend)
     backend.fp8_activations = True

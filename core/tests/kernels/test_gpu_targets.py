@@ -47,6 +47,8 @@ def mla(backend):
     cases.mla(backend, "prefill", 128, kind="int4", dims=WIDEST_MLA, lora=16)
     cases.mla(backend, "prefill", 128, FP32, dims=WIDEST_MLA, lora=16)
     cases.mla(backend, "decode", 16, dims=WIDEST_MLA)
+    cases.mla(backend, "prefill", 64, dims=WIDEST_MLA, gate=256)
+    cases.mla(backend, "decode", 32, dims=(128, 0, 128), gate=1)
     if backend.gpu.fp8:
         cases.mla(backend, "prefill", 128, cache=FP8, kind="fp8", dims=WIDEST_MLA)
 

@@ -12,7 +12,7 @@ ODD, EVEN, PUBLISHED = (3, 24, 6, 20, 40), (2, 16, 16, 16, 64), (128, 128, 64, 1
 MIXED = [(70, 1)], [(0, 5), (60, 9)]
 
 
-def layer_of(rig, rows, sizes, interleaved=False, quantize=None, adapter=0):
+def layer_of(rig, rows, sizes, interleaved=False, quantize=None, adapter=0, edit=None):
     heads, nope_dim, rope_dim, value, rank = sizes
     weight = rig.random(heads * (nope_dim + value), rank, scale=rank**-0.5)
     lora = rig.random(adapter, rank, scale=0.1), rig.random(len(weight), adapter, scale=0.2)
@@ -22,7 +22,21 @@ def layer_of(rig, rows, sizes, interleaved=False, quantize=None, adapter=0):
     norm = Norm(rig.random(rank, scale=0.3) + 1, None, 0.05)
     rotation, scale = torch.cat([angles.cos(), angles.sin()], 1), (nope_dim + rope_dim) ** -0.5
     adapted = lora if adapter else None
-    return Latent(heads, nope_dim, value, scale, norm, rotation, interleaved, weight, adapted)
+    spec = Latent(*sizes[:4], scale, norm, rotation, interleaved, weight, adapted)
+    return spec if edit is None else edit(rig, rows, spec)
+
+
+def every_option(window, by_head, rotates):
+    def edit(rig, rows, spec):
+        return spec._replace(
+            rotation=spec.rotation if rotates else None,
+            window=window,
+            sinks=rig.random(spec.heads, scale=2) + 1,
+            query_scale=rig.random(rows, scale=0.3, dtype=torch.float32) + 1,
+            gate=rig.random(rows, spec.heads * (1 if by_head else spec.v_dim)).sigmoid(),
+        )
+
+    return {"edit": edit}
 
 
 def inputs_of(rig, rows, spec):
@@ -46,7 +60,9 @@ def check(rig, sequences, sizes, backend=None, **options):
     q[rows:], kv[rows:] = torch.nan, torch.nan
     memory = memory_of(rig, cached, spec)
     expected = memory.to(torch.float32, copy=True)
-    real = rig.widen((q[:rows], kv[:rows], spec._replace(rotation=spec.rotation[:rows])))
+    by_row = {name: getattr(spec, name) for name in ("rotation", "query_scale", "gate")}
+    unpadded = spec._replace(**{name: x[:rows] for name, x in by_row.items() if x is not None})
+    real = rig.widen((q[:rows], kv[:rows], unpadded))
     reference = TORCH.latent_attention(*real, LayerCache(expected, expected[..., :0]), exact)
     cache = LayerCache(memory, memory[..., :0])
     rig.check(
@@ -67,6 +83,11 @@ def check(rig, sequences, sizes, backend=None, **options):
         pytest.param(([(9, 1)], []), (18, 4, 2, 4, 8), {}, id="two tiles of heads"),
         pytest.param(([(9, 1)], []), EVEN, {"quantize": "int4-32"}, id="4 bits"),
         pytest.param(([(9, 1)], []), EVEN, {"quantize": "mxfp4"}, id="MXFP4"),
+        pytest.param(([(150, 1)], []), ODD, every_option(70, True, False), id="options, split"),
+        pytest.param(MIXED, ODD, every_option(3, False, True), id="options, mixed"),
+        pytest.param(
+            ([], [(30, 7)]), (1, 16, 0, 16, 32), every_option(2, True, False), id="no shared key"
+        ),
     ],
 )
 def test_mla_with_nan_in_all_padding_and_unused_cache(rig, sequences, sizes, options):
@@ -80,6 +101,8 @@ def test_mla_with_nan_in_all_padding_and_unused_cache(rig, sequences, sizes, opt
         (([(300, 1), (5, 1), (128, 1)], []), {"quantize": "int4"}),
         (([(70, 1)], [(0, 130), (200, 70)]), {}),
         (([(70, 1)], [(0, 130), (200, 70)]), {"adapter": 16}),
+        (([(2000, 1), (5, 1)], []), every_option(700, True, False)),
+        (([(70, 1)], [(0, 130), (200, 70)]), every_option(100, False, True)),
     ],
 )
 def test_the_published_sizes(rig, sequences, options):

@@ -151,8 +151,9 @@ class Recorder(TorchBackend):
     def latent_attention(
         self, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
     ) -> Tensor:
-        first = self._launch(spec.norm.weight, "rotary", "cache write", spec.weight, "absorb")
-        last = self._launch(spec.weight, "expand")
+        rotary, gate = ["rotary"] * (spec.rotation is not None), ["gate"] * (spec.gate is not None)
+        first = self._launch(spec.norm.weight, *rotary, "cache write", spec.weight, "absorb")
+        last = self._launch(spec.weight, "expand", *gate)
         with first, self._launch("attention"), self._launch("merge"), last:
             return q.new_empty(len(q), spec.heads * spec.v_dim)
 

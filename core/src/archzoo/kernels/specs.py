@@ -171,28 +171,31 @@ class Latent(NamedTuple):
 
     `weight` is `kv_b`, [heads * (nope_dim + v_dim), rank]: for each head, W_UK, which makes its
     key's NoPE part from `norm(latent)`, then W_UV, which makes its value. `lora` is a LoRA's
-    (A, B), whose product adds to it. `rotation` is as in `QKPrep`.
+    (A, B), whose product adds to it. `rotation` and `query_scale` are as in `QKPrep`, and `window`
+    and `sinks` as in `AttentionSpec`. Without a `rotation`, the RoPE parts are used as they are.
+    `gate` multiplies the result: [rows, heads * v_dim], or [rows, heads] for whole heads.
 
     The cache's keys are [1, slots, rank + rope_dim], and it has no values.
     """
 
     heads: int
     nope_dim: int
+    rope_dim: int
     v_dim: int
     scale: float
     norm: Norm
-    rotation: Tensor
+    rotation: Tensor | None
     interleaved: bool
     weight: Weight
     lora: tuple[Tensor, Tensor] | None = None
+    window: int | None = None
+    sinks: Tensor | None = None
+    query_scale: Tensor | None = None
+    gate: Tensor | None = None
 
     @property
     def rank(self) -> int:
         return self.weight.shape[1]
-
-    @property
-    def rope_dim(self) -> int:
-        return self.rotation.shape[1]
 
 
 class Convolution(NamedTuple):

@@ -32,7 +32,10 @@ def attend(
     attend_fn = attention.attend_by_row if by_row else attention.attend
     attended = attend_fn(queries, mqa, LayerCache(cache.keys, cache.keys, scale, scale), batch)
     latents = attended.view(queries.shape)[..., : spec.rank].float()
-    return _by_head(latents, w_uv.mT, by_row).flatten(1).to(q.dtype)
+    values = _by_head(latents, w_uv.mT, by_row)
+    if spec.gate is not None:
+        values = values * spec.gate.view(len(q), spec.heads, -1)
+    return values.flatten(1).to(q.dtype)
 
 
 def absorb(
@@ -40,7 +43,7 @@ def absorb(
 ) -> tuple[Tensor, Tensor, AttentionSpec, Tensor]:
     """MLA as multi-query attention: the queries, the one key of each row, the spec, and W_UV."""
     rank = spec.rank
-    key = attention.rotate(kv[:, None, rank:].float(), spec.rotation, spec.interleaved)
+    key = _rotate(kv[:, None, rank:].float(), spec)
     vector = torch.cat([normalize(kv[:, None, :rank], spec.norm), key.to(kv.dtype)], -1)
 
     matrix = dense(spec.weight, q.dtype).float()
@@ -50,10 +53,16 @@ def absorb(
     matrices = matrix.unflatten(0, (spec.heads, -1))
     x = q.view(len(q), spec.heads, -1).float()
     absorbed = _by_head(x[..., : spec.nope_dim], matrices[:, : spec.nope_dim], by_row)
-    q_rope = attention.rotate(x[..., spec.nope_dim :], spec.rotation, spec.interleaved)
-    queries = torch.cat([absorbed, q_rope], -1).to(q.dtype)
-    mqa = AttentionSpec(spec.heads, 1, rank + spec.rope_dim, spec.scale)
-    return queries, vector, mqa, matrices[:, spec.nope_dim :]
+    queries = torch.cat([absorbed, _rotate(x[..., spec.nope_dim :], spec)], -1)
+    if spec.query_scale is not None:
+        queries = queries * spec.query_scale[:, None, None]
+    width = rank + spec.rope_dim
+    mqa = AttentionSpec(spec.heads, 1, width, spec.scale, spec.window, sinks=spec.sinks)
+    return queries.to(q.dtype), vector, mqa, matrices[:, spec.nope_dim :]
+
+
+def _rotate(x: Tensor, spec: Latent) -> Tensor:
+    return x if spec.rotation is None else attention.rotate(x, spec.rotation, spec.interleaved)
 
 
 def _by_head(x: Tensor, matrices: Tensor, by_row: bool) -> Tensor:

@@ -14,7 +14,7 @@ from archzoo.kernels.reference.elementwise import dense
 from archzoo.kernels.reference.mla import cache_scale
 from archzoo.kernels.specs import Latent, LayerCache, Packed, cdiv
 from archzoo.kernels.triton.attention.mla_absorb import absorb_and_store, expand
-from archzoo.kernels.triton.attention.online_softmax import LOG2_E, LOWEST, upcast
+from archzoo.kernels.triton.attention.online_softmax import LOG2_E, LOWEST, add_sinks, upcast
 from archzoo.kernels.triton.attention.split_kv import SplitResults, merge, store_split
 from archzoo.kernels.triton.common import dot, pdl_trigger, pdl_wait
 from archzoo.kernels.triton.gpu import Gpu, clamp, next_power_of_2
@@ -62,6 +62,8 @@ def _mla(
     sequences: tl.tensor,
     splits: tl.tensor,
     scale: tl.tensor,
+    sinks: tl.tensor,
+    WINDOW: tl.constexpr,
     HEADS: tl.constexpr,
     KV_RANK: tl.constexpr,
     ROPE_DIM: tl.constexpr,
@@ -98,8 +100,10 @@ def _mla(
     end_row, length = tl.load(row_starts + sequence + 1), tl.load(lengths + sequence)
     first = length - (end_row - first_row)
     seen = tl.minimum(first + BLOCK_Q, length)
-    split_size = tl.cdiv(tl.cdiv(seen, BLOCK_N), splits) * BLOCK_N
-    start, end = split * split_size, tl.minimum((split + 1) * split_size, seen)
+    oldest = 0 if WINDOW is None else tl.maximum(first - WINDOW + 1, 0) // BLOCK_N * BLOCK_N
+    split_size = tl.cdiv(tl.cdiv(seen - oldest, BLOCK_N), splits) * BLOCK_N
+    start = oldest + split * split_size
+    end = tl.minimum(start + split_size, seen)
     if start >= seen:
         return
     pages += tl.load(page_starts + sequence)
@@ -127,18 +131,23 @@ def _mla(
         k_rope = tl.load(kv + KV_RANK + t, mask=written & (t < ROPE_DIM), other=0.0)
         zeros = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         scores = dot(q, tl.trans(k), zeros) * scale
-        scores += dot(q_rope, tl.trans(upcast(k_rope, q.dtype)), zeros) * scale
+        if ROPE_DIM > 0:
+            scores += dot(q_rope, tl.trans(upcast(k_rope, q.dtype)), zeros) * scale
         # This branch also hides the chained dots from Triton, which would otherwise make every
         # warp group compute all of the first.
         if at + BLOCK_N > first:
             scores = tl.where(at + n[None, :] <= position, scores, float("-inf"))
+        if WINDOW is not None:
+            scores = tl.where(position - (at + n[None, :]) < WINDOW, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
         acc = dot(weights.to(k.dtype), k, acc * rescale[:, None])
 
-    parts, location = (partials, lses, counts), (out_row, split, tl.cdiv(seen, split_size), splits)
-    state, target = (row_max, row_sum, acc), queries + out_row * WIDTH
+    sink = tl.minimum(head_tile * BLOCK_H + tl.arange(0, BLOCK_M) % BLOCK_H, HEADS - 1)
+    state = add_sinks((row_max, row_sum, acc), sinks, sink, split == 0)
+    location = out_row, split, tl.cdiv(seen - oldest, split_size), splits
+    parts, target = (partials, lses, counts), queries + out_row * WIDTH
     store_split(state, key_scale, target, parts, location, live, KV_RANK)
 
 
@@ -162,11 +171,13 @@ def attend(
         (programs, splits),
         *(queries, cache.keys, cache_scale(cache), *parts, indices.row_starts, indices.lengths),
         *(indices.page_starts, indices.pages, shape.sequences, splits, float(spec.scale)),
+        spec.sinks,
+        WINDOW=None if spec.window is None else min(spec.window, 2**30),
         HEADS=heads,
         KV_RANK=spec.rank,
         ROPE_DIM=spec.rope_dim,
         BLOCK_RANK=block,
-        BLOCK_ROPE=max(next_power_of_2(spec.rope_dim), 16),
+        BLOCK_ROPE=next_power_of_2(max(spec.rope_dim, 16)),
         PAGE_SIZE=batch.page_size,
         BLOCK_M=tile.block_m,
         BLOCK_H=block_h,

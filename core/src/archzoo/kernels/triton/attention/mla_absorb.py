@@ -30,7 +30,7 @@ def _rope(
     INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
     """fp32 [rows, BLOCK], from a column of pointers and the column of their rows."""
-    PREP: tl.constexpr = ("", False, None, ROPE_DIM // 2, INTERLEAVED)
+    PREP: tl.constexpr = ("", False, None, 0 if rotation is None else ROPE_DIM // 2, INTERLEAVED)
     head = tl.zeros((row.shape[0],), tl.int32)
     return norm_and_rope(
         source, head, rotation, row, None, None, 0.0, 0.0, 1, ROPE_DIM, BLOCK_ROPE, PREP
@@ -46,6 +46,7 @@ def _mla_absorb(
     key_scale: tl.tensor,
     slots: tl.tensor,
     rotation: tl.tensor,
+    query_scale: tl.tensor,
     gain: tl.tensor,
     eps: tl.tensor,
     count: tl.tensor,
@@ -123,10 +124,11 @@ def _mla_absorb(
             delta = dot(b, a, delta)
         y = dot(x, delta.to(dtype), y)
     target = queries + (token * HEADS + head) * WIDTH
-    tl.store(target + k, y, mask=live & (k < KV_RANK))
+    factor = 1.0 if query_scale is None else tl.load(query_scale + read)
+    tl.store(target + k, y * factor, mask=live & (k < KV_RANK))
     if start == 0:
         q_rope = _rope(source + NOPE_DIM, rotation, read, ROPE_DIM, BLOCK_ROPE, INTERLEAVED)
-        tl.store(target + KV_RANK + t, q_rope, mask=live & (t < ROPE_DIM))
+        tl.store(target + KV_RANK + t, q_rope * factor, mask=live & (t < ROPE_DIM))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -134,6 +136,8 @@ def _mla_expand(
     attended: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
+    gate: tl.tensor,
+    GATE_DIM: tl.constexpr,
     lora_a: tl.tensor,
     lora_b: tl.tensor,
     LORA_RANK: tl.constexpr,
@@ -175,8 +179,10 @@ def _mla_expand(
             )
             b = tl.load(lora_b + row[None, :] * LORA_RANK + j[:, None])
             y = dot(low.to(b.dtype), b, y)
-    target = out + (token[:, None] * HEADS + head) * V_DIM + n[None, :]
-    tl.store(target, y, mask=live[:, None] & (n[None, :] < V_DIM))
+    out_row, valid = token[:, None] * HEADS + head, live[:, None] & (n[None, :] < V_DIM)
+    if gate is not None:
+        y *= tl.load(gate + out_row * GATE_DIM + n[None, :] % GATE_DIM, valid).to(tl.float32)
+    tl.store(out + out_row * V_DIM + n[None, :], y, mask=valid)
 
 
 def absorb_and_store(
@@ -189,7 +195,7 @@ def absorb_and_store(
         _mla_absorb,
         (spec.heads * cdiv(spec.rank, block_k) + tokens, cdiv(len(q), tokens)),
         *(q, kv, queries, cache.keys, cache_scale(cache), batch.device.slots, spec.rotation),
-        *(spec.norm.weight, float(spec.norm.eps), len(q), *_weights(spec)),
+        *(spec.query_scale, spec.norm.weight, float(spec.norm.eps), len(q), *_weights(spec)),
         Q_STRIDE=q.stride(0),
         KV_STRIDE=kv.stride(0),
         **_sizes(spec),
@@ -198,7 +204,7 @@ def absorb_and_store(
             next_power_of_2(spec.nope_dim), 32
         ),  # Triton miscompiles 16 with 4-bit codes
         BLOCK_RANK=next_power_of_2(spec.rank),
-        BLOCK_ROPE=next_power_of_2(spec.rope_dim),
+        BLOCK_ROPE=next_power_of_2(max(spec.rope_dim, 1)),
         INTERLEAVED=spec.interleaved,
         BLOCK_M=tokens,
         BLOCK_K=block_k,
@@ -211,10 +217,11 @@ def expand(gpu: Gpu, attended: Tensor, spec: Latent) -> Tensor:
     out = attended.new_empty(len(attended), spec.heads * spec.v_dim)
     tokens, block_k = _tiling(gpu, attended, spec)
     rows = clamp(next_power_of_2(spec.v_dim), 16, 64)
+    gate_dim = 0 if spec.gate is None else spec.gate.shape[1] // spec.heads
     gpu.launch(
         _mla_expand,
         (spec.heads * cdiv(spec.v_dim, rows), cdiv(len(attended), tokens)),
-        *(attended, out, len(attended), *_weights(spec)),
+        *(attended, out, len(attended), spec.gate, gate_dim, *_weights(spec)),
         **_sizes(spec),
         WIDTH=attended.shape[2],
         BLOCK_M=tokens,
