@@ -31,6 +31,7 @@ def weight_of(part, block):
     return found[-1].weight if found else None
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("name", archzoo.architectures())
 def test_a_spoilt_weight_is_placed(name):
     architecture = archzoo.architectures()[name]

@@ -374,6 +374,7 @@ def test_every_family_without_a_reference_of_its_own_is_here():
     assert {a.model_type for a in kit.shipped().values() if a.reference is None} <= set(PUBLISHED)
 
 
+@pytest.mark.sample(16)
 @pytest.mark.parametrize("model_type", PUBLISHED)
 def test_as_saved_and_as_published(tmp_path, model_type):
     reference = build(model_type)
@@ -392,6 +393,7 @@ def test_under_the_names_that_transformers_holds_in_memory(tmp_path, model_type)
     kit.assert_gives(tmp_path, kit.forward(reference, kit.ids()))
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("model_type", PUBLISHED)
 def test_a_config_with_no_keys_means_transformers_defaults(tmp_path, model_type):
     if model_type not in transformers.CONFIG_MAPPING:

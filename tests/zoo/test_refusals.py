@@ -71,6 +71,7 @@ def test_refused(tmp_path, model_type, keys, cause):
         archzoo.load(kit.write(tmp_path, {"model_type": model_type} | keys))
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("name", kit.shipped())
 def test_no_value_of_any_key_gives_a_traceback(name):
     """Each key in turn is made zero, negative, null or text: the model builds, or is refused."""

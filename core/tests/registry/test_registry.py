@@ -5,6 +5,7 @@ import pytest
 
 import archzoo
 from archzoo import ArchzooError, ArchzooWarning
+from archzoo.registry import plugin_index, plugins
 from archzoo_llama.llama import LLAMA, LlamaForCausalLM
 from tiny_models import assert_logits_match, edit_json, install
 
@@ -206,3 +207,34 @@ def test_an_interrupted_discovery_starts_again(site):
 def test_a_malformed_architecture_names_its_field(change):
     with pytest.raises(ArchzooError, match=next(iter(change))):
         replace(LLAMA, **change)
+
+
+def imported():
+    return {name for name, items in plugins._plugins.provided.items() if items}
+
+
+def test_loading_imports_only_the_plugin_that_is_needed_and_those_that_may_rival_it(site, folder):
+    install(site, "otter", OTTER)
+    assert chosen(folder, "llama", ["LlamaForCausalLM"]).plugin == "llama"
+    eager = {name for name, entry in plugin_index.entries().items() if entry.eager}
+    ours = imported() & plugin_index.entries().keys()
+    assert ours - eager == {"llama"} and "otter" in imported()
+
+
+def test_a_chat_format_is_found_in_a_plugin_that_no_checkpoint_needed():
+    markers = plugin_index.entries()["gptoss"].markers[0]
+    assert {own.plugin for own in plugins.chat_formats(" ".join(markers))} == {"gptoss"}
+    assert "olmo2" not in imported()
+
+
+def test_a_plugin_that_the_index_describes_wrongly_is_imported(monkeypatch, folder):
+    stale = plugin_index.entries()["olmo2"]._replace(checksum=0)
+    monkeypatch.setitem(plugin_index.entries(), "olmo2", stale)
+    chosen(folder, "llama", None)
+    assert "olmo2" in imported()
+
+
+def test_a_name_that_the_index_lacks_is_still_found(monkeypatch, folder):
+    short = plugin_index.entries()["llama"]._replace(model_types=[])
+    monkeypatch.setitem(plugin_index.entries(), "llama", short)
+    assert chosen(folder, "llama", None).plugin == "llama"

@@ -22,8 +22,8 @@ from archzoo.loader.blueprint import Blueprint
 from archzoo.loader.match import match
 from archzoo.loader.names import settle_names
 from archzoo.quant.stored import LazyTensor
+from archzoo.registry import plugins
 from archzoo.registry.architecture import Draft
-from archzoo.registry.plugins import architectures
 from archzoo.registry.reader import StoredTensor
 from archzoo.tokenizer.tokenizer import Tokenizer
 
@@ -43,7 +43,7 @@ class DraftLoader:
         with self._named():
             if holds_adapter(files):
                 raise BadRequest("it is an adapter; merge it into its base first")
-            blueprint = Blueprint.read(files, architectures()._draft(files.config()))
+            blueprint = Blueprint.read(files, plugins.draft(files.config()))
             # Whatever its class is called, a draft must have its head.
             self._blueprint = replace(blueprint, raw=blueprint.raw | {"architectures": None})
             module = blueprint.module

@@ -30,7 +30,7 @@ from archzoo.quant.quantiser import Quantiser
 from archzoo.quant.stored import LazyTensor
 from archzoo.registry.architecture import Architecture
 from archzoo.registry.config import Config
-from archzoo.registry.plugins import architectures
+from archzoo.registry.plugins import choose
 
 _CLASSIFIER = "ForSequenceClassification"
 
@@ -52,7 +52,7 @@ class Blueprint:
         if isinstance(plugin, Architecture):
             chosen = plugin
         else:
-            chosen = architectures()._choose(raw, plugin, source.arguments)
+            chosen = choose(raw, plugin, source.arguments)
         config = chosen.config._parse(raw)
         stated = stated_format(raw, config.section)
         plan = cls(raw, chosen, config, chosen._build(config).eval(), stated)

@@ -15,7 +15,7 @@ class UnknownArchitecture(Unsupported, KeyError):
     __str__ = Unsupported.__str__
 
 
-class _NoMatch(Exception):
+class NoMatch(Exception):
     """Whoever asked knows the remedy."""
 
 
@@ -51,7 +51,7 @@ class Catalog(Mapping[str, Architecture]):
             return self._listed[name]
         try:
             return self._only(self._of_type(name) or self._of_class(name), repr(name))
-        except _NoMatch as error:
+        except NoMatch as error:
             raise self._unknown(error, "`archzoo list` shows those installed.") from None
 
     def __repr__(self) -> str:
@@ -65,15 +65,9 @@ class Catalog(Mapping[str, Architecture]):
         `model` names the checkpoint in the commands that an error suggests.
         """
         chosen = self if plugin is None else self._of_plugin(plugin)
-        if (draft := chosen._draft(raw)) is not None:
-            raise BadRequest(
-                f"this checkpoint is a draft ({draft.model_type}), which cannot run alone; load "
-                "the model that it was trained for, and pass it as draft= (--draft on the "
-                "command line)"
-            )
         try:
-            return chosen._by_names(raw)
-        except _NoMatch as error:
+            return chosen._match(raw)
+        except NoMatch as error:
             if plugin is not None:
                 remedy = f"The plugin {plugin!r} has only {some(list(chosen))}."
             elif self.failures.keys() & {*unknown.shipped(raw)[-1:]}:
@@ -81,6 +75,15 @@ class Catalog(Mapping[str, Architecture]):
             else:
                 remedy = unknown.remedy(raw, self, model)
             raise self._unknown(error, remedy) from None
+
+    def _match(self, raw: Mapping[str, Any]) -> Architecture:
+        if (draft := self._draft(raw)) is not None:
+            raise BadRequest(
+                f"this checkpoint is a draft ({draft.model_type}), which cannot run alone; load "
+                "the model that it was trained for, and pass it as draft= (--draft on the "
+                "command line)"
+            )
+        return self._by_names(raw)
 
     def _draft(self, raw: Mapping[str, Any]) -> Draft | None:
         """The family of drafts that claims a config, if any does."""
@@ -165,9 +168,9 @@ class Catalog(Mapping[str, Architecture]):
                 f"the plugins {claimants} each claim {wanted}; choose one with plugin=NAME "
                 "(--plugin NAME on the command line)"
             )
-        raise _NoMatch(f"no architecture matches {wanted}")
+        raise NoMatch(f"no architecture matches {wanted}")
 
-    def _unknown(self, error: _NoMatch, remedy: str) -> UnknownArchitecture:
+    def _unknown(self, error: NoMatch, remedy: str) -> UnknownArchitecture:
         failures = "".join(f" Note that {self._failure(name)}." for name in self.failures)
         return UnknownArchitecture(f"{error}. {remedy}{failures}")
 

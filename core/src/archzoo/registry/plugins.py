@@ -1,15 +1,19 @@
 """Finding plugins: through entry points, or registered by a script."""
 
 import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from types import SimpleNamespace
+from typing import Any
 
 import pluggy
 
 from archzoo.errors import BadRequest
+from archzoo.registry import plugin_index
 from archzoo.registry.architecture import Architecture, Draft
-from archzoo.registry.catalog import Catalog
+from archzoo.registry.catalog import Catalog, NoMatch
 from archzoo.registry.chat_format import ChatFormat
 from archzoo.registry.reader import Reader
 
@@ -54,27 +58,40 @@ class _Plugins:
         self.manager.add_hookspecs(_Hooks)
         self.provided: dict[str, list[Architecture | Reader | ChatFormat]] = {}
         self.failures: dict[str, BaseException] = {}
-        self.discovered = False
+        self.waiting: dict[str, tuple[EntryPoint, plugin_index.Entry | None]] = {}
+        """Installed, and not imported yet."""
+        self.listed = False
 
-    def discover(self) -> None:
-        if self.discovered:
-            return
-        self.discovered = True
-        try:
-            for point in sorted(entry_points(group=PROJECT), key=lambda point: point.name):
-                name = point.name
-                if name in self.provided or name in self.failures:
-                    name += f"@{point.dist.name if point.dist else point.module}"
+    def discover(self, needed: Callable[[plugin_index.Entry], bool] = lambda _: True) -> None:
+        """Import each plugin but those that the index describes, and that are not `needed`."""
+        if not self.listed:
+            self._list()
+        for name, (point, entry) in list(self.waiting.items()):
+            if name in self.waiting and (entry is None or entry.eager or needed(entry)):
+                del self.waiting[name]  # first, for a plugin that asks the registry as it loads
                 try:
                     self.add(point.load(), name)
                 except (Exception, SystemExit) as error:
+                    self.remove(name)
                     self.failures[name] = error
-        except BaseException:  # interrupted: start again next time
-            for name in list(self.provided):
-                self.remove(name)
-            self.failures.clear()
-            self.discovered = False
-            raise
+                except BaseException:  # interrupted: try again next time
+                    self.waiting[name] = point, entry
+                    raise
+
+    def _list(self) -> None:
+        found: dict[str, tuple[EntryPoint, plugin_index.Entry | None]] = {}
+        for point in sorted(entry_points(group=PROJECT), key=lambda point: point.name):
+            name = point.name
+            if name in found:
+                name += f"@{point.dist.name if point.dist else point.module}"
+            found[name] = point, plugin_index.describing(name, point.value)
+        # So that the order of plugins does not depend on when each is imported.
+        self.provided |= {name: [] for name in found}
+        self.waiting, self.listed = found, True
+
+    def catalog(self) -> Catalog:
+        found = [item for items in self.provided.values() for item in items]
+        return Catalog([a for a in found if isinstance(a, Architecture)], dict(self.failures))
 
     def add(self, plugin: object, name: str) -> None:
         """Ask this plugin alone, so that its failure is its own."""
@@ -117,26 +134,44 @@ def architectures() -> Catalog:
     """Every architecture there is: a mapping from `model_type`, with class names as aliases."""
     with _plugins.lock:
         _plugins.discover()
-        found = [item for items in _plugins.provided.values() for item in items]
-        return Catalog([a for a in found if isinstance(a, Architecture)], dict(_plugins.failures))
+        return _plugins.catalog()
+
+
+def choose(raw: Mapping[str, Any], plugin: str | None, model: Sequence[str]) -> Architecture:
+    """The architecture for a config, from the plugins that may claim it. An error asks them all."""
+    with _plugins.lock:
+        _plugins.discover(lambda entry: entry.may_claim(raw))
+        some = _plugins.catalog()
+    with suppress(NoMatch):
+        if plugin is None:
+            return some._match(raw)
+    return architectures()._choose(raw, plugin, model)
+
+
+def draft(raw: Mapping[str, Any]) -> Draft | None:
+    """The family of drafts that claims a config, if any does."""
+    with _plugins.lock:
+        _plugins.discover(lambda _: False)
+        return _plugins.catalog()._draft(raw)
 
 
 def readers(core: object) -> list[Reader]:
     """Every reader there is. `core` is the plugin that holds core's own, which come first."""
     with _plugins.lock:
-        _plugins.discover()
+        _plugins.discover(lambda _: False)
         if _CORE not in _plugins.provided:
             _plugins.add(core, _CORE)
         provided = {_CORE: [], **_plugins.provided}
         return [item for items in provided.values() for item in items if isinstance(item, Reader)]
 
 
-def chat_formats() -> list[ChatFormat]:
-    """Every chat format there is. Those that a script registered come first."""
+def chat_formats(template: str) -> list[ChatFormat]:
+    """The formats that apply to a chat template. Those that a script registered come first."""
     with _plugins.lock:
-        _plugins.discover()
+        _plugins.discover(lambda entry: entry.may_mark_up(template))
         found = [item for items in reversed(_plugins.provided.values()) for item in items]
-        return [item for item in found if isinstance(item, ChatFormat)]
+    formats = [item for item in found if isinstance(item, ChatFormat)]
+    return [item for item in formats if all(marker in template for marker in item.markers)]
 
 
 def register(plugin: object, name: str = "script") -> None:
@@ -147,7 +182,7 @@ def register(plugin: object, name: str = "script") -> None:
     suffixes or format name is replaced.
     """
     with _plugins.lock:
-        _plugins.discover()
+        _plugins.discover(lambda entry: entry is plugin_index.entries().get(name))
         before, old = _plugins.provided.get(name, []), _plugins.manager.get_plugin(name)
         if isinstance(plugin, Architecture | Reader | ChatFormat | list | tuple):
             new = list(plugin) if isinstance(plugin, list | tuple) else [plugin]
@@ -176,7 +211,7 @@ def register(plugin: object, name: str = "script") -> None:
 def unregister(name: str = "script") -> None:
     """Forget a plugin. Models already loaded through it keep working."""
     with _plugins.lock:
-        _plugins.discover()
+        _plugins.discover(lambda entry: entry is plugin_index.entries().get(name))
         if name not in _plugins.provided:
             raise BadRequest(f"no plugin is named {name!r}")
         _plugins.remove(name)

@@ -1,13 +1,11 @@
 """What to do about a checkpoint that no installed architecture claims."""
 
-import json
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from typing import Any
 
-from archzoo.registry import wrappers
+from archzoo.registry import plugin_index, wrappers
 from archzoo.registry.architecture import Architecture
 
 _PLUGIN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*")
@@ -28,16 +26,16 @@ def remedy(
 
 
 def shipped(raw: Mapping[str, Any]) -> list[str]:
-    """Our plugin for the config, after those that it needs. scripts/plugin_index.py lists them."""
-    index = json.loads((resources.files(__package__) / "plugin_index.json").read_bytes())
+    """Our plugin for the config, after those that it needs."""
+    index = plugin_index.entries()
     model_type, classes = raw.get("model_type"), set(raw.get("architectures") or ())
     types = {model_type, wrappers.held(raw) or model_type}
     evidence = {
-        name: 2 * (types <= {*entry["model_types"]}) + bool(classes & {*entry["classes"]})
+        name: 2 * (types <= {*entry.model_types}) + bool(classes & {*entry.classes})
         for name, entry in index.items()
     }
     name = max(evidence, key=evidence.__getitem__)
-    return [*index[name]["needs"], name] if evidence[name] >= (2 if model_type else 1) else []
+    return [*index[name].needs, name] if evidence[name] >= (2 if model_type else 1) else []
 
 
 def _next_steps(

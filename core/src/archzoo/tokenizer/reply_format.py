@@ -46,7 +46,7 @@ class Reply(NamedTuple):
 
 def reply_format(tokenizer: Any, chat: ChatTemplate, with_tools: bool) -> ReplyFormat | None:
     """None if the answers are plain text, as far as the checkpoint and the plugins know."""
-    found = [own for own in chat_formats() if all(marker in chat.text for marker in own.markers)]
+    found = chat_formats(chat.text)
     found.sort(key=lambda own: -sum(map(len, own.markers)))
     if with_tools:
         found = _best_for_calls(tokenizer, chat, found)
