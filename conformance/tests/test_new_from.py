@@ -74,7 +74,7 @@ def ruff(folder, *words):
     assert ran.returncode == 0, ran.stdout.decode()
 
 
-@pytest.mark.sample("hy_v3")
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", text_decoders())
 def test_every_family_gets_a_package(model_type, new):
     found = archzoo.architectures()

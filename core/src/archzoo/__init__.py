@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from archzoo.layers.stream import Stream
     from archzoo.registry.architecture import API_VERSION, Architecture, Draft
     from archzoo.registry.chat_format import CallSyntax, ChatFormat
-    from archzoo.registry.config import Config, WindowedConfig, key
+    from archzoo.registry.config import ByLayer, Config, WindowedConfig, key
     from archzoo.registry.plugins import architectures, hookimpl, register, unregister
     from archzoo.registry.reader import Reader, StoredTensor
     from archzoo.registry.weight_map import Stored, WeightMap
@@ -43,6 +43,7 @@ __all__ = [
     "ArchzooWarning",
     "BadCheckpoint",
     "BadRequest",
+    "ByLayer",
     "CallSyntax",
     "Carry",
     "CausalLM",
@@ -91,7 +92,7 @@ _HOMES = {
     "api.results": ("Completion", "Delta", "Scores", "Span"),
     "registry.architecture": ("API_VERSION", "Architecture", "Draft"),
     "registry.chat_format": ("CallSyntax", "ChatFormat"),
-    "registry.config": ("Config", "WindowedConfig", "key"),
+    "registry.config": ("ByLayer", "Config", "WindowedConfig", "key"),
     "registry.plugins": ("architectures", "hookimpl", "register", "unregister"),
     "registry.reader": ("Reader", "StoredTensor"),
     "registry.weight_map": ("Stored", "WeightMap"),

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -39,6 +39,11 @@ _READ_BY_CORE = {"is_causal", "dtype", "torch_dtype", "eos_token_id", *detect.KE
 _OUTERMOST = ("model_type", "architectures", "tie_word_embeddings")
 """Keys for which a multimodal config has the last word over its section."""
 _REFUSALS = ("literal_error", "none_required")
+_EACH_LAYER = object()
+T = TypeVar("T")
+
+ByLayer = Annotated[list[T] | None, _EACH_LAYER]
+"""A field that is null, or a list with exactly one entry for each of `num_hidden_layers`."""
 
 
 def key(default: Any, *names: str) -> Any:
@@ -163,6 +168,17 @@ class Config(BaseModel):
             raise ValueError("Input should be a number")
         return value
 
+    @model_validator(mode="after")
+    def _one_entry_a_layer(self) -> Self:
+        for name, field in type(self).model_fields.items():
+            if _EACH_LAYER in field.metadata and (entries := getattr(self, name)) is not None:
+                count = getattr(self, "num_hidden_layers", len(entries))
+                if len(entries) != count:
+                    raise ValueError(
+                        f"{name} has {len(entries)} entries, but num_hidden_layers is {count}"
+                    )
+        return self
+
     @classmethod
     def _max_length(cls, raw: dict[str, Any]) -> int:
         field = cls.model_fields["max_position_embeddings"]
@@ -185,7 +201,7 @@ class WindowedConfig(Config):
 
     num_hidden_layers: int
     sliding_window: int | None = 4096
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    layer_types: ByLayer[Literal["full_attention", "sliding_attention"]] = None
 
     def slides(self, i: int) -> bool:
         """Whether block `i` has the window when there are no `layer_types`."""
@@ -196,15 +212,6 @@ class WindowedConfig(Config):
         types = self.layer_types
         slides = self.slides(i) if types is None else types[i] == "sliding_attention"
         return self.layer(i).sliding_window if slides else None
-
-    @model_validator(mode="after")
-    def _one_type_a_layer(self) -> Self:
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError(
-                f"layer_types has {len(self.layer_types)} entries, "
-                f"but num_hidden_layers is {self.num_hidden_layers}"
-            )
-        return self
 
 
 def _decode_floats(value: Any) -> Any:

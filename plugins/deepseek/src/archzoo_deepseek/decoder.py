@@ -4,30 +4,24 @@ A family supplies its config's defaults, its attention, and that attention's ten
 """
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Literal, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from archzoo import CausalLM, Config, Module, Stored, Stream, WeightMap
-from archzoo.layers import Embedding, Experts, GatedMLP, Head, RMSNorm, SigmoidRouter
+from archzoo import ByLayer, CausalLM, Config, Module, Stored, Stream, WeightMap
+from archzoo.layers import Embedding, Experts, GatedMLP, Head, RMSNorm, Router, SigmoidRouter
 
 
-class DeepseekMoeConfig(Config):
+class MoeDecoderConfig(Config):
+    """All that the blocks need. A family with another routing rule derives from this."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
     moe_intermediate_size: int
     num_hidden_layers: int
-    first_k_dense_replace: int
     num_nextn_predict_layers: int = Field(1, ge=0, le=64)
-    n_routed_experts: int
-    n_shared_experts: int = 1
-    num_experts_per_tok: int = 8
-    n_group: int
-    topk_group: int
-    norm_topk_prob: bool | None = True
-    routed_scaling_factor: float
     hidden_act: str = "silu"
     rms_norm_eps: float
     tie_word_embeddings: bool = False
@@ -35,33 +29,59 @@ class DeepseekMoeConfig(Config):
     @abstractmethod
     def attention(self, i: int) -> Module: ...
 
+    @abstractmethod
+    def has_experts(self, i: int) -> bool: ...
+
+    @abstractmethod
+    def router(self) -> Router: ...
+
+    @abstractmethod
+    def shared_width(self) -> int | None:
+        """That of the shared expert, if there is one."""
+
+
+class DeepseekMoeConfig(MoeDecoderConfig):
+    first_k_dense_replace: int
+    n_routed_experts: int
+    n_shared_experts: int = 1
+    num_experts_per_tok: int = 8
+    n_group: int
+    topk_group: int
+    norm_topk_prob: bool | None = True
+    routed_scaling_factor: float
+
     def has_experts(self, i: int) -> bool:
         return i >= self.first_k_dense_replace
+
+    def router(self) -> Router:
+        return SigmoidRouter(
+            self.hidden_size,
+            self.n_routed_experts,
+            self.num_experts_per_tok,
+            groups=self.n_group,
+            top_groups=self.topk_group,
+            normalize=bool(self.norm_topk_prob),
+            scale=self.routed_scaling_factor,
+        )
+
+    def shared_width(self) -> int | None:
+        return self.moe_intermediate_size * self.n_shared_experts
 
 
 class ListedMoeConfig(DeepseekMoeConfig):
     """For a family whose config may list which blocks have experts."""
 
-    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+    mlp_layer_types: ByLayer[Literal["dense", "sparse"]] = None
 
     def has_experts(self, i: int) -> bool:
         types = self.mlp_layer_types
         return i >= self.first_k_dense_replace if types is None else types[i] == "sparse"
 
-    @model_validator(mode="after")
-    def _one_type_a_block(self) -> Self:
-        if self.mlp_layer_types is not None and len(self.mlp_layer_types) != self.num_hidden_layers:
-            raise ValueError(
-                f"mlp_layer_types has {len(self.mlp_layer_types)} entries, "
-                f"but num_hidden_layers is {self.num_hidden_layers}"
-            )
-        return self
-
 
 class DeepseekMoeBlock(Module):
-    def __init__(self, c: DeepseekMoeConfig, i: int) -> None:
+    def __init__(self, c: MoeDecoderConfig, i: int) -> None:
         super().__init__()
-        d, width, act = c.hidden_size, c.moe_intermediate_size, c.hidden_act
+        d, act = c.hidden_size, c.hidden_act
         self.attn_norm = RMSNorm(d, c.rms_norm_eps)
         self.attn = c.attention(i)
         self.mlp_norm = RMSNorm(d, c.rms_norm_eps)
@@ -69,39 +89,38 @@ class DeepseekMoeBlock(Module):
         if not self.sparse:
             self.dense = GatedMLP(d, c.intermediate_size, act=act)
             return
-        router = SigmoidRouter(
-            d,
-            c.n_routed_experts,
-            c.num_experts_per_tok,
-            groups=c.n_group,
-            top_groups=c.topk_group,
-            normalize=bool(c.norm_topk_prob),
-            scale=c.routed_scaling_factor,
-        )
-        self.mlp = Experts(d, width, router, act=act)
-        self.shared = GatedMLP(d, width * c.n_shared_experts, act=act)
+        self.mlp = Experts(d, c.moe_intermediate_size, c.router(), act=act)
+        self.shared = None if (width := c.shared_width()) is None else GatedMLP(d, width, act=act)
 
     def forward(self, h: Stream) -> Stream:
         h = h + self.attn(self.attn_norm(h))
-        x = self.mlp_norm(h)
-        return h + self.mlp(x) + self.shared(x) if self.sparse else h + self.dense(x)
+        return sum(self.feed_forward(self.mlp_norm(h)), h)
+
+    def feed_forward(self, x: Stream) -> list[Stream]:
+        """The terms of the MLP's output."""
+        if not self.sparse:
+            return [self.dense(x)]
+        return [self.mlp(x)] if self.shared is None else [self.mlp(x), self.shared(x)]
 
 
 class DeepseekMoeForCausalLM(CausalLM):
-    def __init__(self, c: DeepseekMoeConfig) -> None:
+    def __init__(
+        self, c: MoeDecoderConfig, block: Callable[[Any, int], Module] = DeepseekMoeBlock
+    ) -> None:
         super().__init__(
             embed=Embedding(c.vocab_size, c.hidden_size),
-            blocks=[DeepseekMoeBlock(c, i) for i in range(c.num_hidden_layers)],
+            blocks=[block(c, i) for i in range(c.num_hidden_layers)],
             norm=RMSNorm(c.hidden_size, c.rms_norm_eps),
             head=Head(c.hidden_size, c.vocab_size, tied=c.tie_word_embeddings),
         )
 
 
-def weight_map(c: DeepseekMoeConfig, own: Mapping[str, str | Sequence[str]]) -> WeightMap:
+def weight_map(c: MoeDecoderConfig, own: Mapping[str, Any]) -> WeightMap:
     """`own` has the attention's names, and any that are not DeepSeek's.
 
-    The multi-token prediction (MTP) layers, which follow the last block, are not loaded.
+    The multi-token prediction (MTP) layers, after the last block or apart, are not loaded.
     """
+    blocks = c.num_hidden_layers
     gate_up, down = (Stored(f"mlp.experts.{name}_proj", weight="") for name in ("gate_up", "down"))
     return WeightMap(
         {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"},
@@ -117,6 +136,8 @@ def weight_map(c: DeepseekMoeConfig, own: Mapping[str, str | Sequence[str]]) -> 
             **own,
         },
         ignore=[
-            f"model.layers.{c.num_hidden_layers + i}.*" for i in range(c.num_nextn_predict_layers)
+            *(f"model.layers.{i}.*" for i in range(blocks, blocks + c.num_nextn_predict_layers)),
+            "mtp.*",
+            "model.mtp_*",
         ],
     )

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import PositiveFloat
 
 from archzoo import Architecture, CausalLM, Module, Stream
-from archzoo.layers import Attention, Embedding, GatedMLP, Head, RMSNorm, Rotary, Scoring
+from archzoo.layers import Attention, Embedding, Head, RMSNorm, Rotary, Scoring
 from archzoo_llama import examples
 from archzoo_llama.llama import WEIGHTS, LlamaConfig
 
@@ -27,10 +27,6 @@ class GraniteConfig(LlamaConfig):
             rotary=Rotary(self.rope),
             scoring=Scoring(scale=self.attention_multiplier),
         )
-
-    def mlp(self, i: int) -> Module:
-        d = self.hidden_size
-        return GatedMLP(d, self.intermediate_size, act=self.hidden_act, bias=self.mlp_bias)
 
 
 class GraniteBlock(Module):

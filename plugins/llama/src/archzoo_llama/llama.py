@@ -6,6 +6,8 @@ from archzoo_llama import examples
 
 
 class LlamaConfig(Config):
+    """Derived families change the defaults, and override the methods that build a block's parts."""
+
     vocab_size: int = 32000
     hidden_size: int = 4096
     intermediate_size: int = 11008
@@ -21,7 +23,6 @@ class LlamaConfig(Config):
     rope: RopeSpec = RopeSpec()
 
     def attention(self, i: int) -> Attention:
-        """Block `i`'s attention. Derived families override this."""
         return Attention(
             self.hidden_size,
             self.num_attention_heads,
@@ -31,14 +32,21 @@ class LlamaConfig(Config):
             rotary=Rotary(self.rope),
         )
 
+    def mlp(self, i: int) -> Module:
+        d = self.hidden_size
+        return GatedMLP(d, self.intermediate_size, act=self.hidden_act, bias=self.mlp_bias)
+
+    def norm(self) -> Module:
+        return RMSNorm(self.hidden_size, self.rms_norm_eps)
+
 
 class LlamaBlock(Module):
     def __init__(self, c: LlamaConfig, i: int) -> None:
         super().__init__()
-        self.attn_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
+        self.attn_norm = c.norm()
         self.attn = c.attention(i)
-        self.mlp_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
-        self.mlp = GatedMLP(c.hidden_size, c.intermediate_size, act=c.hidden_act, bias=c.mlp_bias)
+        self.mlp_norm = c.norm()
+        self.mlp = c.mlp(i)
 
     def forward(self, h: Stream) -> Stream:
         h = h + self.attn(self.attn_norm(h))
@@ -50,7 +58,7 @@ class LlamaForCausalLM(CausalLM):
         super().__init__(
             embed=Embedding(c.vocab_size, c.hidden_size),
             blocks=[LlamaBlock(c, i) for i in range(c.num_hidden_layers)],
-            norm=RMSNorm(c.hidden_size, c.rms_norm_eps),
+            norm=c.norm(),
             head=Head(c.hidden_size, c.vocab_size, tied=c.tie_word_embeddings),
         )
 
