@@ -54,6 +54,8 @@ def test_prefill_with_nan_in_all_padding_and_unused_cache(hopper, layer):
         (120, 50257, 256, None),
         (128, 6144, 2048, Act("gelu")),
         (3001, 1000, 328, Act(1.702, True, 7.0, 1.0)),
+        (3001, 1000, 328, Act("silu", True, 0.5, limit_after=True)),
+        (3001, 1000, 328, Act("silu", True, soft_caps=(0.5, 0.8))),
         (5000, 16384, 1024, Act("silu", True)),
     ],
 )

@@ -25,6 +25,8 @@ def norm_of(rig, kind, width):
         (2400, 70, "rms", True, Act("silu", gated=True), False),
         (4096, 24, "layer", True, Act("gelu"), False),
         (100, 97, "layer", True, None, True),
+        (72, 96, None, False, Act("silu", True, limit=0.4, limit_after=True), False),
+        (72, 96, None, False, Act("silu", True, soft_caps=(0.5, 0.8)), False),
         (72, 96, None, False, Act("quick_gelu", True, limit=0.7, up_offset=1.0), False),
     ],
 )

@@ -47,6 +47,33 @@ def test_ungated_experts_in_a_narrower_space():
     torch.testing.assert_close(layer(*streams(x, route)).tensor(), expected)
 
 
+@pytest.mark.parametrize(
+    ("options", "gated"),
+    [
+        (
+            {"limit": 0.3, "limit_after": True},
+            lambda g, u: F.silu(g).clamp(max=0.3) * F.hardtanh(u, -0.3, 0.3),
+        ),
+        ({"soft_caps": (0.5, 2)}, lambda g, u: (2 * g).tanh() * g.sigmoid() * (u / 2).tanh()),
+    ],
+    ids=["a limit after the function", "soft caps"],
+)
+def test_bounded_gates(options, gated):
+    layer = filled(Experts(8, 6, Router(8, 5, 2), act=Activation("silu", **options)))
+    x = torch.randn(7, 8)
+    expected = mixed(layer, x, x, lambda y: gated(y[:6], y[6:]))
+    torch.testing.assert_close(layer(*streams(x)).tensor(), expected)
+
+
+@pytest.mark.parametrize(
+    "options", [{"name": "gelu"}, {"limit": 1}, {"soft_caps": (0, 1)}], ids=str
+)
+def test_bad_soft_caps_are_refused(options):
+    act = Activation(**{"name": "silu", "soft_caps": (1, 1)} | options)
+    with pytest.raises(ArchzooError, match="soft_caps"):
+        Experts(8, 6, Router(8, 5, 2), act=act)
+
+
 def test_ungated_experts_refuse_a_gates_limit():
     with pytest.raises(ArchzooError, match="need a gated layer"):
         Experts(4, 6, Router(4, 5, 2), act=Activation("silu", limit=7.0), gated=False)

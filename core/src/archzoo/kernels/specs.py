@@ -80,13 +80,16 @@ class Act(NamedTuple):
     """`f(x)`, or gated: `f(min(gate, limit)) * (clamp(up, ±limit) + up_offset)`.
 
     A gated input holds all the gate columns, then all the up columns. A number in place of the
-    function's name stands for `x * sigmoid(number * x)`.
+    function's name stands for `x * sigmoid(number * x)`. With `limit_after`, the first factor is
+    `min(f(gate), limit)`. With `soft_caps`, it is `cap(gate) * sigmoid(gate)`, and `up` is capped.
     """
 
     function: Function | float
     gated: bool = False
     limit: float | None = None
     up_offset: float = 0.0
+    limit_after: bool = False
+    soft_caps: tuple[float, float] | None = None
 
 
 class Add(NamedTuple):

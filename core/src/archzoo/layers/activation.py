@@ -1,6 +1,7 @@
 """Activations, under the names that configs use."""
 
 from dataclasses import dataclass
+from math import inf
 
 from archzoo.errors import ArchzooError, Unsupported
 from archzoo.kernels.specs import Act, Function
@@ -31,6 +32,11 @@ class Activation:
     up_offset: float = 0.0
     alpha: float = 1.0
     """With "silu", `f(x)` is `x * sigmoid(alpha * x)`."""
+    limit_after: bool = False
+    """Makes the first factor `min(f(gate), limit)`."""
+    soft_caps: tuple[float, float] | None = None
+    """In a limit's place, with "silu": `cap(gate) * sigmoid(gate) * (cap(up) + up_offset)`. These
+    are the gate's and up's `c` in `cap(x) = c * tanh(x / c)`."""
 
 
 def resolve(act: str | Activation, gated: bool) -> Act:
@@ -39,9 +45,17 @@ def resolve(act: str | Activation, gated: bool) -> Act:
         raise Unsupported(
             f"the activation {act.name!r} is not supported; known: {', '.join(_FUNCTIONS)}"
         )
-    if not gated and (act.limit is not None or act.up_offset):
-        raise ArchzooError("an activation's limit and up_offset need a gated layer")
+    if not gated and (act.limit is not None or act.up_offset or act.soft_caps):
+        raise ArchzooError("an activation's limit, soft_caps and up_offset need a gated layer")
     function = _FUNCTIONS[act.name]
     if act.alpha != 1 and function != "silu":
         raise ArchzooError(f"an activation's alpha needs 'silu', not {act.name!r}")
-    return Act(function if act.alpha == 1 else float(act.alpha), gated, act.limit, act.up_offset)
+    if (caps := act.soft_caps) is not None:
+        if function != "silu" or act.alpha != 1 or act.limit is not None:
+            raise ArchzooError("an activation's soft_caps need 'silu', with no alpha and no limit")
+        if len(caps) != 2 or not all(0 < cap < inf for cap in caps):
+            raise ArchzooError(
+                f"an activation's soft_caps must be two positive numbers, not {caps}"
+            )
+    bounds = act.limit, act.up_offset, act.limit_after, caps
+    return Act(function if act.alpha == 1 else float(act.alpha), gated, *bounds)

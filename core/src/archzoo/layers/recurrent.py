@@ -1,6 +1,6 @@
 """Layers with recurrent state: a plugin's own, a short convolution, and the gated delta rule."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -143,7 +143,8 @@ class CausalConv(StateLayer):
     """Each channel's weighted sum of its last `taps` values, as a depthwise `Conv1d` stores it.
 
     With `gated`, it takes [before | after | x] and gives `after * convolved(before * x)`.
-    `heads` says how TP splits the channels; by default they split evenly.
+    `heads` says how TP splits the channels; by default they split evenly. The channels may be
+    named parts, which stand in for the layer in a weight map, as a `ColumnLinear`'s do.
     """
 
     _partitions: tuple[Partition | None, Partition | None] = None, None
@@ -151,7 +152,7 @@ class CausalConv(StateLayer):
 
     def __init__(
         self,
-        channels: int,
+        channels: int | Mapping[str, int],
         taps: int,
         *,
         bias: bool = False,
@@ -160,6 +161,8 @@ class CausalConv(StateLayer):
         heads: Sequence[Heads] = (),
     ) -> None:
         super().__init__()
+        self.parts = dict(channels) if isinstance(channels, Mapping) else {}
+        channels = sum(channels.values()) if isinstance(channels, Mapping) else channels
         self._heads = tuple(heads)
         if heads:
             check_width(heads, channels, "a CausalConv's output")

@@ -11,6 +11,7 @@ from archzoo.kernels.specs import Weight
 from archzoo.layers.linear import Linear
 from archzoo.layers.module import has_memory, own_weights
 from archzoo.layers.parallel.partition import ParamShard, Span, param_shards, whole_shape
+from archzoo.layers.recurrent import CausalConv
 
 
 @dataclass(frozen=True)
@@ -93,9 +94,9 @@ def slices_of(model: nn.Module) -> Iterator[ParamSlice]:
     for path, module in model.named_modules():
         linear = module if isinstance(module, Linear) else None
         named = {path: slice(None)}
-        if linear is not None and linear.parts:
+        if isinstance(module, Linear | CausalConv) and module.parts:
             parent, named, start = path.rpartition(".")[0], {}, 0
-            for part, size in linear.parts.items():
+            for part, size in module.parts.items():
                 named[f"{parent}.{part}"] = slice(start, start + size)
                 start += size
         for (place, rows), attribute in product(named.items(), own_weights(module)):

@@ -10,7 +10,16 @@ from typing import Any, Literal
 from pydantic import Field
 
 from archzoo import ByLayer, CausalLM, Config, Module, Stored, Stream, WeightMap
-from archzoo.layers import Embedding, Experts, GatedMLP, Head, RMSNorm, Router, SigmoidRouter
+from archzoo.layers import (
+    Activation,
+    Embedding,
+    Experts,
+    GatedMLP,
+    Head,
+    RMSNorm,
+    Router,
+    SigmoidRouter,
+)
 
 
 class MoeDecoderConfig(Config):
@@ -38,6 +47,10 @@ class MoeDecoderConfig(Config):
     @abstractmethod
     def shared_width(self) -> int | None:
         """That of the shared expert, if there is one."""
+
+    def activations(self, i: int) -> tuple[str | Activation, str | Activation]:
+        """Those of block `i`'s routed experts and of its shared one."""
+        return self.hidden_act, self.hidden_act
 
 
 class DeepseekMoeConfig(MoeDecoderConfig):
@@ -81,16 +94,17 @@ class ListedMoeConfig(DeepseekMoeConfig):
 class DeepseekMoeBlock(Module):
     def __init__(self, c: MoeDecoderConfig, i: int) -> None:
         super().__init__()
-        d, act = c.hidden_size, c.hidden_act
+        d = c.hidden_size
         self.attn_norm = RMSNorm(d, c.rms_norm_eps)
         self.attn = c.attention(i)
         self.mlp_norm = RMSNorm(d, c.rms_norm_eps)
         self.sparse = c.has_experts(i)
         if not self.sparse:
-            self.dense = GatedMLP(d, c.intermediate_size, act=act)
+            self.dense = GatedMLP(d, c.intermediate_size, act=c.hidden_act)
             return
-        self.mlp = Experts(d, c.moe_intermediate_size, c.router(), act=act)
-        self.shared = None if (width := c.shared_width()) is None else GatedMLP(d, width, act=act)
+        (routed, shared), width = c.activations(i), c.shared_width()
+        self.mlp = Experts(d, c.moe_intermediate_size, c.router(), act=routed)
+        self.shared = None if width is None else GatedMLP(d, width, act=shared)
 
     def forward(self, h: Stream) -> Stream:
         h = h + self.attn(self.attn_norm(h))

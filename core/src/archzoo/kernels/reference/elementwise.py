@@ -63,9 +63,18 @@ def activate(x: Tensor, act: Act) -> Tensor:
     if not act.gated:
         return function(x)
     gate, up = x.float().chunk(2, -1)
-    if act.limit is not None:
-        gate, up = gate.clamp(max=act.limit), up.clamp(-act.limit, act.limit)
-    return (function(gate) * (up + act.up_offset if act.up_offset else up)).to(x.dtype)
+    if act.soft_caps is not None:
+        gate_cap, up_cap = act.soft_caps
+        gate = torch.tanh(gate / gate_cap) * gate_cap * torch.sigmoid(gate)
+        up = torch.tanh(up / up_cap) * up_cap
+    elif (limit := act.limit) is None:
+        gate = function(gate)
+    else:
+        gate = (
+            function(gate).clamp(max=limit) if act.limit_after else function(gate.clamp(max=limit))
+        )
+        up = up.clamp(-limit, limit)
+    return (gate * (up + act.up_offset if act.up_offset else up)).to(x.dtype)
 
 
 def add_to(branch: Tensor, add: Add) -> Tensor:

@@ -136,11 +136,19 @@ def activate_gated(
     LIMIT: tl.constexpr,
     UP_OFFSET: tl.constexpr,
 ) -> tl.tensor:
-    if LIMIT is not None:
-        x, up = tl.where(x > LIMIT, LIMIT, x), clip(up, LIMIT)
+    """`LIMIT` is None, or how the two are bounded, the gate's bound and that of `up`."""
+    if LIMIT is None:
+        x = activate(x, FUNCTION)
+    elif LIMIT[0] == "soft":
+        x, up = tanh(x / LIMIT[1]) * LIMIT[1] * tl.sigmoid(x), tanh(up / LIMIT[2]) * LIMIT[2]
+    elif LIMIT[0] == "after":
+        x = activate(x, FUNCTION)
+        x, up = tl.where(x > LIMIT[1], LIMIT[1], x), clip(up, LIMIT[2])
+    else:
+        x, up = activate(tl.where(x > LIMIT[1], LIMIT[1], x), FUNCTION), clip(up, LIMIT[2])
     if UP_OFFSET != 0:
         up += UP_OFFSET
-    return activate(x, FUNCTION) * up
+    return x * up
 
 
 @triton.jit
@@ -185,9 +193,11 @@ def activate_outputs(
 
 
 def act_options(act: Act | None) -> dict[str, Any]:
-    function, gated, limit, up_offset = act or (None, False, None, 0.0)
-    limit = None if limit is None else float(limit)
-    return {"FUNCTION": function, "GATED": gated, "LIMIT": limit, "UP_OFFSET": float(up_offset)}
+    function, gated, limit, up_offset, after, caps = act or (None, False, None, 0.0, False, None)
+    bounds = None if caps is None else ("soft", float(caps[0]), float(caps[1]))
+    if limit is not None:
+        bounds = "after" if after else "before", float(limit), float(limit)
+    return {"FUNCTION": function, "GATED": gated, "LIMIT": bounds, "UP_OFFSET": float(up_offset)}
 
 
 def norm_arguments(norm: Norm | None) -> tuple[Any, ...]:

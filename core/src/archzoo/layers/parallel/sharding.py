@@ -45,7 +45,7 @@ class Sharding:
     states: Sequence[Heads] = ()
     """For each state, its first axis."""
     parameters: Mapping[str, Heads] = field(default_factory=dict)
-    """By name, the first axis. Every rank holds all of the other parameters."""
+    """By name, the first axis that is longer than one. Every rank holds all other parameters."""
 
 
 class Shardable(Module):
@@ -104,9 +104,10 @@ class Shardable(Module):
         for name, heads in sharding.parameters.items():
             if name not in own or not own[name].ndim:
                 raise ArchzooError(f"{layer} has no parameter {name!r} with an axis to shard")
-            check_width([heads], len(own[name]), f"the first axis of {layer}.{name}")
+            axis = next((axis for axis, size in enumerate(own[name].shape) if size > 1), 0)
+            check_width([heads], own[name].shape[axis], f"the first axis of {layer}.{name}")
             if (partition := partition_of([heads], sharder)) is not None:
-                sharder.parameter(self, name, partition)
+                sharder.parameter(self, name, partition, axis)
         self._input_partitions = [partition_of(heads, sharder) for heads in sharding.inputs]
         self._output_partition = partition_of(sharding.output, sharder)
 
