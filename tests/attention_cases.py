@@ -6,7 +6,8 @@ from array import array
 import torch
 
 from archzoo.engine.runner.cuda_graphs import pad
-from archzoo.engine.runner.inputs import InputBuffers
+from archzoo.engine.runner.inputs import InputBuffers, shape_of
+from archzoo.engine.runner.shared_prefixes import PrefixGroup
 from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.batch import Shape
 from archzoo.kernels.reference.backend import TorchBackend
@@ -49,6 +50,29 @@ def batch_of(device, decodes, prefills, padded):
     plan = Plan(chunks[: len(decodes)], chunks[len(decodes) :])
     buffers = InputBuffers(device, 1024, PAGES, PAGE)
     return buffers.send(plan, pad(shape) if padded else shape).batch, cached
+
+
+# Each chunk is (pages, first position, end).
+FIRST, SECOND, THIRD = [5, 1, 3], [5, 6], [2, 0]
+STEPS = {
+    "mixed": ([(FIRST, 128, 129), (SECOND, 70, 71)], [(THIRD, 55, 75)]),
+    "verify": ([(FIRST, at, at + 1) for at in range(126, 130)], []),
+    "cascade": ([(FIRST, 140, 141), (SECOND, 70, 71)], []),
+}
+
+
+def step_batches(device, step):
+    """The step as torch takes it, and padded, as the kernels do."""
+    sequences, plan = {}, Plan([], [])
+    for chunks, own in zip(plan, STEPS[step], strict=True):
+        for pages, start, end in own:
+            seq = sequences.setdefault(id(pages), sequence_of(len(pages) * PAGE))
+            seq.tables = [array("i", pages)]
+            chunks.append(Chunk(seq, start, end, True))
+    shapes = shape_of(plan), pad(shape_of(plan))._replace(cascade=step == "cascade")
+    assert shapes[1].chained == (step == "verify")
+    groups = [PrefixGroup(1, [0, 1])] * (step == "cascade")
+    return [InputBuffers(device, 64, PAGES, PAGE).send(plan, s, None, groups).batch for s in shapes]
 
 
 def layer_of(rig, rows, sizes, pairs=0, norm=None, interleaved=False, clip=None, **rule):

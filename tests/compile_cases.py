@@ -156,6 +156,18 @@ def shared_kv(backend, phase, head_dim, parts, dtype=BF16, cache=None, group=8):
     backend.attention(qkv, prep, AttentionSpec(2 * group, 2, head_dim, 1.0), kv, batch)
 
 
+def biased(backend, phase, head_dim, value_dim, dtype=BF16, cache=None):
+    """Values of another size, and a distance bias and sinks for each row."""
+    batch = step(phase, 2)
+    rows, sizes = batch.shape.rows, [head_dim, value_dim]
+    per_row = {"sinks": empty(rows, 64, dtype=dtype)}
+    per_row["distance_bias"] = empty(rows, 64, 1024, dtype=dtype)
+    spec = AttentionSpec(64, 8, head_dim, 0.1, value_dim=value_dim, **per_row)
+    qkv = empty(rows, 72 * head_dim + 8 * value_dim, dtype=dtype)
+    kv = LayerCache(*empty(8, 64, sum(sizes), dtype=cache or dtype).split(sizes, 2))
+    backend.attention(qkv, QKPrep(), spec, kv, batch)
+
+
 def mla(
     backend, phase, heads, dtype=BF16, cache=None, kind="dense", dims=(128, 64, 128), lora=0, gate=0
 ):

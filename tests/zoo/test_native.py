@@ -268,6 +268,31 @@ PUBLISHED = {
     "deepseek_v3": ("DeepseekV3ForCausalLM", DEEPSEEK),
     "hy_v3": ("HYV3ForCausalLM", HY3),
     "minimax_m2": ("MiniMaxM2ForCausalLM", MINIMAX),
+    "mimo_v2_flash": (
+        "MiMoV2FlashForCausalLM",
+        SIZES
+        | {
+            "add_full_attention_sink_bias": False,
+            "add_swa_attention_sink_bias": True,
+            "attention_value_scale": 0.707,
+            "head_dim": 24,
+            "hybrid_layer_pattern": [0, 1],
+            "layernorm_epsilon": 1e-5,
+            "moe_intermediate_size": 32,
+            "moe_layer_freq": [0, 1],
+            "n_routed_experts": 5,
+            "n_shared_experts": None,
+            "num_experts_per_tok": 3,
+            "partial_rotary_factor": 0.334,
+            "rope_theta": 5000000,
+            "routed_scaling_factor": None,
+            "scoring_func": "sigmoid",
+            "sliding_window": 7,
+            "sliding_window_size": 7,
+            "swa_rope_theta": 10000,
+            "v_head_dim": 16,
+        },
+    ),
     "gpt_oss": (
         "GptOssForCausalLM",
         PLAIN

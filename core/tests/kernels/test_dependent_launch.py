@@ -33,6 +33,7 @@ def launch_everything(backend):
         cases.moe(backend, rows, kind)
     for phase in "decode", "cascade", "verify", "prefill":
         cases.attention(backend, phase, 128)
+        cases.biased(backend, phase, 192, 128)
     for phase in "decode", "prefill":
         cases.shared_kv(backend, phase, 512, "q")
     cases.attention(backend, "long prefill", 128)

@@ -30,6 +30,11 @@ def attention(backend):
             cases.attention(backend, phase, 128, cache=FP8)
 
 
+def biased_heads(backend):
+    for phase, head_dim in product(["cascade", "verify", "prefill"], [128, 192]):
+        cases.biased(backend, phase, head_dim, 128)
+
+
 def wide_heads(backend):
     for phase in "cascade", "verify", "prefill":
         cases.shared_kv(backend, phase, 512, "qk", group=16)
@@ -117,7 +122,7 @@ def largest_tiles(backend):
 
 
 PLAIN = largest_tiles, attention, mla, gemm, moe, fp32_products, delta_rule, small_kernels
-PLAIN += large_steps, fp8_activations, wide_heads
+PLAIN += large_steps, fp8_activations, wide_heads, biased_heads
 CALLS = {calls.__name__: calls for calls in PLAIN}
 CALLS |= {kind: partial(quantised, kind=kind) for kind in ("int4", "mxfp4", "int8", "fp8")}
 

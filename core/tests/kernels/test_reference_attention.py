@@ -44,6 +44,20 @@ def test_a_window_with_alibi_and_a_block_mask_follows_the_formula(backend, windo
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+def test_a_distance_bias_and_sinks_for_each_row_follow_the_formula(backend):
+    draws = torch.Generator().manual_seed(1)
+    bias, sinks = torch.randn(282, 2, 7, generator=draws), torch.randn(282, 2, generator=draws)
+    spec = AttentionSpec(2, 1, DIM, 0.4, 20, sinks=sinks, distance_bias=bias)
+    found, positions = attend(backend, spec, [(590, 1), (2, 1), (64, 1)], [(310, 270), (0, 9)])
+    for row, position in enumerate(positions.tolist()):
+        latest = QKV[: position + 1].flip(0)[:20]
+        scores = QKV[position, :2] @ latest[:, 2].T * 0.4
+        scores[:, :7] += bias[row, :, : len(latest)]
+        weights = scores.exp() / (scores.exp().sum(1) + sinks[row].exp())[:, None]
+        torch.testing.assert_close(found[row], (weights @ latest[:, 3]).flatten())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_the_scores_computed_for_a_token_do_not_grow_with_its_position(backend, monkeypatch):
     sdpa, counts = F.scaled_dot_product_attention, []
 

@@ -36,6 +36,12 @@ def stream(width, caches=None):
         ({"window": 5}, "window=5 cannot take kv_from a layer that keeps only a window of 4"),
         ({}, "window=None cannot take kv_from"),
         ({"window": 4, "qk_norm": RMSNorm.over_all_heads(1e-6)}, "QK norm over all heads"),
+        ({"window": 4, "value_dim": 4}, "kv_from has values of 8, not 4"),
+        (
+            {"kv_from": None, "value_dim": 4, "k_as_v": True},
+            "k_as_v needs values of the keys' size",
+        ),
+        ({"value_dim": 513}, "value_dim is 513"),
         ({"kv_from": 0}, "kv_from takes an attention layer, not int"),
         ({"v_norm_eps": -1.0}, "epsilon cannot be -1"),
     ],

@@ -116,6 +116,6 @@ class _Pattern:
         self._keys = [*self._keys, keys[rows].clone()] if start else [keys[rows].clone()]
         end, heads = start + rows.stop - rows.start, self._rank * spec.heads
         out = self._result[heads : heads + spec.heads, start:end, :end]
-        attention_pattern(queries[rows], torch.cat(self._keys), spec, out)
+        attention_pattern(queries[rows], torch.cat(self._keys), spec.of_rows(rows), out)
         if end == self._result.shape[-1]:
             self._keys = []

@@ -146,7 +146,7 @@ class Recorder(TorchBackend):
         steps += ["value norm"] * (prep.v_norm_eps is not None)
         steps += ["cache write"] * (prep.parts != "q")
         with self._launch(*steps, "attention"):
-            return qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
+            return qkv.new_empty(len(qkv), spec.heads * spec.v_dim)
 
     def latent_attention(
         self, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch

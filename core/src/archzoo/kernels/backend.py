@@ -131,7 +131,7 @@ class Backend(ABC):
     def attention(
         self, qkv: Tensor, prep: QKPrep, spec: AttentionSpec, cache: LayerCache, batch: Batch
     ) -> Tensor:
-        """Apply `prep`, write k and v to the KV cache, and attend: [rows, heads * head_dim]."""
+        """Apply `prep`, write k and v to the KV cache, and attend: [rows, heads * v_dim]."""
 
     @abstractmethod
     def latent_attention(

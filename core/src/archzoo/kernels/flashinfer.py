@@ -35,7 +35,9 @@ def unsupported_feature(spec: AttentionSpec, dtype: torch.dtype) -> str | None:
         return str(dtype)
     if spec.head_dim not in (64, 128, 256):
         return f"heads of size {spec.head_dim}"
-    if spec.slopes is not None:
+    if spec.v_dim != spec.head_dim:
+        return "values of another size than keys"
+    if spec.slopes is not None or spec.distance_bias is not None:
         return "a position bias"
     if spec.sinks is not None:
         return "sinks"

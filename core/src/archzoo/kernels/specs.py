@@ -1,6 +1,6 @@
 """The arguments of a backend's operations, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -114,10 +114,11 @@ class PartialRouting(Routing):
 class AttentionSpec:
     """Attention's sizes, and how it scores a key.
 
-    A score is `q·k * scale`, then soft-capped, then `+ slope * (key - query position)`. A query
+    A score is `q·k * scale`, then soft-capped, then `+ slope * (key - query position)`, then
+    `+ distance_bias[row, head, query - key position]` as far as that reaches. A query
     sees keys up to its own position, within `window` (itself included), where
-    `block_mask[head, query // block_size, key // block_size]` is set. A head's sink is one more
-    score in its softmax, with a value of zero.
+    `block_mask[head, query // block_size, key // block_size]` is set. A sink, [heads] or
+    [rows, heads], is one more score in the softmax, with a value of zero.
     """
 
     heads: int
@@ -130,6 +131,25 @@ class AttentionSpec:
     block_mask: Tensor | None = None
     block_size: int = 1
     sinks: Tensor | None = None
+    distance_bias: Tensor | None = None
+    value_dim: int | None = None
+    """If it is not `head_dim`."""
+
+    @property
+    def v_dim(self) -> int:
+        return self.value_dim or self.head_dim
+
+    @property
+    def has_row_sinks(self) -> bool:
+        return self.sinks is not None and self.sinks.ndim == 2
+
+    def of_rows(self, rows: slice) -> "AttentionSpec":
+        """For some of the step's rows."""
+        sinks, bias = self.sinks, self.distance_bias
+        if bias is None and not self.has_row_sinks:
+            return self
+        sinks = sinks[rows] if sinks is not None and self.has_row_sinks else sinks
+        return replace(self, sinks=sinks, distance_bias=None if bias is None else bias[rows])
 
 
 class QKPrep(NamedTuple):
@@ -155,10 +175,10 @@ class QKPrep(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    """One layer's KV cache: keys and values, each [kv_heads, slots, head_dim].
+    """One layer's KV cache: keys and values, each [kv_heads, slots, its head size].
 
-    Both have the same strides. Where layers differ in head size, slots may be further apart than
-    `head_dim`. A float8_e4m3fn cache holds each value divided by its scale, clamped to ±`FP8_MAX`.
+    Both have the same strides. Where head sizes differ, slots are further apart than a head is
+    wide. A float8_e4m3fn cache holds each value divided by its scale, clamped to ±`FP8_MAX`.
     """
 
     keys: Tensor

@@ -51,12 +51,14 @@ class PagedAttention(KVLayer):
     and then rotated by RoPE. A `window` counts the query's own token. With `sinks`, each head has a
     learned score (an attention sink) in its softmax, with no value; map it as `sinks`.
 
-    `v_norm_eps` gives each head's value an RMS norm without a weight. With `k_as_v` the input is
-    [q | k], and the values are the keys before their norm and RoPE. With `kv_from`, an earlier
-    layer, the input is q alone: this layer reads that layer's KV cache and stores nothing.
+    Values have the size `value_dim`, by default `head_dim`. `v_norm_eps` gives each head's value an
+    RMS norm without a weight. With `k_as_v` the input is [q | k], and the values are the keys
+    before their norm and RoPE. With `kv_from`, an earlier layer, the input is q alone: this layer
+    reads that layer's KV cache and stores nothing.
     """
 
     kv_heads: int
+    value_dim: int
     slopes: Tensor | None
     block_mask: Tensor | None
     _head_shard: HeadShard | None = None
@@ -76,6 +78,7 @@ class PagedAttention(KVLayer):
         v_norm_eps: float | None = None,
         k_as_v: bool = False,
         kv_from: "PagedAttention | None" = None,
+        value_dim: int | None = None,
     ) -> None:
         super().__init__()
         if kv_from is not None and not isinstance(kv_from, PagedAttention):
@@ -85,13 +88,18 @@ class PagedAttention(KVLayer):
         self.scoring = scoring = scoring or Scoring()
         if heads < 1 or kv_heads < 1 or heads % kv_heads:
             raise ArchzooError(f"{heads} attention heads cannot share {kv_heads} key/value heads")
-        if not 1 <= head_dim <= MAX_PAGED_HEAD_DIM:
-            raise Unsupported(f"head_dim is {head_dim}; it can be 1 to {MAX_PAGED_HEAD_DIM}")
+        if value_dim is None:
+            value_dim = head_dim if kv_from is None else kv_from.value_dim
+        for name, size in ("head_dim", head_dim), ("value_dim", value_dim):
+            if not 1 <= size <= MAX_PAGED_HEAD_DIM:
+                raise Unsupported(f"{name} is {size}; it can be 1 to {MAX_PAGED_HEAD_DIM}")
+        if k_as_v and value_dim != head_dim:
+            raise ArchzooError(f"k_as_v needs values of the keys' size {head_dim}, not {value_dim}")
         for name, value in ("sliding window", window), ("clip", clip), ("cap", scoring.soft_cap):
             if value is not None and not value > 0:
                 raise ArchzooError(f"attention's {name} must be positive, not {value}")
         self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
-        self.clip, self.window = clip, window
+        self.value_dim, self.clip, self.window = value_dim, clip, window
         self.q_norm = None if qk_norm is None else qk_norm._build(heads, head_dim)
         self.k_norm = None if qk_norm is None or kv_from else qk_norm._build(kv_heads, head_dim)
         if v_norm_eps is not None:
@@ -112,7 +120,20 @@ class PagedAttention(KVLayer):
             self.max_positions = self.block_mask.shape[1] * scoring.block_size
 
     def forward(self, x: Stream) -> Stream:
+        return self.attend(x)
+
+    def attend(
+        self, x: Stream, *, distance_bias: Stream | None = None, sinks: Stream | None = None
+    ) -> Stream:
+        """From [q | k | v] to the heads' outputs, with scores that the tokens themselves set.
+
+        `distance_bias` is [tokens, heads * extent]: for each query and head, what to add to the
+        score of the key 0, 1, ... positions back. Keys further back get nothing. `sinks` is
+        [tokens, heads], for a layer that has none of its own.
+        """
         step = expect(x, sum(self._widths().values()), self)
+        if sinks is not None and (self.sinks is not None or sinks.shape[-1] != self.heads):
+            raise ArchzooError(f"sinks must be [tokens, {self.heads}], for a layer with no others")
         scoring, rotary, by_position = self.scoring, self.rotary, self.scoring.query_scale
         query_scale = None
         if by_position is not None:
@@ -145,7 +166,9 @@ class PagedAttention(KVLayer):
             self.slopes,
             self.block_mask,
             scoring.block_size,
-            self.sinks,
+            self.sinks if sinks is None else self._by_head(sinks, x, "sinks")[..., 0],
+            None if distance_bias is None else self._by_head(distance_bias, x, "distance_bias"),
+            self.value_dim,
         )
         cache, batch = self._paged(step)
         if step.probes:
@@ -162,10 +185,24 @@ class PagedAttention(KVLayer):
         }
         notes = [f"{name} {value:g}" for name, value in options.items() if value is not None]
         notes += [n for n in ("slopes", "block_mask", "sinks") if getattr(self, n) is not None]
+        notes += [f"values of {self.value_dim}"] * (self.value_dim != self.head_dim)
         notes += ["value norm"] * (self.v_norm_eps is not None)
         notes += ["k as v"] * (self._parts == "qk")
         notes += [f"KV from {self._owner._path}"] * (self._kv_from is not None)
         return ", ".join([f"{self.heads} heads of {self.head_dim}, {self.kv_heads} kv", *notes])
+
+    def _by_head(self, value: Stream, x: Stream, name: str) -> Tensor:
+        """This rank's heads of a stream with some columns for each: [tokens, heads, columns]."""
+        if not isinstance(value, Stream):
+            raise ArchzooError(f"{name} must be a Stream; use h.like(tensor)")
+        columns, rest = divmod(value.shape[-1], self.heads)
+        if rest or not columns or value.shape[:-1] != x.shape[:-1]:
+            raise ArchzooError(
+                f"{name} must be [{x.shape[0]}, a multiple of {self.heads} heads], "
+                f"not {list(value.shape)}"
+            )
+        partition = None if self._head_shard is None else self._head_shard.by_head(columns)
+        return local_columns(value, partition).view(value.shape[0], -1, columns)
 
     def _probe(
         self, step: Step, prepared: Callable[[], tuple[Tensor, ...]], spec: AttentionSpec
@@ -182,7 +219,9 @@ class PagedAttention(KVLayer):
 
     def _widths(self) -> dict[str, int]:
         """Of the parts of its input."""
-        return {p: (self.heads if p == "q" else self.kv_heads) * self.head_dim for p in self._parts}
+        keys, values = self.kv_heads * self.head_dim, self.kv_heads * self.value_dim
+        widths = {"q": self.heads * self.head_dim, "k": keys, "v": values}
+        return {part: widths[part] for part in self._parts}
 
     def _read_from(self, source: "PagedAttention") -> None:
         if (self.kv_heads, self.head_dim) != (source.kv_heads, source.head_dim):
@@ -190,6 +229,8 @@ class PagedAttention(KVLayer):
                 f"attention with {self.kv_heads} KV heads of {self.head_dim} cannot take kv_from "
                 f"a layer with {source.kv_heads} of {source.head_dim}"
             )
+        if self.value_dim != source.value_dim:
+            raise ArchzooError(f"kv_from has values of {source.value_dim}, not {self.value_dim}")
         if (kept := source._owner.window) is not None and (self.window or kept + 1) > kept:
             raise ArchzooError(
                 f"attention with window={self.window} cannot take kv_from a layer that keeps "
@@ -199,15 +240,15 @@ class PagedAttention(KVLayer):
 
     def _cached(self) -> tuple[tuple[int, int], tuple[int, int]]:
         keys = self.kv_heads if self._head_shard is None else self._head_shard.kv_heads
-        return (keys, self.head_dim), (keys, self.head_dim)
+        return (keys, self.head_dim), (keys, self.value_dim)
 
     def _uneven(self, ranks: int) -> str | None:
         keys = uneven(self.kv_heads, "key/value heads", ranks) if ranks % self.kv_heads else None
         return uneven(self.heads, "attention heads", ranks) or keys
 
     def _shard(self, sharder: Sharder) -> None:
-        sizes = self.heads, self.kv_heads, self.head_dim
-        self._head_shard = HeadShard.of(sharder, *sizes, len(self._parts) - 1)
+        sizes = self.heads, self.kv_heads, self._widths().values(), self.value_dim
+        self._head_shard = HeadShard.of(sharder, *sizes)
         queries = sharder.partition(self.heads)
         keys = sharder.partition((self.kv_heads, min(self.kv_heads, sharder.size)))
         for norm, partition in (self.q_norm, queries), (self.k_norm, keys):
@@ -246,6 +287,7 @@ class Attention(PagedAttention):
         v_norm_eps: float | None = None,
         k_as_v: bool = False,
         kv_from: "PagedAttention | None" = None,
+        value_dim: int | None = None,
     ) -> None:
         size = hidden // max(heads, 1) if head_dim is None else head_dim
         super().__init__(
@@ -261,12 +303,14 @@ class Attention(PagedAttention):
             v_norm_eps=v_norm_eps,
             k_as_v=k_as_v,
             kv_from=kv_from,
+            value_dim=value_dim,
         )
         self.qkv = ColumnLinear(hidden, self._widths(), bias=bias)
-        self.o = RowLinear(heads * size, hidden, bias=bias if out_bias is None else out_bias)
+        out_bias = bias if out_bias is None else out_bias
+        self.o = RowLinear(heads * self.value_dim, hidden, bias=out_bias)
 
     def forward(self, x: Stream) -> Stream:
-        return self.o(super().forward(self.qkv(x)))
+        return self.o(self.attend(self.qkv(x)))
 
     def _shard(self, sharder: Sharder) -> None:
         super()._shard(sharder)

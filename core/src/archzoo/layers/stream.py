@@ -62,6 +62,16 @@ class Stream:
             raise ArchzooError(f"like() takes a tensor [tokens, width], not {found}")
         return Stream(self._step, tuple(tensor.shape), tensor.to(self._step.dtype).contiguous())
 
+    def split(self, *widths: int) -> list["Stream"]:
+        """Its columns, in runs of these widths. Under TP, a projection's parts stay sharded."""
+        if sum(widths) != self.shape[-1] or min(widths) < 1:
+            raise ArchzooError(f"a stream of width {self.shape[-1]} does not split into {widths}")
+        return self._pieces(widths)
+
+    def concat(self, *others: "Stream") -> "Stream":
+        """These streams side by side. Under TP, the result is sharded if they all are."""
+        return self.like(torch.cat([x.tensor() for x in (self, *others)], 1))
+
     def __add__(self, other: "Stream | Tensor | float") -> "Stream":
         if not isinstance(other, Stream) or other.shape != self.shape:
             return self.like(self.tensor() + _plain(other))
@@ -101,6 +111,9 @@ class Stream:
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         return function(*_plain(args), **{k: _plain(v) for k, v in (kwargs or {}).items()})
+
+    def _pieces(self, widths: tuple[int, ...]) -> list["Stream"]:
+        return [self.like(piece) for piece in self.tensor().split(list(widths), 1)]
 
     def _added_to(self, other: "Stream") -> "Stream":
         # The operand that is still pending becomes the branch, whose add can be fused.

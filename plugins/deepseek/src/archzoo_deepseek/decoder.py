@@ -152,6 +152,6 @@ def weight_map(c: MoeDecoderConfig, own: Mapping[str, Any]) -> WeightMap:
         ignore=[
             *(f"model.layers.{i}.*" for i in range(blocks, blocks + c.num_nextn_predict_layers)),
             "mtp.*",
-            "model.mtp_*",
+            "model.mtp[._]*",
         ],
     )

@@ -8,7 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from archzoo.device import free_bytes
-from archzoo.engine.kv_cache.mixed_shapes import MixedBuffer, group_by_shape
+from archzoo.engine.kv_cache.mixed_shapes import (
+    MixedBuffer,
+    group_by_shape,
+    keys_and_values,
+    stored_shapes,
+)
 from archzoo.engine.options import EngineOptions
 from archzoo.errors import BadRequest, Unsupported
 from archzoo.kernels.specs import LayerCache, cdiv
@@ -139,10 +144,12 @@ class CachePlan:
         views = dict(self._mixed.views(torch.empty(shape, device=device, dtype=self._mixed_dtype)))
         for layer, (table, buffer) in self._locations.items():
             if buffer is not None and buffer not in buffers:
-                buffers[buffer] = [
-                    torch.empty(h, slots, size, device=device, dtype=_held_as(layer, self._dtype))
-                    for h, size in layer._cached()
+                dtype = _held_as(layer, self._dtype)
+                tensors = [
+                    torch.empty(heads, slots, size, device=device, dtype=dtype)
+                    for heads, size in stored_shapes(layer)
                 ]
+                buffers[buffer] = keys_and_values(layer, tensors)
             keys, values = views[layer] if buffer is None else buffers[buffer]
             yield layer, LayerCache(keys, values, *layer._cache_scales or (1.0, 1.0), table)
         for recurrent in self._recurrent:
@@ -193,7 +200,7 @@ def _grouped_by_shape(
 ) -> tuple[Sequence[int | None], dict[KVLayer, CacheLocation]]:
     """As `_grouped`, for layers of several shapes. With one window, one table wastes nothing."""
     one_dtype = len({layer._cache_scales is None for layer in windows}) == 1
-    plain = all(keys == values for keys, values in (layer._cached() for layer in windows))
+    plain = all(layer._cached()[1][1] for layer in windows)  # MLA has no values
     useful = one_dtype and plain and len(set(windows.values())) > 1
     if not useful or (found := group_by_shape(windows, MAX_TABLES)) is None:
         return _grouped(windows)

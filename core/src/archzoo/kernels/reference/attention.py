@@ -45,15 +45,16 @@ def prepare_and_store(
 
 
 def prepare(qkv: Tensor, prep: QKPrep, spec: AttentionSpec) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values as attention takes them, each [rows, heads, head_dim].
+    """Queries, keys and values as attention takes them, each [rows, heads, head size].
 
     If only queries were projected, the other two have no heads.
     """
-    x = qkv.view(len(qkv), -1, spec.head_dim)
-    qk = x[:, : spec.heads + spec.kv_heads].float()
-    v = x[:, spec.heads + spec.kv_heads * (prep.parts == "qkv") :]
+    qk = qkv[:, : (spec.heads + spec.kv_heads) * spec.head_dim]
+    qk = qk.unflatten(1, (-1, spec.head_dim)).float()
+    v = qkv[:, (spec.heads + spec.kv_heads * (prep.parts == "qkv")) * spec.head_dim :]
+    v = v.unflatten(1, (-1, spec.v_dim))
     if prep.v_norm_eps is not None:
-        v = normalize(v.float(), Norm(qk.new_ones(spec.head_dim), None, prep.v_norm_eps))
+        v = normalize(v.float(), Norm(qk.new_ones(spec.v_dim), None, prep.v_norm_eps))
     if prep.q_norm is not None or prep.k_norm is not None:
         q, k = qk[:, : spec.heads], qk[:, spec.heads :]
         qk = torch.cat([_normalize_heads(q, prep.q_norm), _normalize_heads(k, prep.k_norm)], 1)
@@ -105,7 +106,8 @@ def attend(q: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batch) -> T
         k = _gather(cache.keys, group.slots, cache.key_scale)
         v = _gather(cache.values, group.slots, cache.value_scale)
         x = q[group.rows].view(count, queries, spec.heads, spec.head_dim).transpose(1, 2).float()
-        out = _sdpa(x, k, v, _bias(spec, group), spec)
+        own = spec.of_rows(group.rows)
+        out = _sdpa(x, k, v, _bias(own, group), own)
         outputs.append(out.transpose(1, 2).reshape(count * queries, -1))
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(q.dtype)
 
@@ -126,9 +128,10 @@ def attend_by_row(q: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batc
             # BLAS results depend on alignment, so what does not begin a buffer is copied.
             k, v = (x[:, seen].clone() if seen.start else x[:, seen] for x in gathered)
             positions = tile.positions[:, i : i + 1], tile.key_positions[:, seen]
-            bias = _bias(spec, _Group(rows, *positions, tile.slots[:, seen], None))
+            own = spec.of_rows(rows)
+            bias = _bias(own, _Group(rows, *positions, tile.slots[:, seen], None))
             x = q[rows, :, None].to(torch.float32, copy=True)
-            outputs.append(_sdpa(x, k.transpose(1, 2), v.transpose(1, 2), bias, spec))
+            outputs.append(_sdpa(x, k.transpose(1, 2), v.transpose(1, 2), bias, own))
     return torch.cat(outputs).flatten(1).to(q.dtype)
 
 
@@ -139,8 +142,9 @@ def attention_pattern(q: Tensor, k: Tensor, spec: AttentionSpec, out: Tensor) ->
         rows = slice(first, first + QUERY_TILE)
         positions = at[:, -len(q) :][:, rows]
         causal = torch.where(at[:, None] > positions[..., None], -torch.inf, 0.0)[:, None]
-        bias = _bias(spec, _Group(rows, positions, at, at, causal))
-        out[:, rows] = _probabilities(q[rows].transpose(0, 1)[None].float(), k, bias, spec)[0]
+        own = spec.of_rows(rows)
+        bias = _bias(own, _Group(rows, positions, at, at, causal))
+        out[:, rows] = _probabilities(q[rows].transpose(0, 1)[None].float(), k, bias, own)[0]
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, spec: AttentionSpec) -> Tensor:
@@ -157,20 +161,27 @@ def _probabilities(q: Tensor, k: Tensor, bias: Tensor | None, spec: AttentionSpe
     scores = scores if bias is None else scores + bias
     if spec.sinks is None:
         return scores.softmax(-1)
-    sinks = spec.sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)
+    sequences, heads, queries = scores.shape[:3]
+    sinks = spec.sinks.float().expand(sequences * queries, heads)
+    sinks = sinks.reshape(sequences, queries, heads, 1).transpose(1, 2)
     return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
 
 
 def _bias(spec: AttentionSpec, group: _Group) -> Tensor | None:
-    """What to add to the scores: the ALiBi bias, and -inf where a key is masked."""
+    """What to add to the scores: biases, and -inf where a key is masked. `spec` is its rows'."""
     bias = group.causal
-    if spec.window is None and spec.slopes is None and spec.block_mask is None:
+    if all(x is None for x in (spec.window, spec.slopes, spec.block_mask, spec.distance_bias)):
         return bias
     queries, keys = group.positions[:, :, None], group.key_positions[:, None]
     distance = (queries - keys)[:, None]
     bias = torch.zeros_like(distance, dtype=torch.float32) if bias is None else bias
     if spec.slopes is not None:
         bias = bias - spec.slopes[:, None, None] * distance
+    if spec.distance_bias is not None:
+        table = spec.distance_bias.unflatten(0, group.positions.shape).transpose(1, 2)
+        near = distance.clamp(0, table.shape[-1] - 1).long()
+        found = table.gather(-1, near.expand(-1, spec.heads, -1, -1))
+        bias = bias + torch.where(near == distance, found, 0)
     if spec.window is not None:
         bias = torch.where(distance < spec.window, bias, -torch.inf)
     if spec.block_mask is not None:

@@ -134,11 +134,12 @@ class TritonBackend(Backend):
         self, qkv: Tensor, prep: QKPrep, spec: AttentionSpec, cache: LayerCache, batch: Batch
     ) -> Tensor:
         self._check(cache)
-        out = qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
+        out = qkv.new_empty(len(qkv), spec.heads * spec.v_dim)
         gpu, shape = self.gpu, batch.shape
         store = partial(prepare_and_store, gpu, qkv, prep, spec, cache, batch)
         # In fp32, the decode kernel needs 104 KB of shared memory for heads above 256.
-        too_wide = spec.head_dim > 256 and qkv.itemsize > 2 and gpu.shared_bytes < 104 << 10
+        widest = max(spec.head_dim, spec.v_dim)
+        too_wide = widest > 256 and qkv.itemsize > 2 and gpu.shared_bytes < 104 << 10
         if gpu.batch_invariant or too_wide:
             skip = self._no_decodes
             prefill(gpu, store(skip), spec, cache, batch, skip, out, pack_gqa=True)

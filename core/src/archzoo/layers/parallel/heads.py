@@ -1,12 +1,13 @@
 """One TP rank's attention heads, and the QK norm that spans the heads of all ranks."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from archzoo.kernels.specs import Add, Norm
-from archzoo.layers.parallel.partition import Partition, Sharder
+from archzoo.layers.parallel.partition import Part, Partition, Sharder
 from archzoo.layers.parallel.streams import local_columns
 from archzoo.layers.stream import Stream
 
@@ -22,13 +23,18 @@ class HeadShard(NamedTuple):
 
     @classmethod
     def of(
-        cls, sharder: Sharder, heads: int, kv_heads: int, size: int, kv_parts: int
+        cls, sharder: Sharder, heads: int, kv_heads: int, widths: Iterable[int], value_dim: int
     ) -> "HeadShard":
-        """`kv_parts` is how many of k and v are projected."""
-        pieces = min(kv_heads, sharder.size)
-        q, kv = heads * size, (kv_heads * size, pieces)
-        inputs, outputs = sharder.partition(q, *[kv] * kv_parts), sharder.partition(q)
+        """`widths` are those of q, and of whichever of k and v are projected."""
+        pieces, (q, *kv) = min(kv_heads, sharder.size), widths
+        inputs = sharder.partition(q, *((width, pieces) for width in kv))
+        outputs = sharder.partition(heads * value_dim)
         return cls(heads // sharder.size, kv_heads // pieces, inputs, outputs)
+
+    def by_head(self, columns: int) -> Partition:
+        """Of a value that has this many columns for each query head."""
+        group, length = self.outputs.group, self.heads * columns
+        return Partition(group, (Part(group.size * length, group.size, length),))
 
     def normed(self, x: Stream, q_norm: Norm, k_norm: Norm) -> Tensor:
         """The rank's [q | k | v], after RMS norms over all queries and over all keys."""

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from functools import reduce
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from archzoo.distributed.group import Group
@@ -36,6 +38,24 @@ class Sliced(Stream):
         return super().__mul__(other)
 
     __rmul__ = __mul__
+
+    def concat(self, *others: Stream) -> Stream:
+        every = [x for x in (self, *others) if isinstance(x, Sliced)]
+        if len(every) <= len(others):
+            return super().concat(*others)
+        parts = tuple(part for x in every for part in x.partition.parts)
+        shard = torch.cat([x.shard for x in every], 1)
+        return Sliced(self._step, shard, Partition(self.partition.group, parts))
+
+    def _pieces(self, widths: tuple[int, ...]) -> list[Stream]:
+        group, parts = self.partition.group, self.partition.parts
+        edges = list(accumulate((part.size for part in parts), initial=0))
+        cuts = list(accumulate(widths, initial=0))
+        if not set(cuts) <= set(edges):
+            return super()._pieces(widths)
+        pieces = [Partition(group, parts[a:b]) for a, b in pairwise(map(edges.index, cuts))]
+        shards = self.shard.split([piece.length for piece in pieces], 1)
+        return [sliced(self, shard, piece) for shard, piece in zip(shards, pieces, strict=True)]
 
     def _resolve(self) -> Tensor:
         return self.partition.join(self.shard)

@@ -13,6 +13,7 @@ from archzoo.kernels.batch import MAX_SEQUENCES, Batch
 from archzoo.kernels.specs import AttentionSpec, LayerCache
 from archzoo.kernels.triton.attention.online_softmax import (
     LOWEST,
+    Dims,
     attend_tile,
     cache_arguments,
     find_tile,
@@ -22,7 +23,7 @@ from archzoo.kernels.triton.attention.online_softmax import (
 from archzoo.kernels.triton.attention.prefill import tiling
 from archzoo.kernels.triton.attention.split_kv import SplitResults, store_split
 from archzoo.kernels.triton.common import pdl_trigger, pdl_wait
-from archzoo.kernels.triton.gpu import Gpu, next_power_of_2
+from archzoo.kernels.triton.gpu import Gpu
 
 MAX_SPLITS = tl.constexpr(8)
 
@@ -49,11 +50,11 @@ def _shared_prefix(
     slopes: tl.tensor,
     block_mask: tl.tensor,
     sinks: tl.tensor,
+    distance_bias: tl.tensor,
     SCORING: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    DIMS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -65,6 +66,10 @@ def _shared_prefix(
 
     Only the device knows how many tiles there are, so the programs are persistent.
     """
+    HEAD_DIM: tl.constexpr = DIMS[0]
+    BLOCK_D: tl.constexpr = DIMS[1]
+    V_DIM: tl.constexpr = DIMS[2]
+    BLOCK_V: tl.constexpr = DIMS[3]
     GQA: tl.constexpr = HEADS // KV_HEADS
     pdl_trigger(PDL)
     s = tl.arange(0, SEQUENCES)
@@ -89,34 +94,34 @@ def _shared_prefix(
             row = tl.load(group_rows + first + line // GQA, live, 0)
             head = kv_head * GQA + line % GQA
             position = tl.load(lengths + row) - 1
-            q = tl.load(queries + (row * HEADS + head) * HEAD_DIM + d, live & (d < HEAD_DIM), 0.0)
+            out_row = row * HEADS + head
+            q = tl.load(queries + out_row * HEAD_DIM + d, live & (d < HEAD_DIM), 0.0)
             state = (
                 tl.full((BLOCK_M,), LOWEST, tl.float32),
                 tl.zeros((BLOCK_M,), tl.float32),
-                tl.zeros((BLOCK_M, BLOCK_D), tl.float32),
+                tl.zeros((BLOCK_M, BLOCK_V), tl.float32),
             )
             own = keys + kv_head * head_stride, values + kv_head * head_stride
             for at in range(start, end, BLOCK_N):
                 kv = load_tile(
-                    own[0],
-                    own[1],
-                    SLOT_STRIDE,
-                    own_pages,
-                    at,
-                    end,
-                    PAGE_SIZE,
-                    BLOCK_N,
-                    HEAD_DIM,
-                    BLOCK_D,
+                    own[0], own[1], SLOT_STRIDE, own_pages, at, end, PAGE_SIZE, BLOCK_N, DIMS, False
+                )
+                positions = out_row, head, position, at + tl.arange(0, BLOCK_N)[None, :], end
+                state = attend_tile(
+                    state,
+                    q,
+                    kv,
+                    positions,
+                    scale * key_scale,
+                    slopes,
+                    block_mask,
+                    distance_bias,
+                    SCORING,
                     False,
                 )
-                positions = head, position, at + tl.arange(0, BLOCK_N)[None, :], end
-                state = attend_tile(
-                    state, q, kv, positions, scale * key_scale, slopes, block_mask, SCORING, False
-                )
-            out_row, parts = row * HEADS + head, (partials, lses, counts)
+            parts = partials, lses, counts
             location = out_row, split, tl.cdiv(shared, per_split), MAX_SPLITS
-            store_split(state, 1.0, partials + out_row * HEAD_DIM, parts, location, live, HEAD_DIM)
+            store_split(state, 1.0, partials + out_row * V_DIM, parts, location, live, V_DIM)
 
 
 @triton.jit
@@ -126,7 +131,7 @@ def add_shared(
     first: tl.tensor,
     head: tl.tensor,
     include: tl.tensor,
-    HEAD_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
 ) -> Any:
     """Where `include` is set, add the prefix's splits for output rows `first + head` to a state."""
     row_max, row_sum, acc = state
@@ -135,7 +140,7 @@ def add_shared(
     for split in tl.range(tl.load(counts + first, include, 0), num_stages=1):
         at = (first + head) * MAX_SPLITS + split
         lse = tl.load(lses + at)
-        partial = tl.load(partials + at[:, None] * HEAD_DIM + d, d < HEAD_DIM, 0.0)
+        partial = tl.load(partials + at[:, None] * V_DIM + d, d < V_DIM, 0.0)
         new_max = tl.maximum(row_max, lse)
         rescale, weight = tl.exp2(row_max - new_max), tl.exp2(lse - new_max)
         row_max, row_sum = new_max, row_sum * rescale + weight
@@ -148,9 +153,9 @@ def attend_shared(
 ) -> SplitResults:
     """The partial outputs lack the cache's value scale, and the sinks."""
     indices, sequences = batch.device, batch.shape.sequences
-    block_d = max(next_power_of_2(spec.head_dim), 16)
-    tile = tiling(gpu, block_d, queries.itemsize)
-    parts = SplitResults.empty(queries, sequences * spec.heads, MAX_SPLITS.value, spec.head_dim)
+    dims = Dims.of(spec)
+    tile = tiling(gpu, dims.widest, queries.itemsize)
+    parts = SplitResults.empty(queries, sequences * spec.heads, MAX_SPLITS.value, spec.v_dim)
     gpu.launch(
         _shared_prefix,
         (2 * gpu.sm_count,),
@@ -160,8 +165,7 @@ def attend_shared(
         *scoring_arguments(spec),
         HEADS=spec.heads,
         KV_HEADS=spec.kv_heads,
-        HEAD_DIM=spec.head_dim,
-        BLOCK_D=block_d,
+        DIMS=tuple(dims),
         SLOT_STRIDE=cache.keys.stride(1),
         PAGE_SIZE=batch.page_size,
         BLOCK_M=tile.block_m,

@@ -11,7 +11,9 @@ from archzoo.kernels.batch import Batch
 from archzoo.kernels.specs import AttentionSpec, LayerCache, QKPrep, cdiv
 from archzoo.kernels.triton.attention.cascade import add_shared
 from archzoo.kernels.triton.attention.online_softmax import (
+    LOG2_E,
     LOWEST,
+    Dims,
     add_sinks,
     attend_tile,
     cache_arguments,
@@ -57,12 +59,12 @@ def _merge(
     out: tl.tensor,
     used: tl.tensor,
     heads: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    V_DIM: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     BLOCK_H: tl.constexpr,
 ) -> None:
     """Combine the splits' outputs by their LSEs, always in the same order."""
-    WIDTH: tl.constexpr = BLOCK_H * BLOCK_D
+    WIDTH: tl.constexpr = BLOCK_H * BLOCK_V
     STEP: tl.constexpr = min(max(4096 // WIDTH, 2), 8)
     i = tl.arange(0, WIDTH)
     row_max = tl.full((WIDTH,), LOWEST, tl.float32)
@@ -74,8 +76,8 @@ def _merge(
             partials += (tl.load(part, mask=valid, other=0.0, cache_modifier=".cg"),)
             lses += (tl.load(part + WIDTH, mask=valid, other=LOWEST, cache_modifier=".cg"),)
         row_max, row_sum, acc = merge_splits((row_max, row_sum, acc), partials, lses)
-    at = i if HEAD_DIM == BLOCK_D else i // BLOCK_D * HEAD_DIM + i % BLOCK_D
-    tl.store(out + at, acc / row_sum, mask=(i < heads * BLOCK_D) & (i % BLOCK_D < HEAD_DIM))
+    at = i if V_DIM == BLOCK_V else i // BLOCK_V * V_DIM + i % BLOCK_V
+    tl.store(out + at, acc / row_sum, mask=(i < heads * BLOCK_V) & (i % BLOCK_V < V_DIM))
 
 
 @triton.jit(do_not_specialize=["splits", "min_tiles"])
@@ -113,15 +115,16 @@ def _decode(
     slopes: tl.tensor,
     block_mask: tl.tensor,
     sinks: tl.tensor,
+    distance_bias: tl.tensor,
     SCORING: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    DIMS: tl.constexpr,
     BLOCK_H: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     WARPS: tl.constexpr,
+    QKV_WIDTH: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -132,6 +135,10 @@ def _decode(
     With cascade attention, keys begin after the shared pages, whose result the first split adds.
     Without `KV_PARTS`, an earlier layer of this step stored the new key: it is read after the wait.
     """
+    HEAD_DIM: tl.constexpr = DIMS[0]
+    BLOCK_D: tl.constexpr = DIMS[1]
+    V_DIM: tl.constexpr = DIMS[2]
+    BLOCK_V: tl.constexpr = DIMS[3]
     WINDOW: tl.constexpr = SCORING[1]
     KV_PARTS: tl.constexpr = PREP[6]
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -159,9 +166,7 @@ def _decode(
     end = tl.minimum(start + tiles_per_split * BLOCK_N, position)
     keys += kv_head.to(tl.int64) * head_stride
     values += kv_head.to(tl.int64) * head_stride
-    kv = load_tile(
-        keys, values, SLOT_STRIDE, pages, start, end, PAGE_SIZE, BLOCK_N, HEAD_DIM, BLOCK_D, True
-    )
+    kv = load_tile(keys, values, SLOT_STRIDE, pages, start, end, PAGE_SIZE, BLOCK_N, DIMS, True)
     if q_gamma is not None:
         SHARED: tl.constexpr = PREP[0] == "shared"
         prefetch(
@@ -177,11 +182,12 @@ def _decode(
 
     g, d, n = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_N)[None, :]
     head = first_head + tl.minimum(g, heads - 1)
-    source = qkv + row * ((HEADS + KV_PARTS * KV_HEADS) * HEAD_DIM)
+    e, out_row = tl.arange(0, BLOCK_V)[None, :], row * HEADS + head
+    source = qkv + row * QKV_WIDTH
     dtype = qkv.dtype.element_ty
     kv_heads = kv_head + tl.zeros_like(g)  # a copy in every row keeps one register layout
     if KV_PARTS > 0:
-        new_v = load_values(source, kv_heads, HEADS, KV_HEADS, HEAD_DIM, BLOCK_D, PREP)
+        new_v = load_values(source, kv_heads, HEADS, KV_HEADS, HEAD_DIM, V_DIM, BLOCK_V, PREP)
         new_v = to_cache(new_v, values, value_scale, dtype)
     q = norm_and_rope(
         source, head, rotation, row, q_gamma, q_beta, eps, offset, HEADS, HEAD_DIM, BLOCK_D, PREP
@@ -204,67 +210,64 @@ def _decode(
         )
         new_k = to_cache(new_k, keys, key_scale, dtype)
     else:
-        new_at = (slot + tl.zeros_like(g)[:, None]) * SLOT_STRIDE + d
-        new_k = tl.load(keys + new_at, mask=d < HEAD_DIM, other=0.0)
-        new_v = tl.load(values + new_at, mask=d < HEAD_DIM, other=0.0)
+        new_at = (slot + tl.zeros_like(g)[:, None]) * SLOT_STRIDE
+        new_k = tl.load(keys + (new_at + d), mask=d < HEAD_DIM, other=0.0)
+        new_v = tl.load(values + (new_at + e), mask=e < V_DIM, other=0.0)
     if query_scale is not None:
         q *= tl.load(query_scale + row)
     q = q.to(dtype)
     if KV_PARTS > 0:
-        stores = (split == 0) & (head_tile % HEAD_TILES == 0) & (g[:, None] == 0) & (d < HEAD_DIM)
-        tl.store(keys + (slot + g[:, None]) * SLOT_STRIDE + d, new_k, mask=stores)
-        tl.store(values + (slot + g[:, None]) * SLOT_STRIDE + d, new_v, mask=stores)
+        stores = (split == 0) & (head_tile % HEAD_TILES == 0) & (g[:, None] == 0)
+        tl.store(keys + (slot + g[:, None]) * SLOT_STRIDE + d, new_k, mask=stores & (d < HEAD_DIM))
+        tl.store(values + (slot + g[:, None]) * SLOT_STRIDE + e, new_v, mask=stores & (e < V_DIM))
 
     scale *= key_scale
     new_score = tl.sum(q.to(tl.float32) * upcast(new_k, tl.float32), 1)
     new_score = scale_scores(new_score, scale, SCORING[0])
+    if distance_bias is not None:
+        own_bias = tl.load(distance_bias + out_row.to(tl.int64) * SCORING[5])
+        new_score += own_bias.to(tl.float32) * LOG2_E
     new_weight = (split == 0).to(tl.float32)
     state = (
         tl.where(split == 0, new_score, LOWEST),
         tl.zeros((BLOCK_M,), tl.float32) + new_weight,
-        tl.zeros((BLOCK_M, BLOCK_D), tl.float32) + upcast(new_v, tl.float32) * new_weight,
+        tl.zeros((BLOCK_M, BLOCK_V), tl.float32) + upcast(new_v, tl.float32) * new_weight,
     )
-    state = add_sinks(state, sinks, head, split == 0)
+    state = add_sinks(state, sinks, out_row if SCORING[6] else head, split == 0)
     if shared_pages is not None:
         shared = shared_partials, shared_lses, shared_counts
-        state = add_shared(state, shared, row * HEADS, head, (split == 0) & (oldest > 0), HEAD_DIM)
-    positions = head[:, None], position, start + n, end
-    state = attend_tile(state, q, kv, positions, scale, slopes, block_mask, SCORING, True)
+        state = add_shared(state, shared, row * HEADS, head, (split == 0) & (oldest > 0), V_DIM)
+    positions = out_row[:, None], head[:, None], position, start + n, end
+    state = attend_tile(
+        state, q, kv, positions, scale, slopes, block_mask, distance_bias, SCORING, True
+    )
     if start + BLOCK_N < end:
         for at in range(start + BLOCK_N, end, BLOCK_N):
             tile = load_tile(
-                keys,
-                values,
-                SLOT_STRIDE,
-                pages,
-                at,
-                end,
-                PAGE_SIZE,
-                BLOCK_N,
-                HEAD_DIM,
-                BLOCK_D,
-                True,
+                keys, values, SLOT_STRIDE, pages, at, end, PAGE_SIZE, BLOCK_N, DIMS, True
             )
-            later = head[:, None], position, at + n, end
-            state = attend_tile(state, q, tile, later, scale, slopes, block_mask, SCORING, True)
+            later = out_row[:, None], head[:, None], position, at + n, end
+            state = attend_tile(
+                state, q, tile, later, scale, slopes, block_mask, distance_bias, SCORING, True
+            )
 
     row_max, row_sum, acc = state
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # a block mask can hide a whole split
     result = acc * (value_scale / row_sum)[:, None]
-    out += (row * HEADS + first_head) * HEAD_DIM
+    out += (row * HEADS + first_head) * V_DIM
     if used == 1:
-        live = (g[:, None] < heads) & (d < HEAD_DIM)
-        tl.store(out + g[:, None] * HEAD_DIM + d, result, mask=live)
+        live = (g[:, None] < heads) & (e < V_DIM)
+        tl.store(out + g[:, None] * V_DIM + e, result, mask=live)
     else:
         counter = row * (KV_HEADS * HEAD_TILES) + head_tile
         # The LSE is stored for each output element, so that the merge needs no shuffles.
-        scratch += counter * splits * (2 * BLOCK_H * BLOCK_D)
-        part = scratch + (split * 2 * BLOCK_H + g[:, None]) * BLOCK_D + d
-        lses = tl.broadcast_to((row_max + tl.log2(row_sum))[:, None], BLOCK_M, BLOCK_D)
+        scratch += counter * splits * (2 * BLOCK_H * BLOCK_V)
+        part = scratch + (split * 2 * BLOCK_H + g[:, None]) * BLOCK_V + e
+        lses = tl.broadcast_to((row_max + tl.log2(row_sum))[:, None], BLOCK_M, BLOCK_V)
         tl.store(part, result, mask=g[:, None] < BLOCK_H)
-        tl.store(part + BLOCK_H * BLOCK_D, lses, mask=g[:, None] < BLOCK_H)
+        tl.store(part + BLOCK_H * BLOCK_V, lses, mask=g[:, None] < BLOCK_H)
         if is_last(counters + counter, used):
-            _merge(scratch, out, used, heads, HEAD_DIM, BLOCK_D, BLOCK_H)
+            _merge(scratch, out, used, heads, V_DIM, BLOCK_V, BLOCK_H)
 
 
 def decode(
@@ -279,17 +282,17 @@ def decode(
 ) -> None:
     """Fill the rows of `out` that belong to decoding sequences, and store their keys."""
     indices, sequences = batch.device, batch.shape.sequences
-    block_d, group = max(next_power_of_2(spec.head_dim), 16), spec.heads // spec.kv_heads
+    dims, group = Dims.of(spec), spec.heads // spec.kv_heads
     block_h = min(next_power_of_2(group), 16)
     head_tiles = spec.kv_heads * cdiv(group, block_h)
-    tile = tiling(gpu, sequences * head_tiles, block_d, qkv.itemsize)
+    tile = tiling(gpu, sequences * head_tiles, dims.widest, qkv.itemsize)
     splits = tile.splits
     min_tiles = 320 // tile.block_n if sequences * head_tiles > gpu.sm_count else 1
     if batch.shape.uneven:  # many splits for a long sequence, and no more for the short ones
         splits = clamp(8192 // (sequences * head_tiles), splits, 32)
         min_tiles = 1024 // tile.block_n
     scratch_rows = sequences * head_tiles * splits * block_h if splits > 1 else 1
-    scratch = qkv.new_empty(scratch_rows, 2 * block_d, dtype=torch.float32)
+    scratch = qkv.new_empty(scratch_rows, 2 * dims.block_v, dtype=torch.float32)
     gpu.launch(
         _decode,
         (head_tiles, splits, sequences),
@@ -300,8 +303,8 @@ def decode(
         *scoring_arguments(spec),
         HEADS=spec.heads,
         KV_HEADS=spec.kv_heads,
-        HEAD_DIM=spec.head_dim,
-        BLOCK_D=block_d,
+        DIMS=tuple(dims),
+        QKV_WIDTH=qkv.shape[1],
         SLOT_STRIDE=cache.keys.stride(1),
         BLOCK_H=block_h,
         PAGE_SIZE=batch.page_size,

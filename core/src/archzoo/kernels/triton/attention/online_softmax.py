@@ -3,7 +3,7 @@
 Its state is (row_max, row_sum, acc). LSE is the log-sum-exp of a row's scores.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,6 +11,7 @@ import triton.language as tl
 from archzoo.kernels import specs
 from archzoo.kernels.specs import AttentionSpec, LayerCache
 from archzoo.kernels.triton.common import clip, dot, tanh
+from archzoo.kernels.triton.gpu import next_power_of_2
 
 FP8_MAX = tl.constexpr(specs.FP8_MAX)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -71,26 +72,34 @@ def attend_tile(
     scale: tl.tensor,
     slopes: tl.tensor,
     block_mask: tl.tensor,
+    distance_bias: tl.tensor,
     SCORING: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> Any:
     """Update the online softmax's state with one tile of keys and values.
 
-    `positions` is the queries' heads and positions (scalars or columns), the keys' positions (a
-    row), and where visible keys end. Only a `MASKED` tile may pass that end or leave the window.
+    `positions` is the queries' output rows, heads and positions (scalars or columns), the keys'
+    positions (a row), and where visible keys end. Only a `MASKED` tile may pass that end or leave
+    the window.
     """
     SOFT_CAP: tl.constexpr = SCORING[0]
     WINDOW: tl.constexpr = SCORING[1]
     MASK_BLOCK: tl.constexpr = SCORING[2]
     MASK_SIDE: tl.constexpr = SCORING[3]
     MASK_PER_HEAD: tl.constexpr = SCORING[4]
+    EXTENT: tl.constexpr = SCORING[5]
     row_max, row_sum, acc = state
-    head, position, key, end = positions
+    out_row, head, position, key, end = positions
     k, v = upcast(tile[0], q.dtype), upcast(tile[1], q.dtype)
     products = dot(q, tl.trans(k), tl.zeros((q.shape[0], k.shape[0]), tl.float32))
     scores = scale_scores(products, scale, SOFT_CAP)
     if slopes is not None:
         scores += tl.load(slopes + head) * LOG2_E * (key - position)
+    if distance_bias is not None:
+        distance = position - key
+        biases = distance_bias + out_row.to(tl.int64) * EXTENT + distance
+        near = (distance >= 0) & (distance < EXTENT)
+        scores += tl.load(biases, mask=near, other=0.0).to(tl.float32) * LOG2_E
     if block_mask is not None:
         mask_row = (head * MASK_PER_HEAD * MASK_SIDE + position // MASK_BLOCK).to(
             tl.int64
@@ -123,11 +132,11 @@ def merge_splits(state: tl.tuple, partials: tl.tuple, lses: tl.tuple) -> Any:
 
 
 @triton.jit
-def add_sinks(state: tl.tuple, sinks: tl.tensor, head: tl.tensor, include: tl.tensor) -> Any:
-    """Where `include` is set, add each head's attention sink: a score with a value of zero."""
+def add_sinks(state: tl.tuple, sinks: tl.tensor, index: tl.tensor, include: tl.tensor) -> Any:
+    """Where `include` is set, add the attention sinks at `index`: scores with a value of zero."""
     row_max, row_sum, acc = state
     if sinks is not None:
-        score = tl.where(include, tl.load(sinks + head).to(tl.float32) * LOG2_E, float("-inf"))
+        score = tl.where(include, tl.load(sinks + index).to(tl.float32) * LOG2_E, float("-inf"))
         new_max = tl.maximum(row_max, score)
         rescale = tl.exp2(row_max - new_max)
         row_max = new_max
@@ -146,25 +155,48 @@ def load_tile(
     end: tl.tensor,
     PAGE_SIZE: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    DIMS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> Any:
     """One head's keys and values from position `start`. If `MASKED`, zeros from `end` on."""
-    n, d = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)[None, :]
+    HEAD_DIM: tl.constexpr = DIMS[0]
+    BLOCK_D: tl.constexpr = DIMS[1]
+    V_DIM: tl.constexpr = DIMS[2]
+    BLOCK_V: tl.constexpr = DIMS[3]
+    n, d, e = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_V)[None, :]
     if BLOCK_N <= PAGE_SIZE:
         page = tl.load(pages + start // PAGE_SIZE, mask=start < end, other=0).to(tl.int64)
-        at = (page * PAGE_SIZE + start % PAGE_SIZE) * SLOT_STRIDE + (n[:, None] * SLOT_STRIDE + d)
+        first, rows = (page * PAGE_SIZE + start % PAGE_SIZE) * SLOT_STRIDE, n[:, None] * SLOT_STRIDE
+        k_at, v_at = first + (rows + d), first + (rows + e)
     else:
         page = tl.load(pages + (start + n) // PAGE_SIZE, mask=start + n < end, other=0).to(tl.int64)
-        at = (page * PAGE_SIZE + n % PAGE_SIZE)[:, None] * SLOT_STRIDE + d
-    if MASKED or HEAD_DIM != BLOCK_D:
-        written = (start + n[:, None] < end) & (d < HEAD_DIM)
-        k = tl.load(keys + at, mask=written, other=0.0)
-        v = tl.load(values + at, mask=written, other=0.0)
+        rows = (page * PAGE_SIZE + n % PAGE_SIZE)[:, None] * SLOT_STRIDE
+        k_at, v_at = rows + d, rows + e
+    if MASKED or (HEAD_DIM != BLOCK_D or V_DIM != BLOCK_V):
+        written = start + n[:, None] < end
+        k = tl.load(keys + k_at, mask=written & (d < HEAD_DIM), other=0.0)
+        v = tl.load(values + v_at, mask=written & (e < V_DIM), other=0.0)
     else:
-        k, v = tl.load(keys + at), tl.load(values + at)
+        k, v = tl.load(keys + k_at), tl.load(values + v_at)
     return k, v
+
+
+class Dims(NamedTuple):
+    """The size of keys and of values, each as it is and padded. As a tuple, a kernel's `DIMS`."""
+
+    head_dim: int
+    block_d: int
+    v_dim: int
+    block_v: int
+
+    @classmethod
+    def of(cls, spec: AttentionSpec) -> "Dims":
+        block_d, block_v = (max(next_power_of_2(size), 16) for size in (spec.head_dim, spec.v_dim))
+        return cls(spec.head_dim, block_d, spec.v_dim, block_v)
+
+    @property
+    def widest(self) -> int:
+        return max(self.block_d, self.block_v)
 
 
 def cache_arguments(cache: LayerCache) -> tuple[Any, ...]:
@@ -174,10 +206,11 @@ def cache_arguments(cache: LayerCache) -> tuple[Any, ...]:
 
 
 def scoring_arguments(spec: AttentionSpec) -> tuple[Any, ...]:
-    """A kernel's `scale`, `slopes`, `block_mask`, `sinks` and `SCORING`."""
+    """A kernel's `scale`, `slopes`, `block_mask`, `sinks`, `distance_bias` and `SCORING`."""
     mask = spec.block_mask
     side, per_head = (0, 0) if mask is None else (mask.shape[1], int(len(mask) > 1))
     cap = None if spec.soft_cap is None else float(spec.soft_cap)
     window = None if spec.window is None else min(spec.window, 2**30)
-    scoring = cap, window, spec.block_size, side, per_head
-    return float(spec.scale), spec.slopes, mask, spec.sinks, scoring
+    extent = 0 if spec.distance_bias is None else spec.distance_bias.shape[-1]
+    scoring = cap, window, spec.block_size, side, per_head, extent, spec.has_row_sinks
+    return float(spec.scale), spec.slopes, mask, spec.sinks, spec.distance_bias, scoring

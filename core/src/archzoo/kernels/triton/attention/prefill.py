@@ -10,6 +10,7 @@ from archzoo.kernels.batch import MAX_SEQUENCES, Batch
 from archzoo.kernels.specs import AttentionSpec, LayerCache, cdiv
 from archzoo.kernels.triton.attention.online_softmax import (
     LOWEST,
+    Dims,
     add_sinks,
     attend_tile,
     cache_arguments,
@@ -60,11 +61,11 @@ def _prefill(
     slopes: tl.tensor,
     block_mask: tl.tensor,
     sinks: tl.tensor,
+    distance_bias: tl.tensor,
     SCORING: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    DIMS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -77,6 +78,10 @@ def _prefill(
 
     The tiles with the most keys are scheduled first.
     """
+    HEAD_DIM: tl.constexpr = DIMS[0]
+    BLOCK_D: tl.constexpr = DIMS[1]
+    V_DIM: tl.constexpr = DIMS[2]
+    BLOCK_V: tl.constexpr = DIMS[3]
     WINDOW: tl.constexpr = SCORING[1]
     WINDOWED: tl.constexpr = WINDOW is not None
     BLOCK_Q: tl.constexpr = BLOCK_M // BLOCK_H
@@ -107,13 +112,13 @@ def _prefill(
         head_tile % HEAD_TILES if BLOCK_H == 1 else head_tile % HEAD_TILES * BLOCK_H + m % BLOCK_H
     )
     head = head_tile // HEAD_TILES * GROUP + tl.minimum(in_group, GROUP - 1)
-    at = (row.to(tl.int64) * HEADS + head) * HEAD_DIM + d
-    live = (row < end_row) & (in_group < GROUP) & (d < HEAD_DIM)
-    q = tl.load(queries + at, mask=live, other=0.0)
+    line, live = row.to(tl.int64) * HEADS + head, (row < end_row) & (in_group < GROUP)
+    out_row = tl.minimum(row, end_row - 1) * HEADS + head
+    q = tl.load(queries + (line * HEAD_DIM + d), mask=live & (d < HEAD_DIM), other=0.0)
     state = (
         tl.full((BLOCK_M,), LOWEST, tl.float32),
         tl.zeros((BLOCK_M,), tl.float32),
-        tl.zeros((BLOCK_M, BLOCK_D), tl.float32),
+        tl.zeros((BLOCK_M, BLOCK_V), tl.float32),
     )
     scale *= key_scale
     n = tl.arange(0, BLOCK_N)[None, :]
@@ -121,38 +126,22 @@ def _prefill(
     diagonal = first // BLOCK_N * BLOCK_N
     for start in range(oldest, diagonal, BLOCK_N):
         kv = load_tile(
-            keys,
-            values,
-            SLOT_STRIDE,
-            pages,
-            start,
-            end,
-            PAGE_SIZE,
-            BLOCK_N,
-            HEAD_DIM,
-            BLOCK_D,
-            False,
+            keys, values, SLOT_STRIDE, pages, start, end, PAGE_SIZE, BLOCK_N, DIMS, False
         )
-        positions = head, position, start + n, end
-        state = attend_tile(state, q, kv, positions, scale, slopes, block_mask, SCORING, WINDOWED)
+        positions = out_row, head, position, start + n, end
+        state = attend_tile(
+            state, q, kv, positions, scale, slopes, block_mask, distance_bias, SCORING, WINDOWED
+        )
     for start in tl.range(diagonal, end, BLOCK_N, num_stages=1):
-        kv = load_tile(
-            keys,
-            values,
-            SLOT_STRIDE,
-            pages,
-            start,
-            end,
-            PAGE_SIZE,
-            BLOCK_N,
-            HEAD_DIM,
-            BLOCK_D,
-            True,
+        kv = load_tile(keys, values, SLOT_STRIDE, pages, start, end, PAGE_SIZE, BLOCK_N, DIMS, True)
+        masked = out_row, head, position, start + n, position + 1
+        state = attend_tile(
+            state, q, kv, masked, scale, slopes, block_mask, distance_bias, SCORING, True
         )
-        masked = head, position, start + n, position + 1
-        state = attend_tile(state, q, kv, masked, scale, slopes, block_mask, SCORING, True)
-    state = add_sinks(state, sinks, tl.reshape(head + tl.zeros_like(m), (BLOCK_M,)), True)
-    tl.store(out + at, state[2] * (value_scale / state[1])[:, None], mask=live)
+    sink = out_row if SCORING[6] else head + tl.zeros_like(m)
+    state = add_sinks(state, sinks, tl.reshape(sink, (BLOCK_M,)), True)
+    e, result = tl.arange(0, BLOCK_V)[None, :], state[2] * (value_scale / state[1])[:, None]
+    tl.store(out + (line * V_DIM + e), result, mask=live & (e < V_DIM))
 
 
 def prefill(
@@ -170,8 +159,8 @@ def prefill(
     With `pack_gqa`, a KV head's query heads share a program, which suits few new tokens.
     """
     indices, shape = batch.device, batch.shape
-    block_d, group = max(next_power_of_2(spec.head_dim), 16), spec.heads // spec.kv_heads
-    tile = tiling(gpu, block_d, queries.itemsize)
+    dims, group = Dims.of(spec), spec.heads // spec.kv_heads
+    tile = tiling(gpu, dims.widest, queries.itemsize)
     block_h = min(next_power_of_2(group), 16) if pack_gqa else 1
     tiles = (shape.rows - 1) // (tile.block_m // block_h) + shape.sequences
     gpu.launch(
@@ -182,8 +171,7 @@ def prefill(
         *scoring_arguments(spec),
         HEADS=spec.heads,
         GROUP=group,
-        HEAD_DIM=spec.head_dim,
-        BLOCK_D=block_d,
+        DIMS=tuple(dims),
         SLOT_STRIDE=cache.keys.stride(1),
         PAGE_SIZE=batch.page_size,
         BLOCK_M=tile.block_m,

@@ -100,17 +100,18 @@ def load_values(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    V_DIM: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     PREP: tl.constexpr,
 ) -> tl.tensor:
     """Norm and clip some of a token's values, the last part of its row: fp32, padded."""
     EPS: tl.constexpr = PREP[5]
-    FIRST: tl.constexpr = HEADS + (PREP[6] - 1) * KV_HEADS
-    d = tl.arange(0, BLOCK_D)[None, :]
-    v = load_upto(source + (FIRST + head[:, None]) * HEAD_DIM + d, d, HEAD_DIM, BLOCK_D)
+    FIRST: tl.constexpr = (HEADS + (PREP[6] - 1) * KV_HEADS) * HEAD_DIM
+    d = tl.arange(0, BLOCK_V)[None, :]
+    v = load_upto(source + (FIRST + head[:, None] * V_DIM) + d, d, V_DIM, BLOCK_V)
     v = v.to(tl.float32)
     if EPS is not None:
-        v *= norm_stats(v, d < HEAD_DIM, EPS, HEAD_DIM, False)[2]
+        v *= norm_stats(v, d < V_DIM, EPS, V_DIM, False)[2]
     return clip(v, PREP[2])
 
 
@@ -138,6 +139,9 @@ def _prepare_and_store(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    V_DIM: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    QKV_WIDTH: tl.constexpr,
     Q_TILE: tl.constexpr,
     KV_TILE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
@@ -150,14 +154,14 @@ def _prepare_and_store(
     slot = tl.load(slots + row).to(tl.int64)
     selected = (slot >= 0) & (row >= tl.load(decoding))
     pdl_wait(PDL)
-    source = qkv + row * ((HEADS + KV_PARTS * KV_HEADS) * HEAD_DIM)
-    d = tl.arange(0, BLOCK_D)[None, :]
+    source = qkv + row * QKV_WIDTH
+    d, e = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_V)[None, :]
 
     head = tl.program_id(1) * Q_TILE + tl.arange(0, Q_TILE)
     kv_head = tl.program_id(1) * KV_TILE + tl.arange(0, KV_TILE)
     q_read, kv_read = tl.minimum(head, HEADS - 1), tl.minimum(kv_head, KV_HEADS - 1)
     if KV_PARTS > 0:
-        v = load_values(source, kv_read, HEADS, KV_HEADS, HEAD_DIM, BLOCK_D, PREP)
+        v = load_values(source, kv_read, HEADS, KV_HEADS, HEAD_DIM, V_DIM, BLOCK_V, PREP)
     q = norm_and_rope(
         source, q_read, rotation, row, q_gamma, q_beta, eps, offset, HEADS, HEAD_DIM, BLOCK_D, PREP
     )
@@ -182,10 +186,11 @@ def _prepare_and_store(
     target = queries + (row * HEADS + head[:, None]) * HEAD_DIM + d
     tl.store(target, q, mask=(head[:, None] < HEADS) & (d < HEAD_DIM))
     if KV_PARTS > 0:
-        at = kv_head[:, None].to(tl.int64) * head_stride + slot * SLOT_STRIDE + d
-        stored = selected & (kv_head[:, None] < KV_HEADS) & (d < HEAD_DIM)
-        tl.store(keys + at, to_cache(k, keys, key_scale, qkv.dtype.element_ty), mask=stored)
-        tl.store(values + at, to_cache(v, values, value_scale, qkv.dtype.element_ty), mask=stored)
+        at = kv_head[:, None].to(tl.int64) * head_stride + slot * SLOT_STRIDE
+        stored = selected & (kv_head[:, None] < KV_HEADS)
+        dtype = qkv.dtype.element_ty
+        tl.store(keys + (at + d), to_cache(k, keys, key_scale, dtype), stored & (d < HEAD_DIM))
+        tl.store(values + (at + e), to_cache(v, values, value_scale, dtype), stored & (e < V_DIM))
 
 
 def prep_arguments(prep: QKPrep, spec: AttentionSpec) -> tuple[Any, ...]:
@@ -230,6 +235,9 @@ def prepare_and_store(
         KV_HEADS=spec.kv_heads,
         HEAD_DIM=spec.head_dim,
         BLOCK_D=block_d,
+        V_DIM=spec.v_dim,
+        BLOCK_V=next_power_of_2(spec.v_dim),
+        QKV_WIDTH=qkv.shape[1],
         SLOT_STRIDE=cache.keys.stride(1),
         Q_TILE=q_tile,
         KV_TILE=next_power_of_2(cdiv(spec.kv_heads, columns)),

@@ -12,6 +12,7 @@ from archzoo.kernels.specs import AttentionSpec, LayerCache, cdiv
 from archzoo.kernels.triton.attention.decode import tiling
 from archzoo.kernels.triton.attention.online_softmax import (
     LOWEST,
+    Dims,
     add_sinks,
     attend_tile,
     cache_arguments,
@@ -48,11 +49,11 @@ def _verify(
     slopes: tl.tensor,
     block_mask: tl.tensor,
     sinks: tl.tensor,
+    distance_bias: tl.tensor,
     SCORING: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    DIMS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -61,6 +62,10 @@ def _verify(
     PDL: tl.constexpr,
 ) -> None:
     """A program takes `BLOCK_Q` rows of one request, `BLOCK_H` heads, and one split of the keys."""
+    HEAD_DIM: tl.constexpr = DIMS[0]
+    BLOCK_D: tl.constexpr = DIMS[1]
+    V_DIM: tl.constexpr = DIMS[2]
+    BLOCK_V: tl.constexpr = DIMS[3]
     WINDOW: tl.constexpr = SCORING[1]
     BLOCK_Q: tl.constexpr = BLOCK_M // BLOCK_H
     HEAD_TILES: tl.constexpr = triton.cdiv(GROUP, BLOCK_H)
@@ -92,27 +97,22 @@ def _verify(
     state = (
         tl.full((BLOCK_M,), LOWEST, tl.float32),
         tl.zeros((BLOCK_M,), tl.float32),
-        tl.zeros((BLOCK_M, BLOCK_D), tl.float32),
+        tl.zeros((BLOCK_M, BLOCK_V), tl.float32),
     )
     scale *= key_scale
     n = tl.arange(0, BLOCK_N)[None, :]
     for at in range(start, end, BLOCK_N):
-        tile = load_tile(
-            keys, values, SLOT_STRIDE, pages, at, end, PAGE_SIZE, BLOCK_N, HEAD_DIM, BLOCK_D, True
+        tile = load_tile(keys, values, SLOT_STRIDE, pages, at, end, PAGE_SIZE, BLOCK_N, DIMS, True)
+        positions = out_row, head, first + step, at + n, first + step + 1
+        state = attend_tile(
+            state, q, tile, positions, scale, slopes, block_mask, distance_bias, SCORING, True
         )
-        positions = head, first + step, at + n, first + step + 1
-        state = attend_tile(state, q, tile, positions, scale, slopes, block_mask, SCORING, True)
-    state = add_sinks(state, sinks, tl.reshape(head, (BLOCK_M,)), split == 0)
-    location = out_row, split, used, splits
-    store_split(
-        state,
-        value_scale,
-        out + out_row * HEAD_DIM,
-        (partials, lses, counts),
-        location,
-        live,
-        HEAD_DIM,
+    state = add_sinks(
+        state, sinks, tl.reshape(out_row if SCORING[6] else head, (BLOCK_M,)), split == 0
     )
+    location = out_row, split, used, splits
+    parts = partials, lses, counts
+    store_split(state, value_scale, out + out_row * V_DIM, parts, location, live, V_DIM)
 
 
 def verify(
@@ -120,16 +120,16 @@ def verify(
 ) -> None:
     """Fill the rows of `out` that belong to decoding sequences, whose keys are stored already."""
     indices, sequences = batch.device, batch.shape.sequences
-    block_d, group = max(next_power_of_2(spec.head_dim), 16), spec.heads // spec.kv_heads
-    max_block_m = 64 if block_d * queries.itemsize <= 256 and queries.itemsize == 2 else 32
-    max_block_m = 16 if block_d > 256 else max_block_m
+    dims, group = Dims.of(spec), spec.heads // spec.kv_heads
+    max_block_m = 64 if dims.widest * queries.itemsize <= 256 and queries.itemsize == 2 else 32
+    max_block_m = 16 if dims.widest > 256 else max_block_m
     block_h = min(next_power_of_2(group), max_block_m // _TYPICAL_ROWS)
     head_tiles = spec.kv_heads * cdiv(group, block_h)
     tile = tiling(
-        gpu, cdiv(next_power_of_2(sequences), _TYPICAL_ROWS) * head_tiles, block_d, out.itemsize
+        gpu, cdiv(next_power_of_2(sequences), _TYPICAL_ROWS) * head_tiles, dims.widest, out.itemsize
     )
     splits = clamp(tile.splits, 8 if batch.shape.uneven else 1, 32)
-    parts = SplitResults.empty(queries, sequences * spec.heads, splits, spec.head_dim)
+    parts = SplitResults.empty(queries, sequences * spec.heads, splits, spec.v_dim)
     gpu.launch(
         _verify,
         (head_tiles, splits, sequences),
@@ -138,14 +138,13 @@ def verify(
         *scoring_arguments(spec),
         HEADS=spec.heads,
         GROUP=group,
-        HEAD_DIM=spec.head_dim,
-        BLOCK_D=block_d,
+        DIMS=tuple(dims),
         SLOT_STRIDE=cache.keys.stride(1),
         PAGE_SIZE=batch.page_size,
         BLOCK_M=max(block_h * _TYPICAL_ROWS, 16),
         BLOCK_H=block_h,
         BLOCK_N=tile.block_n,
-        num_warps=8 if block_d > 256 else 4,
+        num_warps=8 if dims.widest > 256 else 4,
         num_stages=tile.stages,
     )
-    merge(gpu, parts, out, spec.head_dim)
+    merge(gpu, parts, out, spec.v_dim)

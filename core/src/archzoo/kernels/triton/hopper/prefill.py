@@ -35,6 +35,9 @@ def serves(spec: AttentionSpec, queries: Tensor, cache: LayerCache, batch: Batch
         batch.shape.rows > 256
         and batch.page_size == PAGE
         and spec.head_dim in (64, 128)
+        and spec.v_dim == spec.head_dim
+        and spec.distance_bias is None
+        and not spec.has_row_sinks
         and spec.scale > 0
         and all(x is None for x in (spec.window, spec.soft_cap, spec.slopes, spec.block_mask))
         and cache.keys.dtype == queries.dtype
