@@ -1,84 +1,73 @@
-"""Time a round of speculation on a GPU, beside one step of plain decoding.
+"""Time what a draft costs on a GPU when it is never right, beside plain decoding.
 
-    python scripts/speculation_cost.py TARGET DRAFT [--contexts 128,2000] [--draft-tokens 3]
+    python scripts/speculation_cost.py TARGET DRAFT... [--contexts 128,2000] [--batches 1,32]
 
-Both need only a config.json. The weights are random, so this shows costs and no speed-up.
+A DRAFT is ngram, mtp or a folder. Folders need only a config.json, since the weights are random.
 """
 
 import argparse
+import random
 import statistics
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from itertools import product
 from typing import Any
-from unittest.mock import patch
-
-import torch
 
 import archzoo
-from archzoo.bench.workloads import Workload, measure
-from archzoo.engine.runner.runner import Launched, Runner
-from archzoo.engine.scheduler import Plan
+from archzoo.testing import always_drafting
 
-NEW = 65
+NEW, REPEATS = 256, 3
 
 
-def token_ms(model: archzoo.Model, context: int) -> float:
-    """Wall-clock, through `generate`. Each round gives one token, as no proposal is accepted."""
+def step_ms(model: archzoo.Model, batch: int, context: int, new: int = NEW) -> float:
+    """Wall-clock, through `generate`, less the prompts' time. The first run captures the graphs.
 
-    def generate(prompts: list[list[int]], counts: list[int], options: object) -> None:
-        [completion] = model.generate(prompts, counts[0], ignore_eos=True)
-        if completion.accepted_tokens > 1:
-            raise SystemExit("the draft was accepted, so tokens do not count rounds")
+    Greedy, the penalty keeps a random model from repeating itself, which n-grams would predict.
+    """
+    draw, times = random.Random(0), []
 
-    return 1000 / measure(Workload("decode", ((context, NEW),), "decode"), generate, model._vocab)
+    def seconds(count: int) -> float:
+        prompts = [draw.choices(range(model._vocab), k=context) for _ in range(batch)]
+        start = time.perf_counter()
+        model.generate(prompts, count, ignore_eos=True, presence_penalty=2.0)
+        return time.perf_counter() - start
+
+    for _ in range(1 + REPEATS):
+        times.append(seconds(1 + new) - seconds(1))
+    return 1000 * statistics.median(times[1:]) / new
 
 
-@contextmanager
-def target_passes(rows: int) -> Iterator[list[float]]:
-    """On leaving, the GPU's milliseconds for each of the target's steps of this many rows."""
-    launch, times = Runner.launch, list[float]()
-    events: list[Any] = []
-
-    def timed(runner: Runner, plan: Plan) -> Launched:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(2_000_000)  # a millisecond, in which the host gets ahead of the GPU
-        start.record()
-        launched = launch(runner, plan)
-        end.record()
-        if len(plan.decodes) == rows:
-            events.append((start, end))
-        return launched
-
-    with patch.object(Runner, "launch", timed):
-        yield times
-    torch.cuda.synchronize()
-    times += [start.elapsed_time(end) for start, end in events]
+def numbers(text: str) -> list[int]:
+    return [int(word) for word in text.split(",")]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target")
-    parser.add_argument("draft")
-    parser.add_argument("--contexts", default="128,2000,8000", help="Prompt lengths.")
+    parser.add_argument("drafts", nargs="+")
+    parser.add_argument("--contexts", type=numbers, default=[128], help="Prompt lengths.")
+    parser.add_argument("--batches", type=numbers, default=[1, 32])
     parser.add_argument("--draft-tokens", type=int, default=3)
+    parser.add_argument("--device", default="cuda")
     given = parser.parse_args()
-    contexts, rows = [int(word) for word in given.contexts.split(",")], given.draft_tokens + 1
-    options: dict[str, Any] = {"random_weights": True, "cache_tokens": 2 * max(contexts) + 1024}
+    cases = list(product(given.batches, given.contexts))
+    tokens = max(batch * (context + NEW + 128) for batch, context in cases)
+    options: dict[str, Any] = {"random_weights": True, "cache_tokens": 2 * tokens}
+    options |= {"device": given.device, "draft_tokens": given.draft_tokens}
 
-    with archzoo.load(given.target, "cuda", **options) as model:
-        plain = [token_ms(model, context) for context in contexts]
-    options |= {"draft": given.draft, "draft_tokens": given.draft_tokens}
-    with archzoo.load(given.target, "cuda", **options) as model:
-        for context, step in zip(contexts, plain, strict=True):
-            whole = token_ms(model, context)
-            with target_passes(rows) as times:
-                token_ms(model, context)
-            verify = statistics.median(times)
-            print(
-                f"context {context}: a decode step {step:.2f} ms, "
-                f"verifying {rows} tokens {verify:.2f} ms ({verify / step:.3f}x), "
-                f"a whole round {whole:.2f} ms ({whole / step:.3f}x)"
-            )
+    with archzoo.load(given.target, **options) as model:
+        plain = [step_ms(model, *case) for case in cases]
+    for draft in given.drafts:
+        with archzoo.load(given.target, draft=draft, **options) as model:
+            for case, step in zip(cases, plain, strict=True):
+                own = step_ms(model, *case)
+                line = f"{draft}, batch {case[0]}, context {case[1]}: a plain step {step:.2f} ms, "
+                line += f"with the draft {own:.2f} ms ({own / step - 1:+.1%})"
+                if draft != "ngram":
+                    with always_drafting(model):
+                        whole = step_ms(model, *case, NEW // 8)
+                    line += f", a round {whole:.2f} ms ({whole / step:.2f}x)"
+                stats = model.stats()
+                print(f"{line}; {stats.accepted_tokens} of {stats.drafted_tokens} accepted so far")
 
 
 if __name__ == "__main__":

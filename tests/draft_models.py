@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from collections import Counter
 from contextlib import contextmanager
 from typing import NamedTuple
 from unittest.mock import patch
@@ -163,8 +164,8 @@ def rounds_of(model):
         sample(rows, draw, truncate, out)
 
     def verifying(plan):
-        for seq in dict.fromkeys(chunk.seq for chunk in plan.decodes if chunk.seq.unread):
-            own = torch.stack([logits[index] for index in seq.unread]) if logits else None
+        for seq in (seq for seq, rows in Counter(c.seq for c in plan.decodes).items() if rows > 1):
+            own = torch.stack([logits[i] for i in seq.unread]) if seq.unread[0] in logits else None
             rounds.append(
                 Round(seq.tokens.tolist(), runner.sampler.sampled[seq.unread].tolist(), own)
             )
@@ -180,6 +181,12 @@ def rounds_of(model):
 def poison(model):
     """A slot that is read before it is written then shows."""
     poison_cache(model)
+    return model
+
+
+def insistent(model):
+    """Its draft never backs off."""
+    model._engine.loop.backoff.enabled = False
     return model
 
 
@@ -200,10 +207,11 @@ class Pair(NamedTuple):
     near: object
     eagle: object
 
-    def load(self, kind=None, **options):
-        draft = kind and self.folder / kind
+    def load(self, kind=None, backs_off=False, **options):
+        draft = kind if kind in (None, "ngram") else self.folder / kind
         options = {"device": "cpu", "cache_tokens": 4096, "draft": draft} | options
-        return poison(archzoo.load(self.folder / "target", **options))
+        model = poison(archzoo.load(self.folder / "target", **options))
+        return model if backs_off or not options["draft"] else insistent(model)
 
     def draft_logits(self, kind, tokens, proposed):
         if kind == "eagle":

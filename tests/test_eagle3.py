@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 import archzoo
 import draft_models
 import tiny_models
-from draft_models import poison, rounds_of
+from draft_models import insistent, poison, rounds_of
 from tiny_models import edit_json, editing_weights
 
 VOCAB, HIDDEN, BLOCKS = 40, 32, 7
@@ -57,7 +57,7 @@ def reference_draft(target, layer=None, own_embedding=False, **flags):
 def assert_drafts_alike(saved, folder, draft, depth=3):
     """Its training-time steps take the tokens that follow, so the proposed ones are appended."""
     model = poison(archzoo.load(saved[0], "cpu", draft=folder, draft_tokens=depth, cache_tokens=64))
-    with model, rounds_of(model) as rounds:
+    with insistent(model), rounds_of(model) as rounds:
         model.generate([PROMPT], 6)
         borrows = model._engine.loop.proposer.draft.module._borrows_embedding
     assert len(rounds[0].proposed) == depth

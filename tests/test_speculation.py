@@ -255,9 +255,9 @@ def test_tensor_ranks_propose_and_accept_what_one_process_does(pair, kind):
         found = model.generate(prompts_of(3, 20), 15) + model.generate(prompts_of(9), 15, **options)
         return [(c.token_ids, c.drafted_tokens, c.accepted_tokens) for c in found]
 
-    with pair.load(kind) as model:
+    with pair.load(kind, backs_off=True) as model:
         alone = work(model)
-    assert all(accepted for *_, accepted in alone)
+    assert any(accepted for *_, accepted in alone)
     assert everywhere(Threads(), 2, pair.folder / "target", work, draft=pair.folder / kind) == alone
 
 
@@ -369,6 +369,87 @@ def test_drafts_that_cannot_work_are_refused(pair, worded, tmp_path):
     example = archzoo.architectures()["lfm2"].examples[0]
     tiny_models.edit_json(stateful / "config.json", **{**example, "model_type": "lfm2"})
     tiny_models.refused(target, "the draft", "recurrent state", draft=stateful)
-    tiny_models.refused(stateful, "draft=", "recurrent state", draft=draft)
     with pytest.raises(ArchzooError, match="is a draft"):
         archzoo.load(pair.folder / "eagle")
+
+
+@pytest.mark.sample("roomy-overlapped-model", "cramped-overlapped-eagle")
+@KINDS
+@pytest.mark.parametrize("overlap", [False, True], ids=["sequential", "overlapped"])
+@pytest.mark.parametrize(
+    "sizes", [{}, {"cache_tokens": 160, "max_batch_tokens": 14}], ids=["roomy", "cramped"]
+)
+def test_a_draft_catches_up_after_plain_steps(pair, kind, overlap, sizes):
+    """Requests come, end and are aborted while rounds and plain steps take turns."""
+    draw, started = random.Random(1), []
+    with (
+        pair.load(kind, backs_off=True, **sizes) as model,
+        rounds_of(model) as rounds,
+        ExitStack() as calls,
+    ):
+        loop = model._engine.loop
+        loop.overlap = overlap
+        for turn in range(16):
+            prompts = [[*prompts_of(20)[0], *prompts_of(turn % 3 * 7, seed=turn)[0]]]
+            prompts += [seq.tokens.tolist() for seq in started[-2:-1] if len(seq.tokens) < 60]
+            options = {"max_new_tokens": 40, "logprobs": True, "stop_token_ids": [turn]}
+            sequences, step = calls.enter_context(under_way(model, prompts, **options))
+            started += sequences
+            for credit, steps in (-9, draw.choice([1, 2, 5, 20])), (9, draw.randint(1, 3)):
+                loop.backoff._credit = credit
+                for _ in range(steps):
+                    step()
+                if turn % 5 == 4:
+                    started[-1].done = True
+        assert model.stats().cached_prompt_tokens > 16 * 16
+    for seq in (seq for seq in started if seq.generated):
+        output = seq.take_output()._asdict()
+        assert_greedy(
+            SimpleNamespace(prompt_token_ids=[*seq.request.prompt], **output), pair.target
+        )
+    pair.assert_proposes(kind, rounds, 40)
+
+
+@pytest.mark.parametrize("kind", ["model", "eagle", "ngram"])
+def test_a_draft_that_fails_leaves_overlapped_steps_and_is_tried_again(pair, kind):
+    """The penalty forbids what n-grams propose, and the drafts propose only a banned token."""
+    options = {"logit_bias": {0: -100}, "frequency_penalty": 2.0}
+    with pair.load(kind, backs_off=True) as model, steps_of(model) as rows, ExitStack() as hooks:
+        loop, passes, overlapped = model._engine.loop, [], []
+        loop.overlap = True
+        loop.runner.observers.append(lambda _: overlapped.append(loop._unread is not None))
+        if kind != "ngram":
+            draft = loop.proposer.draft.module
+            draft.head.weight.fill_(torch.nan)
+            hooks.enter_context(draft.blocks[0].register_forward_hook(lambda *_: passes.append(1)))
+        [completion] = model.generate(prompts_of(50), 200, **options)
+        tries = [step for step, count in enumerate(rows) if 1 < count < 50]
+        assert len(tries) < 16 and tries[-1] > 60 and completion.accepted_tokens < 6
+        assert sum(overlapped) > 160 and len(passes) < 60
+        assert model.generate(prompts_of(200), 12, logit_bias={7: 100})[0].drafted_tokens
+
+
+def test_a_draft_that_becomes_right_takes_over_again(pair):
+    with pair.load("target", backs_off=True) as model, steps_of(model) as rows:
+        head = model._engine.loop.proposer.draft.module.head
+        with under_way(model, prompts_of(5), max_new_tokens=240) as ([seq], step):
+            with head.register_forward_hook(lambda *call: -call[2]):
+                while seq.generated < 14:
+                    step()
+            assert rows[-10:] == [1] * 10
+            while not seq.done:
+                step()
+    assert rows[-21:-1] == [4] * 20
+
+
+def test_a_long_match_is_proposed_at_once_though_short_ones_have_failed(pair):
+    with (
+        pair.load("ngram", backs_off=True) as model,
+        steps_of(model) as rows,
+        under_way(model, [[1, 2]], max_new_tokens=20, logit_bias={7: 100}) as ([seq], step),
+    ):
+        step()
+        model._engine.loop.backoff._credit = -9
+        while not seq.done:
+            step()
+    assert rows == [2, *[1] * 6, 4, 4, 4, 1]

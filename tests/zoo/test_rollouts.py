@@ -93,7 +93,7 @@ def test_processed_logprobs_are_those_of_the_sampled_distribution(tmp_path, loop
 def test_each_tokens_experts_also_from_the_prefix_cache(tmp_path, name, how):
     reference = saved(tmp_path / "model", name)
     options = {"cache_tokens": 64, "max_batch_tokens": 11} if how == "cramped" else {}
-    if how == "draft" and name != "qwen3_next":  # recurrent state takes no draft
+    if how == "draft":
         saved(tmp_path / "draft", "llama")
         options = {"draft": tmp_path / "draft"}
     with kit.load(tmp_path / "model", **options) as model:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -237,26 +238,33 @@ def draft_logits(model: Model) -> Iterator[dict[int, Tensor]]:
 
     A round is listed under the number of tokens that the sequence had as it began.
     """
+    runner, rounds, by_index = model._engine.runner, dict[int, Tensor](), dict[int, Tensor]()
+    sample = runner.sampler.sample
+
+    def sampling(logits: Tensor, batch: Any, mode: Any, offset: int = 0) -> None:
+        by_index.update(enumerate(logits.clone(), offset))
+        sample(logits, batch, mode, offset)
+
+    def on_step(chunks: list[Chunk]) -> None:
+        if len(chunks) > 1:
+            seq = chunks[0].seq
+            rounds[len(seq.tokens)] = torch.stack([by_index[index] for index in seq.unread])
+
+    runner.observers.append(on_step)
+    try:
+        with eager(model), always_drafting(model), patch.object(runner.sampler, "sample", sampling):
+            yield rounds
+    finally:
+        runner.observers.remove(on_step)
+
+
+@contextmanager
+def always_drafting(model: Model) -> Iterator[None]:
+    """The draft does not back off, however seldom it is accepted."""
     loop = model._engine.loop
     assert isinstance(loop, Speculative)
-    proposer, rounds = loop.proposer, dict[int, Tensor]()
-    passes: list[Tensor] = []
-    ends: list[int] = []
-
-    def on_pass(head: nn.Module, args: Any, logits: Tensor) -> None:
-        passes.append(proposer._by_target_id(logits).clone())
-
-    def on_step(rows: list[Rows]) -> None:
-        # The first pass followed each row of the target's last step. Any others went on from one.
-        if passes and rows[0].start in ends:
-            first = passes[0][ends.index(rows[0].start)]
-            rounds[rows[0].start + 1] = torch.stack([first, *(later[0] for later in passes[1:])])
-        passes.clear()
-        ends[:] = [row.end for row in rows]
-
-    head = proposer.draft.module.head
-    with eager(model), observe(model, on_step), head.register_forward_hook(on_pass):
-        yield rounds
+    with patch.object(loop.backoff, "enabled", False):
+        yield
 
 
 @contextmanager

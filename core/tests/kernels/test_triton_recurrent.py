@@ -3,7 +3,7 @@ import torch
 
 from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.specs import Act, Convolution, DeltaRule, Norm
-from recurrent_cases import BATCHES, SLOTS, WRITTEN, batch_of
+from recurrent_cases import BATCHES, CHAINS, SLOTS, WRITTEN, batch_of
 
 TORCH = TorchBackend()
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -50,6 +50,12 @@ def delta_rule_agrees(rig, sequences, key_heads, heads, key, value):
 @pytest.mark.parametrize("sequences", BATCHES.values(), ids=BATCHES)
 def test_delta_rule(rig, sequences):
     delta_rule_agrees(rig, sequences, 2, 4, 12, 40)
+
+
+def test_rows_that_go_on_from_the_row_before(rig):
+    delta_rule_agrees(rig, CHAINS, 2, 4, 12, 40)
+    spec = Convolution(rig.random(64, 1, 3, scale=0.5), act=Act("silu"))
+    agree(rig, "convolve", CHAINS, [64], spec, rig.random(SLOTS, 2, 64))
 
 
 @pytest.mark.gpu

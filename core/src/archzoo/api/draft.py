@@ -12,8 +12,8 @@ from archzoo.checkpoint.source import Source
 from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.kv_cache.layout import refuse_state
 from archzoo.engine.options import EngineOptions
-from archzoo.engine.speculative.proposers import LoadedDraft
-from archzoo.errors import ArchzooError, BadRequest, Unsupported
+from archzoo.engine.speculative.models import LoadedDraft
+from archzoo.errors import ArchzooError, BadRequest
 from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.draft_lm import DraftLM
@@ -34,10 +34,7 @@ class DraftLoader:
     def __init__(
         self, files: Source, target: CausalLM, text: Tokenizer, options: EngineOptions
     ) -> None:
-        if options.pipeline_parallel > 1:
-            raise Unsupported("draft= does not work with pipeline_parallel; use tensor_parallel")
-        refuse_state(target, "draft=")
-        self._files, self._tokens, self._target = files, options.draft_tokens, target
+        self._files, self._target = files, target
         self._random = options.random_weights
         self._token_ids: Tensor | None = None
         with self._named():
@@ -74,7 +71,7 @@ class DraftLoader:
             own, theirs = module.embed.weight, target.embed.weight
             if isinstance(own, Tensor) and isinstance(theirs, Tensor) and torch.equal(own, theirs):
                 module._borrow_embedding()
-        return LoadedDraft(module, self._tokens, None if ids is None else ids.to(target._device))
+        return LoadedDraft(module, None if ids is None else ids.to(target._device))
 
     def _read_headers(self) -> None:
         blueprint, module = self._blueprint, self._blueprint.module

@@ -21,7 +21,7 @@ from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.build import build_engine
 from archzoo.engine.kv_cache.layout import refuse_state, use_fp8
 from archzoo.engine.options import NO_LIMIT, EngineOptions
-from archzoo.errors import BadRequest
+from archzoo.errors import BadRequest, Unsupported
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import MAX_SEQUENCES
 from archzoo.kernels.select import select_backend
@@ -73,8 +73,9 @@ def load(
     reader_options: for the plugin that reads the files, such as a key.
     plugin: settles a dispute between plugins, by name; or the `Architecture` to use outright.
     adapter: a PEFT LoRA adapter. An adapter given as `source` finds its own base.
-    draft: a smaller model with the same tokenizer, or a draft checkpoint, for speculative decoding.
-    draft_tokens: how many tokens the draft proposes in each round.
+    draft: for speculative decoding. "ngram" looks proposals up in the request's own text. Anything
+        else names a smaller model with the same tokenizer, or a draft checkpoint.
+    draft_tokens: the most tokens that the draft proposes in a round.
     backend: "triton" (the default on a GPU), "flashinfer" or "torch".
     quantize: "fp8", "int8", "int4" or "mxfp4", to quantise a 16-bit checkpoint as it loads.
     activation_dtype: "fp8" quantises the inputs of FP8 weights too, which is faster in a batch.
@@ -129,7 +130,11 @@ def load(
                 refuse_state(module, "deterministic=True")
             text, draft_loader = Tokenizer(files, blueprint.raw, trust_remote_code), None
             embedder = Embedder.of(files, module.embed._hidden, device)
-            if draft is not None:
+            if draft is not None and pipeline_parallel > 1:
+                raise Unsupported(
+                    "draft= does not work with pipeline_parallel; use tensor_parallel"
+                )
+            if draft is not None and draft != "ngram":
                 draft_loader = DraftLoader(files.beside(draft), module, text, options)
             parallelism.check(module)
             if kv_cache_scales is not None:
@@ -138,7 +143,7 @@ def load(
                 "load",
                 config=blueprint.raw,
                 adapter=lora is not None,
-                draft=draft_loader and draft_loader.raw,
+                draft=draft_loader.raw if draft_loader else draft,
                 **options.shared_by_ranks(),
             )
             parallelism.shard(module, device, quantiser, blueprint.format is not None)
@@ -160,7 +165,9 @@ def load(
         if fp8_cache:
             use_fp8(module, scales or stored)
         loaded = None if draft_loader is None else draft_loader.load(kernels, coordinator)
-        engine = build_engine(options, module, kernels, coordinator, loaded)
+        engine = build_engine(
+            options, module, kernels, coordinator, "ngram" if draft == "ngram" else loaded
+        )
         model = Model(blueprint.architecture, config, engine, text, embedder)
         if lora is not None:
             with coordinator.call("load"):

@@ -20,8 +20,8 @@ TrustRemoteCode = Annotated[
 ]
 Plugin = Annotated[str | None, _option("NAME", "The plugin to use where several claim the model.")]
 Adapter = Annotated[str | None, _option("SOURCE", "A LoRA adapter: a folder or a hub id.")]
-Draft = Annotated[str | None, _option("MODEL", "A draft or a smaller model, to speculate with.")]
-DraftTokens = Annotated[int, Option(metavar="N", help="The draft's proposals in each round.")]
+Draft = Annotated[str | None, _option("MODEL", "To speculate: ngram, a draft or a smaller model.")]
+DraftTokens = Annotated[int, Option(metavar="N", help="The most proposals in a round.")]
 
 Device = Annotated[str, _option("NAME", "auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str, _option("NAME", "auto, float32, bfloat16 or float16.")]

@@ -1,6 +1,7 @@
 """Putting an engine together from its parts."""
 
 import logging
+from typing import Literal
 
 from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.engine import Engine
@@ -17,7 +18,8 @@ from archzoo.engine.runner.runner import Runner
 from archzoo.engine.runner.sampler import Sampler
 from archzoo.engine.scheduler import Scheduler
 from archzoo.engine.speculative.loop import Speculative
-from archzoo.engine.speculative.proposers import LoadedDraft, proposer_for
+from archzoo.engine.speculative.models import LoadedDraft, proposer_for
+from archzoo.engine.speculative.ngram import NgramProposer
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.specs import cdiv
 from archzoo.layers.causal_lm import CausalLM
@@ -32,11 +34,12 @@ def build_engine(
     model: CausalLM,
     backend: Backend,
     coordinator: Coordinator,
-    draft: LoadedDraft | None = None,
+    draft: LoadedDraft | Literal["ngram"] | None = None,
 ) -> Engine:
     """The model, and any draft, have their weights. This allocates the KV cache and warms up."""
-    device = options.device
-    plan = CachePlan(model, model._dtype, options.max_length, draft.module if draft else None)
+    device, depth = options.device, options.draft_tokens
+    beside = draft.module if isinstance(draft, LoadedDraft) else None
+    plan = CachePlan(model, model._dtype, options.max_length, beside)
     tokens, states = _cache_sizes(plan, options, coordinator)
     page_size, groups = GPU_PAGE if device.type == "cuda" else CPU_PAGE, len(plan.windows)
     tokens = cdiv(tokens, page_size) * page_size
@@ -45,7 +48,7 @@ def build_engine(
 
     tables = PageTables(tokens // page_size * groups, page_size, plan.windows)
     # A page's last slot has the draft's KV only once the token after it is known.
-    hasher = PageHasher(page_size, layers_of(model, Rotary), lookahead=1 if draft else 0)
+    hasher = PageHasher(page_size, layers_of(model, Rotary), lookahead=0 if beside is None else 1)
     rows = min(options.max_batch_tokens or _MAX_BATCH_TOKENS[device.type], tokens)
     sequences = options.max_sequences
     scheduler = Scheduler(
@@ -54,13 +57,15 @@ def build_engine(
 
     pages = tables.pages_for(min(tables.longest(), options.max_length))
     buffers = InputBuffers(device, max(rows, cuda_graphs.MAX_ROWS), pages, page_size, groups)
-    sampler = Sampler(model, backend, sequences, draft.passes if draft else 0)
+    sampler = Sampler(model, backend, sequences, depth + 1 if draft else 0)
     parts = model, backend, kv_cache, buffers, sampler, coordinator
     loop: Loop
     if options.pipeline_parallel > 1:
         loop = Pipelined(scheduler, StageRunner(*parts))
-    elif draft is not None:
-        loop = Speculative(scheduler, proposer_for(Runner(*parts), draft))
+    elif isinstance(draft, LoadedDraft):
+        loop = Speculative(proposer_for(scheduler, Runner(*parts), depth, draft))
+    elif draft == "ngram":
+        loop = Speculative(NgramProposer(scheduler, Runner(*parts), depth))
     else:
         loop = Overlapped(scheduler, Runner(*parts))
     engine = Engine(options, loop.runner, coordinator, loop)

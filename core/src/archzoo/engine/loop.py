@@ -35,7 +35,10 @@ class Loop(ABC):
 
     def warm_up(self, max_length: int) -> None:
         for plan in warm_up_plans(self.runner, self.scheduler.max_batch_tokens, max_length):
-            self.runner.launch(plan).wait()
+            self._launch(plan).wait()
+
+    def _launch(self, plan: Plan) -> Launched:
+        return self.runner.launch(plan)
 
     def _run_partial(self, plan: Plan) -> Plan:
         """Requests for only some of the blocks get a pass for each range. Returns the others.
@@ -108,8 +111,14 @@ class Overlapped(Loop):
         self._unread: Launched | None = None
 
     def advance(self) -> None:
-        earlier, plan = self._unread, self._run_partial(self.scheduler.plan())
-        self._unread = launched = self.runner.launch(plan) if any(plan) else None
+        self._step(self._run_partial(self.scheduler.plan()))
+
+    def reset(self) -> None:
+        self._unread = None
+
+    def _step(self, plan: Plan) -> None:
+        earlier = self._unread
+        self._unread = launched = self._launch(plan) if any(plan) else None
         if earlier is not None:
             self._collect(earlier)
         if launched is None:
@@ -117,8 +126,9 @@ class Overlapped(Loop):
         if self.overlap and not any(chunk.seq.needs_sync for chunk in launched.chunks):
             self._mark_unread(launched)
         else:
-            self._unread = None
-            self._collect(launched)
+            self._read()
 
-    def reset(self) -> None:
-        self._unread = None
+    def _read(self) -> None:
+        launched, self._unread = self._unread, None
+        if launched is not None:
+            self._collect(launched)

@@ -32,6 +32,9 @@ class Chunk(NamedTuple):
     end: int
     last: bool
 
+    def moved(self, by: int) -> "Chunk":
+        return Chunk(self.seq, self.start + by, self.end + by, self.last)
+
 
 class Plan(NamedTuple):
     """One step's batch."""
@@ -198,7 +201,7 @@ class Scheduler:
         most = self._reusable(seq)
         count = seen = tables.cached_prefix(page_hash, most)
         while count and not (
-            (states is None or page_hash(count - 1) in states.pool)
+            (states is None or self.hasher.of_state(seq, count - 1) in states.pool)
             and tables.has_windows(page_hash, count)
         ):
             count -= 1
@@ -206,7 +209,7 @@ class Scheduler:
         if states is not None:
             # Where it diverges from an earlier request, and where a repeat of it would go on.
             seq.saves = seen * self.page_size, most * self.page_size
-            if not states.open(seq, page_hash(count - 1) if count else None):
+            if not states.open(seq, self.hasher.of_state(seq, count - 1) if count else None):
                 return False
         # Spare pages let the running sequences go on a while before any is preempted.
         spare = len(self.running) // 2 * len(tables.windows)
@@ -241,7 +244,8 @@ class Scheduler:
         seq.computed = end = self.tables.grow(seq, end)
         if end == start:
             return None
-        full = min(end, len(seq.tokens) - self.hasher.lookahead) // self.page_size
+        settled = len(seq.tokens) - self.hasher.lookahead - len(seq.backlog)
+        full = min(end, settled) // self.page_size
         if seq.published < full and not seq.skips_prefix_cache:
             if seq.routing is not None:
                 seq.routing.grow(end)

@@ -95,6 +95,8 @@ class SequenceState:
         """For each table, the leading pages that its sliding window has left."""
         self.published = 0
         """Leading pages that have been offered to the prefix cache."""
+        self.backlog: list[int] = []
+        """Its latest computed tokens that a draft has yet to run, as rows of the whole backlog."""
         self.sampler_slot = NO_SLOT
         self.counted = 0
         """Leading tokens that the sampler's slot has counted."""
@@ -102,6 +104,8 @@ class SequenceState:
         """Its own slot for recurrent state."""
         self.state_in = self.state_out = NO_SLOT
         """The slots that its latest chunk reads and writes."""
+        self.state_chain: list[int] = []
+        """During a round, the slot that takes the state after each proposal."""
         self.answer_state = b""
         """The hash of the last state that was saved past its prompt."""
         self.saves: tuple[int, ...] = ()

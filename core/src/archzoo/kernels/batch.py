@@ -29,6 +29,8 @@ class Shape(NamedTuple):
     """Whether several decode rows continue one request, as in a speculative verify step."""
     cascade: bool = False
     """Whether groups of decoding sequences share leading pages, which a backend may read once."""
+    state_links: int = 0
+    """If chained rows have recurrent state, the most that follow one request's first."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class BatchIndices(Generic[Array]):
 class Batch:
     """A step's indices on the device, and their copy on the host for backends that plan there.
 
-    No sequence reads a state slot that another writes in the same step.
+    No sequence reads a state slot that another writes in the same step, but for chained ones: each
+    reads what the one before it writes, so a kernel runs them through `by_link`.
     """
 
     shape: Shape

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import call
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from archzoo.errors import ArchzooError, Unsupported
 from archzoo.kernels.batch import Batch
+from archzoo.kernels.chains import by_link
 from archzoo.kernels.reference.recurrent import by_sequence
 from archzoo.kernels.specs import Convolution, DeltaRule
 from archzoo.layers import activation
@@ -89,7 +91,8 @@ class Recurrent(StateLayer, Shardable):
         step, inputs = x._step, self._local_inputs(x, *more)
         fast = self._captures and step.backend.runs_kernels
         run = self._launch if fast else partial(by_sequence, self._checked)
-        y = step.backend.custom(name, partial(run, inputs, self._memory(step), step.batch))
+        whole = partial(run, inputs, self._memory(step))
+        y = step.backend.custom(name, partial(by_link if fast else call, whole, step.batch))
         return self._output(x, y)
 
     def extra_repr(self) -> str:

@@ -20,20 +20,27 @@ class PageHasher:
 
     def of(self, seq: SequenceState, index: int) -> bytes:
         """The hash of a sequence's page number `index`."""
-        hashes, size = seq.page_hashes, self.page_size
+        hashes = seq.page_hashes
         while len(hashes) <= index:
-            end = (len(hashes) + 1) * size
-            lengths = seq.rope_length, max(seq.rope_length, end)
-            regimes = [rotary.regime(length) for rotary in self._rotaries for length in lengths]
-            before = hashes[-1] if hashes else _salt(seq)
-            tokens = seq.tokens[end - size : end + self.lookahead]
-            content = before + tokens.tobytes() + repr(regimes).encode()
-            hashes.append(hashlib.blake2b(content, digest_size=16).digest())
+            hashes.append(self._digest(seq, len(hashes), self.lookahead))
         return hashes[index]
+
+    def of_state(self, seq: SequenceState, index: int) -> bytes:
+        """The hash of the recurrent state after that page, which no later token has a part in."""
+        return self._digest(seq, index, 0) if self.lookahead else self.of(seq, index)
 
     def must_recompute(self, seq: SequenceState) -> bool:
         """Whether the sequence has grown into a RoPE regime that outdates its KV."""
         return any(seq.rope_length <= at < seq.length for at in self.recompute_past)
+
+    def _digest(self, seq: SequenceState, index: int, lookahead: int) -> bytes:
+        end = (index + 1) * self.page_size
+        lengths = seq.rope_length, max(seq.rope_length, end)
+        regimes = [rotary.regime(length) for rotary in self._rotaries for length in lengths]
+        before = self.of(seq, index - 1) if index else _salt(seq)
+        tokens = seq.tokens[end - self.page_size : end + lookahead]
+        content = before + tokens.tobytes() + repr(regimes).encode()
+        return hashlib.blake2b(content, digest_size=16).digest()
 
 
 def _salt(seq: SequenceState) -> bytes:

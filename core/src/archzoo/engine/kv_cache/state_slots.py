@@ -31,7 +31,7 @@ class StateSlots:
         """Whether this step saves a state, within `pages`, that the sequence could start from."""
         if not self._saving:
             return False
-        hashes = (self._hasher.of(seq, index) for index in reversed(range(pages)))
+        hashes = (self._hasher.of_state(seq, index) for index in reversed(range(pages)))
         best = next((h for h in hashes if h in self.pool or h in self._saving), None)
         return best is not None and best not in self.pool
 
@@ -52,22 +52,40 @@ class StateSlots:
             seq.state_out = self.pool.take()
             self._saved.append(seq)
             if seq.computed <= seq.prompt_length:
-                self._saving.add(self._latest(seq))
+                self._saving.add(self._hash(seq, seq.computed))
 
     def end_step(self) -> None:
         """Publish saved states only now: in a step, none may read a slot that another writes."""
         for seq in self._saved:
             if seq.computed <= len(seq.tokens):
-                self.pool.publish(seq.state_out, latest := self._latest(seq))
-                if seq.computed > seq.prompt_length:
-                    # Or long answers would evict every prompt's state.
-                    self.pool.demote(seq.answer_state)
-                    seq.answer_state = latest
+                self._publish(seq, seq.state_out, seq.computed)
         self.pool.release(self._read)
         self._read, self._saved, self._saving = [], [], set()
+
+    def chain(self, seq: SequenceState, proposals: int) -> int:
+        """Take a slot for the state after each proposal, and return how many were to be had."""
+        seq.state_chain = [self.pool.take() for _ in range(min(proposals, self.pool.available))]
+        return len(seq.state_chain)
+
+    def keep(self, seq: SequenceState, accepted: int) -> None:
+        """After `end_step`, go on from the state after the last accepted proposal."""
+        held, chain, seq.state_chain = {seq.state, seq.state_out}, seq.state_chain, []
+        for position, slot in enumerate(chain[:accepted], seq.computed + 1):
+            seq.state_out = slot
+            if position % self._hasher.page_size:
+                seq.state = slot
+            else:
+                self._publish(seq, slot, position)
+        self.pool.release(sorted({*held, *chain} - {seq.state, seq.state_out}))
 
     def release(self, seq: SequenceState) -> None:
         self.pool.release(sorted({seq.state, seq.state_out} - {NO_SLOT}))
 
-    def _latest(self, seq: SequenceState) -> bytes:
-        return self._hasher.of(seq, seq.computed // self._hasher.page_size - 1)
+    def _publish(self, seq: SequenceState, slot: int, position: int) -> None:
+        self.pool.publish(slot, latest := self._hash(seq, position))
+        if position > seq.prompt_length:
+            self.pool.demote(seq.answer_state)  # or long answers would evict every prompt's state
+            seq.answer_state = latest
+
+    def _hash(self, seq: SequenceState, position: int) -> bytes:
+        return self._hasher.of_state(seq, position // self._hasher.page_size - 1)

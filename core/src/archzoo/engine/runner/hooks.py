@@ -81,11 +81,12 @@ class AuxHiddenStates:
         self._model, self._layers, self._max_rows = model, layers, max_rows
         self.buffer: Tensor | None = None
 
-    def allocate(self) -> None:
+    def allocate(self) -> Tensor:
         if self.buffer is None:
             model = self._model
             size = self._max_rows, len(self._layers) * model._width
             self.buffer = torch.empty(size, dtype=model._dtype, device=model._device)
+        return self.buffer
 
     def record(self, forward: Callable[[], Stream]) -> Stream:
         """Streams are only noted on the way, and read once the blocks have resolved them."""

@@ -119,6 +119,8 @@ class InputBuffers:
         used = host.fixed + _write(plan, host, self.page_size)
         if shape.chained:
             _fill(host.indices.links, _links(plan), 0)
+        if shape.state_links:
+            _write_state_chains(plan, host.indices)
         if shape.cascade:
             _write_groups(groups, host.indices)
         if self.adapted:
@@ -138,7 +140,9 @@ def shape_of(plan: Plan) -> Shape:
     longest = decodes[0].end if decodes else 0
     uneven = longest > 2048 and longest * len(decodes) > 3 * sum(chunk.end for chunk in decodes)
     chained = len({chunk.seq for chunk in decodes}) < len(decodes)
-    return Shape(rows, len(decodes) + len(prefills), bool(decodes), bool(prefills), uneven, chained)
+    shape = Shape(rows, len(plan.chunks), bool(decodes), bool(prefills), uneven, chained)
+    stateful = chained and any(s.state_chain and end > len(s.tokens) for s, _, end, _ in decodes)
+    return shape._replace(state_links=max(_links(plan))) if stateful else shape
 
 
 def _write(plan: Plan, views: _Views[NDArray[np.int32]], page_size: int) -> int:
@@ -188,6 +192,13 @@ def _write_groups(groups: Sequence[PrefixGroup], indices: BatchIndices[NDArray[n
     _fill(indices.group_rows, rows, 0)
     indices.shared_pages[:] = 0
     indices.shared_pages[rows] = np.repeat([group.pages for group in groups], sizes)
+
+
+def _write_state_chains(plan: Plan, indices: BatchIndices[NDArray[np.int32]]) -> None:
+    for row, (link, chunk) in enumerate(zip(_links(plan), plan.decodes, strict=True)):
+        if link:
+            indices.states_in[row] = indices.states_out[row - 1]
+            indices.states_out[row] = chunk.seq.state_chain[link - 1]
 
 
 def _links(plan: Plan) -> list[int]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from archzoo.errors import Unsupported
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch, Shape
+from archzoo.kernels.chains import by_link
 from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.reference.elementwise import dense
 from archzoo.kernels.specs import (
@@ -167,12 +168,12 @@ class TritonBackend(Backend):
         return mla.attend(self.gpu, q, kv, spec, cache, batch)
 
     def convolve(self, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
-        return conv.convolve(self.gpu, x, spec, state, batch)
+        return by_link(partial(conv.convolve, self.gpu, x, spec, state), batch)
 
     def delta_rule(
         self, qkv: Tensor, z: Tensor, ba: Tensor, spec: DeltaRule, state: Tensor, batch: Batch
     ) -> Tensor:
-        return delta.delta_rule(self.gpu, qkv, z, ba, spec, state, batch)
+        return by_link(partial(delta.delta_rule, self.gpu, qkv, z, ba, spec, state), batch)
 
     def route_groups(self, logits: Tensor, spec: Groups) -> Routing:
         return route_groups(self.gpu, logits, spec)
