@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from itertools import cycle
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -57,7 +58,7 @@ class WeightMap:
 
     `model` covers what lies outside the blocks, and `block` each block, relative to `blocks`
     (where `{i}` is its number). On the left, `{a,b}` lists modules. On the right, `{}` repeats the
-    listed word, `{x,y}` gives one of its own for each, and neither means that they are packed in
+    listed word, `{x,y}` gives one of its own for each, and those that get the same name are packed in
     one tensor. `{e}` is an expert's number; without it experts are stacked. A list on the right
     gives alternatives; where `blocks` is a list too, they pair up with its entries. Modules that a
     config leaves out are skipped.
@@ -128,8 +129,10 @@ def _rule(ours: str, theirs: Sources) -> Rule:
         bare = _PLACEHOLDER.sub("", "".join(names))
         if len(names) not in (1, len(modules)) or "{" in bare or "}" in bare or stored.groups < 1:
             raise BadRequest(f"weight map: {stored.name!r} does not fit {ours!r}")
-        parts = [tuple(modules)] if len(names) == 1 else [(module,) for module in modules]
-        rule.append([Entry(p, replace(stored, name=n)) for p, n in zip(parts, names, strict=True)])
+        parts: dict[str, list[str]] = {}
+        for name, module in zip(cycle(names), modules):
+            parts.setdefault(name, []).append(module)
+        rule.append([Entry(tuple(p), replace(stored, name=n)) for n, p in parts.items()])
     return rule
 
 

@@ -129,24 +129,35 @@ class DeepseekMoeForCausalLM(CausalLM):
         )
 
 
+ROUTER = "mlp.router.{weight,selection_bias}"
+GATE_UP, DOWN = (Stored(f"mlp.experts.{name}_proj", weight="") for name in ("gate_up", "down"))
+FEED_FORWARD: dict[str, Any] = {
+    "dense.{gate,up,down}": "mlp.{}_proj",
+    ROUTER: "mlp.gate.{weight,e_score_correction_bias}",
+    "mlp.{gate,up}": ["mlp.experts.{e}.{}_proj", GATE_UP],
+    "mlp.down": ["mlp.experts.{e}.down_proj", DOWN],
+    "shared.{gate,up,down}": "mlp.shared_experts.{}_proj",
+}
+ATTENTION: dict[str, Any] = {
+    "attn.{q,k,v,o}": "self_attn.{}_proj",
+    "attn.{q,k}_norm": "self_attn.{}_norm",
+}
+"""The usual names, for a family whose attention is not latent."""
+
+
 def weight_map(c: MoeDecoderConfig, own: Mapping[str, Any]) -> WeightMap:
     """`own` has the attention's names, and any that are not DeepSeek's.
 
     The multi-token prediction (MTP) layers, after the last block or apart, are not loaded.
     """
     blocks = c.num_hidden_layers
-    gate_up, down = (Stored(f"mlp.experts.{name}_proj", weight="") for name in ("gate_up", "down"))
     return WeightMap(
         {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"},
         blocks="model.layers.{i}",
         block={
             "attn_norm": "input_layernorm",
             "mlp_norm": "post_attention_layernorm",
-            "dense.{gate,up,down}": "mlp.{}_proj",
-            "mlp.router.{weight,selection_bias}": "mlp.gate.{weight,e_score_correction_bias}",
-            "mlp.{gate,up}": ["mlp.experts.{e}.{}_proj", gate_up],
-            "mlp.down": ["mlp.experts.{e}.down_proj", down],
-            "shared.{gate,up,down}": "mlp.shared_experts.{}_proj",
+            **FEED_FORWARD,
             **own,
         },
         ignore=[

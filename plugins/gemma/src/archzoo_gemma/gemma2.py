@@ -1,6 +1,7 @@
 """Gemma 2: sandwich norms, soft-capped scores and logits, a sliding window on even layers."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 from pydantic import PositiveFloat
 
@@ -61,11 +62,11 @@ class Gemma2Block(Module):
 
 
 class Gemma2ForCausalLM(CausalLM):
-    def __init__(self, c: Gemma2Config) -> None:
+    def __init__(self, c: Gemma2Config, block: Callable[[Any, int], Module] = Gemma2Block) -> None:
         d, cap = c.hidden_size, c.final_logit_softcapping
         super().__init__(
             embed=Embedding(c.vocab_size, d, scale=d**0.5),
-            blocks=[Gemma2Block(c, i) for i in range(c.num_hidden_layers)],
+            blocks=[block(c, i) for i in range(c.num_hidden_layers)],
             norm=RMSNorm(d, c.rms_norm_eps, offset=1),
             head=Head(d, c.vocab_size, tied=c.tie_word_embeddings, soft_cap=cap),
         )

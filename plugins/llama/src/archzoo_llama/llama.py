@@ -1,5 +1,8 @@
 """Llama: pre-norm blocks of attention with RoPE and a gated MLP."""
 
+from collections.abc import Callable
+from typing import Any
+
 from archzoo import Architecture, CausalLM, Config, Module, Stream, WeightMap
 from archzoo.layers import Attention, Embedding, GatedMLP, Head, RMSNorm, RopeSpec, Rotary
 from archzoo_llama import examples
@@ -54,10 +57,10 @@ class LlamaBlock(Module):
 
 
 class LlamaForCausalLM(CausalLM):
-    def __init__(self, c: LlamaConfig) -> None:
+    def __init__(self, c: LlamaConfig, block: Callable[[Any, int], Module] = LlamaBlock) -> None:
         super().__init__(
             embed=Embedding(c.vocab_size, c.hidden_size),
-            blocks=[LlamaBlock(c, i) for i in range(c.num_hidden_layers)],
+            blocks=[block(c, i) for i in range(c.num_hidden_layers)],
             norm=c.norm(),
             head=Head(c.hidden_size, c.vocab_size, tied=c.tie_word_embeddings),
         )

@@ -30,13 +30,16 @@ class Olmo2Config(Config):
             rotary=Rotary(self.rope),
         )
 
+    def mlp(self, i: int) -> Module:
+        return GatedMLP(self.hidden_size, self.intermediate_size, act=self.hidden_act)
+
 
 class Olmo2Block(Module):
     def __init__(self, c: Olmo2Config, i: int) -> None:
         super().__init__()
         self.attn = c.attention(i)
         self.attn_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
-        self.mlp = GatedMLP(c.hidden_size, c.intermediate_size, act=c.hidden_act)
+        self.mlp = c.mlp(i)
         self.mlp_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
 
     def forward(self, h: Stream) -> Stream:
