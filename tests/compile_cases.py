@@ -19,6 +19,7 @@ from archzoo.kernels.specs import (
     Latent,
     LayerCache,
     LogitEdits,
+    LoraUpdate,
     Norm,
     Packed,
     QKPrep,
@@ -27,6 +28,7 @@ from archzoo.kernels.specs import (
 )
 from archzoo.kernels.triton.backend import TritonBackend
 from archzoo.kernels.triton.gpu import Gpu
+from archzoo.kernels.triton.matmul.lora import expand
 from attention_cases import batch_of
 
 # By compute capability: SMs, and the most shared memory for one thread block.
@@ -125,6 +127,16 @@ def out_proj(backend, rows, outputs, width, kind="dense", dtype=BF16):
     weight, bias = weight_of(kind, outputs, width, dtype=dtype), empty(outputs, dtype=dtype)
     add = Add(empty(rows, outputs, dtype=dtype))
     backend.out_proj(empty(rows, width, dtype=dtype), weight, bias, add)
+
+
+def lora(backend, rows, rank, dtype=BF16):
+    foreign = empty(rows, rank, dtype=torch.bool)
+    x, down, up = (empty(*s, dtype=dtype) for s in [(rows, 4096), (rank, 4096), (28672, rank)])
+    update = LoraUpdate(backend.lora_shrink(x, down, None, foreign), up)
+    if rows > 128:  # cuBLAS would run here
+        expand(backend.gpu, empty(rows, 28672, dtype=dtype), update, SWIGLU)
+    else:
+        backend.lora_proj(x, empty(28672, 4096, dtype=dtype), None, None, SWIGLU, update, False)
 
 
 def moe(backend, rows, kind="dense", dtype=BF16, experts=8, hidden=2048, width=768):

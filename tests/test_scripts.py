@@ -43,6 +43,13 @@ def test_steering_changes_the_text_and_leaves_no_trace(run):
     assert texts["before"] == texts["after"] != texts["steered"]
 
 
+@pytest.mark.slow
+def test_post_training_speed(run, tmp_path):
+    tiny_models.build(max_position_embeddings=1024).config.save_pretrained(tmp_path)
+    out = run("scripts/post_training_speed.py", "--device cpu --batch 2 --adapters 2")
+    assert re.fullmatch(r"decode-1, steered: .*%.*\ndecode-2, 2 adapters of rank 16: .*%.*\n", out)
+
+
 def test_under_load(run):
     sizes = "--runs 4 --requests 100 --tokens 200"
     out = run("scripts/under_load.py", f"--device cpu --only repeat,crowd,score,queue {sizes}")

@@ -28,6 +28,52 @@ def test_parts_rollouts_and_released_weights(tmp_path, name):
         test_rollouts.assert_released(model, reference)
 
 
+def piecewise(model):
+    return [pieces for pieces in model._engine.runner.graphs.captured.values() if len(pieces) > 1]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2_moe", "qwen3_next"])
+def test_steering_keeps_graphs_and_each_call_gets_its_own_function(tmp_path, name):
+    reference = test_activations.saved(tmp_path, name)
+    layers, prompts = reference.model.layers, test_activations.PROMPTS
+    with load(tmp_path) as model:
+        for scale in 0.5, -2.0:  # the second replays the graphs of the first
+            seen = []
+
+            def steer(h, span=None, scale=scale, seen=seen):
+                seen += [(span.sequence, span.start)] if span else []
+                return h + scale * torch.linspace(-1, 1, h.shape[-1], device=h.device)
+
+            with model.intercept(1, steer), model.intercept(0, lambda h, span: h.mul_(1.5)):
+                completions = model.generate(prompts, 6, ignore_eos=True, logprobs=True)
+            with (
+                layers[1].register_forward_pre_hook(lambda _, x, f=steer: (f(x[0]), *x[1:])),
+                layers[0].register_forward_pre_hook(lambda _, x: (x[0] * 1.5, *x[1:])),
+            ):
+                for completion in completions:
+                    assert_greedy(completion, reference)
+            assert [start for index, start in seen if index == 0] == [0, *range(37, 42)]
+            assert [len(pieces) for pieces in piecewise(model)] == [3]
+        for completion in model.generate(prompts, 6, ignore_eos=True, logprobs=True):
+            assert_greedy(completion, reference)
+
+
+def test_an_intercept_that_raises_between_graphs_fails_alone_and_old_graphs_go(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("archzoo.engine.runner.cuda_graphs.MAX_PIECEWISE", 2)
+    reference = test_activations.saved(tmp_path, "llama")
+    with load(tmp_path) as model:
+        for block in 0, 1, 2, 0:
+            with model.intercept(block, lambda h, span: None):
+                assert_greedy(model.generate([[4, 5]], 5, ignore_eos=True)[0], reference)
+        assert len(piecewise(model)) == 2
+        with model.intercept(0, lambda h, span: h * (1 / (span.start - 4))):  # noqa: SIM117
+            with pytest.raises(ZeroDivisionError):
+                model.generate([[4, 5]], 5, ignore_eos=True)
+        assert_greedy(model.generate([[4, 5]], 5, ignore_eos=True)[0], reference)
+
+
 def test_a_reward_model(tmp_path):
     reference = test_classifiers.saved(tmp_path)
     with load(tmp_path) as model:

@@ -17,7 +17,7 @@ import compile_cases as cases  # noqa: E402
 from compile_cases import backend_for  # noqa: E402
 
 WEIGHTS = {"weight", "bias", "gamma", "beta", "branch_gamma", "branch_beta", "q_gamma", "k_gamma"}
-WEIGHTS |= {"scales", "zeros", "a_log", "dt_bias"}
+WEIGHTS |= {"scales", "zeros", "a_log", "dt_bias", "lora_up"}
 COPIED_IN = {"tokens", "positions", "slots", "decoding", "row_starts", "lengths", "page_starts"}
 COPIED_IN |= {"pages", "temperatures", "seeds_low", "seeds_high", "states_in", "states_out"}
 COPIED_IN |= {"links", "group_starts", "shared_pages"}
@@ -38,6 +38,8 @@ def launch_everything(backend):
         cases.shared_kv(backend, phase, 512, "q")
     cases.attention(backend, "long prefill", 128)
     cases.in_proj(backend, 1024, 8192, 4096)
+    for rows in 32, 1024:
+        cases.lora(backend, rows, 128)
     cases.mla(backend, "decode", 16, gate=1)
     cases.delta_net(backend, 128)
     cases.small_kernels(backend)

@@ -64,6 +64,11 @@ def gemm(backend, kind="dense", dtype=BF16):
         cases.in_proj(backend, rows, outputs, 4096, kind, dtype, act=None)
 
 
+def lora(backend):
+    for rows, dtype in (32, BF16), (128, BF16), (1024, BF16), (1024, FP32):
+        cases.lora(backend, rows, 384, dtype)
+
+
 def moe(backend, kind="dense", dtype=BF16):
     for rows in 2, 64, 256:
         cases.moe(backend, rows, kind, dtype)
@@ -122,7 +127,7 @@ def largest_tiles(backend):
 
 
 PLAIN = largest_tiles, attention, mla, gemm, moe, fp32_products, delta_rule, small_kernels
-PLAIN += large_steps, fp8_activations, wide_heads, biased_heads
+PLAIN += large_steps, fp8_activations, wide_heads, biased_heads, lora
 CALLS = {calls.__name__: calls for calls in PLAIN}
 CALLS |= {kind: partial(quantised, kind=kind) for kind in ("int4", "mxfp4", "int8", "fp8")}
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from archzoo.kernels.reference.backend import TorchBackend
-from archzoo.kernels.specs import Act, Add, Norm
+from archzoo.kernels.specs import Act, Add, LoraUpdate, Norm
 
 TORCH = TorchBackend()
 ROWS = [1, 3, 33, 257]
@@ -58,6 +58,38 @@ def test_out_proj(rig, rows, width, outputs, bias):
     wide = rig.widen(arguments)
     rig.check(rig.backend.out_proj(*arguments, add), TORCH.out_proj(*wide, rig.widen(add)))
     rig.check(rig.backend.out_proj(*arguments, None).float().sum(0), TORCH.out_proj(*wide, None)[0])
+
+
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize(
+    ("width", "rank", "norm", "several"), [(3000, 48, None, True), (72, 16, "rms", False)]
+)
+def test_lora_shrink(rig, rows, width, rank, norm, several):
+    foreign = rig.random(rows, rank) > 0 if several else None
+    down = rig.random(rank, width, scale=width**-0.5)
+    arguments = rig.random(rows, width), down, norm_of(rig, norm, width)
+    expected = TORCH.in_proj(*rig.widen(arguments[:2]), norm=rig.widen(arguments[2]))
+    for _ in range(2):  # the counters must be left zeroed
+        ours = rig.backend.lora_shrink(*arguments, foreign)
+        rig.check(ours, expected * ~foreign if several else expected)
+
+
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize(
+    ("width", "outputs", "rank", "norm", "act"),
+    [
+        (200, 140, 144, "rms", Act("silu", gated=True)),
+        (64, 97, 16, None, Act("gelu")),
+        (2048, 64, 384, None, None),
+    ],
+)
+def test_lora_proj(rig, rows, width, outputs, rank, norm, act):
+    weight = rig.random(outputs, width, scale=width**-0.5)
+    arguments = rig.random(rows, width), weight, rig.random(outputs), norm_of(rig, norm, width)
+    low, up = rig.random(rows, rank), rig.random(outputs, rank, scale=rank**-0.5)
+    y = TORCH.in_proj(*rig.widen(arguments)) + low.float() @ up.float().T
+    parts = rig.backend.lora_proj(*arguments, act, LoraUpdate(low, up), split=act is None)
+    rig.check(parts.float().sum(0), y if act is None else TORCH.activate(y, act))
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ class SequenceState:
         )
         """Hooks may make its KV differ from what its tokens give."""
         self.eager = self.skips_prefix_cache or request.consumer is not None
-        """Whether its steps run without CUDA graphs."""
+        """Whether host code runs inside its steps, so that none is a single CUDA graph."""
         self.needs_sync = bool(request.processors) or (self.skips_prefix_cache and self.generates)
         """User code must see each token before the next step, so steps cannot overlap."""
         self.wants_logprobs = sampling.logprobs or sampling.top_logprobs > 0

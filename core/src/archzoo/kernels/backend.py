@@ -17,6 +17,7 @@ from archzoo.kernels.specs import (
     Latent,
     LayerCache,
     LogitEdits,
+    LoraUpdate,
     Norm,
     Packed,
     QKPrep,
@@ -111,6 +112,30 @@ class Backend(ABC):
 
         With no `add`, the result is split-K partial sums [parts, rows, out], for `add_norm`.
         """
+
+    def lora_shrink(
+        self, x: Tensor, down: Tensor, norm: Norm | None, foreign: Tensor | None
+    ) -> Tensor:
+        """`norm(x) @ down.T`, but zero where `foreign` [rows, rank] says another adapter's."""
+        low = self.in_proj(x, down, norm=norm)
+        return low if foreign is None else low.masked_fill_(foreign, 0)
+
+    def lora_proj(
+        self,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None,
+        norm: Norm | None,
+        act: Act | None,
+        update: LoraUpdate,
+        split: bool,
+    ) -> Tensor:
+        """`in_proj` with `update` added before `act`, as [parts, rows, out].
+
+        Only with `split`, which excludes `act`, may there be several split-K partial sums.
+        """
+        y = self.out_proj(*update, None, Add(self.in_proj(x, weight, bias, norm)))
+        return (y if act is None else self.activate(y, act))[None]
 
     @abstractmethod
     def add_norm(

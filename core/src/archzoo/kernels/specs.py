@@ -92,6 +92,13 @@ class Act(NamedTuple):
     soft_caps: tuple[float, float] | None = None
 
 
+class LoraUpdate(NamedTuple):
+    """`low @ up.T`, to add to a projection. `low` comes from `Backend.lora_shrink`."""
+
+    low: Tensor
+    up: Tensor
+
+
 class Add(NamedTuple):
     """A residual add: `residual + scale * branch`."""
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
-from archzoo.kernels.specs import Act, Add, Norm, Weight
+from archzoo.kernels.specs import Act, Add, LoraUpdate, Norm, Weight
 from archzoo.layers import activation
 from archzoo.layers.module import Module, parameter
 from archzoo.layers.parallel.partition import Partition, Sharder
@@ -26,11 +26,10 @@ class LowRank(NamedTuple):
 
     def project(self, step: Step, x: Tensor, norm: Norm | None = None) -> Tensor:
         """`x` times `down`, with zeros for the adapters that are not the row's own."""
-        low, owners = step.backend.in_proj(x, self.down, norm=norm), self.owners
-        if owners is None:
-            return low
-        ids = step.batch.device.adapter_ids
-        return low.masked_fill_(step.batch.once(id(owners), lambda: ids[:, None] != owners), 0)
+        foreign, owners, batch = None, self.owners, step.batch
+        if owners is not None:
+            foreign = batch.once(id(owners), lambda: batch.device.adapter_ids[:, None] != owners)
+        return step.backend.lora_shrink(x, self.down, norm, foreign)
 
 
 class Linear(Module):
@@ -85,20 +84,30 @@ class Linear(Module):
         tensor, norm = x._as_input()
         if self.lora is None:
             return backend.in_proj(tensor, self.weight, self.bias, norm, act, fp32)
+        if self.dora_scale is None and not fp32:
+            return self._lora_parts(x._step, tensor, norm, act, split=False)[0]
         y = self._with_lora(x._step, tensor, norm, fp32)
         if self.dora_scale is not None:
             y = self._with_dora(y, self.dora_scale)
         return y if act is None else backend.activate(y, act)
 
+    def _lora_parts(
+        self, step: Step, x: Tensor, norm: Norm | None, act: Act | None, split: bool
+    ) -> Tensor:
+        """As `Backend.lora_proj`. With DoRA, the bias is still to be added."""
+        assert self.lora is not None
+        bias = self.bias if self.dora_scale is None else None
+        update = LoraUpdate(self.lora.project(step, x, norm), self.lora.up)
+        return step.backend.lora_proj(x, self.weight, bias, norm, act, update, split)
+
     def _with_lora(self, step: Step, x: Tensor, norm: Norm | None, fp32: bool) -> Tensor:
         """The projection plus the LoRA update. With DoRA, the bias is still to be added."""
+        if not fp32:
+            return self._lora_parts(step, x, norm, None, split=False)[0]
         assert self.lora is not None
         backend, bias = step.backend, self.bias if self.dora_scale is None else None
-        y = backend.in_proj(x, self.weight, bias, norm, fp32=fp32)
-        low = self.lora.project(step, x, norm)
-        if fp32:
-            return y + backend.in_proj(low, self.lora.up, fp32=True)
-        return backend.out_proj(low, self.lora.up, None, Add(y))
+        y = backend.in_proj(x, self.weight, bias, norm, fp32=True)
+        return y + backend.in_proj(self.lora.project(step, x, norm), self.lora.up, fp32=True)
 
     def _with_dora(self, y: Tensor, scale: Tensor) -> Tensor:
         scaled = y * scale
@@ -163,10 +172,16 @@ class RowLinear(Linear):
         step = expect(x, self.inputs, self)
         if self._partition is not None:
             return self._partial(x, self._partition)
-        if self.lora is not None:
+        if self.dora_scale is not None:
             return x.like(self._product(x))
         run = partial(step.backend.out_proj, x.tensor(), self.weight, self.bias)
+        if self.lora is not None:
+            run = partial(self._adapted_out_proj, step, x.tensor())
         return Product(step, (x.shape[0], self.outputs), run)
+
+    def _adapted_out_proj(self, step: Step, x: Tensor, add: Add | None) -> Tensor:
+        parts = self._lora_parts(step, x, None, None, split=True)
+        return parts if add is None else step.backend.add_norm(parts, x.dtype, None, add, None)[0]
 
     def _partial(self, x: Stream, partition: Partition) -> Stream:
         backend, shard = x._step.backend, local_columns(x, partition)

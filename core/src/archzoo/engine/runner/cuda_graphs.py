@@ -1,10 +1,13 @@
 """CUDA graphs, captured the first time that each padded shape comes up."""
 
 import logging
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from archzoo.errors import warn
 from archzoo.kernels.batch import MAX_SEQUENCES, Shape
@@ -13,6 +16,8 @@ from archzoo.kernels.specs import cdiv
 _log = logging.getLogger(__name__)
 MAX_ROWS = 1024
 """Past this many rows the GPU is busy for longer than the host takes to launch its kernels."""
+MAX_PIECEWISE = 64
+"""Users choose where steps are split, so only this many piecewise graphs are kept, by LRU."""
 
 
 def pad(shape: Shape) -> Shape:
@@ -31,58 +36,106 @@ def _round_up(value: int, step: int) -> int:
     return cdiv(value, step) * step
 
 
+Edit = Callable[[Any, Tensor], None]
+"""Changes rows in place, at the split that has this label."""
+
+
+class _Piece(NamedTuple):
+    """A step's graph, or a part of it that ends in a split: a label, and the rows to edit."""
+
+    graph: torch.cuda.CUDAGraph
+    split: tuple[object, Tensor] | None = None
+
+
 class Graphs:
     """All graphs share one memory pool, so a step must leave its results in outside buffers.
 
-    A step is captured before it has ever run, which the warm-up at load makes safe.
+    A step is captured before it has ever run, which the warm-up at load makes safe. One that calls
+    `split` becomes a piecewise graph, with host code between the pieces.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.captured: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self.captured: dict[Hashable, tuple[_Piece, ...]] = {}
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
-        self._capturing = True
+        self._enabled = True
+        self._open: list[_Piece] = []
+        """The pieces of the step that is being captured."""
+        self._piecewise: OrderedDict[Hashable, None] = OrderedDict()
+        self._split_rows: dict[torch.Size, Tensor] = {}
+
+    @property
+    def capturing(self) -> bool:
+        return bool(self._open)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """Steps keep their padding, but none is captured."""
-        capturing, self._capturing = self._capturing, False
+        enabled, self._enabled = self._enabled, False
         try:
             yield
         finally:
-            self._capturing = capturing
+            self._enabled = enabled
 
-    def run(self, key: Hashable, step: Callable[[], None]) -> None:
-        if self._capturing and key not in self.captured:
+    def run(self, key: Hashable, step: Callable[[], None], edit: Edit | None = None) -> None:
+        if self._enabled and key not in self.captured:
             try:
                 self.captured[key] = self._capture(step)
                 _log.debug("captured a CUDA graph for %s", key)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
-                self._capturing = False
+                self._enabled = False
                 cause = str(error).partition("\n")[0]
                 warn(
                     "this architecture cannot be captured as a CUDA graph, so it runs slower; "
                     f"does its forward() copy between host and device? ({cause})"
                 )
-        if key in self.captured:
-            self.captured[key].replay()
-        else:
+        if (pieces := self.captured.get(key)) is None:
             step()
+            return
+        if len(pieces) > 1:
+            self._keep_piecewise(key)
+        for graph, split in pieces:
+            graph.replay()
+            if split is not None:
+                assert edit is not None
+                edit(*split)
 
-    def _capture(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
+    def split(self, label: object, rows: Tensor) -> Tensor:
+        """While capturing, end a piece here. The next one gets `rows` as `run`'s edit left them."""
+        if rows.shape not in self._split_rows:  # all splits share it, or each would pin its own
+            self._split_rows[rows.shape] = torch.empty_like(rows)
+        buffer = self._split_rows[rows.shape].copy_(rows)
+        self._open[-1].graph.capture_end()
+        self._open[-1] = self._open[-1]._replace(split=(label, buffer))
+        self._begin_piece()
+        return buffer.clone()
+
+    def _keep_piecewise(self, key: Hashable) -> None:
+        self._piecewise[key] = None
+        self._piecewise.move_to_end(key)
+        if len(self._piecewise) > MAX_PIECEWISE:
+            del self.captured[self._piecewise.popitem(last=False)[0]]
+
+    def _capture(self, step: Callable[[], None]) -> tuple[_Piece, ...]:
         with torch.cuda.stream(self._stream):
             torch.cuda.current_blas_handle()  # a thread cannot make its first one while capturing
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
+                self._begin_piece()
                 step()
+                self._open[-1].graph.capture_end()
+                return tuple(self._open)
             except BaseException:
-                self._abandon(graph)
+                if self._open:
+                    self._abandon(self._open[-1].graph)
                 raise
-            graph.capture_end()
-        return graph
+            finally:
+                self._open = []
+
+    def _begin_piece(self) -> None:
+        self._open.append(_Piece(graph := torch.cuda.CUDAGraph()))
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
 
     def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
         """Once CUDA has refused a capture, torch's allocator and generator think it still runs."""

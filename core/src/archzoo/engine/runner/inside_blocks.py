@@ -1,4 +1,4 @@
-"""Reading and editing what happens inside blocks, in a step that runs without a graph."""
+"""Reading and editing what happens inside blocks."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager

@@ -84,7 +84,8 @@ class Runner:
     def launch(self, plan: Plan) -> Launched:
         """Queue the forward pass, the sampling, and the copy of the tokens to the host."""
         chunks, sampler = plan.chunks, self.sampler
-        eager = any(chunk.seq.eager for chunk in chunks)
+        sites = self._graph_splits(plan)
+        eager = not sites and any(chunk.seq.eager for chunk in chunks)
         inputs = self._send_target(plan, eager)
         mode = sampler.prepare(chunks)
         fill_bitmask = sampler.start_bitmask() if mode.masks else None
@@ -102,7 +103,11 @@ class Runner:
             if not mode.waits_for_host:
                 sampler.sample(logits, inputs.sampling, mode)
 
-        self.run(("forward", mode, routed), inputs, step)
+        def edit(site: Site, rows: Tensor) -> None:
+            h = Stream(self._step(inputs), tuple(rows.shape), rows)
+            rows.copy_(self._edited(chunks, site, h))
+
+        self.run(("forward", mode, routed, sites), inputs, step, edit)
         if fill_bitmask is not None:
             fill_bitmask()
         logprobs = self._finish_sampling(chunks, inputs, mode)
@@ -138,19 +143,39 @@ class Runner:
         self.backend.prepare(inputs.batch)
         return inputs._replace(graphed=graphed)
 
-    def run(self, key: Hashable, inputs: Inputs, step: Callable[[], None]) -> None:
+    def run(
+        self,
+        key: Hashable,
+        inputs: Inputs,
+        step: Callable[[], None],
+        edit: cuda_graphs.Edit | None = None,
+    ) -> None:
         """Run `step`, as a CUDA graph if the inputs allow. The key and the shape identify it."""
         if self.graphs is not None and inputs.graphed:
-            self.graphs.run((key, inputs.batch.shape), step)
+            self.graphs.run((key, inputs.batch.shape), step, edit)
         else:
             step()
 
     def token_stream(self, inputs: Inputs) -> Stream:
+        ids = self.backend.resolve_tokens(inputs.tokens, self.sampler.sampled)
+        return Stream(self._step(inputs), tuple(ids.shape), ids)
+
+    def _step(self, inputs: Inputs) -> Step:
         # A fresh memo: what a run computed must be computed again when it is captured.
         batch = replace(inputs.batch, _memo={})
-        ids = self.backend.resolve_tokens(inputs.tokens, self.sampler.sampled)
-        step = Step(self.backend, batch, self.kv_cache.layers, self.dtype)
-        return Stream(step, tuple(ids.shape), ids)
+        return Step(self.backend, batch, self.kv_cache.layers, self.dtype)
+
+    def _graph_splits(self, plan: Plan) -> frozenset[Site]:
+        """The hooks' sites, if they alone keep the step from being one CUDA graph.
+
+        Only decoding is split: a prompt's shape seldom returns with the same sites.
+        """
+        special = [chunk.seq for chunk in plan.chunks if chunk.seq.eager]
+        if plan.prefills or self.coordinator.pipeline.size > 1:
+            return frozenset()
+        if any(seq.request.consumer or seq.request.probes or not seq.generated for seq in special):
+            return frozenset()
+        return frozenset(site for seq in special for site in seq.request.hooks)
 
     def _send_target(self, plan: Plan, eager: bool) -> Inputs:
         for observer in self.observers:
@@ -187,12 +212,17 @@ class Runner:
         return range(len(self.model.blocks)) if blocks is None else blocks
 
     def _apply_hooks(self, chunks: list[Chunk], site: Site, h: Stream) -> Stream:
-        """User code runs on every rank. Where they disagree, a stage's first rank decides."""
         if not hooks.is_hooked(chunks, site):
             return h
+        if self.graphs is not None and self.graphs.capturing:
+            return h.like(self.graphs.split(site, h.tensor()))
+        return h.like(self._edited(chunks, site, h))
+
+    def _edited(self, chunks: list[Chunk], site: Site, h: Stream) -> Tensor:
+        """User code runs on every rank. Where they disagree, a stage's first rank decides."""
         edited = hooks.apply_hooks(chunks, site, h)
         share_failures(self.coordinator, chunks)
-        return h.like(self.coordinator.tensor.broadcast(edited, 0))
+        return self.coordinator.tensor.broadcast(edited, 0)
 
     def _finish_sampling(
         self, chunks: list[Chunk], inputs: Inputs, mode: SamplerMode

@@ -24,6 +24,7 @@ from archzoo.kernels.specs import (
     Latent,
     LayerCache,
     LogitEdits,
+    LoraUpdate,
     Norm,
     Packed,
     QKPrep,
@@ -39,7 +40,7 @@ from archzoo.kernels.triton.attention.prefill import prefill
 from archzoo.kernels.triton.attention.qk_prep import prepare_and_store
 from archzoo.kernels.triton.attention.verify import verify
 from archzoo.kernels.triton.gpu import GLUON_SUPPORTED, Gpu
-from archzoo.kernels.triton.matmul import gemm
+from archzoo.kernels.triton.matmul import gemm, lora
 from archzoo.kernels.triton.matmul.dequant import dequantise
 from archzoo.kernels.triton.matmul.fp8_inputs import quantise
 from archzoo.kernels.triton.matmul.gemv import gemv
@@ -117,6 +118,31 @@ class TritonBackend(Backend):
         group, split = self.input_group(len(x), weight), not self.gpu.batch_invariant
         parts = self._matmul(x, group, weight, bias, None, x.dtype, split)
         return self._added(parts, x.dtype, add)
+
+    def lora_shrink(
+        self, x: Tensor, down: Tensor, norm: Norm | None, foreign: Tensor | None
+    ) -> Tensor:
+        if norm is not None and self.fuses(len(x)):
+            return super().lora_shrink(x, down, norm, foreign)
+        return lora.shrink(self.gpu, self._normed(x, norm), down, foreign)
+
+    def lora_proj(
+        self,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None,
+        norm: Norm | None,
+        act: Act | None,
+        update: LoraUpdate,
+        split: bool,
+    ) -> Tensor:
+        """In a small batch, the GEMM of a 16-bit weight takes the update as more columns of K."""
+        gpu, rows = self.gpu, len(x)
+        small = rows > 1 and isinstance(weight, Tensor) and gemm.beats_cublas(rows, weight)
+        if small and not gpu.batch_invariant:
+            x = self._normed(x, norm)
+            return gemm.gemm(gpu, x, weight, bias, act, x.dtype, split, update=update)
+        return lora.expand(gpu, self.in_proj(x, weight, bias, norm), update, act)[None]
 
     def add_norm(
         self,

@@ -4,6 +4,7 @@ Each stage has two mbarriers: `full` flips when its copies have landed, and `emp
 consumer has read it.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -34,8 +35,13 @@ def takes(*tensors: Tensor) -> bool:
 
 def descriptor(tensor: Tensor, *block: int) -> Any:
     """For copying blocks of this shape. What lies outside the tensor arrives as zeros."""
-    layout = gl.NVMMASharedLayout.get_default_for(list(block), _DTYPES[tensor.dtype])
-    return TensorDescriptor.from_tensor(tensor, list(block), layout)
+    return TensorDescriptor.from_tensor(tensor, list(block), _layout(block, tensor.dtype))
+
+
+@cache
+def _layout(block: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """Making one takes as long as a whole launch."""
+    return gl.NVMMASharedLayout.get_default_for(list(block), _DTYPES[dtype])
 
 
 @gluon.jit

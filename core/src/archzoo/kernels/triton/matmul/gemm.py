@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.kernels.specs import Act, Packed, Weight, cdiv
+from archzoo.kernels.specs import Act, LoraUpdate, Packed, Weight, cdiv
 from archzoo.kernels.triton.common import (
     act_options,
     activate_outputs,
@@ -30,6 +30,8 @@ from archzoo.kernels.triton.matmul.dequant_4bit import (
     load_permuted_weights,
     permute_inputs,
 )
+
+LORA_PREFETCH = 1 << 23
 
 
 class Tiling(NamedTuple):
@@ -87,6 +89,12 @@ def _for_packed(gpu: Gpu, tile: Tiling, weight: Packed, tokens: int, split: bool
         return tile
     splits = clamp(6 * gpu.sm_count // cdiv(rows, tile.block_n), 1, min(cdiv(width, 512), 8))
     return tile._replace(block_k=min(tile.block_k, 128), splits=splits, stages=3)
+
+
+def prefetch_beside_lora(gpu: Gpu, tile: Tiling, rows: int, splits: int) -> int:
+    """Columns to prefetch, so that the GPU's memory stays busy while LoRA's shrink runs."""
+    resident = min(cdiv(rows, tile.block_n) * splits, 2 * gpu.sm_count) * tile.block_n
+    return max(512, LORA_PREFETCH // resident // 256 * 256)
 
 
 def max_block_k(weight: Weight, wanted: int) -> int:
@@ -168,6 +176,22 @@ def matmul_tile(
     return acc
 
 
+@triton.jit
+def lora_tile(
+    low: tl.tensor,
+    token: tl.tensor,
+    live: tl.tensor,
+    row: tl.tensor,
+    up: tl.tensor,
+    RANK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """A tile of `low @ up.T`."""
+    PADDED: tl.constexpr = triton.cdiv(RANK, BLOCK_K) * BLOCK_K
+    lows = low + token * RANK
+    return matmul_tile(lows, None, live, row, 0, up, None, None, RANK, RANK, PADDED, BLOCK_K)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _gemm(
     x: tl.tensor,
@@ -175,10 +199,13 @@ def _gemm(
     out: tl.tensor,
     bias: tl.tensor,
     count: tl.tensor,
+    low: tl.tensor,
+    lora_up: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     GROUP: tl.constexpr,
+    RANK: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     K_PER_SPLIT: tl.constexpr,
@@ -211,6 +238,10 @@ def _gemm(
     prefetch(first, K // CODES_PER_BYTE, runs, size, WARPS, PDL)
     if GATED:
         prefetch(first + N * K // CODES_PER_BYTE, K // CODES_PER_BYTE, runs, size, WARPS, PDL)
+    if low is not None:
+        ups = lora_up + (block * OUTPUTS).to(tl.int64) * RANK
+        for half in tl.static_range(BLOCK_N // OUTPUTS):
+            prefetch(ups + half * N * RANK, RANK, runs * (split == 0), min(RANK, 512), WARPS, PDL)
     if bias is not None:
         biases = tl.load(bias + row, mask=split == 0, other=0.0).to(tl.float32)
     pdl_wait(PDL)
@@ -230,6 +261,9 @@ def _gemm(
         K_PER_SPLIT,
         BLOCK_K,
     )
+    if low is not None:  # noqa: SIM102
+        if split == 0:
+            y += lora_tile(low, token, token < count, row, lora_up, RANK, min(BLOCK_K, 128))
     if bias is not None:
         y += biases[None, :]
     result = activate_outputs(y, FUNCTION, GATED, LIMIT, UP_OFFSET)
@@ -247,6 +281,7 @@ def gemm(
     dtype: torch.dtype | None = None,
     split: bool = False,
     x_scales: Tensor | None = None,
+    update: LoraUpdate | None = None,
 ) -> Tensor:
     """[parts, tokens, out]. With `split`, there may be several split-K partial sums, in fp32."""
     count, (rows, width) = len(x), weight.shape
@@ -262,7 +297,9 @@ def gemm(
         _gemm,
         (cdiv(count, tile.block_m) * cdiv(rows, tile.block_n), splits),
         *(x, x_scales, out, bias, count),
+        *update or (None, None),
         *weight_arguments(weight),
+        RANK=update and update.up.shape[1],
         N=outputs,
         K=width,
         K_PER_SPLIT=k_per_split,
@@ -270,7 +307,9 @@ def gemm(
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
         BLOCK_K=block_k,
-        PREFETCH_K=min(512, k_per_split),
+        PREFETCH_K=min(
+            512 if update is None else prefetch_beside_lora(gpu, tile, rows, splits), k_per_split
+        ),
         WARPS=tile.warps,
         num_warps=tile.warps,
         num_stages=tile.stages,
