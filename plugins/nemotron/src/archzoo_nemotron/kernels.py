@@ -77,11 +77,14 @@ def _decode(
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> Any:
-    if PRECISION == "bf16":
+def _dot(a: tl.tensor, b: tl.tensor, like: tl.tensor) -> Any:
+    """On tensor cores if `like` has 16 bits. float16 lacks a state's range, so it takes TF32."""
+    if like.dtype == tl.bfloat16:
         y = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16))
+    elif like.dtype == tl.float16:
+        y = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="tf32x3")
     else:
-        y = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision=PRECISION)
+        y = tl.dot(a, b, input_precision="ieee")
     return y
 
 
@@ -107,7 +110,6 @@ def _prefill(
     BLOCK_P: tl.constexpr,
     BLOCK_N: tl.constexpr,
     CHUNK: tl.constexpr,
-    PRECISION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program carries `BLOCK_P` rows of one head's state, transposed, through one sequence.
@@ -149,12 +151,12 @@ def _prefill(
         between = (coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :])
         between = tl.exp(tl.where(t[:, None] >= t[None, :], between, -float("inf")))
 
-        scores = _dot(c, tl.trans(b), PRECISION) * between * step[None, :]
-        y = _dot(c, state, PRECISION) * tl.exp(coarse)[:, None] + _dot(scores, x, PRECISION)
+        scores = _dot(c, tl.trans(b), x) * between * step[None, :]
+        y = _dot(c, state, x) * tl.exp(coarse)[:, None] + _dot(scores, x, x)
         y += skip * x.to(tl.float32)
         tl.store(out + (row[:, None] * HEADS + head) * P + p, y * z * tl.sigmoid(z), mask=has_p)
         added = x.to(tl.float32) * (step * tl.exp((total - running).to(tl.float32)))[:, None]
-        state = state * tl.exp(total.to(tl.float32)) + _dot(tl.trans(b), added, PRECISION)
+        state = state * tl.exp(total.to(tl.float32)) + _dot(tl.trans(b), added, x)
     tl.debug_barrier()  # the target may be the source
     tl.store(state_at + target.to(tl.int64) * SLOT, state, mask=inside & (target >= 0))
 
@@ -188,16 +190,6 @@ def _launch(kernel: Any, grid: tuple[int, ...], x: Tensor, /, *args: Any, **opti
     kernel[grid](x, *args, PDL=pdl, launch_pdl=pdl, **options)
 
 
-def _precision(dtype: torch.dtype, block_n: int) -> str:
-    """Of the prefill's products. float16 lacks a state's range, so it takes TF32.
-
-    So does a wide state: on Hopper, Triton 3.6 miscompiles its bfloat16 products.
-    """
-    if dtype == torch.float32:
-        return "ieee"
-    return "bf16" if dtype == torch.bfloat16 and block_n <= 128 else "tf32x3"
-
-
 def selective_scan(
     xbc: Tensor,
     zdt: Tensor,
@@ -221,17 +213,16 @@ def selective_scan(
         grid = triton.cdiv(p, rows), heads, sequences
         _launch(_decode, grid, *arguments, *indices, **sizes, BLOCK_P=rows, num_warps=4)
     if batch.prefills:
-        rows, precision = min(block_p, 32), _precision(xbc.dtype, block_n)
+        rows, narrow = min(block_p, 32), xbc.dtype == torch.bfloat16
         _launch(
             _prefill,
             (triton.cdiv(p, rows), heads, sequences),
             *(*arguments, *indices, batch.row_starts),
             **sizes,
             BLOCK_P=rows,
-            CHUNK=64 if precision == "bf16" else 16,
-            PRECISION=precision,
+            CHUNK=(64 if block_n <= 128 else 32) if narrow else 16,
             num_warps=4 if block_n <= 64 else 8,
-            num_stages=2 if precision == "bf16" else 1,
+            num_stages=2 if narrow else 1,  # on Hopper, Triton 3.6 miscompiles 64 tokens at 1
         )
     return out
 

@@ -31,8 +31,6 @@ from archzoo.kernels.triton.matmul.dequant_4bit import (
     permute_inputs,
 )
 
-LORA_PREFETCH = 1 << 23
-
 
 class Tiling(NamedTuple):
     block_m: int
@@ -89,12 +87,6 @@ def _for_packed(gpu: Gpu, tile: Tiling, weight: Packed, tokens: int, split: bool
         return tile
     splits = clamp(6 * gpu.sm_count // cdiv(rows, tile.block_n), 1, min(cdiv(width, 512), 8))
     return tile._replace(block_k=min(tile.block_k, 128), splits=splits, stages=3)
-
-
-def prefetch_beside_lora(gpu: Gpu, tile: Tiling, rows: int, splits: int) -> int:
-    """Columns to prefetch, so that the GPU's memory stays busy while LoRA's shrink runs."""
-    resident = min(cdiv(rows, tile.block_n) * splits, 2 * gpu.sm_count) * tile.block_n
-    return max(512, LORA_PREFETCH // resident // 256 * 256)
 
 
 def max_block_k(weight: Weight, wanted: int) -> int:
@@ -307,9 +299,7 @@ def gemm(
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
         BLOCK_K=block_k,
-        PREFETCH_K=min(
-            512 if update is None else prefetch_beside_lora(gpu, tile, rows, splits), k_per_split
-        ),
+        PREFETCH_K=min(512, k_per_split),
         WARPS=tile.warps,
         num_warps=tile.warps,
         num_stages=tile.stages,

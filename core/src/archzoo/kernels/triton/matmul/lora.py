@@ -51,10 +51,12 @@ def _lora_shrink(
     token = (tile * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
     n = first_row + tl.arange(0, BLOCK_N)
     row, live = tl.minimum(n, RANK - 1).to(tl.int64), token < count
+    at, inside = token[:, None] * RANK + n[None, :], live[:, None] & (n < RANK)[None, :]
+    if foreign is not None:
+        unused = tl.load(foreign + at, inside, True)
     y = matmul_tile(
         x + token * K, None, live, row, start, weight, None, None, K, K, K_PER_SPLIT, BLOCK_K
     )
-    at, inside = token[:, None] * RANK + n[None, :], live[:, None] & (n < RANK)[None, :]
     last = True
     if SPLITS > 1:
         tl.store(parts + split * count * RANK + at, y, inside)
@@ -65,20 +67,22 @@ def _lora_shrink(
             for part in tl.static_range(SPLITS):  # past L1, since other programs wrote them
                 y += tl.load(parts + part * count * RANK + at, inside, 0.0, cache_modifier=".cg")
         if foreign is not None:
-            y = tl.where(tl.load(foreign + at, inside, True), 0.0, y)
+            y = tl.where(unused, 0.0, y)
         tl.store(out + at, y, inside)
 
 
 def shrink_tiling(gpu: Gpu, count: int, rank: int, width: int, itemsize: int) -> Tiling:
-    """The rank is too small to fill the GPU, so K is split."""
+    """The rank is too small to fill the GPU, so K is split.
+
+    A small batch takes one stage, which leaves shared memory for the next GEMM to start beside it.
+    """
     count = min(next_power_of_2(count), 1024)
     block_m, block_n = clamp(count, 16, 64), 32 if count <= 256 else 64
-    block_k = clamp(next_power_of_2(width), 32, 256 // itemsize)
+    k_bytes, warps, stages = (512, 8, 1) if count <= 32 else (256, 4, 3)
+    block_k = clamp(next_power_of_2(width), 32, k_bytes // itemsize)
     tiles = cdiv(count, block_m) * cdiv(rank, block_n)
-    whole = gpu.batch_invariant or count == 1024
-    return Tiling(
-        block_m, block_n, block_k, 1 if whole else clamp(gpu.sm_count // tiles, 1, 16), 4, 3
-    )
+    splits = 1 if gpu.batch_invariant or count == 1024 else clamp(gpu.sm_count // tiles, 1, 16)
+    return Tiling(block_m, block_n, block_k, splits, warps, stages)
 
 
 def shrink(gpu: Gpu, x: Tensor, down: Tensor, foreign: Tensor | None) -> Tensor:
