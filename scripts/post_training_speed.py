@@ -22,7 +22,7 @@ from archzoo.bench.workloads import measure, workload
 def save_adapter(shape: str, rank: int, folder: Path) -> None:
     """LoRA on every projection of the blocks, as PEFT saves it."""
     with torch.device("meta"):
-        base = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(shape))  # type: ignore[no-untyped-call]
+        base = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(shape))
     tensors, targets = {}, set()
     for path, module in base.named_modules():
         if isinstance(module, torch.nn.Linear) and module is not base.get_output_embeddings():
