@@ -1,0 +1,135 @@
+"""Ling 3 (`bailing_hybrid`): KDA and gated MLA, in DeepSeek's MoE decoder."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from archzoo import Architecture, ByLayer, Module, Stream, WeightMap, key
+from archzoo.layers import Activation, ColumnLinear, LatentAttention, RopeKeys, RopeSpec, Rotary
+from archzoo_deepseek.decoder import DeepseekMoeForCausalLM, ListedMoeConfig, weight_map
+from archzoo_deepseek.deepseek_v3 import DeepseekV3Config
+from archzoo_kimi.kda import KDA
+from archzoo_ling import examples
+
+# Published configs state the RoPE part's share of head_dim, but all of that part is rotated.
+_ROPE_KEYS = RopeKeys(partial=None, inert=("partial_rotary_factor",))
+
+
+class BailingHybridConfig(DeepseekV3Config, ListedMoeConfig):
+    vocab_size: int = 157184
+    hidden_size: int = 2560
+    intermediate_size: int = 6144
+    moe_intermediate_size: int = 768
+    num_hidden_layers: int = 42
+    first_k_dense_replace: int = 2
+    num_nextn_predict_layers: Annotated[int, Field(ge=0, le=64)] = key(
+        1, "num_nextn_predict_layers", "num_mtp_layers"
+    )
+    max_position_embeddings: int = key(262144, "model_max_length")
+    n_routed_experts: int = key(512, "num_experts", "num_local_experts")
+    n_shared_experts: int = key(1, "num_shared_experts")
+    num_experts_per_tok: int = key(8, "num_experts_per_token")
+    n_group: int = key(8, "num_expert_group")
+    norm_topk_prob: bool | None = key(True, "moe_renormalize")
+    swiglu_limits: ByLayer[NonNegativeFloat] = key(
+        None, "swiglu_limits", "expert_swiglu_limit_list"
+    )
+    swiglu_limits_shared: ByLayer[NonNegativeFloat] = key(
+        None, "swiglu_limits_shared", "share_expert_swiglu_limit_list"
+    )
+    num_attention_heads: int = 32
+    q_lora_rank: int | None = None
+    rope: Annotated[RopeSpec, _ROPE_KEYS] = RopeSpec(theta=6e6, interleaved=True)
+    layer_group_size: PositiveInt = 6
+    layer_types: ByLayer[Literal["full_attention", "linear_attention"]] = None
+    # transformers saves the RoPE part's size as head_dim, and KDA's sizes under the first names.
+    linear_num_heads: int = key(32, "linear_num_heads", "num_attention_heads")
+    linear_head_dim: int = key(128, "linear_head_dim", "head_dim")
+    linear_conv_kernel_dim: int = key(4, "linear_conv_kernel_dim", "short_conv_kernel_size")
+    kda_safe_gate: bool = True
+    kda_lower_bound: float = Field(-5.0, le=0, allow_inf_nan=False)
+    # The checkpoints' own code reads these; transformers assumes these values.
+    no_kda_lora: Literal[True] = True
+    use_mla_nope: Literal[False] = False
+    rope_interleave: Literal[True] = True
+    gated_attention_proj_granularity_type: Literal["head_wise"] = "head_wise"
+    scoring_func: Literal["sigmoid"] = key("sigmoid", "score_function")
+    moe_router_enable_expert_bias: Literal[True] = True
+
+    def activations(self, i: int) -> tuple[Activation, Activation]:
+        routed, shared = (
+            Activation(self.hidden_act, limit=(limits and limits[i]) or None, limit_after=True)
+            for limits in (self.swiglu_limits, self.swiglu_limits_shared)
+        )
+        return routed, shared
+
+    def attention(self, i: int) -> Module:
+        types = self.layer_types
+        if types[i] == "full_attention" if types else (i + 1) % self.layer_group_size == 0:
+            return BailingHybridAttention(self)
+        return KDA(
+            self.hidden_size,
+            self.linear_num_heads,
+            head_dim=self.linear_head_dim,
+            taps=self.linear_conv_kernel_dim,
+            act=self.hidden_act,
+            eps=self.rms_norm_eps,
+            lower_bound=self.kda_lower_bound if self.kda_safe_gate else None,
+        )
+
+
+class BailingHybridAttention(LatentAttention):
+    def __init__(self, c: BailingHybridConfig) -> None:
+        super().__init__(
+            c.hidden_size,
+            c.num_attention_heads,
+            q_rank=c.q_lora_rank,
+            kv_rank=c.kv_lora_rank,
+            plain_dim=c.qk_nope_head_dim,
+            rotary_dim=c.qk_rope_head_dim,
+            value_dim=c.v_head_dim,
+            rotary=Rotary(c.rope),
+            scale=c.softmax_scale(),
+            eps=1e-6,  # whatever rms_norm_eps says
+            bias=c.attention_bias,
+        )
+        self.g = ColumnLinear(c.hidden_size, c.num_attention_heads, act="sigmoid")
+
+    def forward(self, x: Stream, gate: Stream | None = None) -> Stream:
+        return super().forward(x, gate=self.g(x))
+
+
+class BailingHybridForCausalLM(DeepseekMoeForCausalLM):
+    pass
+
+
+def weights(c: BailingHybridConfig) -> WeightMap:
+    """Each list has the published name first, and last the one that transformers holds."""
+    attn, forget = ("attention", "self_attn"), ("attention", "self_attn.forget_gate")
+    own = {
+        "attn.{q,k,v,b,g,q_a,q_b,kv_b}": [at + ".{}_proj" for at in attn],
+        "attn.kv_a": [at + ".kv_a_proj_with_mqa" for at in attn],
+        "attn.{q,kv}_norm": [at + ".{}_a_layernorm" for at in attn],
+        "attn.{q,k,v}_conv": ["attention.{}_conv1d", "self_attn.conv1d"],
+        "attn.f": [at + ".f_proj" for at in forget],
+        "attn.rule.{A_log,dt_bias}": [at + ".{}" for at in forget],
+        "attn.rule.gain": [at + ".o_norm.weight" for at in attn],
+        "attn.o": ["attention.dense", "attention.o_proj", "self_attn.o_proj"],
+        "mlp.router.{weight,selection_bias}": [
+            "mlp.gate.{weight,expert_bias}",
+            "mlp.gate.{weight,e_score_correction_bias}",
+        ],
+    }
+    usual = weight_map(c, own)
+    ends = usual.model | {"embed": ["model.word_embeddings", "model.embed_tokens"]}
+    return WeightMap(ends, blocks=usual.blocks, block=usual.block, ignore=usual.ignore)
+
+
+BAILING_HYBRID = Architecture(
+    entry_class=BailingHybridForCausalLM,
+    config=BailingHybridConfig,
+    weights=weights,
+    model_type="bailing_hybrid",
+    class_names=["BailingMoeV3ForCausalLM"],
+    examples=examples.BAILING_HYBRID,
+)
