@@ -77,7 +77,16 @@ def test_graphs_give_the_reference_tokens_with_nan_in_the_unused_cache(
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3_5_text", "lfm2", "nemotron_h", "granitemoehybrid", "deepseek_v3", "gpt_oss"]
+    "name",
+    [
+        "qwen3_5_text",
+        "lfm2",
+        "nemotron_h",
+        "granitemoehybrid",
+        "kimi_linear",
+        "deepseek_v3",
+        "gpt_oss",
+    ],
 )
 def test_states_latents_and_windows_in_a_crowd_under_graphs(tmp_path, name):
     example = archzoo.architectures()[name].examples[0]

@@ -15,7 +15,7 @@ def test_update_weights_from_a_state_dict_and_get_weight(tmp_path, model_type):
     reference = build(model_type)
     reference.save_pretrained(tmp_path)
     stateful = model_type in ("lfm2", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
-    stateful |= model_type in ("nemotron_h", "granitemoehybrid")
+    stateful |= model_type in ("nemotron_h", "granitemoehybrid", "kimi_linear", "bailing_hybrid")
     if stateful:
         with pytest.raises(ArchzooError, match="recurrent state"):
             kit.load(tmp_path, deterministic=True)

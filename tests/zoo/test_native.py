@@ -12,7 +12,7 @@ from archzoo.checkpoint.source import Source
 from archzoo.loader.blueprint import Blueprint
 from zoo import kit
 from zoo.kit import MINISTRAL3, SIZES
-from zoo.routed import DEEPSEEK, GLM, GLM_LITE, HY3, MINIMAX
+from zoo.routed import DEEPSEEK, GLM, GLM_LITE, HY3, KIMI_LINEAR, LING3, MINIMAX
 
 PLAIN = SIZES | {"rope_theta": 100.0, "max_position_embeddings": 64, "torch_dtype": "bfloat16"}
 SHORT = {"n_embd": 64, "n_head": 4, "n_layer": 3, "n_positions": 64, "vocab_size": 97}
@@ -360,6 +360,8 @@ PUBLISHED = {
             "shared_intermediate_size": 48,
         },
     ),
+    "kimi_linear": ("KimiLinearForCausalLM", KIMI_LINEAR),
+    "bailing_hybrid": ("BailingMoeV3ForCausalLM", LING3),
     "lfm2": (
         "Lfm2ForCausalLM",
         {key: value for key, value in PLAIN.items() if key != "intermediate_size"}
