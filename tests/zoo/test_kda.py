@@ -106,6 +106,11 @@ def test_the_published_shape_has_transformers_parameter_count():
             "1 to",
         ),
         ("kimi_linear", {"layer_types": ["linear_attention"]}, "layer_types"),
+        (
+            "bailing_hybrid",
+            {"partial_rotary_factor": 0.5, "rope_scaling": {"type": "yarn"}},
+            "partial",
+        ),
         ("bailing_hybrid", {"no_kda_lora": False}, "no_kda_lora"),
         ("bailing_hybrid", {"use_mla_nope": True}, "use_mla_nope"),
         (

@@ -15,11 +15,11 @@ TINY: dict[str, object] = {
     "num_experts": 8,
     "num_experts_per_token": 3,
 }
-LINEAR = {"num_heads": 4, "head_dim": 24, "kda_layers": [1], "full_attn_layers": [2]}
+LINEAR = {"num_heads": 4, "head_dim": 24, "kda_layers": [2], "full_attn_layers": [1]}
 KIMI_LINEAR = [
-    TINY | {"linear_attn_config": LINEAR},
     TINY
-    | {"layer_types": ["full_attention", "linear_attention"], "q_lora_rank": 48}
+    | {"layer_types": ["linear_attention", "full_attention"], "q_lora_rank": 48}
     | {"linear_num_heads": 4, "linear_head_dim": 24, "linear_conv_kernel_dim": 3}
     | {"num_expert_group": 4, "topk_group": 2, "moe_renormalize": False, "attention_bias": True},
+    TINY | {"linear_attn_config": LINEAR},
 ]

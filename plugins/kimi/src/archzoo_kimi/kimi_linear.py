@@ -4,9 +4,15 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from archzoo import Architecture, ByLayer, Module, Stored, WeightMap, key
+from archzoo import Architecture, ByLayer, Module, WeightMap, key
 from archzoo.layers import LatentAttention
-from archzoo_deepseek.decoder import DeepseekMoeForCausalLM, ListedMoeConfig, weight_map
+from archzoo_deepseek.decoder import (
+    DOWN,
+    GATE_UP,
+    DeepseekMoeForCausalLM,
+    ListedMoeConfig,
+    weight_map,
+)
 from archzoo_kimi import examples
 from archzoo_kimi.kda import KDA
 
@@ -97,7 +103,6 @@ class KimiLinearForCausalLM(DeepseekMoeForCausalLM):
 def weights(c: KimiLinearConfig) -> WeightMap:
     """Each list has the published name first, and last the one that transformers holds."""
     mlp, attn = ("block_sparse_moe", "mlp"), ("self_attn", "self_attn.forget_gate")
-    gate_up, down = (Stored(f"mlp.experts.{name}_proj", weight="") for name in ("gate_up", "down"))
     own = {
         "attn.{q,k,v,b,g_a,q_a,q_b,kv_b,o}": "self_attn.{}_proj",
         "attn.kv_a": "self_attn.kv_a_proj_with_mqa",
@@ -111,8 +116,8 @@ def weights(c: KimiLinearConfig) -> WeightMap:
         "mlp.router.{weight,selection_bias}": [
             at + ".gate.{weight,e_score_correction_bias}" for at in mlp
         ],
-        "mlp.{gate,up}": ["block_sparse_moe.experts.{e}.{w1,w3}", gate_up],
-        "mlp.down": ["block_sparse_moe.experts.{e}.w2", down],
+        "mlp.{gate,up}": ["block_sparse_moe.experts.{e}.{w1,w3}", GATE_UP],
+        "mlp.down": ["block_sparse_moe.experts.{e}.w2", DOWN],
         "shared.{gate,up,down}": [at + ".shared_experts.{}_proj" for at in mlp],
     }
     return weight_map(c, own)

@@ -1,18 +1,15 @@
 """Ling 3 (`bailing_hybrid`): KDA and gated MLA, in DeepSeek's MoE decoder."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from archzoo import Architecture, ByLayer, Module, Stream, WeightMap, key
-from archzoo.layers import Activation, ColumnLinear, LatentAttention, RopeKeys, RopeSpec, Rotary
+from archzoo.layers import Activation, ColumnLinear, LatentAttention, RopeSpec, Rotary
 from archzoo_deepseek.decoder import DeepseekMoeForCausalLM, ListedMoeConfig, weight_map
 from archzoo_deepseek.deepseek_v3 import DeepseekV3Config
 from archzoo_kimi.kda import KDA
 from archzoo_ling import examples
-
-# Published configs state the RoPE part's share of head_dim, but all of that part is rotated.
-_ROPE_KEYS = RopeKeys(partial=None, inert=("partial_rotary_factor",))
 
 
 class BailingHybridConfig(DeepseekV3Config, ListedMoeConfig):
@@ -31,15 +28,11 @@ class BailingHybridConfig(DeepseekV3Config, ListedMoeConfig):
     num_experts_per_tok: int = key(8, "num_experts_per_token")
     n_group: int = key(8, "num_expert_group")
     norm_topk_prob: bool | None = key(True, "moe_renormalize")
-    swiglu_limits: ByLayer[NonNegativeFloat] = key(
-        None, "swiglu_limits", "expert_swiglu_limit_list"
-    )
-    swiglu_limits_shared: ByLayer[NonNegativeFloat] = key(
-        None, "swiglu_limits_shared", "share_expert_swiglu_limit_list"
-    )
+    expert_swiglu_limit_list: ByLayer[NonNegativeFloat] = key(None, "swiglu_limits")
+    share_expert_swiglu_limit_list: ByLayer[NonNegativeFloat] = key(None, "swiglu_limits_shared")
     num_attention_heads: int = 32
     q_lora_rank: int | None = None
-    rope: Annotated[RopeSpec, _ROPE_KEYS] = RopeSpec(theta=6e6, interleaved=True)
+    rope: RopeSpec = RopeSpec(theta=6e6, interleaved=True, partial=1)
     layer_group_size: PositiveInt = 6
     layer_types: ByLayer[Literal["full_attention", "linear_attention"]] = None
     # transformers saves the RoPE part's size as head_dim, and KDA's sizes under the first names.
@@ -56,10 +49,18 @@ class BailingHybridConfig(DeepseekV3Config, ListedMoeConfig):
     scoring_func: Literal["sigmoid"] = key("sigmoid", "score_function")
     moe_router_enable_expert_bias: Literal[True] = True
 
+    @model_validator(mode="after")
+    def _rotates_all_of_the_rope_part(self) -> Self:
+        """`partial_rotary_factor` is that part's share of head_dim. transformers ignores it."""
+        if self.rope.partial != 1 and self.rope.kind != "default":
+            raise ValueError("partial_rotary_factor does not work with RoPE scaling; remove it")
+        self.rope = self.rope.model_copy(update={"partial": None})
+        return self
+
     def activations(self, i: int) -> tuple[Activation, Activation]:
         routed, shared = (
             Activation(self.hidden_act, limit=(limits and limits[i]) or None, limit_after=True)
-            for limits in (self.swiglu_limits, self.swiglu_limits_shared)
+            for limits in (self.expert_swiglu_limit_list, self.share_expert_swiglu_limit_list)
         )
         return routed, shared
 
