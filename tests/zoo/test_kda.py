@@ -55,6 +55,7 @@ def test_four_ranks(tmp_path, model_type):
 
 
 @both
+@pytest.mark.sample(1)
 def test_a_rank_keeps_its_own_heads_and_gathers_only_the_logits(tmp_path, monkeypatch, model_type):
     gather, gathered = Gloo.all_gather, []
 
@@ -73,7 +74,7 @@ def test_a_rank_keeps_its_own_heads_and_gathers_only_the_logits(tmp_path, monkey
 
 
 @both
-@pytest.mark.sample(1)
+@pytest.mark.slow
 def test_block_wise_fp8_stays_packed(tmp_path, model_type):
     keys = CONFIGS[model_type] | {"hidden_size": 256, "moe_intermediate_size": 128}
     fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}

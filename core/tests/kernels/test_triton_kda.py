@@ -54,10 +54,11 @@ def agree(rig, sequences, heads, size, lower_bound=None):
     torch.testing.assert_close(pool[others], before[others], rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("sequences", BATCHES.values(), ids=BATCHES)
-@pytest.mark.parametrize("lower_bound", [None, -5], ids=["softplus", "bounded"])
-def test_the_delta_rule_with_a_decay_for_each_channel(rig, sequences, lower_bound):
-    agree(rig, sequences, 3, 24, lower_bound)
+@pytest.mark.parametrize(
+    ("batch", "lower_bound"), [("decodes", None), ("mixed", None), ("mixed", -5), ("decodes", -5)]
+)
+def test_the_delta_rule_with_a_decay_for_each_channel(rig, batch, lower_bound):
+    agree(rig, BATCHES[batch], 3, 24, lower_bound)
 
 
 @pytest.mark.gpu

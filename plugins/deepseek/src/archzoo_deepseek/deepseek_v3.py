@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from archzoo import Architecture, WeightMap, key
+from archzoo import Architecture, Module, WeightMap, key
 from archzoo.layers import LatentAttention, RopeSpec, Rotary
 from archzoo_deepseek import examples
 from archzoo_deepseek.decoder import DeepseekMoeConfig, DeepseekMoeForCausalLM, weight_map
@@ -42,7 +42,7 @@ class DeepseekV3Config(DeepseekMoeConfig):
         growth = 0.0 if rope.kind == "default" else math.log(max(rope.factor or 1, 1))
         return (1 + 0.1 * (rope.mscale_all_dim or 0) * growth) ** 2 / math.sqrt(size)
 
-    def attention(self, i: int) -> LatentAttention:
+    def attention(self, i: int) -> Module:
         return LatentAttention(
             self.hidden_size,
             self.num_attention_heads,
