@@ -13,6 +13,7 @@ from archzoo.kernels.specs import (
     Act,
     Add,
     AttentionSpec,
+    ChosenKeys,
     Convolution,
     DeltaRule,
     Groups,
@@ -25,7 +26,9 @@ from archzoo.kernels.specs import (
     QKPrep,
     Routing,
     SamplingBatch,
+    TopK,
 )
+from archzoo.kernels.triton.attention.sparse import attend as attend_sparse
 from archzoo.kernels.triton.backend import TritonBackend
 from archzoo.kernels.triton.gpu import Gpu
 from archzoo.kernels.triton.matmul.lora import expand
@@ -230,3 +233,20 @@ def small_kernels(backend):
     backend.edit_logits(empty(16, 50000, dtype=FP32), edits)
     draw = SamplingBatch(floats, ids, floats, floats, ids, ids, ids)
     backend.sample(empty(16, 50000, dtype=FP32), draw, True, ids)
+
+
+def sparse(backend, phase, dtype=BF16):
+    """DeepSeek-V3.2's MLA and MiniMax-M3's GQA, from the indexer's keys and scores on."""
+    batch = step(phase)
+    rows, lengths = batch.shape.rows, batch.by_row()[1]
+    backend.store_rows(empty(rows, 128, dtype=dtype), empty(4, 64, 128, dtype=dtype), 1, batch)
+    for rule, sizes, v_dim in (
+        (TopK(2048), (128, 1, 576), 512),
+        (TopK(16, 128, 4), (64, 4, 128), 128),
+    ):
+        ids = empty(rows, rule.heads, rule.columns, dtype=torch.int32)
+        backend.top_keys(empty(rows, rule.heads, 64, dtype=FP32), lengths, rule, ids)
+        spec = AttentionSpec(*sizes, 0.1, chosen=ChosenKeys(ids, rule))
+        q, keys = empty(rows, *sizes[::2], dtype=dtype), empty(sizes[1], 64, sizes[2], dtype=dtype)
+        cache = LayerCache(keys, keys if v_dim == sizes[2] else keys[..., :0])
+        attend_sparse(backend.gpu, q, spec, cache, batch, q[..., :v_dim])

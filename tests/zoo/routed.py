@@ -145,3 +145,41 @@ LING3 = HYBRID | {
     "short_conv_kernel_size": 4,
     "topk_group": 2,
 }
+# So many heads that no score is zero: transformers breaks ties in no defined order.
+INDEX = {"index_head_dim": 16, "index_n_heads": 32, "index_topk": 7}
+DEEPSEEK_V32 = DEEPSEEK | INDEX
+GLM_DSA = (GLM_LITE | INDEX) | {
+    "head_dim": 8,
+    "index_topk_freq": 2,
+    "indexer_rope_interleave": True,
+    "num_hidden_layers": 4,
+    "qk_head_dim": 20,
+    "rope_interleave": True,
+}
+MINIMAX_M3 = kit.SIZES | {
+    "attention_output_gate": False,
+    "dense_intermediate_size": 80,
+    "head_dim": 24,
+    "hidden_act": "swigluoai",
+    "intermediate_size": 32,
+    "moe_layer_freq": [0, 1],
+    "num_experts_per_tok": 3,
+    "num_local_experts": 9,
+    "partial_rotary_factor": 0.5,
+    "qk_norm_type": "per_head",
+    "rope_theta": 100,
+    "rotary_dim": 12,
+    "shared_intermediate_size": 48,
+    "sparse_attention_config": {
+        "sparse_attention_freq": [0, 1],
+        "sparse_block_size": 4,
+        "sparse_index_dim": 16,
+        "sparse_init_block": 0,
+        "sparse_local_block": 1,
+        "sparse_num_index_heads": 2,
+        "sparse_score_type": "max",
+        "sparse_topk_blocks": 3,
+    },
+    "swiglu_limit": 1.5,
+    "use_gemma_norm": True,
+}

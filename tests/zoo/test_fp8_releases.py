@@ -13,6 +13,7 @@ from zoo import kit
 from zoo.routed import HY3, MINIMAX
 from zoo.test_mamba2 import NEMOTRON
 
+KEPT = "gate.", "vision", "weights_proj"
 STATIC = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
 VISION |= {"num_attention_heads": 1, "patch_size": 2, "image_size": 4}
@@ -24,7 +25,7 @@ def publish(folder, reference, keys, quantization, scale_name, input_scale_name=
     plain = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
     stored, block = dict(plain), quantization["weight_block_size"]
     for name, weight in plain.items():
-        if weight.ndim != 2 or ".layers." not in name or "gate." in name or "vision" in name:
+        if weight.ndim != 2 or ".layers." not in name or any(part in name for part in KEPT):
             continue
         grid = [-(-size // 128) for size in weight.shape] if block else []
         scales = torch.ones(grid).flatten().cumsum(0).view(grid) * weight.abs().max() / 448

@@ -12,7 +12,18 @@ from archzoo.checkpoint.source import Source
 from archzoo.loader.blueprint import Blueprint
 from zoo import kit
 from zoo.kit import MINISTRAL3, SIZES
-from zoo.routed import DEEPSEEK, GLM, GLM_LITE, HY3, KIMI_LINEAR, LING3, MINIMAX
+from zoo.routed import (
+    DEEPSEEK,
+    DEEPSEEK_V32,
+    GLM,
+    GLM_DSA,
+    GLM_LITE,
+    HY3,
+    KIMI_LINEAR,
+    LING3,
+    MINIMAX,
+    MINIMAX_M3,
+)
 
 PLAIN = SIZES | {"rope_theta": 100.0, "max_position_embeddings": 64, "torch_dtype": "bfloat16"}
 SHORT = {"n_embd": 64, "n_head": 4, "n_layer": 3, "n_positions": 64, "vocab_size": 97}
@@ -266,6 +277,9 @@ PUBLISHED = {
     "glm4_moe": ("Glm4MoeForCausalLM", PLAIN | GLM | {"attention_bias": True}),
     "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", GLM_LITE),
     "deepseek_v3": ("DeepseekV3ForCausalLM", DEEPSEEK),
+    "deepseek_v32": ("DeepseekV32ForCausalLM", DEEPSEEK_V32),
+    "glm_moe_dsa": ("GlmMoeDsaForCausalLM", GLM_DSA),
+    "minimax_m3_vl_text": ("MiniMaxM3VLForCausalLM", MINIMAX_M3),
     "hy_v3": ("HYV3ForCausalLM", HY3),
     "minimax_m2": ("MiniMaxM2ForCausalLM", MINIMAX),
     "mimo_v2_flash": (

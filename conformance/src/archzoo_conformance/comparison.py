@@ -42,12 +42,16 @@ def compare(model: Model, oracle: Oracle, scenario: Scenario, trace: bool | None
             result.reason = f"the model has {found} logits a token, and the reference {wanted}"
             return result
         judged = tolerance.judge(logits, oracle, scenario.sequences, model.dtype)
-        if not judged[1].holds and model.dtype == torch.float32 and testing.routers(model):
+        chooses = testing.routers(model) or testing.indexers(model)
+        if not judged[1].holds and model.dtype == torch.float32 and chooses:
             expected = torch.cat([oracle.logits(tokens) for tokens in scenario.sequences])
             logits, swaps = router_ties.match_ties(model, scenario, expected)
             if swaps:
                 judged = tolerance.judge(logits, oracle, scenario.sequences, model.dtype)
-                result.notes.append(f"{swaps} ties between experts were broken as in the reference")
+                rivals = "experts or keys" if testing.indexers(model) else "experts"
+                result.notes.append(
+                    f"{swaps} ties between {rivals} were broken as in the reference"
+                )
         result.measures, result.verdict, result.by_position = judged
         result.status = result.verdict.status
     result.notes += oracle.notes

@@ -28,12 +28,12 @@ from archzoo.errors import ArchzooError, describe, some
 from archzoo.kernels.reference.routing import route as route_groups
 from archzoo.kernels.select import NAMES as BACKENDS
 from archzoo.kernels.select import obstacle, select_backend
-from archzoo.layers import Embedding, Head, Router, Routing, SigmoidRouter
+from archzoo.layers import Embedding, Head, Indexer, Router, Routing, SigmoidRouter
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.linear import Linear
 from archzoo.layers.norm import Norm
 from archzoo.layers.parallel.apply import check_tp_size
-from archzoo.layers.stateful import KVLayer, StateLayer
+from archzoo.layers.stateful import StatefulLayer, StateLayer
 from archzoo.layers.stream import Stream
 from archzoo.loader.allocate import allocate
 from archzoo.loader.bindings import Alternatives, Binding, bind, export
@@ -169,6 +169,11 @@ def routers(model: Model) -> list[Router]:
     return [m for m in module_of(model).modules() if isinstance(m, Router)]
 
 
+def indexers(model: Model) -> dict[Indexer, str]:
+    """With their names."""
+    return {m: name for name, m in module_of(model).named_modules() if isinstance(m, Indexer)}
+
+
 def page_size(model: Model) -> int:
     return model._engine.scheduler.page_size
 
@@ -180,7 +185,7 @@ def keeps_state(module: nn.Module) -> bool:
 
 def has_cache(module: nn.Module) -> bool:
     """Whether it has a layer with a KV cache or recurrent state."""
-    return any(isinstance(inner, KVLayer | StateLayer) for inner in module.modules())
+    return any(isinstance(inner, StatefulLayer) for inner in module.modules())
 
 
 def check_parallel(module: CausalLM, tensor_parallel: int, pipeline_parallel: int) -> None:
@@ -300,6 +305,26 @@ def edit_routing(model: Model, edit: Callable[[Tensor, int], Tensor]) -> Iterato
     finally:
         for router in routers(model):
             router._hook = None
+        reset_prefix_cache(model)
+
+
+@contextmanager
+def edit_key_scores(
+    model: Model, edit: Callable[[Indexer, Tensor, Tensor], Tensor]
+) -> Iterator[None]:
+    """`edit` gets an indexer, its scores [rows, heads, any width], and each row's candidates.
+
+    Only those of a row with more candidates than `top_k` mean anything.
+    """
+    reset_prefix_cache(model)
+    try:
+        for indexer in indexers(model):
+            indexer._hook = edit
+        with eager(model):
+            yield
+    finally:
+        for indexer in indexers(model):
+            indexer._hook = None
         reset_prefix_cache(model)
 
 

@@ -42,6 +42,7 @@ def launch_everything(backend):
         cases.lora(backend, rows, 128)
     cases.mla(backend, "decode", 16, gate=1)
     cases.delta_net(backend, 128)
+    cases.sparse(backend, "decode")
     cases.small_kernels(backend)
     backend.fp8_activations = True
     cases.in_proj(backend, 20, 8192, 4096, "fp8")

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from archzoo import Model, Stream, testing
-from archzoo.layers import Recurrent
-from archzoo_conformance import tolerance
+from archzoo.layers import Indexer, PagedOp, Recurrent
+from archzoo_conformance import router_ties, tolerance
 from archzoo_conformance.checks import depth, state_kernels
 from archzoo_conformance.comparison import Target
 from archzoo_conformance.errors import Skip
@@ -60,7 +60,10 @@ def _compare(base: TinyCheckpoint, config: Config, target: Target) -> Result:
         raise Skip("the plugin's kernels need Triton, which is not installed")
     with base.variant(config) as tiny:
         long, short = (tiny.tokens(("kernels", n), tiny.room(n)) for n in (37, 5))
-        batches = [Tokens(long), Tokens(short)], [Tokens(long[:9], 7), Tokens(short, 2)]
+        kernels = _with_kernels(tiny.plan.module).values()
+        far = any(isinstance(m, Indexer | PagedOp) for m in kernels)  # decode with many keys
+        decoded = Tokens(long, len(long) - 2) if far else Tokens(long[:9], 7)
+        batches = [Tokens(long), Tokens(short)], [decoded, Tokens(short, 2)]
         scenario = Scenario([list(batch) for batch in batches])
         model = tiny.load(target, scenario)
         expected, wanted = _run(model, scenario, None)
@@ -73,7 +76,7 @@ def _compare(base: TinyCheckpoint, config: Config, target: Target) -> Result:
         ):
             found, logits = _run(model, scenario, expected)
     errors = [
-        (tolerance.relative_errors(ours.output, theirs.output).max().item(), ours.module)
+        (_error(ours.output, theirs.output), ours.module)
         for ours, theirs in zip(found, expected, strict=True)
     ]
     exact = target.dtype == torch.float32
@@ -89,6 +92,13 @@ def _compare(base: TinyCheckpoint, config: Config, target: Target) -> Result:
     return result
 
 
+def _error(ours: Tensor, theirs: Tensor) -> float:
+    """An indexer may score a key as infinite."""
+    same = ours.isinf() & (ours == theirs)
+    errors = tolerance.relative_errors(ours.masked_fill(same, 0), theirs.masked_fill(same, 0))
+    return errors.max().item()
+
+
 def _run(
     model: Model, scenario: Scenario, feed: Sequence[_Call] | None
 ) -> tuple[list[_Call], Tensor]:
@@ -99,10 +109,16 @@ def _run(
         calls.append(_Call(name, y.tensor().clone()))
         return y.like((feed or calls)[len(calls) - 1].output.clone())
 
-    testing.reset_prefix_cache(model)
-    with testing.eager(model), ExitStack() as hooks:
+    def note_scores(indexer: Indexer, scores: Tensor, counts: Tensor) -> Tensor:
+        """The scores are compared, and not the choice, which rounding may change."""
+        own = scores.where(router_ties.competing(indexer, scores, counts), 0)
+        calls.append(_Call(testing.indexers(model)[indexer], own))
+        return (feed or calls)[len(calls) - 1].output
+
+    with testing.edit_key_scores(model, note_scores), ExitStack() as hooks:
         for name, module in _with_kernels(testing.module_of(model)).items():
-            hooks.enter_context(module.register_forward_hook(partial(note, name)))
+            if not isinstance(module, Indexer):
+                hooks.enter_context(module.register_forward_hook(partial(note, name)))
         return calls, torch.cat(scenario.run(model))
 
 

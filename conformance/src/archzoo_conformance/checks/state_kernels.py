@@ -1,7 +1,7 @@
-"""Running a `Recurrent`'s kernel as CUDA graphs and the prefix cache do, on any device.
+"""Running the kernel of a layer with memory as CUDA graphs and the prefix cache do, on any device.
 
-Each call gets padding rows and a padding sequence, and pools in which every other state moves to
-a new slot. Whatever the kernel must not read holds NaN.
+Each call gets padding rows. A `Recurrent`'s also gets a padding sequence, and pools in which every
+other state moves to a new slot. Whatever the kernel must not read holds NaN.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from archzoo.layers import Recurrent, StateBatch
+from archzoo.layers import Indexer, Paged, PagedOp, Recurrent, StateBatch
 from archzoo_conformance.errors import Mismatch
 
 _PADDING_ROWS = 3
@@ -31,7 +31,26 @@ def padded(with_kernels: Mapping[str, nn.Module]) -> Iterator[None]:
                 stack.enter_context(layer.register_forward_pre_hook(note))
                 run = partial(_run, name, layer.kernel, streams, count())
                 stack.enter_context(patch.object(layer, "kernel", run))
+            elif isinstance(layer, PagedOp | Indexer):
+                stack.enter_context(patch.object(layer, "kernel", partial(_read, layer.kernel)))
         yield
+
+
+def _read(kernel: Callable[..., Tensor | None], *args: Tensor | Paged) -> Tensor | None:
+    """Call a kernel that reads the paged cache."""
+    longer = [_with_padding(x) for x in args]
+    y = kernel(*longer)
+    for x, own in zip(args, longer, strict=True):
+        if isinstance(x, Tensor) and isinstance(own, Tensor):
+            x.copy_(own[: len(x)])
+    return y[:-_PADDING_ROWS] if isinstance(y, Tensor) else y
+
+
+def _with_padding(x: Tensor | Paged) -> Tensor | Paged:
+    if isinstance(x, Tensor):
+        return torch.cat([x, _poisoned(x, _PADDING_ROWS)])
+    starts = torch.cat([x.page_starts, (x.page_starts[-1:] + 1).expand(_PADDING_ROWS)])
+    return x._replace(page_starts=starts, lengths=F.pad(x.lengths, (0, _PADDING_ROWS)))
 
 
 def _note_streams(streams: list[int], layer: nn.Module, args: tuple[Any, ...]) -> None:

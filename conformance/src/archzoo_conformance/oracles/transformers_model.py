@@ -1,10 +1,12 @@
 """A reference that is a transformers model."""
 
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -102,6 +104,9 @@ class TransformersOracle(Oracle):
 
         with library.quiet(), ExitStack() as stack:
             stack.callback(cast, self.model, None)
+            for code in self._selecting_code:  # `topk` leaves the order of equal scores undefined
+                stable = partial(code.select_topk_indices, deterministic=True)
+                stack.enter_context(patch.object(code, "select_topk_indices", stable))
             waiting = self._blocks if self._by_block else []
             later = {parameter for block in waiting for parameter in block.parameters()}
             for parameter in self._stored.keys() - later:
@@ -112,6 +117,12 @@ class TransformersOracle(Oracle):
             if self._rotary_keeps_state:  # it remembers the longest sequence, until a short one
                 self.model(torch.zeros(1, 1, dtype=torch.long), use_cache=False)
             yield
+
+    @cached_property
+    def _selecting_code(self) -> list[Any]:
+        """The Python modules in which an indexer chooses keys."""
+        codes = {sys.modules.get(type(module).__module__) for module in self.model.modules()}
+        return [code for code in codes if hasattr(code, "select_topk_indices")]
 
     @cached_property
     def _blocks(self) -> list[nn.Module]:

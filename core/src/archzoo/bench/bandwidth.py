@@ -10,8 +10,10 @@ from archzoo.engine.kv_cache.layout import layers_of, state_bytes, token_bytes
 from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding
+from archzoo.layers.indexer import keys_read
 from archzoo.layers.module import held_bytes
 from archzoo.layers.moe import Experts
+from archzoo.layers.paged import TokenCache
 from archzoo.layers.stateful import KVLayer, StateLayer
 
 
@@ -48,8 +50,14 @@ def step_bytes(model: CausalLM, load: Workload) -> float:
             idle = (1 - module.router.top_k / module.router.outputs) ** len(load.lengths)
             total -= idle * (held_bytes(module.gate_up) + held_bytes(module.down))
     for layer in layers_of(model, KVLayer):
-        keys = sum(min(old + new / 2, layer.window or old + new) for old, new in load.lengths)
-        total += keys * token_bytes(layer, model._dtype)
+        most = layer.window or keys_read(getattr(layer, "indexer", None))
+        total += _keys(load, most) * token_bytes(layer, model._dtype)
+    for cache in layers_of(model, TokenCache):
+        total += _keys(load, cache.window) / cache.every * cache.width * model._dtype.itemsize
     for recurrent in layers_of(model, StateLayer):
         total += 2 * len(load.lengths) * state_bytes(recurrent, model._dtype)  # read and written
     return total
+
+
+def _keys(load: Workload, most: int | None) -> float:
+    return sum(min(old + new / 2, most or old + new) for old, new in load.lengths)

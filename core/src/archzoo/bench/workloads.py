@@ -65,8 +65,13 @@ def workload(name: str) -> Workload:
             return known
     if batch := re.fullmatch(r"decode-([1-9]\d{0,3})", name):
         return Workload(name, ((512, 129),) * int(batch[1]), "decode")
+    if context := re.fullmatch(r"context-([1-9]\d{0,6})", name):
+        return Workload(name, ((int(context[1]), 513),), "decode")
     names = ", ".join(known.name for known in _NAMED)
-    raise ArchzooError(f"there is no workload {name!r}; use {names} or decode-N for a batch of N")
+    raise ArchzooError(
+        f"there is no workload {name!r}; use {names}, context-N to decode after N tokens, "
+        "or decode-N for a batch of N"
+    )
 
 
 def measure(

@@ -39,10 +39,10 @@ def build_engine(
     """The model, and any draft, have their weights. This allocates the KV cache and warms up."""
     device, depth = options.device, options.draft_tokens
     beside = draft.module if isinstance(draft, LoadedDraft) else None
-    plan = CachePlan(model, model._dtype, options.max_length, beside)
+    page_size = GPU_PAGE if device.type == "cuda" else CPU_PAGE
+    plan = CachePlan(model, model._dtype, options.max_length, beside, page_size)
     tokens, states = _cache_sizes(plan, options, coordinator)
-    page_size, groups = GPU_PAGE if device.type == "cuda" else CPU_PAGE, len(plan.windows)
-    tokens = cdiv(tokens, page_size) * page_size
+    tokens, groups = cdiv(tokens, page_size) * page_size, len(plan.windows)
     kv_cache = KVCache(plan, tokens * groups, states, device)
     _log.info("allocated a KV cache of %d tokens, %.2f GB", tokens, kv_cache.nbytes / 1e9)
 

@@ -23,6 +23,7 @@ from archzoo.kernels.specs import (
     Norm,
     QKPrep,
     Routing,
+    TopK,
     Weight,
 )
 
@@ -145,8 +146,12 @@ class Recorder(TorchBackend):
         steps = [name for name, value in given.items() if value is not None]
         steps += ["value norm"] * (prep.v_norm_eps is not None)
         steps += ["cache write"] * (prep.parts != "q")
-        with self._launch(*steps, "attention"):
-            return qkv.new_empty(len(qkv), spec.heads * spec.v_dim)
+        launches = [[*steps, "attention"]]
+        if spec.chosen is not None:
+            launches = [steps, ["sparse attention"], ["merge"]]
+        for words in launches:
+            self.launches.append(Launch(self.block, " + ".join(words)))
+        return qkv.new_empty(len(qkv), spec.heads * spec.v_dim)
 
     def latent_attention(
         self, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
@@ -156,6 +161,12 @@ class Recorder(TorchBackend):
         last = self._launch(spec.weight, "expand", *gate)
         with first, self._launch("attention"), self._launch("merge"), last:
             return q.new_empty(len(q), spec.heads * spec.v_dim)
+
+    def store_rows(self, x: Tensor, pool: Tensor, every: int, batch: Batch) -> None:
+        self.launches.append(Launch(self.block, "cache write"))
+
+    def top_keys(self, scores: Tensor, lengths: Tensor, rule: TopK, out: Tensor) -> None:
+        self.launches.append(Launch(self.block, f"top {rule.top_k}"))
 
     def convolve(self, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
         with self._launch(spec.weight, _activation(spec.act)):

@@ -80,7 +80,7 @@ def _decode(
     step = Step(recorder, recorder.batch(), plan.allocate(1, 1, _META), dtype)
     h = Stream(step, (1,), step.batch.device.positions)
     with torch.no_grad():
-        received = torch.empty(1, message_width(module), device=_META, dtype=dtype)
+        received = torch.empty(1, message_width(module, dtype), device=_META, dtype=dtype)
         h = unpack(module, h, received, stage.start) if stage.start else module._enter(h)
         h = module._run(h, stage)
         if stage.stop == len(module.blocks):

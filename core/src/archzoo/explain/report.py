@@ -103,9 +103,7 @@ def explain(
         dtype=str(wanted).removeprefix("torch."),
         parameters=sum(weight.numel() for weight in module.parameters()),
         weight_bytes=weight_bytes(module, wanted),
-        cache_bytes_per_token=sum(
-            layout.token_bytes(layer, wanted) for layer in layout.storing_layers(module)
-        ),
+        cache_bytes_per_token=layout.bytes_per_token(module, wanted),
         max_length=length,
         request_bytes=plan.nbytes(pages * layout.GPU_PAGE, 1),
         state_bytes_per_request=plan.state_bytes,

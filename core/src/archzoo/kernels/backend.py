@@ -23,6 +23,7 @@ from archzoo.kernels.specs import (
     QKPrep,
     Routing,
     SamplingBatch,
+    TopK,
     Weight,
 )
 
@@ -163,6 +164,17 @@ class Backend(ABC):
         self, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
     ) -> Tensor:
         """As `attention`, for MLA: [rows, heads * value size]."""
+
+    @abstractmethod
+    def store_rows(self, x: Tensor, pool: Tensor, every: int, batch: Batch) -> None:
+        """Write the rows that end a group of `every` tokens to a paged pool, as in `Paged`."""
+
+    @abstractmethod
+    def top_keys(self, scores: Tensor, lengths: Tensor, rule: TopK, out: Tensor) -> None:
+        """Write `ChosenKeys.ids` from fp32 scores [rows, heads, at least the candidates].
+
+        `lengths` is as in `Paged`. Of equal scores, the earlier wins.
+        """
 
     @abstractmethod
     def convolve(self, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -71,7 +72,27 @@ class Batch:
     host: BatchIndices[NDArray[np.int32]]
     others: Sequence[tuple[BatchIndices[Tensor], BatchIndices[NDArray[np.int32]]]] = ()
     """The indices of further KV cache groups, which differ in `slots` and `page_starts` alone."""
+    max_length: int | None = None
+    """Set if a CUDA graph runs the step: the longest that a sequence can be in any replay."""
     _memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    @property
+    def longest(self) -> int:
+        """A bound on the sequences' lengths, which a launch may depend on."""
+        return self.max_length or int(self.host.lengths.max())
+
+    def by_row(self) -> tuple[Tensor, Tensor]:
+        """Where each row's sequence has its pages, and its position plus one (0 for padding)."""
+        at = self.device
+        if not self.shape.prefills:
+            return at.page_starts[:-1], at.lengths
+
+        def compute() -> tuple[Tensor, Tensor]:
+            rows = torch.arange(self.shape.rows, dtype=torch.int32, device=at.slots.device)
+            sequences = torch.searchsorted(at.row_starts[1:], rows, right=True)
+            return at.page_starts[sequences], (at.positions + 1) * (at.slots >= 0)
+
+        return self.once("by row", compute)
 
     def through(self, table: int) -> "Batch":
         """The batch with the page table of one KV cache group."""

@@ -41,6 +41,8 @@ def unsupported_feature(spec: AttentionSpec, dtype: torch.dtype) -> str | None:
         return "a position bias"
     if spec.sinks is not None:
         return "sinks"
+    if spec.chosen is not None:
+        return "an indexer"
     return None if spec.block_mask is None else "a block mask"
 
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Ints = TypeVar("Ints", int, NDArray[np.int32])
+Ints = TypeVar("Ints", int, NDArray[np.int32], Tensor)
 Function = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid"]
 
 
@@ -117,6 +117,57 @@ class PartialRouting(Routing):
     """Routing under expert parallelism: another rank's expert has the id -1 and the weight 0."""
 
 
+class TopK(NamedTuple):
+    """How an indexer chooses keys: the `top_k` best blocks of `block`, for each of its heads.
+
+    With `keep_tail`, a query's own block is no candidate until it is complete, but always chosen.
+    """
+
+    top_k: int
+    block: int = 1
+    heads: int = 1
+    keep_tail: bool = False
+
+    @property
+    def columns(self) -> int:
+        return self.top_k + self.keep_tail
+
+    def candidates(self, length: Ints) -> Ints:
+        """The blocks that compete, for the last query of so many tokens."""
+        return length // self.block if self.keep_tail else cdiv(length, self.block)
+
+
+class ChosenKeys(NamedTuple):
+    """The blocks of keys that each query attends to, as far as they are causal.
+
+    `ids` is int32 [rows, KV heads or 1, rule.columns]: blocks in ascending order, and then -1.
+    """
+
+    ids: Tensor
+    rule: TopK
+
+
+class Paged(NamedTuple):
+    """A `TokenCache` as a kernel reads it. The indices are int32, on the device.
+
+    A row may read the entries below `lengths[row] // every`. Entry `j` is that of the position
+    `t = (j + 1) * every - 1`, and lies at
+    `pool[pages[page_starts[row] + t // page_size], t % page_size // every]`.
+    """
+
+    pool: Tensor
+    """[pages, entries in a page, width]. A page is contiguous, but `stride(0)` may be larger."""
+    pages: Tensor
+    page_starts: Tensor
+    """[rows]: equal only for rows of one sequence, which follow one another."""
+    lengths: Tensor
+    """[rows]: the row's position plus one, or 0 for a padding row."""
+    page_size: int
+    every: int
+    prefills: bool
+    """Whether a sequence may have several rows."""
+
+
 @dataclass(frozen=True)
 class AttentionSpec:
     """Attention's sizes, and how it scores a key.
@@ -141,6 +192,8 @@ class AttentionSpec:
     distance_bias: Tensor | None = None
     value_dim: int | None = None
     """If it is not `head_dim`."""
+    chosen: ChosenKeys | None = None
+    """If set, a query sees only these keys. There is then no window, bias or block mask."""
 
     @property
     def v_dim(self) -> int:
@@ -153,6 +206,8 @@ class AttentionSpec:
     def of_rows(self, rows: slice) -> "AttentionSpec":
         """For some of the step's rows."""
         sinks, bias = self.sinks, self.distance_bias
+        if self.chosen is not None:
+            return replace(self, chosen=self.chosen._replace(ids=self.chosen.ids[rows]))
         if bias is None and not self.has_row_sinks:
             return self
         sinks = sinks[rows] if sinks is not None and self.has_row_sinks else sinks
@@ -222,6 +277,7 @@ class Latent(NamedTuple):
     sinks: Tensor | None = None
     query_scale: Tensor | None = None
     gate: Tensor | None = None
+    chosen: ChosenKeys | None = None
 
     @property
     def rank(self) -> int:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from archzoo.errors import ArchzooError, Unsupported
 from archzoo.kernels.reference.attention import prepare
-from archzoo.kernels.specs import AttentionSpec, QKPrep
+from archzoo.kernels.specs import AttentionSpec, ChosenKeys, QKPrep
+from archzoo.layers.indexer import chosen_keys
 from archzoo.layers.linear import ColumnLinear, RowLinear
-from archzoo.layers.module import parameter
+from archzoo.layers.module import Module, parameter
 from archzoo.layers.norm import QKNorm, check_epsilon
 from archzoo.layers.parallel.heads import HeadShard
 from archzoo.layers.parallel.partition import Sharder, uneven
@@ -55,6 +56,8 @@ class PagedAttention(KVLayer):
     RMS norm without a weight. With `k_as_v` the input is [q | k], and the values are the keys
     before their norm and RoPE. With `kv_from`, an earlier layer, the input is q alone: this layer
     reads that layer's KV cache and stores nothing.
+
+    An `indexer` chooses each query's keys: a module that returns the result of an `Indexer`.
     """
 
     kv_heads: int
@@ -62,6 +65,7 @@ class PagedAttention(KVLayer):
     slopes: Tensor | None
     block_mask: Tensor | None
     _head_shard: HeadShard | None = None
+    _held_kv_heads = slice(None)
 
     def __init__(
         self,
@@ -79,6 +83,7 @@ class PagedAttention(KVLayer):
         k_as_v: bool = False,
         kv_from: "PagedAttention | None" = None,
         value_dim: int | None = None,
+        indexer: Module | None = None,
     ) -> None:
         super().__init__()
         if kv_from is not None and not isinstance(kv_from, PagedAttention):
@@ -118,22 +123,35 @@ class PagedAttention(KVLayer):
         self.register_buffer("block_mask", _block_mask(scoring, heads), persistent=False)
         if self.block_mask is not None:
             self.max_positions = self.block_mask.shape[1] * scoring.block_size
+        masked = any(rule is not None for rule in (window, self.slopes, self.block_mask))
+        if indexer is not None and masked:
+            raise Unsupported(
+                "attention with an indexer cannot have a sliding window, slopes or a block mask"
+            )
+        self.indexer = indexer
 
     def forward(self, x: Stream) -> Stream:
         return self.attend(x)
 
     def attend(
-        self, x: Stream, *, distance_bias: Stream | None = None, sinks: Stream | None = None
+        self,
+        x: Stream,
+        *,
+        distance_bias: Stream | None = None,
+        sinks: Stream | None = None,
+        index: Stream | None = None,
     ) -> Stream:
         """From [q | k | v] to the heads' outputs, with scores that the tokens themselves set.
 
         `distance_bias` is [tokens, heads * extent]: for each query and head, what to add to the
         score of the key 0, 1, ... positions back. Keys further back get nothing. `sinks` is
-        [tokens, heads], for a layer that has none of its own.
+        [tokens, heads], for a layer that has none of its own. `index` is the indexer's input.
         """
         step = expect(x, sum(self._widths().values()), self)
         if sinks is not None and (self.sinks is not None or sinks.shape[-1] != self.heads):
             raise ArchzooError(f"sinks must be [tokens, {self.heads}], for a layer with no others")
+        if index is not None and not (distance_bias is None and sinks is None):
+            raise Unsupported("attention with an indexer takes no distance_bias or sinks by token")
         scoring, rotary, by_position = self.scoring, self.rotary, self.scoring.query_scale
         query_scale = None
         if by_position is not None:
@@ -169,6 +187,7 @@ class PagedAttention(KVLayer):
             self.sinks if sinks is None else self._by_head(sinks, x, "sinks")[..., 0],
             None if distance_bias is None else self._by_head(distance_bias, x, "distance_bias"),
             self.value_dim,
+            self._choose(index),
         )
         cache, batch = self._paged(step)
         if step.probes:
@@ -217,6 +236,13 @@ class PagedAttention(KVLayer):
         for probe in step.probes:
             probe(self, queries_and_keys)
 
+    def _choose(self, index: Stream | None) -> ChosenKeys | None:
+        if (self.indexer is None) != (index is None):
+            raise ArchzooError("attend() takes an `index` exactly if the layer has an indexer")
+        if self.indexer is None:
+            return None
+        return chosen_keys(self.indexer(index), self.kv_heads, self._held_kv_heads)
+
     def _widths(self) -> dict[str, int]:
         """Of the parts of its input."""
         keys, values = self.kv_heads * self.head_dim, self.kv_heads * self.value_dim
@@ -256,6 +282,8 @@ class PagedAttention(KVLayer):
                 sharder.parameter(norm, "weight", partition)
                 sharder.parameter(norm, "bias", partition)
         sharder.parameter(self, "sinks", queries)
+        sharder.replicate(self.indexer)
+        self._held_kv_heads = slice(keys.spans[0].whole.start, keys.spans[0].whole.stop)
         if self.slopes is not None:
             self.slopes = queries.take(self.slopes, 0)
         if self.block_mask is not None and len(self.block_mask) > 1:
@@ -288,6 +316,7 @@ class Attention(PagedAttention):
         k_as_v: bool = False,
         kv_from: "PagedAttention | None" = None,
         value_dim: int | None = None,
+        indexer: Module | None = None,
     ) -> None:
         size = hidden // max(heads, 1) if head_dim is None else head_dim
         super().__init__(
@@ -304,13 +333,14 @@ class Attention(PagedAttention):
             k_as_v=k_as_v,
             kv_from=kv_from,
             value_dim=value_dim,
+            indexer=indexer,
         )
         self.qkv = ColumnLinear(hidden, self._widths(), bias=bias)
         out_bias = bias if out_bias is None else out_bias
         self.o = RowLinear(heads * self.value_dim, hidden, bias=out_bias)
 
     def forward(self, x: Stream) -> Stream:
-        return self.o(self.attend(self.qkv(x)))
+        return self.o(self.attend(self.qkv(x), index=None if self.indexer is None else x))
 
     def _shard(self, sharder: Sharder) -> None:
         super()._shard(sharder)

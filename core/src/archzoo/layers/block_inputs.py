@@ -1,5 +1,8 @@
 """What a block can read beside its stream: the token ids, and values from earlier blocks."""
 
+import torch
+from torch import Tensor
+
 from archzoo.errors import ArchzooError
 from archzoo.layers.module import Module
 from archzoo.layers.stream import Stream, expect
@@ -23,6 +26,9 @@ class Carry(Module):
     it is sent from stage to stage with the stream.
     """
 
+    _dtype: torch.dtype | None = None
+    """Of its values, if it is not the model's."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         if not isinstance(width, int) or width < 1:
@@ -39,7 +45,14 @@ class Carry(Module):
                 "a Carry was read before any value was put; put one in `enter` or an earlier "
                 "block, and make the Carry an attribute of that module"
             )
-        return h.like(value)
+        return self._stream(h, value)
 
     def extra_repr(self) -> str:
         return str(self.width)
+
+    def _stream(self, h: Stream, value: Tensor) -> Stream:
+        return h.like(value)
+
+    def _columns(self, dtype: torch.dtype) -> int:
+        """The width of a value's bytes, viewed as `dtype`."""
+        return self.width * (self._dtype or dtype).itemsize // dtype.itemsize

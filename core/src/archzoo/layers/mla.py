@@ -8,8 +8,9 @@ from archzoo.errors import ArchzooError, Unsupported
 from archzoo.kernels.reference.mla import absorb
 from archzoo.kernels.specs import Latent
 from archzoo.layers.attention import MAX_HEAD_DIM
+from archzoo.layers.indexer import chosen_keys
 from archzoo.layers.linear import ColumnLinear, Linear, RowLinear
-from archzoo.layers.module import parameter
+from archzoo.layers.module import Module, parameter
 from archzoo.layers.norm import RMSNorm
 from archzoo.layers.parallel.partition import Partition, Sharder, uneven
 from archzoo.layers.parallel.streams import local_columns, sliced
@@ -30,7 +31,8 @@ class LatentAttention(KVLayer):
     on `q·k`; by default `(plain_dim + rotary_dim) ** -0.5`.
 
     With `rotary=None` the RoPE parts are not rotated, and `rotary_dim` may be 0. `window` and
-    `sinks` are as in `Attention`, and `query_scale` as in `Scoring`.
+    `sinks` are as in `Attention`, and `query_scale` as in `Scoring`. An `indexer` chooses each
+    query's keys. It is called with the input and, with a `q_rank`, the output of `q_norm`.
     """
 
     _head_partition: Partition | None = None
@@ -52,6 +54,7 @@ class LatentAttention(KVLayer):
         window: int | None = None,
         sinks: bool = False,
         query_scale: Callable[[Tensor], Tensor] | None = None,
+        indexer: Module | None = None,
     ) -> None:
         super().__init__()
         for name, size, least, most in (
@@ -66,6 +69,8 @@ class LatentAttention(KVLayer):
                 )
         if window is not None and window < 1:
             raise ArchzooError(f"attention's sliding window must be positive, not {window}")
+        if window is not None and indexer is not None:
+            raise Unsupported("attention with an indexer cannot have a sliding window")
         if rotary is not None:
             rotary._fit(rotary_dim)
             if rotary.width != rotary_dim:
@@ -88,16 +93,17 @@ class LatentAttention(KVLayer):
         self.kv_norm = RMSNorm(kv_rank, eps)
         self.kv_b = Linear(kv_rank, heads * (plain_dim + value_dim), False)
         self.o = RowLinear(heads * value_dim, hidden, bias=bias)
+        self.indexer = indexer
 
     def forward(self, x: Stream, gate: Stream | None = None) -> Stream:
         """`gate` multiplies the heads' outputs before `o`: a column for each value or each head."""
+        inputs = [x]
         if self.q_rank is None:
             q, kv = local_columns(self.q(x), self.q._partition), self.kv_a(x).tensor()
         else:
             both = self.qkv_a(x).tensor()
-            q = local_columns(
-                self.q_b(self.q_norm(x.like(both[:, : self.q_rank]))), self.q_b._partition
-            )
+            inputs.append(self.q_norm(x.like(both[:, : self.q_rank])))
+            q = local_columns(self.q_b(inputs[1]), self.q_b._partition)
             kv = both[:, self.q_rank :]
         step, rotary, by_position = x._step, self.rotary, self.query_scale
         spec = Latent(
@@ -115,6 +121,7 @@ class LatentAttention(KVLayer):
             self.sinks,
             by_position and step.batch.once(by_position, lambda: by_position(x.positions).float()),
             None if gate is None else self._local_gate(gate),
+            None if self.indexer is None else chosen_keys(self.indexer(*inputs), 1),
         )
         for probe in step.probes:
             probe(self, lambda: absorb(q, kv, spec)[:3])
@@ -144,8 +151,8 @@ class LatentAttention(KVLayer):
         return uneven(self.heads, "attention heads", ranks)
 
     def _shard(self, sharder: Sharder) -> None:
-        """By head. The latent vectors and their KV cache are replicated on every rank."""
-        sharder.replicate(self.kv_a if self.q_rank is None else self.qkv_a)
+        """By head. The latent vectors, their KV cache and any indexer are on every rank."""
+        sharder.replicate(self.kv_a if self.q_rank is None else self.qkv_a, self.indexer)
         for linear in self.q if self.q_rank is None else self.q_b, self.kv_b:
             linear._shard_outputs(sharder, sharder.partition(linear.outputs))
         self.o._shard_inputs(sharder, sharder.partition(self.o.inputs))

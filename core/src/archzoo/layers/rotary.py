@@ -9,7 +9,7 @@ from torch import Tensor
 from archzoo.errors import ArchzooError
 from archzoo.layers.module import Module
 from archzoo.layers.rope_spec import RopeSpec
-from archzoo.layers.stream import Step
+from archzoo.layers.stream import Step, Stream
 
 
 class Rotary(Module):
@@ -100,16 +100,34 @@ class Rotary(Module):
         opaque = [*self.parameters(), *(v for v in settings.values() if isinstance(v, Tensor))]
         self._key: tuple[object, object] = type(self), id(self) if opaque else repr(settings)
 
-    def _rotation(self, step: Step) -> Tensor:
+    def _rotation(self, step: Step, delay: int = 0) -> Tensor:
         def compute() -> Tensor:
             positions, lengths = step.batch.device.positions, step.batch.device.prompt_lengths
             frequencies = self.frequencies(positions, lengths).float().contiguous()
             gain = self.gain(positions, lengths)
+            positions = positions - delay if delay else positions
             if isinstance(gain, Tensor):
                 return step.backend.rotation(positions, frequencies, 1.0) * gain.float()[:, None]
             return step.backend.rotation(positions, frequencies, float(gain))
 
-        return step.batch.once(self._key, compute)
+        return step.batch.once((self._key, delay), compute)
+
+
+class RotaryTable(Module):
+    """RoPE for an operation of your own: from any stream to its tokens' cosines and then sines.
+
+    The result is fp32 [tokens, width], for heads of `head_dim` of which `width` are rotated. With
+    `delay`, the angles are those of a position that much earlier.
+    """
+
+    def __init__(self, rotary: Rotary, head_dim: int, *, delay: int = 0) -> None:
+        super().__init__()
+        rotary._fit(head_dim)
+        self.rotary, self.width, self.delay = rotary, rotary.width, delay
+
+    def forward(self, x: Stream) -> Stream:
+        table = self.rotary._rotation(x._step, self.delay)
+        return Stream(x._step, tuple(table.shape), table)
 
 
 def _scaled(spec: RopeSpec, periods: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class StatefulLayer(Module):
 
     def _reuse_error(self, how: str) -> Unsupported:
         name = type(self).__name__ + (f" {self._path}" if self._path else "")
-        cache = "KV cache" if isinstance(self, KVLayer) else "recurrent state"
+        cache = "recurrent state" if isinstance(self, StateLayer) else "KV cache"
         return Unsupported(
             f"{name} {how}, which would overwrite its {cache}; give each use a layer of its own"
         )

@@ -1,13 +1,14 @@
-"""DeepSeek-V3."""
+"""DeepSeek-V3 and V3.2."""
 
 from archzoo import Architecture, ChatFormat, hookimpl
 from archzoo_deepseek.chat_formats import FORMATS
 from archzoo_deepseek.deepseek_v3 import DEEPSEEK_V3
+from archzoo_deepseek.deepseek_v32 import DEEPSEEK_V32
 
 
 @hookimpl
 def archzoo_architectures() -> list[Architecture]:
-    return [DEEPSEEK_V3]
+    return [DEEPSEEK_V3, DEEPSEEK_V32]
 
 
 @hookimpl

@@ -42,6 +42,9 @@ class DeepseekV3Config(DeepseekMoeConfig):
         growth = 0.0 if rope.kind == "default" else math.log(max(rope.factor or 1, 1))
         return (1 + 0.1 * (rope.mscale_all_dim or 0) * growth) ** 2 / math.sqrt(size)
 
+    def indexer(self, i: int) -> Module | None:
+        return None
+
     def attention(self, i: int) -> Module:
         return LatentAttention(
             self.hidden_size,
@@ -55,6 +58,7 @@ class DeepseekV3Config(DeepseekMoeConfig):
             scale=self.softmax_scale(),
             eps=1e-6,  # whatever rms_norm_eps says
             bias=self.attention_bias,
+            indexer=self.indexer(i),
         )
 
 
@@ -62,13 +66,15 @@ class DeepseekV3ForCausalLM(DeepseekMoeForCausalLM):
     pass
 
 
+ATTENTION = {
+    "attn.{q,q_a,q_b,kv_b,o}": "self_attn.{}_proj",
+    "attn.kv_a": "self_attn.kv_a_proj_with_mqa",
+    "attn.{q,kv}_norm": "self_attn.{}_a_layernorm",
+}
+
+
 def weights(c: DeepseekV3Config) -> WeightMap:
-    attention = {
-        "attn.{q,q_a,q_b,kv_b,o}": "self_attn.{}_proj",
-        "attn.kv_a": "self_attn.kv_a_proj_with_mqa",
-        "attn.{q,kv}_norm": "self_attn.{}_a_layernorm",
-    }
-    return weight_map(c, attention)
+    return weight_map(c, ATTENTION)
 
 
 DEEPSEEK_V3 = Architecture(

@@ -40,3 +40,14 @@ OTHERWISE = {
 }
 
 DEEPSEEK_V3 = [TINY | {"max_position_embeddings": 64, "rope_scaling": YARN}, TINY | OTHERWISE]
+
+INDEXED = TINY | {
+    "num_key_value_heads": 4,
+    "index_topk": 6,
+    "index_n_heads": 3,
+    "index_head_dim": 12,
+}
+DEEPSEEK_V32 = [
+    INDEXED | {"max_position_embeddings": 64, "rope_scaling": YARN},
+    INDEXED | {"attention_bias": True, "mlp_layer_types": ["sparse", "dense"], "index_topk": 17},
+]

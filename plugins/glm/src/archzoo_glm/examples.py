@@ -50,3 +50,11 @@ GLM4_MOE_LITE = [
     | {"mlp_layer_types": ["sparse", "dense"], "q_lora_rank": None, "rope_interleave": False}
     | {"n_group": 2, "attention_bias": True, "tie_word_embeddings": True},
 ]
+
+_INDEXED = _LATENT | {"first_k_dense_replace": 1, "index_topk": 6}
+_INDEXED |= {"index_n_heads": 3, "index_head_dim": 12}
+GLM_MOE_DSA = [
+    _INDEXED | {"indexer_types": ["full", "shared"]},
+    _INDEXED | {"num_hidden_layers": 4, "index_topk_freq": 2, "tie_word_embeddings": True},
+    _INDEXED | {"num_hidden_layers": 3, "index_topk_pattern": "FSF", "attention_bias": True},
+]

@@ -1,9 +1,10 @@
-"""MiniMax-M2."""
+"""MiniMax-M2 and M3."""
 
 from archzoo import Architecture, hookimpl
 from archzoo_minimax.minimax_m2 import MINIMAX_M2
+from archzoo_minimax.minimax_m3 import MINIMAX_M3
 
 
 @hookimpl
 def archzoo_architectures() -> list[Architecture]:
-    return [MINIMAX_M2]
+    return [MINIMAX_M2, MINIMAX_M3]

@@ -17,3 +17,25 @@ MINIMAX_M2 = [
     TINY | {"rotary_dim": 8},
     TINY | {"partial_rotary_factor": 0.75, "tie_word_embeddings": True},
 ]
+
+_M3 = TINY | {
+    "intermediate_size": 32,
+    "dense_intermediate_size": 96,
+    "shared_intermediate_size": 64,
+}
+_M3 |= {"swiglu_limit": 1.0, "partial_rotary_factor": 0.5}
+_INDEX = {"index_n_heads": 2, "index_head_dim": 12, "index_block_size": 3, "index_topk_blocks": 3}
+_PUBLISHED_INDEX = {
+    "sparse_attention_freq": [0, 1],
+    "sparse_num_index_heads": 2,
+    "sparse_index_dim": 12,
+    "sparse_block_size": 4,
+    "sparse_topk_blocks": 2,
+    "sparse_local_block": 0,
+}
+MINIMAX_M3 = [
+    _M3
+    | _INDEX
+    | {"layer_types": ["indexed_attention"] * 2, "mlp_layer_types": ["dense", "sparse"]},
+    _M3 | {"sparse_attention_config": _PUBLISHED_INDEX, "moe_layer_freq": [1, 0]},
+]

@@ -14,10 +14,12 @@ from archzoo.engine.kv_cache.mixed_shapes import (
     keys_and_values,
     stored_shapes,
 )
+from archzoo.engine.kv_cache.token_caches import TokenBuffer, assign_tables
 from archzoo.engine.options import EngineOptions
 from archzoo.errors import BadRequest, Unsupported
 from archzoo.kernels.specs import LayerCache, cdiv
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.paged import TokenCache
 from archzoo.layers.stateful import KVLayer, StateLayer
 from archzoo.quant.kv_scales import Scales
 
@@ -42,6 +44,13 @@ def storing_layers(model: nn.Module) -> list[KVLayer]:
 
 def token_bytes(layer: KVLayer, dtype: torch.dtype) -> int:
     return sum(map(prod, layer._cached())) * _held_as(layer, dtype).itemsize
+
+
+def bytes_per_token(model: nn.Module, dtype: torch.dtype) -> int:
+    """In all layers, were none to have a sliding window."""
+    values = sum(layer.width / layer.every for layer in layers_of(model, TokenCache))
+    keys = sum(token_bytes(layer, dtype) for layer in storing_layers(model))
+    return keys + round(values * dtype.itemsize)
 
 
 def state_bytes(layer: StateLayer, dtype: torch.dtype) -> int:
@@ -78,15 +87,23 @@ class CachePlan:
     """
 
     def __init__(
-        self, model: CausalLM, dtype: torch.dtype, max_length: int, beside: nn.Module | None = None
+        self,
+        model: CausalLM,
+        dtype: torch.dtype,
+        max_length: int,
+        beside: nn.Module | None = None,
+        page_size: int = GPU_PAGE,
     ) -> None:
-        self._dtype = dtype
-        windows = {
-            layer: layer.window if layer.window and layer.window < max_length else None
-            for layer in storing_layers(model)
-        }
+        def window_of(layer: KVLayer | TokenCache) -> int | None:
+            return layer.window if layer.window and layer.window < max_length else None
+
+        self._dtype, self._page_size = dtype, page_size
+        windows = {layer: window_of(layer) for layer in storing_layers(model)}
         draft = [] if beside is None else storing_layers(beside)
-        self.windows, locations = _with_draft(windows, draft, dtype)
+        tables, locations = _with_draft(windows, draft, dtype)
+        named = {layer: window_of(layer) for layer in layers_of(model, TokenCache)}
+        named |= dict.fromkeys([] if beside is None else layers_of(beside, TokenCache))
+        self.windows, table_of = assign_tables(named, tables, MAX_TABLES)
         """Each table's window."""
         stage = getattr(model, "_stage", None) or range(len(model.blocks))
         foreign = {m for i, b in enumerate(model.blocks) if i not in stage for m in b.modules()}
@@ -105,6 +122,9 @@ class CachePlan:
         self.slot_bytes = sum(token_bytes(layer, dtype) for layer in buffers.values())
         """For one token in one table."""
         self.slot_bytes += self._mixed.planes * self._mixed.width * self._mixed_dtype.itemsize
+        own = {layer: table for layer, table in table_of.items() if layer not in foreign}
+        self._named = TokenBuffer(own, page_size)
+        self.slot_bytes += cdiv(self._named.planes * self._named.width * dtype.itemsize, page_size)
 
     def sizes(self, options: EngineOptions) -> tuple[int, int]:
         """The tokens that every layer has room for, and the number of state slots.
@@ -152,6 +172,8 @@ class CachePlan:
                 buffers[buffer] = keys_and_values(layer, tensors)
             keys, values = views[layer] if buffer is None else buffers[buffer]
             yield layer, LayerCache(keys, values, *layer._cache_scales or (1.0, 1.0), table)
+        shape = self._named.planes, cdiv(slots, self._page_size), self._named.width
+        yield from self._named.views(torch.empty(shape, device=device, dtype=self._dtype))
         for recurrent in self._recurrent:
             memory = [
                 torch.empty(states, *shape, device=device, dtype=own or self._dtype)

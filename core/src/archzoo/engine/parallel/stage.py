@@ -159,7 +159,8 @@ class StageRunner(Runner):
         return self._pipeline.send(self._hidden[:rows].clone(), self._pipeline.rank + 1)
 
     def _empty_hidden(self, rows: int) -> Tensor:
-        return torch.empty(rows, message_width(self.model), device=self.device, dtype=self.dtype)
+        width = message_width(self.model, self.dtype)
+        return torch.empty(rows, width, device=self.device, dtype=self.dtype)
 
 
 def _rows(chunks: list[Chunk]) -> int:

@@ -82,6 +82,7 @@ class InputBuffers:
         size = (4 + tables) * (rows + _ALIGN) + (16 + tables) * (MAX_SEQUENCES + _ALIGN)
         size += tables * MAX_SEQUENCES * pages
         self.rows, self.tables, self.page_size = rows, tables, page_size
+        self.max_length = pages * page_size
         self.another = partial(InputBuffers, device, rows, pages, page_size, tables)
         """Makes fresh buffers of the same sizes."""
         pinned = device.type == "cuda"

@@ -21,7 +21,6 @@ from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.reference.batch_invariant import BatchInvariantBackend, FixedShapes
 from archzoo.layers.causal_lm import CausalLM
-from archzoo.layers.stateful import StateLayer
 from archzoo.layers.stream import Step, Stream
 
 
@@ -57,7 +56,7 @@ class Runner:
         self.device, self.dtype = model._device, model._dtype
         self._on_gpu = self.device.type == "cuda"
         capturable = self._on_gpu and coordinator.tensor.captures
-        capturable &= all(m._captures for m in model.modules() if isinstance(m, StateLayer))
+        capturable &= all(getattr(module, "_captures", True) for module in model.modules())
         self.graphs = cuda_graphs.Graphs(self.device) if capturable else None
         self.eager = False
         """Run every step unpadded and without a graph."""
@@ -140,6 +139,7 @@ class Runner:
         graphed = self.graphs is not None and not (eager or self.eager)
         graphed = graphed and shape.rows <= cuda_graphs.MAX_ROWS and self.backend.captures(shape)
         inputs = buffers.send(plan, cuda_graphs.pad(shape) if graphed else shape, tokens, groups)
+        inputs.batch.max_length = buffers.max_length if graphed else None
         self.backend.prepare(inputs.batch)
         return inputs._replace(graphed=graphed)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.reference.elementwise import normalize
+from archzoo.kernels.reference.paged import chosen_mask
 from archzoo.kernels.specs import FP8_MAX, AttentionSpec, LayerCache, Norm, QKPrep
 
 QUERY_TILE = 256
@@ -170,6 +171,11 @@ def _probabilities(q: Tensor, k: Tensor, bias: Tensor | None, spec: AttentionSpe
 def _bias(spec: AttentionSpec, group: _Group) -> Tensor | None:
     """What to add to the scores: biases, and -inf where a key is masked. `spec` is its rows'."""
     bias = group.causal
+    if spec.chosen is not None:
+        seen = chosen_mask(spec.chosen, group.key_positions)
+        if seen.shape[1] > 1:
+            seen = seen.repeat_interleave(spec.heads // spec.kv_heads, 1)
+        bias = torch.where(seen, 0.0 if bias is None else bias, -torch.inf)
     if all(x is None for x in (spec.window, spec.slopes, spec.block_mask, spec.distance_bias)):
         return bias
     queries, keys = group.positions[:, :, None], group.key_positions[:, None]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.batch import Batch
-from archzoo.kernels.reference import attention, mla, recurrent, routing, sampling
+from archzoo.kernels.reference import attention, mla, paged, recurrent, routing, sampling
 from archzoo.kernels.reference.elementwise import activate, add_to, dense, normalize, through_fp8
 from archzoo.kernels.specs import (
     Act,
@@ -24,6 +24,7 @@ from archzoo.kernels.specs import (
     QKPrep,
     Routing,
     SamplingBatch,
+    TopK,
     Weight,
 )
 
@@ -92,6 +93,12 @@ class TorchBackend(Backend):
         self, q: Tensor, kv: Tensor, spec: Latent, cache: LayerCache, batch: Batch
     ) -> Tensor:
         return mla.attend(q, kv, spec, cache, batch, by_row=self.deterministic)
+
+    def store_rows(self, x: Tensor, pool: Tensor, every: int, batch: Batch) -> None:
+        paged.store_rows(x, pool, every, batch)
+
+    def top_keys(self, scores: Tensor, lengths: Tensor, rule: TopK, out: Tensor) -> None:
+        paged.top_keys(scores, lengths, rule, out)
 
     def convolve(self, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
         return recurrent.convolve(x, spec, state, batch)

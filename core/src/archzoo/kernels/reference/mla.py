@@ -56,9 +56,12 @@ def absorb(
     queries = torch.cat([absorbed, _rotate(x[..., spec.nope_dim :], spec)], -1)
     if spec.query_scale is not None:
         queries = queries * spec.query_scale[:, None, None]
-    width = rank + spec.rope_dim
-    mqa = AttentionSpec(spec.heads, 1, width, spec.scale, spec.window, sinks=spec.sinks)
-    return queries.to(q.dtype), vector, mqa, matrices[:, spec.nope_dim :]
+    return queries.to(q.dtype), vector, as_mqa(spec), matrices[:, spec.nope_dim :]
+
+
+def as_mqa(spec: Latent) -> AttentionSpec:
+    sizes = spec.heads, 1, spec.rank + spec.rope_dim
+    return AttentionSpec(*sizes, spec.scale, spec.window, sinks=spec.sinks, chosen=spec.chosen)
 
 
 def _rotate(x: Tensor, spec: Latent) -> Tensor:

@@ -30,14 +30,17 @@ from archzoo.kernels.specs import (
     QKPrep,
     Routing,
     SamplingBatch,
+    TopK,
     Weight,
 )
 from archzoo.kernels.triton import elementwise, sampling
-from archzoo.kernels.triton.attention import mla
+from archzoo.kernels.triton.attention import mla, sparse
 from archzoo.kernels.triton.attention.cascade import attend_shared
 from archzoo.kernels.triton.attention.decode import decode
+from archzoo.kernels.triton.attention.paged_rows import store_rows
 from archzoo.kernels.triton.attention.prefill import prefill
 from archzoo.kernels.triton.attention.qk_prep import prepare_and_store
+from archzoo.kernels.triton.attention.top_keys import top_keys
 from archzoo.kernels.triton.attention.verify import verify
 from archzoo.kernels.triton.gpu import GLUON_SUPPORTED, Gpu
 from archzoo.kernels.triton.matmul import gemm, lora
@@ -164,6 +167,10 @@ class TritonBackend(Backend):
         out = qkv.new_empty(len(qkv), spec.heads * spec.v_dim)
         gpu, shape = self.gpu, batch.shape
         store = partial(prepare_and_store, gpu, qkv, prep, spec, cache, batch)
+        if spec.chosen is not None:
+            by_head = out.unflatten(1, (spec.heads, -1))
+            sparse.attend(gpu, store(self._no_decodes), spec, cache, batch, by_head)
+            return out
         # In fp32, the decode kernel needs 104 KB of shared memory for heads above 256.
         widest = max(spec.head_dim, spec.v_dim)
         too_wide = widest > 256 and qkv.itemsize > 2 and gpu.shared_bytes < 104 << 10
@@ -192,6 +199,12 @@ class TritonBackend(Backend):
         if not self._supports(spec.weight):
             spec = spec._replace(weight=dense(spec.weight, q.dtype))
         return mla.attend(self.gpu, q, kv, spec, cache, batch)
+
+    def store_rows(self, x: Tensor, pool: Tensor, every: int, batch: Batch) -> None:
+        store_rows(self.gpu, x, pool, every, batch)
+
+    def top_keys(self, scores: Tensor, lengths: Tensor, rule: TopK, out: Tensor) -> None:
+        top_keys(self.gpu, scores, lengths, rule, out)
 
     def convolve(self, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
         return by_link(partial(conv.convolve, self.gpu, x, spec, state), batch)

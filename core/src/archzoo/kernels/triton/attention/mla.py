@@ -11,8 +11,9 @@ from torch import Tensor
 
 from archzoo.kernels.batch import MAX_SEQUENCES, Batch, Shape
 from archzoo.kernels.reference.elementwise import dense
-from archzoo.kernels.reference.mla import cache_scale
+from archzoo.kernels.reference.mla import as_mqa, cache_scale
 from archzoo.kernels.specs import Latent, LayerCache, Packed, cdiv
+from archzoo.kernels.triton.attention import sparse
 from archzoo.kernels.triton.attention.mla_absorb import absorb_and_store, expand
 from archzoo.kernels.triton.attention.online_softmax import LOG2_E, LOWEST, add_sinks, upcast
 from archzoo.kernels.triton.attention.split_kv import SplitResults, merge, store_split
@@ -159,6 +160,10 @@ def attend(
     if isinstance(weight, Packed) and weight.order is not None:
         spec = spec._replace(weight=dense(weight, q.dtype))
     queries = absorb_and_store(gpu, q, kv, spec, cache, batch)
+    if spec.chosen is not None:
+        scaled = cache._replace(key_scale=cache_scale(cache), value_scale=cache_scale(cache))
+        sparse.attend(gpu, queries, as_mqa(spec), scaled, batch, queries[..., : spec.rank])
+        return expand(gpu, queries, spec)
     indices, shape, (rows, heads, width) = batch.device, batch.shape, queries.shape
     tile = tiling(gpu, spec, q.itemsize, shape.prefills)
     block_h = min(next_power_of_2(heads), tile.block_m)
