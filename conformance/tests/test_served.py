@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import archzoo
 from archzoo import Op, testing
 from archzoo.kernels.reference import backend
 from archzoo.registry.plugins import _plugins
@@ -53,6 +54,37 @@ def test_a_draft_that_ignores_a_key_fails(results, monkeypatch):
 def test_a_draft_without_a_reference_is_no_pass(results):
     found = list(results(replace(eagle(), reference=None)))
     assert {(r.status, r.reason) for r in found} == {("skipped", "the draft names no reference")}
+
+
+def swapped(model):
+    """The state before the embedding."""
+    return lambda embedded, state: model.blocks[0](
+        model.proj(model.state_norm(state).concat(model.embed_norm(embedded)))
+    )
+
+
+MTP_LAYERS = {
+    "reads the stream before the final norm": setting("reads_normed", lambda _: False),
+    "carries the stream before its norm": setting("carry", lambda _: lambda h: h),
+    "joins its inputs in the other order": setting("step", swapped),
+}
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("name", ["glm4_moe", "qwen3_5_text"])
+@pytest.mark.parametrize("fault", MTP_LAYERS)
+def test_a_wrong_mtp_layer_fails(name, fault, results):
+    family = archzoo.architectures()[name]
+    assert next(results(family, "draft")).status == "passed"
+    found = next(results(replace(family, mtp=MTP_LAYERS[fault](family.mtp)), "draft"))
+    assert found.status == "failed" and found.verdict.value > 0.1
+    assert ("carry()" in str(found.notes)) == ("carries" in fault)
+
+
+def test_an_mtp_layer_that_transformers_lacks_needs_a_reference(results):
+    family = archzoo.architectures()["qwen3_5_text"]
+    found = next(results(replace(family, mtp=replace(family.mtp, reference=None)), "draft"))
+    assert found.status == "skipped" and "names none" in found.reason
 
 
 @pytest.fixture

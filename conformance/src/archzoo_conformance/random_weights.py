@@ -39,14 +39,13 @@ def weights(
     # A tied head is as small as the embedding; the final norm makes up for it.
     epsilons = [module.eps for module in plan.module.modules() if isinstance(module, _NORMS)]
     embedding = max(_EMBEDDING, max(epsilons, default=0) ** 0.5 / 2)
-    spread = embedding / plan.module.embed.scale * head.scale * head.inputs**0.5
     tensors = {}
     for name, shape in (shapes or {name: role.shape for name, role in roles.items()}).items():
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         role = roles.get(name, Role(shape, "bias" if name.endswith("bias") else "other", ("",)))
         values = _draw(role, shape, embedding, generator)
         if head.tied and role.slots[0].startswith("norm."):
-            values /= spread
+            values /= embedding / plan.module.embed.scale * head.scale * head.inputs**0.5
         tensors[name] = (values - role.offset).bfloat16()
     return tensors
 

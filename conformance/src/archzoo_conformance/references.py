@@ -10,6 +10,9 @@ imports the module, which may import transformers and `archzoo_conformance`.
 It returns a `Twin`, a `Plain`, or None for transformers' own class. A subclass of `Plain` is itself
 such a function, and so, for a `Draft`, is one of `PlainDraft`.
 
+An `Mtp`'s reference returns a `PlainDraft`, or a `Twin` whose blocks and final norm are the MTP
+layer's. That twin also has the tensors `enorm.weight`, `hnorm.weight` and `eh_proj.weight`.
+
 A reference proves something only if it shares nothing with the plugin. Spell out each tensor's
 name and layout, and let the *config* say which tensors exist: `if name in tensors` would forgive a
 plugin that drops a bias. (It is fine for telling two layouts of the same weights apart.) A tiny
@@ -54,6 +57,19 @@ class Twin:
     config cannot say. It may edit the transformers model (which is reused, so add no hook twice)
     and return more arguments for `forward`, such as `position_ids` or an `attention_mask` in
     `model.dtype`. The one pass then stands for decoding too: see `Plain.prompt_length`."""
+
+    @classmethod
+    def renaming(
+        cls, config: Mapping[str, Any], tensors: Mapping[str, Tensor], names: Mapping[str, str]
+    ) -> "Twin":
+        """Only the tensors that begin with a key of `names`. The first such becomes its value."""
+        starts = {
+            name: next((old for old in names if name.startswith(old)), None) for name in tensors
+        }
+        return cls(
+            config,
+            {names[old] + n.removeprefix(old): tensors[n] for n, old in starts.items() if old},
+        )
 
 
 class Plain(ABC):
@@ -102,6 +118,9 @@ class PlainDraft(ABC):
 
     Row t has the state at position t and the token at t + 1, and predicts the token at t + 2.
     The suite makes the target. As in `Plain`, compute in `self.dtype`.
+
+    An MTP layer's target is its own family, whose tensors are among `tensors`. Its hidden states
+    have one more entry, last: the output of the final norm.
     """
 
     dtype: torch.dtype = torch.float32
@@ -119,9 +138,9 @@ class PlainDraft(ABC):
         """What a checkpoint holds beside its weights, such as a map of token ids."""
         return {}
 
-    @abstractmethod
     def target_sizes(self) -> tuple[int, int]:
         """The vocabulary size and the hidden size of the target that the config asks for."""
+        return self.config["vocab_size"], self.config["hidden_size"]
 
     @abstractmethod
     def read(self, hidden_states: Sequence[Tensor]) -> Tensor:

@@ -110,7 +110,11 @@ class _Suite:
         self._only = [
             check
             for check in options.only
-            if (check in checks.OF_A_DRAFT if self._is_draft else check != "draft")
+            if (
+                check in checks.OF_A_DRAFT
+                if self._is_draft
+                else check != "draft" or architecture.mtp
+            )
         ]
 
     @cached_property

@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from archzoo.engine.stats import Stats
     from archzoo.layers.block_inputs import Carry, TokenIds
     from archzoo.layers.causal_lm import CausalLM
-    from archzoo.layers.draft_lm import DraftLM
+    from archzoo.layers.draft_lm import DraftLM, MtpLM
     from archzoo.layers.module import Module
     from archzoo.layers.op import Op
     from archzoo.layers.stream import Stream
-    from archzoo.registry.architecture import API_VERSION, Architecture, Draft
+    from archzoo.registry.architecture import API_VERSION, Architecture, Draft, Mtp
     from archzoo.registry.chat_format import CallSyntax, ChatFormat
     from archzoo.registry.config import ByLayer, Config, WindowedConfig, key
     from archzoo.registry.plugins import architectures, hookimpl, register, unregister
@@ -56,6 +56,8 @@ __all__ = [
     "EngineDead",
     "Model",
     "Module",
+    "Mtp",
+    "MtpLM",
     "Op",
     "Reader",
     "Sampling",
@@ -83,14 +85,14 @@ _HOMES = {
     "engine.stats": ("Stats",),
     "layers.block_inputs": ("Carry", "TokenIds"),
     "layers.causal_lm": ("CausalLM",),
-    "layers.draft_lm": ("DraftLM",),
+    "layers.draft_lm": ("DraftLM", "MtpLM"),
     "layers.module": ("Module",),
     "layers.op": ("Op",),
     "layers.stream": ("Stream",),
     "api.load": ("load",),
     "api.model": ("Model",),
     "api.results": ("Completion", "Delta", "Scores", "Span"),
-    "registry.architecture": ("API_VERSION", "Architecture", "Draft"),
+    "registry.architecture": ("API_VERSION", "Architecture", "Draft", "Mtp"),
     "registry.chat_format": ("CallSyntax", "ChatFormat"),
     "registry.config": ("ByLayer", "Config", "WindowedConfig", "key"),
     "registry.plugins": ("architectures", "hookimpl", "register", "unregister"),

@@ -40,6 +40,7 @@ from archzoo.loader.bindings import Alternatives, Binding, bind, export
 from archzoo.loader.blueprint import Blueprint
 from archzoo.loader.fill import load_weights
 from archzoo.loader.match import match
+from archzoo.loader.mtp import MtpBlueprint
 from archzoo.loader.params import slices_of
 from archzoo.loader.quantised import dequantised
 from archzoo.loader.tensors import open_tensors
@@ -54,6 +55,7 @@ __all__ = [
     "BACKENDS",
     "Blueprint",
     "LocalRanks",
+    "MtpBlueprint",
     "Source",
     "Tokenizer",
     "describe",

@@ -20,12 +20,36 @@ from archzoo.layers.draft_lm import DraftLM
 from archzoo.loader.bindings import bind
 from archzoo.loader.blueprint import Blueprint
 from archzoo.loader.match import match
+from archzoo.loader.mtp import MtpBlueprint
 from archzoo.loader.names import settle_names
 from archzoo.quant.stored import LazyTensor
 from archzoo.registry import plugins
 from archzoo.registry.architecture import Draft
 from archzoo.registry.reader import StoredTensor
 from archzoo.tokenizer.tokenizer import Tokenizer
+
+
+class MtpLoader:
+    """The MTP layer of the target's own checkpoint, with no memory yet."""
+
+    def __init__(self, files: Source, target: Blueprint, options: EngineOptions) -> None:
+        self._files, self._target, self._random = files, target.module, options.random_weights
+        with _named("draft='mtp'"):
+            self._blueprint = own = MtpBlueprint.beside(target)
+            refuse_state(own.module, "drafting")
+            if not self._random:
+                weight_map = own.architecture._weight_map(own.config)
+                rules = bind(own.module, weight_map)
+                with own.tensors(files, rules) as tensors:
+                    match(rules, tensors, weight_map.ignore, tied=False)
+
+    def load(self, backend: Backend, coordinator: Coordinator) -> LoadedDraft:
+        device, dtype = self._target._device, self._target._dtype
+        with _named("draft='mtp'"):
+            self._blueprint.fill(
+                self._files, device, dtype, backend, self._random, ranks=coordinator
+            )
+        return LoadedDraft(self._blueprint.module)
 
 
 class DraftLoader:
@@ -37,7 +61,7 @@ class DraftLoader:
         self._files, self._target = files, target
         self._random = options.random_weights
         self._token_ids: Tensor | None = None
-        with self._named():
+        with _named(f"the draft {self._files.name}"):
             if holds_adapter(files):
                 raise BadRequest("it is an adapter; merge it into its base first")
             blueprint = Blueprint.read(files, plugins.draft(files.config()))
@@ -63,7 +87,7 @@ class DraftLoader:
     def load(self, backend: Backend, coordinator: Coordinator) -> LoadedDraft:
         """Once the target has its weights: the draft, whole, on its device and in its dtype."""
         target, module, ids = self._target, self._blueprint.module, self._token_ids
-        with self._named():
+        with _named(f"the draft {self._files.name}"):
             self._blueprint.fill(
                 self._files, target._device, target._dtype, backend, self._random, ranks=coordinator
             )
@@ -112,12 +136,13 @@ class DraftLoader:
         if module.head.outputs < self._target.head.outputs:
             self._token_ids = torch.arange(module.head.outputs)
 
-    @contextmanager
-    def _named(self) -> Iterator[None]:
-        try:
-            yield
-        except ArchzooError as error:
-            raise type(error)(f"the draft {self._files.name}: {error}") from error
+
+@contextmanager
+def _named(draft: str) -> Iterator[None]:
+    try:
+        yield
+    except ArchzooError as error:
+        raise type(error)(f"{draft}: {error}") from error
 
 
 def _check_length(limit: int | None, max_length: int) -> None:

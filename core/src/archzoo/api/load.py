@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from archzoo.api.draft import DraftLoader
+from archzoo.api.draft import DraftLoader, MtpLoader
 from archzoo.api.lora import model_and_adapter
 from archzoo.api.model import Model
 from archzoo.api.parallel import Parallelism
@@ -73,8 +73,9 @@ def load(
     reader_options: for the plugin that reads the files, such as a key.
     plugin: settles a dispute between plugins, by name; or the `Architecture` to use outright.
     adapter: a PEFT LoRA adapter. An adapter given as `source` finds its own base.
-    draft: for speculative decoding. "ngram" looks proposals up in the request's own text. Anything
-        else names a smaller model with the same tokenizer, or a draft checkpoint.
+    draft: for speculative decoding. "ngram" looks proposals up in the request's own text, and
+        "mtp" runs the checkpoint's multi-token prediction layer. Anything else names a smaller
+        model with the same tokenizer, or a draft checkpoint.
     draft_tokens: the most tokens that the draft proposes in a round.
     backend: "triton" (the default on a GPU), "flashinfer" or "torch".
     quantize: "fp8", "int8", "int4" or "mxfp4", to quantise a 16-bit checkpoint as it loads.
@@ -128,13 +129,16 @@ def load(
             options = replace(options, max_length=_max_length(blueprint, max_length))
             if deterministic:
                 refuse_state(module, "deterministic=True")
-            text, draft_loader = Tokenizer(files, blueprint.raw, trust_remote_code), None
+            text = Tokenizer(files, blueprint.raw, trust_remote_code)
             embedder = Embedder.of(files, module.embed._hidden, device)
             if draft is not None and pipeline_parallel > 1:
                 raise Unsupported(
                     "draft= does not work with pipeline_parallel; use tensor_parallel"
                 )
-            if draft is not None and draft != "ngram":
+            draft_loader: DraftLoader | MtpLoader | None = None
+            if draft == "mtp":
+                draft_loader = MtpLoader(files, blueprint, options)
+            elif draft is not None and draft != "ngram":
                 draft_loader = DraftLoader(files.beside(draft), module, text, options)
             parallelism.check(module)
             if kv_cache_scales is not None:
@@ -143,7 +147,7 @@ def load(
                 "load",
                 config=blueprint.raw,
                 adapter=lora is not None,
-                draft=draft_loader.raw if draft_loader else draft,
+                draft=draft_loader.raw if isinstance(draft_loader, DraftLoader) else draft,
                 **options.shared_by_ranks(),
             )
             parallelism.shard(module, device, quantiser, blueprint.format is not None)

@@ -20,7 +20,9 @@ TrustRemoteCode = Annotated[
 ]
 Plugin = Annotated[str | None, _option("NAME", "The plugin to use where several claim the model.")]
 Adapter = Annotated[str | None, _option("SOURCE", "A LoRA adapter: a folder or a hub id.")]
-Draft = Annotated[str | None, _option("MODEL", "To speculate: ngram, a draft or a smaller model.")]
+Draft = Annotated[
+    str | None, _option("MODEL", "To speculate: ngram, mtp, a draft or a smaller model.")
+]
 DraftTokens = Annotated[int, Option(metavar="N", help="The most proposals in a round.")]
 
 Device = Annotated[str, _option("NAME", "auto, cpu, cuda or cuda:N.")]

@@ -20,6 +20,23 @@ API_VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class Mtp:
+    """The multi-token prediction layer in a family's checkpoints, for `draft="mtp"`."""
+
+    entry_class: type[DraftLM]
+    """Built from the family's config. Its embedding and its head are the model's own."""
+    weights: WeightMap | Callable[[Any], WeightMap]
+    reference: str | None = None
+    """`module:function`, unless transformers reads the layer. Only conformance imports it."""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.entry_class, type) and issubclass(self.entry_class, DraftLM)):
+            raise BadRequest(f"entry_class must be a subclass of DraftLM, not {self.entry_class}")
+        if not (isinstance(self.weights, WeightMap) or callable(self.weights)):
+            raise BadRequest(f"weights must be a WeightMap, not {self.weights!r}")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Architecture:
     """One family of checkpoints and the code that runs it."""
 
@@ -40,6 +57,7 @@ class Architecture:
     """
     reference: str | None = None
     """`module:function`, for a family that transformers lacks. Only conformance imports it."""
+    mtp: Mtp | None = None
     api_version: int = 1
     """The plugin API that this was written against."""
     plugin: str = ""
@@ -61,6 +79,8 @@ class Architecture:
             raise BadRequest(f"model_type must be a name, not {self.model_type!r}")
         if isinstance(self.class_names, str) or isinstance(self.model_types, str):
             raise BadRequest("class_names and model_types take lists of names")
+        if not isinstance(self.mtp, Mtp | None):
+            raise BadRequest(f"mtp must be an Mtp, not {self.mtp!r}")
 
     @property
     def names(self) -> tuple[str, ...]:

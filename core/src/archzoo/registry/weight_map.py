@@ -56,14 +56,15 @@ Rule = list[list[Entry]]
 class WeightMap:
     """Our module names on the left, the checkpoint's on the right.
 
-    `model` covers what lies outside the blocks, and `block` each block, relative to `blocks`
-    (where `{i}` is its number). On the left, `{a,b}` lists modules. On the right, `{}` repeats the
-    listed word, `{x,y}` gives one of its own for each, and those that get the same name are packed in
-    one tensor. `{e}` is an expert's number; without it experts are stacked. A list on the right
-    gives alternatives; where `blocks` is a list too, they pair up with its entries. Modules that a
-    config leaves out are skipped.
+    `model` covers what lies outside the blocks, and `block` each block, relative to `blocks` (where
+    `{i}` is its number). On the left, `{a,b}` lists modules. On the right, `{}` repeats the listed
+    word, `{x,y}` gives one of its own for each, and those that get the same name are packed in one
+    tensor. `{e}` is an expert's number; without it experts are stacked. A list on the right gives
+    alternatives; where `blocks` is a list too, they pair up with its entries. Modules that a config
+    leaves out are skipped.
 
     Stored tensors that match a pattern in `ignore` (`*` for anything) are left unread.
+    `first_block` is the stored number of block 0, as for an MTP layer after a model's blocks.
     """
 
     def __init__(
@@ -73,12 +74,13 @@ class WeightMap:
         blocks: str | Sequence[str],
         block: Mapping[str, Sources],
         ignore: Sequence[str] = (),
+        first_block: int = 0,
     ) -> None:
         self._places = _listed(blocks, str, "blocks")
         if not self._places or not all("{i}" in place for place in self._places):
             raise BadRequest(f"weight map: blocks={blocks!r} needs {{i}} for the block's number")
         self.model = dict(model)
-        self.blocks = self._places[0]
+        self.blocks, self._first_block = self._places[0], first_block
         self.block = dict(block)
         self.ignore = tuple(_listed(ignore, str, "ignore"))
         self._model_rules = [_rule(ours, theirs) for ours, theirs in self.model.items()]
@@ -91,7 +93,8 @@ class WeightMap:
             for rule in self._block_rules:
                 ways = range(max(len(rule), len(self._places)))
                 pairs = [(_nth(self._places, n), _nth(rule, n)) for n in ways]
-                yield [[_in_block(entry, place, i) for entry in way] for place, way in pairs]
+                stored = i + self._first_block
+                yield [[_in_block(e, place, i, stored) for e in way] for place, way in pairs]
 
 
 def _listed(given: object, kind: Any, what: str) -> list[Any]:
@@ -107,8 +110,8 @@ def _nth(alternatives: Sequence[T], n: int) -> T:
     return alternatives[min(n, len(alternatives) - 1)]
 
 
-def _in_block(entry: Entry, place: str, i: int) -> Entry:
-    name = f"{place}.{entry.stored.name}".rstrip(".").replace("{i}", str(i))
+def _in_block(entry: Entry, place: str, i: int, stored: int) -> Entry:
+    name = f"{place}.{entry.stored.name}".rstrip(".").replace("{i}", str(stored))
     ours = tuple(f"blocks.{i}.{module}".rstrip(".") for module in entry.ours)
     return Entry(ours, replace(entry.stored, name=name))
 

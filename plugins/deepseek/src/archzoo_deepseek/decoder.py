@@ -148,7 +148,7 @@ ATTENTION: dict[str, Any] = {
 def weight_map(c: MoeDecoderConfig, own: Mapping[str, Any]) -> WeightMap:
     """`own` has the attention's names, and any that are not DeepSeek's.
 
-    The multi-token prediction (MTP) layers, after the last block or apart, are not loaded.
+    The multi-token prediction (MTP) layers, after the last block or apart, are no part of it.
     """
     blocks = c.num_hidden_layers
     return WeightMap(

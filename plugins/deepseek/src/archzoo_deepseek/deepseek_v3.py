@@ -7,6 +7,7 @@ from archzoo import Architecture, Module, WeightMap, key
 from archzoo.layers import LatentAttention, RopeSpec, Rotary
 from archzoo_deepseek import examples
 from archzoo_deepseek.decoder import DeepseekMoeConfig, DeepseekMoeForCausalLM, weight_map
+from archzoo_deepseek.mtp import mtp
 
 
 class DeepseekV3Config(DeepseekMoeConfig):
@@ -84,4 +85,5 @@ DEEPSEEK_V3 = Architecture(
     model_type="deepseek_v3",
     model_types=["kimi_k2"],
     examples=examples.DEEPSEEK_V3,
+    mtp=mtp(weights),
 )

@@ -3,6 +3,7 @@
 from archzoo import Architecture, WeightMap, key
 from archzoo.layers import Attention, RMSNorm, RopeSpec, Rotary
 from archzoo_deepseek.decoder import DeepseekMoeConfig, DeepseekMoeForCausalLM, weight_map
+from archzoo_deepseek.mtp import mtp
 from archzoo_glm import examples
 
 
@@ -55,4 +56,5 @@ GLM4_MOE = Architecture(
     weights=weights,
     model_type="glm4_moe",
     examples=examples.GLM4_MOE,
+    mtp=mtp(weights),
 )

@@ -3,6 +3,7 @@
 from archzoo import Architecture, key
 from archzoo_deepseek.decoder import DeepseekMoeForCausalLM, ListedMoeConfig
 from archzoo_deepseek.deepseek_v3 import DeepseekV3Config, weights
+from archzoo_deepseek.mtp import mtp
 from archzoo_glm import examples
 
 
@@ -37,4 +38,5 @@ GLM4_MOE_LITE = Architecture(
     weights=weights,
     model_type="glm4_moe_lite",
     examples=examples.GLM4_MOE_LITE,
+    mtp=mtp(weights, reference="archzoo_glm.references:lite_mtp"),
 )

@@ -5,6 +5,7 @@ from typing import Literal
 from archzoo import Architecture, WeightMap, key
 from archzoo.layers import Attention, RMSNorm, RopeSpec, Rotary
 from archzoo_deepseek.decoder import DeepseekMoeForCausalLM, ListedMoeConfig, weight_map
+from archzoo_deepseek.mtp import mtp
 from archzoo_hunyuan import examples
 
 
@@ -69,4 +70,5 @@ HY_V3 = Architecture(
     weights=weights,
     model_type="hy_v3",
     examples=examples.HY_V3,
+    mtp=mtp(weights, "final_layernorm", "archzoo_hunyuan.references:mtp"),
 )

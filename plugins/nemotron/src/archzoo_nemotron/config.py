@@ -11,6 +11,7 @@ from archzoo_nemotron.mamba2 import StepLimit
 Kind = Literal["linear_attention", "full_attention", "moe", "mlp", "mamba", "attention"]
 _LETTERS: dict[str, Kind] = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
 _MAX_BLOCKS = 4096
+_Kinds = Annotated[list[Kind], Field(max_length=_MAX_BLOCKS)]
 
 
 class NemotronHConfig(Config):
@@ -18,10 +19,12 @@ class NemotronHConfig(Config):
 
     vocab_size: int = 131072
     hidden_size: int = 4096
-    layers_block_type: Annotated[list[Kind], Field(min_length=1, max_length=_MAX_BLOCKS)] | None = (
-        key(None, "layer_types")
-    )
+    layers_block_type: Annotated[_Kinds, Field(min_length=1)] | None = key(None, "layer_types")
     hybrid_override_pattern: str = Field("ME*-", pattern=r"^[ME*-]+$", max_length=_MAX_BLOCKS)
+    mtp_layers_block_type: _Kinds | None = None
+    mtp_hybrid_override_pattern: str | None = Field(
+        "*E", pattern=r"^[ME*-]*$", max_length=_MAX_BLOCKS
+    )
     max_position_embeddings: PositiveInt = 4096
     layer_norm_epsilon: Annotated[FiniteFloat, Field(ge=0)] = 1e-5
     tie_word_embeddings: Literal[False] = False
@@ -66,3 +69,7 @@ class NemotronHConfig(Config):
     def kinds(self) -> list[Kind]:
         """transformers ignores `num_hidden_layers`, and prefers the list to the pattern."""
         return self.layers_block_type or [_LETTERS[c] for c in self.hybrid_override_pattern]
+
+    def mtp_kinds(self) -> list[Kind]:
+        pattern = self.mtp_hybrid_override_pattern or ""
+        return self.mtp_layers_block_type or [_LETTERS[c] for c in pattern]

@@ -1,6 +1,6 @@
 """Nemotron-H: each block is one sub-layer, of Mamba-2, attention without RoPE, an MLP or an MoE."""
 
-from archzoo import Architecture, CausalLM, Module, Stored, Stream, WeightMap
+from archzoo import Architecture, CausalLM, Module, Mtp, MtpLM, Stored, Stream, WeightMap
 from archzoo.layers import (
     MLP,
     Attention,
@@ -92,6 +92,16 @@ class NemotronHForCausalLM(CausalLM):
         )
 
 
+class NemotronHMtp(MtpLM):
+    def __init__(self, c: NemotronHConfig) -> None:
+        super().__init__(
+            vocab=c.vocab_size,
+            hidden=c.hidden_size,
+            blocks=[NemotronHBlock(c, kind) for kind in c.mtp_kinds()],
+            norm=lambda: RMSNorm(c.hidden_size, c.layer_norm_epsilon),
+        )
+
+
 # As published; as transformers holds it, with experts stacked or not; and inside NeMo's SpeechLM.
 _BODIES = "backbone", "model", "model", "llm.model"
 _EACH, _STACKED = "mixer.experts.{e}.{}_proj", Stored("mixer.experts.{}_proj", weight="")
@@ -119,6 +129,13 @@ WEIGHTS = WeightMap(
     ],
 )
 
+
+def mtp_weights(c: NemotronHConfig) -> WeightMap:
+    names = {"{embed_norm,state_norm,proj}": "mtp.layers.0.{enorm,hnorm,eh_proj}"}
+    names["norm"] = f"mtp.layers.{len(c.mtp_kinds()) - 1}.final_layernorm"
+    return WeightMap(names, blocks="mtp.layers.{i}", block=WEIGHTS.block)
+
+
 _OMNI = "NemotronH_Nano_Omni_Reasoning_V3"
 NEMOTRON_H = Architecture(
     entry_class=NemotronHForCausalLM,
@@ -132,4 +149,7 @@ NEMOTRON_H = Architecture(
         "Nemotron3_5TranscribeForConditionalGeneration",
     ],
     examples=examples.NEMOTRON_H,
+    mtp=Mtp(
+        entry_class=NemotronHMtp, weights=mtp_weights, reference="archzoo_nemotron.references:mtp"
+    ),
 )

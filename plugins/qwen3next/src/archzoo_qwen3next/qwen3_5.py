@@ -6,6 +6,7 @@ from archzoo import Architecture
 from archzoo.layers import RopeKeys, RopeSpec
 from archzoo_qwen3next import examples
 from archzoo_qwen3next.hybrid import HybridConfig, HybridForCausalLM, weight_map
+from archzoo_qwen3next.mtp import MTP
 
 # Text has the same position on all three axes, so M-RoPE's sections make no difference.
 TEXT_ROPE = RopeKeys(inert=("mrope_section", "mrope_interleaved"))
@@ -38,4 +39,5 @@ QWEN3_5 = Architecture(
     model_types=["qwen3_5"],
     class_names=["Qwen3_5ForConditionalGeneration"],
     examples=examples.QWEN3_5,
+    mtp=MTP,
 )

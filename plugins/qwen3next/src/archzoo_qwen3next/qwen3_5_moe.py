@@ -6,6 +6,7 @@ from archzoo import Architecture, Module
 from archzoo.layers import RopeSpec
 from archzoo_qwen3next import examples, moe
 from archzoo_qwen3next.hybrid import HybridForCausalLM, weight_map
+from archzoo_qwen3next.mtp import MTP
 from archzoo_qwen3next.qwen3_5 import PROJECTIONS, TEXT_ROPE
 
 
@@ -34,4 +35,5 @@ QWEN3_5_MOE = Architecture(
     model_types=["qwen3_5_moe"],
     class_names=["Qwen3_5MoeForConditionalGeneration"],
     examples=examples.QWEN3_5_MOE,
+    mtp=MTP,
 )

@@ -5,6 +5,7 @@ from pydantic import PositiveInt
 from archzoo import Architecture, Module, Stored, WeightMap
 from archzoo_qwen3next import examples, moe
 from archzoo_qwen3next.hybrid import HybridForCausalLM, weight_map
+from archzoo_qwen3next.mtp import MTP
 
 
 class Qwen3NextConfig(moe.MoeConfig):
@@ -36,4 +37,5 @@ QWEN3_NEXT = Architecture(
     weights=weights,
     model_type="qwen3_next",
     examples=examples.QWEN3_NEXT,
+    mtp=MTP,
 )

@@ -11,7 +11,7 @@ from torch import nn
 from archzoo.layers.linear import Linear
 from archzoo.layers.moe import Experts
 
-_ROWS_PER_READ = {"cpu": 8, "cuda": 200}
+_ROWS_PER_READ = {"cpu": 3, "cuda": 200}
 """About how many rows a weight multiplies in the time that it takes to read it."""
 _ROUND = 0.15
 """The steps that any round loses, since it does not overlap its neighbours."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from archzoo.engine.runner.hooks import AuxHiddenStates
 from archzoo.engine.runner.inputs import Inputs
@@ -280,7 +280,10 @@ class EagleProposer(ModelProposer):
         else:
             embedded = module.embed(self._draft_tokens(inputs))
         if draft_step in (0, self.depth):
-            state = module.read(embedded.like(self._aux.allocate()[: len(inputs.tokens)]))
+            streams = embedded.like(self._aux.allocate()[: len(inputs.tokens)])
+            if module.reads_normed:
+                streams = _normed(runner.model, runner.model._leave(streams))
+            state = module.read(streams)
         else:
             assert self._carried is not None
             state = embedded.like(self._carried[~inputs.tokens])
@@ -291,10 +294,20 @@ class EagleProposer(ModelProposer):
         self._carried[sample_index(draft_step, 0) :][: len(carried)] = carried
         return h
 
+    def _logits(self, h: Stream) -> Tensor:
+        if not self._module._borrows_head:
+            return super()._logits(h)
+        logits: Tensor = nn.Module.__call__(self.runner.model.head, _normed(self._module, h))
+        return logits
+
     def _upload(self, rows: list[int]) -> Tensor:
         device = self.runner.device
         host = torch.tensor(rows, device="cpu", pin_memory=device.type == "cuda")
         return host.to(device, non_blocking=True)
+
+
+def _normed(model: CausalLM, h: Stream) -> Stream:
+    return h if model.norm is None else model.norm(h)
 
 
 def proposer_for(scheduler: Scheduler, runner: Runner, depth: int, draft: LoadedDraft) -> Proposer:
