@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from archzoo import ArchzooError
+from archzoo import ArchzooError, testing
 from zoo import kit
 from zoo.test_native import PUBLISHED, build
 
@@ -14,8 +14,7 @@ from zoo.test_native import PUBLISHED, build
 def test_update_weights_from_a_state_dict_and_get_weight(tmp_path, model_type):
     reference = build(model_type)
     reference.save_pretrained(tmp_path)
-    stateful = model_type in ("lfm2", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
-    stateful |= model_type in ("nemotron_h", "granitemoehybrid", "kimi_linear", "bailing_hybrid")
+    stateful = testing.keeps_state(testing.module_of(kit.load(tmp_path)))
     if stateful:
         with pytest.raises(ArchzooError, match="recurrent state"):
             kit.load(tmp_path, deterministic=True)

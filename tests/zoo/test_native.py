@@ -74,6 +74,48 @@ GEMMA4 = PLAIN | {
     },
 }
 
+INKLINGS = SIZES | {
+    "d_rel": 4,
+    "head_dim": 16,
+    "intermediate_size": 32,
+    "log_scaling_alpha": 0.1,
+    "log_scaling_n_floor": 12,
+    "model_max_length": 128,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 3,
+    "rel_extent": 11,
+    "route_scale": 2.5,
+    "sconv_kernel_size": 4,
+    "sliding_window_size": 7,
+    "swa_head_dim": 8,
+    "swa_num_attention_heads": 8,
+    "swa_num_key_value_heads": 4,
+    "unpadded_vocab_size": 97,
+    "use_gate_bias": True,
+    "vocab_size": 104,
+}
+INKLING = INKLINGS | {
+    "dense_intermediate_size": 96,
+    "dense_mlp_idx": 1,
+    "final_logit_softcapping": None,
+    "gate_activation": "sigmoid",
+    "local_layer_ids": [0],
+    "logits_mup_width_multiplier": 1.5,
+    "n_shared_experts": 2,
+    "shared_expert_sink": True,
+    "use_sconv": True,
+}
+INKLING2 = INKLINGS | {
+    "attn_res_normalize_values": True,
+    "local_layer_ids": [0, 1, 2, 3, 4],
+    "n_layers_per_attn_res_block": 2,
+    "n_shared_experts": 0,
+    "num_hidden_layers": 6,
+    "qk_l2_clip_threshold": 4.0,
+    "rel_l2_clip_threshold": 2.0,
+    "use_value_norm_no_gamma": True,
+}
+
 # Each model's keys as they were published, with small values: (class name, keys).
 PUBLISHED = {
     "llama": ("LlamaForCausalLM", PLAIN | {"pretraining_tp": 1, "rope_scaling": LLAMA3}),
@@ -307,6 +349,8 @@ PUBLISHED = {
             "v_head_dim": 16,
         },
     ),
+    "inkling_text": ("InklingForCausalLM", INKLING),
+    "inkling2_text": ("Inkling2ForCausalLM", INKLING2),
     "gpt_oss": (
         "GptOssForCausalLM",
         PLAIN

@@ -137,7 +137,7 @@ class _Run:
         limits = plan.config.max_position_embeddings, plan.max_positions
         limit = min(limit for limit in limits if limit is not None) - 1
         if options.text is None:
-            vocabulary = range(plan.module.embed.weight.shape[0])
+            vocabulary = range(testing.vocabulary(plan))
             count = options.tokens or min(_TOKENS, limit)
             ids = random.Random(f"{options.seed} {sample}").choices(
                 vocabulary, k=min(count, limit + 1)

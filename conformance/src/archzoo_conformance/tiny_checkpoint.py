@@ -106,7 +106,7 @@ class TinyCheckpoint:
 
     def tokens(self, label: object, length: int) -> tuple[int, ...]:
         """The same ids for the same seed and label."""
-        vocabulary = range(self.plan.module.embed.weight.shape[0])
+        vocabulary = range(testing.vocabulary(self.plan))
         return tuple(random.Random(f"{self.seed} {label}").choices(vocabulary, k=length))
 
     def room(self, wanted: int) -> int:

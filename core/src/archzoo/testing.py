@@ -153,6 +153,11 @@ def roles(plan: Blueprint) -> dict[str, Role]:
     }
 
 
+def vocabulary(plan: Blueprint) -> int:
+    """How many token ids a prompt may hold."""
+    return plan.module._vocab
+
+
 def transformed(plan: Blueprint) -> set[str]:
     """The stored tensors that the weight map changes as it loads them."""
     return {b.name for ways in rules(plan) for way in ways for b in way if b.stored.transform}

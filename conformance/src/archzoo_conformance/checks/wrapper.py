@@ -45,10 +45,15 @@ def _loads(tiny: TinyCheckpoint, model_type: str, kind: Any) -> Result:
     if not (tiny.is_native and isinstance(tiny.oracle, TransformersOracle)):
         raise Skip("only transformers' own class can be put in a wrapper")
     text = tiny.oracle.model
-    tied = {"tie_word_embeddings": text.config.tie_word_embeddings}
+    tied = {"tie_word_embeddings": getattr(text.config, "tie_word_embeddings", False)}
     section = json.loads(text.config.to_json_string()) | {"architectures": None, "pad_token_id": 0}
     names = {"model_type": model_type, "architectures": [kind.__name__]}
-    parsed = library.parse_any(names | tied | {"text_config": section})
+    towers = {  # some wrappers refuse a tower whose output is not as wide as the text
+        name: {"text_hidden_size": section.get("hidden_size")}
+        for name, tower in kind.config_class.sub_configs.items()
+        if hasattr(tower, "text_hidden_size")
+    }
+    parsed = library.parse_any(names | tied | towers | {"text_config": section})
     config = json.loads(parsed.to_json_string())
     wrapper = _around(text, library.skeleton(parsed, kind))
     if not testing.claims(tiny.architecture, config):

@@ -88,7 +88,7 @@ class Runs:
         self._base = base
         self._runs = _memory(base.architecture)
         self._weights = Weights()
-        vocabulary = min(_VOCABULARY, base.plan.module.embed.weight.shape[0])
+        vocabulary = min(_VOCABULARY, testing.vocabulary(base.plan))
         self._tokens = Tokens(tuple(i % vocabulary for i in _ids(base.room(SHORT))))
         self.accepted: set[str] = set()
         """The valid configs that this search has asked for, as JSON."""

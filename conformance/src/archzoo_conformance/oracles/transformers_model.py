@@ -44,10 +44,18 @@ class TransformersOracle(Oracle):
         self.model, self.name, self.notes = model.eval(), name, notes
         self._prepare, self._by_block = prepare, by_block
         self._stored = {parameter: parameter.data for parameter in model.parameters()}
+        self._fp32: set[nn.Parameter] = set()
+        """Those that stay in fp32, since the model does not run in 16 bits otherwise."""
 
     def _compute(self, tokens: Tokens, dtype: torch.dtype) -> Tensor:
         """Eager scores may overflow float16 where SDPA's, if it does the same maths, do not."""
-        logits = super()._compute(tokens, dtype)
+        try:
+            logits = super()._compute(tokens, dtype)
+        except RuntimeError:
+            if dtype == torch.float32 or self._fp32 or not (kept := _kept_in_fp32(self.model)):
+                raise
+            self._fp32 = kept
+            logits = super()._compute(tokens, dtype)
         if dtype != torch.float16 or not logits.isnan().any() or not self.model._supports_sdpa:
             return logits
         expected = self.logits(tokens)
@@ -100,7 +108,10 @@ class TransformersOracle(Oracle):
     def _running(self, dtype: torch.dtype) -> Iterator[None]:
         def cast(module: nn.Module, to: torch.dtype | None, *_: object) -> None:
             for parameter in module.parameters():
-                parameter.data = self._stored[parameter].to(to)
+                parameter.data = self._stored[parameter].to(to and held(parameter))
+
+        def held(parameter: nn.Parameter) -> torch.dtype:
+            return torch.promote_types(dtype, torch.float32) if parameter in self._fp32 else dtype
 
         with library.quiet(), ExitStack() as stack:
             stack.callback(cast, self.model, None)
@@ -110,7 +121,7 @@ class TransformersOracle(Oracle):
             waiting = self._blocks if self._by_block else []
             later = {parameter for block in waiting for parameter in block.parameters()}
             for parameter in self._stored.keys() - later:
-                parameter.data = parameter.data.to(dtype)
+                parameter.data = parameter.data.to(held(parameter))
             for block in waiting:
                 stack.enter_context(block.register_forward_pre_hook(lambda b, _: cast(b, dtype)))
                 stack.enter_context(block.register_forward_hook(lambda b, *_: cast(b, None)))
@@ -155,6 +166,12 @@ class TransformersOracle(Oracle):
         hooks.enter_context(blocks[0].register_forward_pre_hook(enter, with_kwargs=True))
         for block in blocks:
             hooks.enter_context(block.register_forward_hook(leave))
+
+
+def _kept_in_fp32(model: Any) -> set[nn.Parameter]:
+    """As `from_pretrained` keeps them."""
+    patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    return {p for name, p in model.named_parameters() if any(part in name for part in patterns)}
 
 
 def _parts(

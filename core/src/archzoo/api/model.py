@@ -60,7 +60,7 @@ class Model(ReadingCalls):
         self.device = module._device
         self.dtype = module._dtype
         self.backend = engine.runner.backend.name
-        self._vocab = module.embed._vocab
+        self._vocab = module._vocab
         self._text = text
         self._embedder = embedder
         self._adapter_embedder = None

@@ -53,7 +53,7 @@ class RequestBuilder:
     def __init__(self, engine: Engine, text: Tokenizer) -> None:
         self.engine, self.text = engine, text
         self.max_length, self.coordinator = engine.options.max_length, engine.coordinator
-        self.vocab, self.hidden = self.module.embed._vocab, self.module.embed._hidden
+        self.vocab, self.hidden = self.module._vocab, self.module.embed._hidden
         self.blocks, self.grammars = len(self.module.blocks), Grammars(engine)
         self._intercepts: dict[object, tuple[Site, Intercept]] = {}
         self._adapter: NamedAdapter | None = None

@@ -46,8 +46,8 @@ def step_bytes(model: CausalLM, load: Workload) -> float:
     total -= sum(map(held_bytes, [model.embed, *lookups]))
     total += model.head.weight.nbytes if model.head.tied else 0
     for module in model.modules():
-        if isinstance(module, Experts):
-            idle = (1 - module.router.top_k / module.router.outputs) ** len(load.lengths)
+        if isinstance(module, Experts) and module.router is not None:
+            idle = (1 - module.router.top_k / module.count) ** len(load.lengths)
             total -= idle * (held_bytes(module.gate_up) + held_bytes(module.down))
     for layer in layers_of(model, KVLayer):
         most = layer.window or keys_read(getattr(layer, "indexer", None))

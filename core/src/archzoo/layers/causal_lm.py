@@ -91,6 +91,11 @@ class CausalLM(nn.Module):
         return logits
 
     @property
+    def _vocab(self) -> int:
+        """The ids that a prompt may hold. Those of a head's padding are no tokens."""
+        return self.embed._vocab - self.head._padding
+
+    @property
     def _width(self) -> int:
         """Of the stream between blocks."""
         return self._streams * self.embed._hidden

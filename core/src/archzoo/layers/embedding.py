@@ -76,7 +76,10 @@ class Embedding(Module):
 
 
 class Head(Linear):
-    """Logits in fp32: the projection, times `scale`, then `soft_cap * tanh(x / soft_cap)`."""
+    """Logits in fp32: the projection, times `scale`, then `soft_cap * tanh(x / soft_cap)`.
+
+    With `padded_to`, the weight has that many rows, and those past `vocab` give no logits.
+    """
 
     def __init__(
         self,
@@ -87,8 +90,12 @@ class Head(Linear):
         bias: bool = False,
         scale: float = 1.0,
         soft_cap: float | None = None,
+        padded_to: int | None = None,
     ) -> None:
-        super().__init__(hidden, vocab, bias)
+        super().__init__(hidden, vocab if padded_to is None else padded_to, bias)
+        if not 1 <= vocab <= self.outputs:
+            raise ArchzooError(f"a head of {self.outputs} rows cannot give {vocab} logits")
+        self._padding, self.outputs = self.outputs - vocab, vocab
         if soft_cap is not None and not soft_cap > 0:
             raise ArchzooError(f"the logits' soft cap must be positive, not {soft_cap}")
         self.tied = tied
@@ -99,6 +106,8 @@ class Head(Linear):
         logits = self._product(x, fp32=True)
         if (shard := param_shards(self).get("weight")) is not None:
             logits = shard.partition.join(logits)
+        if self._padding:
+            logits = logits[:, : self.outputs].contiguous()
         if self.soft_cap is not None:
             return logits.mul_(self.scale / self.soft_cap).tanh_().mul_(self.soft_cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
@@ -109,5 +118,6 @@ class Head(Linear):
         return super().extra_repr() + ", tied" * self.tied + scale + cap
 
     def _shard(self, sharder: Sharder) -> None:
+        rows = Partition.padded(sharder.group, self.outputs + self._padding)
         for name in "weight", "bias":
-            sharder.parameter(self, name, Partition.padded(sharder.group, self.outputs))
+            sharder.parameter(self, name, rows)

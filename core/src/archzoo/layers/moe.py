@@ -41,8 +41,12 @@ class Router(Linear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, top {self.top_k}" + ", normalized" * self.normalize
 
-    def _route(self, x: Stream) -> Routing:
-        logits = self._product(x, fp32=True)
+    def logits(self, x: Stream) -> Tensor:
+        """Fp32 [tokens, experts], for a layer that needs them beside the routing."""
+        return self._product(x, fp32=True)
+
+    def route(self, logits: Tensor, x: Stream) -> Routing:
+        """`choose`, as the engine must see it. Give the result to `Experts` as `route`."""
         ids, weights = self.choose(logits, x) if self._hook is None else self._hook(self, logits, x)
         routing = Routing(ids.int().contiguous(), weights.float().contiguous())
         for probe in x._step.probes:
@@ -53,7 +57,9 @@ class Router(Linear):
 class Experts(Module):
     """MLPs mixed by a router. Map `router`, and `gate`, `up` and `down` (with `{e}`).
 
-    Unless `gated`, an expert is `down(act(up(x)))`, and there is no `gate`.
+    Unless `gated`, an expert is `down(act(up(x)))`, and there is no `gate`. There are `count`
+    experts, by default one for each of the router's outputs. Without a router, every call must
+    bring its `Routing`.
     """
 
     _expert_partition: Partition | None = None
@@ -63,23 +69,31 @@ class Experts(Module):
         self,
         hidden: int,
         width: int,
-        router: Router,
+        router: Router | None,
         *,
         act: str | activation.Activation = "silu",
         bias: bool = False,
         gated: bool = True,
+        count: int | None = None,
     ) -> None:
         super().__init__()
-        self.router = router
+        if count is None:
+            if router is None:
+                raise ArchzooError("Experts need a router or a count")
+            count = router.outputs
+        self.router, self.count = router, count
         parts = {"gate": width, "up": width} if gated else {"up": width}
-        self.gate_up = Linear(hidden, parts, bias, stack=router.outputs)
-        self.down = Linear(width, hidden, bias, stack=router.outputs)
+        self.gate_up = Linear(hidden, parts, bias, stack=count)
+        self.down = Linear(width, hidden, bias, stack=count)
         self.act = activation.resolve(act, gated)
 
-    def forward(self, x: Stream, route: Stream | None = None) -> Stream:
-        """The router reads `route`, which may have another width, or else `x`."""
+    def forward(self, x: Stream, route: Stream | Routing | None = None) -> Stream:
+        """The router reads `route`, which may have another width, or else `x`.
+
+        A `Routing` as `route` is used as it is.
+        """
         step = expect(x, self.gate_up.inputs, self)
-        routing = self.router._route(x if route is None else route)
+        routing = self._routing(x if route is None else route, x.shape[0])
         if self._expert_partition is not None:
             routing = _local_routing(self._expert_partition.spans[0].whole, routing)
         weights = self.gate_up.weight, self.down.weight
@@ -91,13 +105,24 @@ class Experts(Module):
             return Partial(step, x.shape, partition.group, [Term(run)])
         return Product(step, x.shape, run)
 
+    def _routing(self, route: Stream | Routing, rows: int) -> Routing:
+        if isinstance(route, Routing):
+            ids, weights = route
+            if ids.shape != weights.shape or ids.shape[:-1] != (rows,):
+                shapes = f"{list(ids.shape)} and {list(weights.shape)}"
+                raise ArchzooError(f"a Routing's ids and weights must be [{rows}, k], not {shapes}")
+            return Routing(ids.int().contiguous(), weights.float().contiguous())
+        if self.router is None:
+            raise ArchzooError("Experts without a router must be given a Routing")
+        return self.router.route(self.router.logits(route), route)
+
     def _uneven(self, ranks: int) -> str | None:
-        experts, width = self.router.outputs, self.down.inputs
+        experts, width = self.count, self.down.inputs
         return f"{experts} experts of width {width}" if experts % ranks and width % ranks else None
 
     def _shard(self, sharder: Sharder) -> None:
         """By width, which balances the work, unless that would split a quantisation group."""
-        experts, width = self.router.outputs, self.down.inputs
+        experts, width = self.count, self.down.inputs
         if experts % sharder.size or not width % (sharder.size * sharder.quant_group):
             self.gate_up._shard_outputs(sharder, sharder.partition(*self.gate_up.parts.values()))
             self.down._shard_inputs(sharder, sharder.partition(width))

@@ -44,6 +44,10 @@ class Binding:
 
     def shape(self) -> tuple[int, ...]:
         """The shape that the stored tensor must have."""
+        shape, rows = self._padded_shape(), self.stored.rows
+        return shape if rows is None else (rows, *shape[1:])
+
+    def _padded_shape(self) -> tuple[int, ...]:
         shape = self._fused_shape()
         if self.transposed:
             shape = (*shape[:-2], shape[-1], shape[-2])
@@ -71,6 +75,9 @@ class Binding:
 
     def changed(self, tensor: Tensor) -> Tensor:
         """A stored tensor after its `transform`."""
+        if self.stored.rows is not None:
+            padding = self._padded_shape()[0] - len(tensor)
+            tensor = torch.cat([tensor, tensor.new_zeros(padding, *tensor.shape[1:])])
         if self.stored.transform is None or self.slots[0].attribute != "weight":
             return tensor
         return self.stored.transform(tensor.float())
@@ -98,15 +105,17 @@ class Binding:
 
         Where ranks share out the weight, all of them must ask, and each gets all of it.
         """
-        if (group := self.group) is not None:
-            return self._gathered(group)
+        tensor = self._copied() if self.group is None else self._gathered(self.group)
+        return tensor if self.stored.rows is None else tensor[: self.stored.rows]
+
+    def _copied(self) -> Tensor:
         views, axis = [self._values(slot) for slot in self.slots], self._axis
         tensor = views[0]
         if len(views) > 1:
             tensor = torch.cat([self._grouped(view) for view in views], axis + 1)
             tensor = tensor.flatten(axis, axis + 1)
         tensor = tensor.mT if self.transposed else tensor
-        return tensor.clone(memory_format=torch.contiguous_format).view(self.shape())
+        return tensor.clone(memory_format=torch.contiguous_format).view(self._padded_shape())
 
     @property
     def group(self) -> Group | None:
@@ -134,7 +143,7 @@ class Binding:
         if self._flat and expert is not None:
             box[0] = shifted(box[0], expert * self.shape()[0] // (self.slots[0].stack or 1))
             to_out_in = expert, *to_out_in
-        stored = replace(self.stored, groups=run.groups, flat=False, transform=None)
+        stored = replace(self.stored, groups=run.groups, flat=False, transform=None, rows=None)
         own = None if expert is None else expert - run.box[0].start
         return Piece(_window(box), to_out_in, Binding(self.name, run.slots, stored, own), run.first)
 
@@ -142,7 +151,7 @@ class Binding:
         weights = [slot.weight for slot in self.slots]
         memory = [w.codes.new_empty(0).float() if isinstance(w, Packed) else w for w in weights]
         dtype = reduce(torch.promote_types, {tensor.dtype for tensor in memory})
-        whole = memory[0].new_zeros(self.shape(), dtype=dtype)
+        whole = memory[0].new_zeros(self._padded_shape(), dtype=dtype)
         for window, _, binding, first in self.pieces():
             if first:
                 whole[window] = binding.export()

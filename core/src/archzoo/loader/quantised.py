@@ -79,7 +79,7 @@ def stored_layouts(matches: Sequence[Match], dtype: torch.dtype) -> dict[Tensor,
 
 
 def _layout(binding: Binding, tensor: LazyTensor) -> PackedLayout | None:
-    as_stored = binding.stored.transform is None and not binding.transposed
+    as_stored = binding.stored._as_is and not binding.transposed
     readers = all(
         slot.attribute == "weight" and isinstance(slot.module, Linear | Embedding)
         for slot in binding.slots

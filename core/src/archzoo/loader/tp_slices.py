@@ -20,7 +20,7 @@ def own_parts(binding: Binding, tensor: LazyTensor, device: torch.device) -> lis
     """A `transform` may look at all of its tensor, so that one is read whole."""
     if binding.group is None:
         return [(binding, tensor)]
-    if binding.stored.transform is not None:
+    if not binding.stored._as_is:
         whole = tensor
         tensor = StoredTensor(whole.name, whole.shape, "F32", lambda: binding.changed(whole.read()))
     tensor = _in_stored_order(binding, tensor, device)

@@ -106,7 +106,9 @@ class _Builder:
     def set_vocab(self) -> None:
         embed, head = self.model.embed, self.model.head
         sizes = {embed._vocab, *(whole_shape(head, name)[0] for name in own_weights(head))}
-        if len(sizes) > 1 or 0 in sizes or (sizes != {head.outputs} and list(head.buffers())):
+        if sizes == {head.outputs + head._padding}:
+            return
+        if len(sizes) > 1 or 0 in sizes or head._padding or list(head.buffers()):
             raise BadCheckpoint(
                 f"the adapter changes the vocabulary of {head.outputs} tokens, but this model's "
                 f"embedding and head would not agree on it ({some(sorted(sizes))})"

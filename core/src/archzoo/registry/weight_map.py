@@ -36,6 +36,12 @@ class Stored:
     """What follows `name` in the bias's tensor name."""
     transform: Callable[[Tensor], Tensor] | None = None
     """Applied to the stored weight, in fp32, as it is loaded."""
+    rows: int | None = None
+    """The matrix has only its first so many rows. The rest are padding, and load as zeros."""
+
+    @property
+    def _as_is(self) -> bool:
+        return self.transform is None and self.rows is None
 
 
 Source = str | Stored

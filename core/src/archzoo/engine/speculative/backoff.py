@@ -30,9 +30,9 @@ class StepTime:
         self._rows_per_read = _ROWS_PER_READ[device_type]
         layers = [layer for module in modules for layer in module.modules()]
         shares = {
-            linear: layer.router.top_k / layer.router.outputs
+            linear: layer.router.top_k / layer.count
             for layer in layers
-            if isinstance(layer, Experts)
+            if isinstance(layer, Experts) and layer.router is not None
             for linear in (layer.gate_up, layer.down)
         }
         self._weights = Counter[float]()

@@ -1,0 +1,181 @@
+"""Inkling's language model: a position bias that each token sets, and short convolutions."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from archzoo import Architecture, ByLayer, CausalLM, Module, Stream, Unsupported, key
+from archzoo.layers import (
+    ColumnLinear,
+    Embedding,
+    Experts,
+    GatedMLP,
+    Head,
+    Heads,
+    PagedAttention,
+    RMSNorm,
+    Router,
+    Routing,
+    RowLinear,
+    Scoring,
+)
+from archzoo_inkling import examples, weights
+from archzoo_inkling.config import BaseConfig
+from archzoo_inkling.layers import DistanceBias, ShortConv
+
+
+class InklingConfig(BaseConfig):
+    unpadded_vocab_size: PositiveInt | None = None
+    hidden_size: int = 6144
+    num_hidden_layers: int = 66
+    num_attention_heads: int = 64
+    swa_num_attention_heads: int = 64
+    swa_num_key_value_heads: int = 16
+    sliding_window_size: PositiveInt = key(512, "sliding_window")
+    max_position_embeddings: PositiveInt = key(131072, "model_max_length")
+    mlp_layer_types: ByLayer[Literal["dense", "sparse"]] = None
+    dense_mlp_idx: int = 0
+    intermediate_size: int = 24576
+    moe_intermediate_size: int = 3072
+    dense_intermediate_size: int | None = None
+    hidden_act: str = "silu"
+    n_routed_experts: int = key(256, "num_local_experts")
+    num_experts_per_tok: int = 6
+    n_shared_experts: PositiveInt = 2
+    route_scale: float = 8.0
+    logits_mup_width_multiplier: PositiveFloat = key(24.0, "embedding_multiplier")
+    shared_expert_sink: Literal[True] = True
+    use_global_scale: Literal[True] = True
+    final_logit_softcapping: None = None
+
+    def widths(self) -> tuple[int, int]:
+        """Of a dense MLP and of an expert. Published configs give the first a key of its own."""
+        if self.dense_intermediate_size is None:
+            return self.intermediate_size, self.moe_intermediate_size
+        return self.dense_intermediate_size, self.intermediate_size
+
+    def mlp(self, i: int) -> Module:
+        (dense, sparse), types = self.widths(), self.mlp_layer_types
+        is_dense = i < self.dense_mlp_idx if types is None else types[i] == "dense"
+        return ScaledMLP(self, dense) if is_dense else InklingMoE(self, sparse)
+
+
+class InklingAttention(Module):
+    def __init__(self, c: InklingConfig, i: int) -> None:
+        super().__init__()
+        q, kv, r, window, extent = c.attention_sizes(i)
+        parts = {"q": q.width, "k": kv.width, "v": kv.width, "r": r.width}
+        self.qkvr = ColumnLinear(c.hidden_size, parts, heads=[q, kv, kv, r])
+        self.k_conv, self.v_conv = (ShortConv(kv, c.conv_kernel_size) for _ in "kv")
+        self.bias = DistanceBias(r, extent)
+        self.log_scale = None if window or c.log_scaling_n_floor is None else c.log_scale
+        self.heads = PagedAttention(
+            q.count,
+            q.size,
+            kv_heads=kv.count,
+            qk_norm=RMSNorm.per_head(c.rms_norm_eps),
+            window=window,
+            scoring=Scoring(scale=1 / q.size, query_scale=self.log_scale),
+        )
+        self.o = RowLinear(q.width, c.hidden_size)
+
+    def forward(self, x: Stream) -> Stream:
+        q, k, v, r = self.qkvr(x).split(*self.qkvr.parts.values())
+        if self.log_scale is not None:
+            r = r * self.log_scale(x.positions)[:, None]
+        qkv = q.concat(self.k_conv(k), self.v_conv(v))
+        return self.o(self.heads.attend(qkv, distance_bias=self.bias(r)))
+
+
+class ScaledMLP(GatedMLP):
+    def __init__(self, c: InklingConfig, width: int) -> None:
+        super().__init__(c.hidden_size, width, act=c.hidden_act)
+        self.scale = nn.Parameter(torch.empty(1))
+
+    def forward(self, x: Stream) -> Stream:
+        return super().forward(x) * self.scale
+
+
+class InklingRouter(Router):
+    """Its last logits are the shared experts', whose sigmoids count in the normalisation."""
+
+    keep_fp32 = "selection_bias", "scale"
+
+    def __init__(self, c: InklingConfig) -> None:
+        routed, top_k = c.n_routed_experts, c.num_experts_per_tok
+        if top_k > routed:
+            raise Unsupported(f"num_experts_per_tok={top_k} is more than n_routed_experts={routed}")
+        super().__init__(c.hidden_size, routed + c.n_shared_experts, top_k)
+        self.selection_bias = nn.Parameter(torch.empty(routed))
+        self.scale, self.route_scale = nn.Parameter(torch.empty(1)), c.route_scale
+
+    def choose(self, logits: Tensor, x: Stream) -> Routing:
+        scores = logits[:, : len(self.selection_bias)].sigmoid() + self.selection_bias
+        ids = scores.topk(self.top_k, sorted=False).indices
+        return Routing(ids, self.weights(logits, ids)[:, : self.top_k])
+
+    def weights(self, logits: Tensor, ids: Tensor) -> Tensor:
+        """Of the chosen experts, and then of the shared ones."""
+        used = torch.cat([logits.gather(1, ids), logits[:, len(self.selection_bias) :]], 1)
+        return F.logsigmoid(used).softmax(1) * (self.route_scale * self.scale)
+
+
+class InklingMoE(Module):
+    shared_ids: Tensor
+
+    def __init__(self, c: InklingConfig, width: int) -> None:
+        super().__init__()
+        d, act = c.hidden_size, c.hidden_act
+        self.routed = Experts(d, width, InklingRouter(c), act=act, count=c.n_routed_experts)
+        self.shared = Experts(d, width, None, act=act, count=c.n_shared_experts)
+        self.register_buffer("shared_ids", torch.arange(c.n_shared_experts, dtype=torch.int32))
+
+    def forward(self, x: Stream) -> Stream:
+        router = self.routed.router
+        assert isinstance(router, InklingRouter)
+        routing = router.route(logits := router.logits(x), x)
+        weights = router.weights(logits, routing.ids.long())[:, router.top_k :]
+        shared = Routing(self.shared_ids.expand_as(weights), weights)
+        return self.routed(x, routing) + self.shared(x, shared)
+
+
+class InklingBlock(Module):
+    def __init__(self, c: InklingConfig, i: int) -> None:
+        super().__init__()
+        self.attn_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
+        self.attn = InklingAttention(c, i)
+        self.attn_conv = ShortConv(Heads(1, c.hidden_size), c.conv_kernel_size)
+        self.mlp_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
+        self.mlp = c.mlp(i)
+        self.mlp_conv = ShortConv(Heads(1, c.hidden_size), c.conv_kernel_size)
+
+    def forward(self, h: Stream) -> Stream:
+        h = h + self.attn_conv(self.attn(self.attn_norm(h)))
+        return h + self.mlp_conv(self.mlp(self.mlp_norm(h)))
+
+
+class InklingForCausalLM(CausalLM):
+    def __init__(self, c: InklingConfig) -> None:
+        d, rows = c.hidden_size, c.vocab_size
+        vocab = min(c.unpadded_vocab_size or rows, rows)
+        super().__init__(
+            embed=Embedding(rows, d),
+            enter=RMSNorm(d, c.rms_norm_eps),
+            blocks=[InklingBlock(c, i) for i in range(c.num_hidden_layers)],
+            norm=RMSNorm(d, c.rms_norm_eps),
+            head=Head(d, vocab, padded_to=rows, scale=1 / c.logits_mup_width_multiplier),
+        )
+
+
+INKLING = Architecture(
+    entry_class=InklingForCausalLM,
+    config=InklingConfig,
+    weights=lambda c: weights.inkling(*c.widths()),
+    model_type="inkling_text",
+    model_types=["inkling_mm_model"],
+    class_names=["InklingForConditionalGeneration"],
+    examples=examples.INKLING,
+)
