@@ -99,6 +99,12 @@ def weight_of(kind, *shape, dtype=BF16):
         return empty(*shape, dtype=dtype)
     if kind == "mxfp4":
         return Packed(*(empty(*leading, width // n, dtype=torch.uint8) for n in (2, 32)))
+    if kind == "nvfp4":
+        codes, by_row = (
+            empty(*leading, width // 2, dtype=torch.uint8),
+            empty(*leading, 1, dtype=FP32),
+        )
+        return Packed(codes, empty(*leading, width // 16, dtype=FP8), row_scales=by_row)
     if kind in ("int4", "awq"):  # AWQ's scales are fp16 in any model, which takes another path
         codes, scales = empty(*leading, width // 2, dtype=torch.uint8), (*leading, width // 128)
         zeros = empty(*scales, dtype=torch.int8)

@@ -52,6 +52,7 @@ def mla(backend):
     cases.mla(backend, "prefill", 128, kind="int4", dims=WIDEST_MLA, lora=16)
     cases.mla(backend, "prefill", 128, FP32, dims=WIDEST_MLA, lora=16)
     cases.mla(backend, "decode", 16, dims=WIDEST_MLA)
+    cases.mla(backend, "decode", 32, kind="nvfp4")
     cases.mla(backend, "prefill", 64, dims=WIDEST_MLA, gate=256)
     cases.mla(backend, "decode", 32, dims=(128, 0, 128), gate=1)
     if backend.gpu.fp8:
@@ -129,7 +130,7 @@ def largest_tiles(backend):
 PLAIN = largest_tiles, attention, mla, gemm, moe, fp32_products, delta_rule, small_kernels
 PLAIN += large_steps, fp8_activations, wide_heads, biased_heads, lora
 CALLS = {calls.__name__: calls for calls in PLAIN}
-CALLS |= {kind: partial(quantised, kind=kind) for kind in ("int4", "mxfp4", "int8", "fp8")}
+CALLS |= {kind: partial(quantised, kind=kind) for kind in ("int4", "mxfp4", "nvfp4", "int8", "fp8")}
 
 
 @pytest.mark.sample("sm_120-largest_tiles")

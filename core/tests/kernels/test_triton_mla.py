@@ -83,6 +83,7 @@ def check(rig, sequences, sizes, backend=None, **options):
         pytest.param(([(9, 1)], []), (18, 4, 2, 4, 8), {}, id="two tiles of heads"),
         pytest.param(([(9, 1)], []), EVEN, {"quantize": "int4-32"}, id="4 bits"),
         pytest.param(([(9, 1)], []), EVEN, {"quantize": "mxfp4"}, id="MXFP4"),
+        pytest.param(([(9, 1)], []), EVEN, {"quantize": "nvfp4"}, id="NVFP4"),
         pytest.param(([(150, 1)], []), ODD, every_option(70, True, False), id="options, split"),
         pytest.param(MIXED, ODD, every_option(3, False, True), id="options, mixed"),
         pytest.param(

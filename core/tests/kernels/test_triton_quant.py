@@ -16,6 +16,7 @@ FORMATS = {
     "int4, long rows": ("int4", 16512, 128, True, False),
     "int4 by row": ("int4", 96, 96, False, False),
     "mxfp4": ("mxfp4", 288, 32, False, False),
+    "nvfp4": ("nvfp4", 288, 16, False, False),
     "int8 by row": ("int8", 208, 208, False, False),
     "int8 with zeros": ("int8", 192, 64, True, False),
     "fp8 by row": ("fp8", 208, 208, False, False),
@@ -30,6 +31,12 @@ def packed(rig, leading, kind, width, group, zeros, reordered):
     if kind == "mxfp4":
         codes, scales = integers(0, 256, width // 2), integers(120, 124, width // 32)
         return Packed(codes.to(torch.uint8), scales.to(torch.uint8))
+    if kind == "nvfp4":  # with every finite scale, subnormal ones too
+        codes, scales = (
+            integers(0, *sizes).to(torch.uint8) for sizes in ((256, width // 2), (127, width // 16))
+        )
+        by_row = integers(1, 16, 1) / (2000 * width**0.5)
+        return Packed(codes, scales.view(torch.float8_e4m3fn), row_scales=by_row)
     if kind == "int4":
         codes, size = integers(0, 256, width // 2).to(torch.uint8), 5
     elif kind == "int8":
@@ -57,6 +64,7 @@ def test_the_definition_of_a_packed_matrix():
     [
         *product(FORMATS, [1, 5]),
         ("int4 with zeros, reordered", 257),
+        ("nvfp4", 257),
         ("fp8 by row", 257),
     ],
 )
@@ -92,6 +100,19 @@ def test_every_mxfp4_code_in_every_place_of_a_word(rig, rows):
     torch.testing.assert_close(ours, (values[:, None] * x[:, None] / 4).flatten(1))
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_every_nvfp4_scale_in_both_halves_of_a_span(rig, rows):
+    scales = torch.arange(127, dtype=torch.uint8).repeat(2, 1).T.contiguous()
+    scales[:, 1] = scales[:, 1].flip(0)
+    scales, by_row = scales.view(torch.float8_e4m3fn), torch.arange(1.0, 128)[:, None]
+    codes = torch.full((127, 16), 0x77, dtype=torch.uint8)  # sixes
+    weight = Packed(codes.to(rig.device), scales.to(rig.device), row_scales=by_row.to(rig.device))
+    for half in 0, 1:
+        x = (torch.arange(32) // 16 == half).expand(rows, 32).to(rig.device, rig.dtype)
+        ours = rig.backend.in_proj(x.contiguous(), weight, fp32=True).cpu()
+        torch.testing.assert_close(ours, (96 * scales.float() * by_row)[:, half].expand(rows, -1))
+
+
 def expert_arguments(rig, kind, rows, hidden=64, width=32):
     gate_up = packed(rig, (4, 2 * width), kind, hidden, 32, kind == "int4", False)
     down = packed(rig, (4, hidden), kind, width, width, False, False)
@@ -107,7 +128,7 @@ def check_experts(rig, ours, reference=None):
 
 
 @pytest.mark.parametrize("rows", [1, 5])
-@pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "mxfp4"])
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "nvfp4", "mxfp4"])
 def test_experts(rig, kind, rows):
     check_experts(rig, expert_arguments(rig, kind, rows))
 
@@ -118,7 +139,7 @@ def test_experts_whose_choices_straddle_chunks(rig):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 5, 40, 300])
-@pytest.mark.parametrize("kind", ["int4", "fp8", "mxfp4"])
+@pytest.mark.parametrize("kind", ["int4", "fp8", "mxfp4", "nvfp4"])
 def test_wide_experts(make_rig, kind, rows):
     rig = make_rig("cuda", torch.bfloat16)
     check_experts(rig, expert_arguments(rig, kind, rows, 2880, 1440))

@@ -124,8 +124,8 @@ def test_modelopt_with_its_own_config_file(tmp_path):
     refused(tmp_path, "quantised tensors that no quantization_config")
     edit_json(tmp_path / "hf_quant_config.json", quantization={"quant_algo": "FP8"})
     check(tmp_path, reference)
-    edit_json(tmp_path / "hf_quant_config.json", quantization={"quant_algo": "NVFP4"})
-    refused(tmp_path, "NVFP4")
+    edit_json(tmp_path / "hf_quant_config.json", quantization={"quant_algo": "NVFP4_AWQ"})
+    refused(tmp_path, "NVFP4_AWQ")
 
 
 def test_fp8_experts_in_one_stack(tmp_path):
@@ -362,16 +362,21 @@ CT = {"quant_method": "compressed-tensors"}
         ({"quant_method": "auto-round", "packing_format": "auto_round:fake"}, "auto_round:fake"),
         (AWQ | {"rotation": "hadamard"}, "rotation"),
         (AWQ | {"version": "gemv"}, "gemv"),
-        (FP8 | {"expert_dtype": "fp4"}, "expert_dtype"),
+        (FP8 | {"expert_dtype": "fp6"}, "expert_dtype"),
         (FP8 | {"weight_scale_semantics": "direct"}, "weight_scale_semantics"),
         (FP8 | {"weight_scale_method": "row", "format": "float8_e5m2"}, "e5m2"),
         (CT | {"config_groups": {"a": group(sub_block_structure=[1, 16])}}, "sub_block"),
         (FP8 | {"fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "modelopt", "quant_algo": "INT8_SQ"}, "INT8_SQ"),
-        (CT | {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        (CT | {"format": "mxfp6-pack-quantized"}, "mxfp6"),
         (CT | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (CT | {"transform_config": {"config_groups": {}}}, "transform_config"),
-        (CT | {"config_groups": {"a": group(type="float", num_bits=4)}}, "FP8"),
+        (CT | {"config_groups": {"a": group(type="float", num_bits=4)}}, "must be NVFP4"),
+        (CT | {"config_groups": {"a": group(type="float", num_bits=6)}}, "FP8 or FP4"),
+        (
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {Q: {"quant_algo": "W4A8_AWQ"}}},
+            "W4A8_AWQ",
+        ),
     ],
 )
 def test_other_schemes_are_refused_by_name(folder, config, name):

@@ -23,23 +23,27 @@ class Packed:
     (GPTQ's act-order: int32 [in]; not for stacks), stored column j is the matrix's `order[j]`.
 
     If `scales` is uint8, this is MXFP4: a code is an E2M1 float, a scale is `2 ** (byte - 127)`
-    for a group of 32, and there are no zeros.
+    for a group of 32, and there are no zeros. If it is float8_e4m3fn, this is NVFP4: the same
+    codes, a scale of at least zero for a group of 16, and then `row_scales`, fp32 [..., out, 1].
     """
 
     codes: Tensor
     scales: Tensor
     zeros: Tensor | None = None
     order: Tensor | None = None
+    row_scales: Tensor | None = None
 
     @property
     def bits(self) -> int:
         return 4 if self.codes.dtype == torch.uint8 else 8
 
     @property
-    def kind(self) -> Literal["fp8", "int8", "int4", "mxfp4"]:
+    def kind(self) -> Literal["fp8", "int8", "int4", "mxfp4", "nvfp4"]:
         if self.bits == 8:
             return "fp8" if self.codes.is_floating_point() else "int8"
-        return "mxfp4" if self.scales.dtype == torch.uint8 else "int4"
+        if self.scales.itemsize > 1:
+            return "int4"
+        return "mxfp4" if self.scales.dtype == torch.uint8 else "nvfp4"
 
     @property
     def shape(self) -> torch.Size:
@@ -51,13 +55,13 @@ class Packed:
 
     @property
     def nbytes(self) -> int:
-        held = self.codes, self.scales, self.zeros, self.order
+        held = self.codes, self.scales, self.zeros, self.order, self.row_scales
         return sum(tensor.nbytes for tensor in held if tensor is not None)
 
     def __getitem__(self, index: int | slice | Tensor) -> "Packed":
         """Some rows, or some matrices of a stack."""
-        zeros = None if self.zeros is None else self.zeros[index]
-        return Packed(self.codes[index], self.scales[index], zeros, self.order)
+        zeros, by_row = (None if x is None else x[index] for x in (self.zeros, self.row_scales))
+        return Packed(self.codes[index], self.scales[index], zeros, self.order, by_row)
 
 
 Weight = Tensor | Packed
@@ -365,6 +369,7 @@ class LogitEdits(NamedTuple):
     """Int32 [mask rows, vocab / 32]: token t is allowed if bit t % 32 of word t // 32 is set."""
 
 
+MXFP4_GROUP, NVFP4_GROUP = 32, 16
 FP8_MAX = 448.0
 MIN_AMAX = 1e-12
 """The floor of an FP8 activation's range, so that a row of zeros has a scale."""

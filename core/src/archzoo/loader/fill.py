@@ -132,7 +132,7 @@ def _within(packed: Packed, window: tuple[int | slice, ...]) -> Packed:
 
 
 def _fill_packed(binding: Binding, packed: Packed, to_out_in: Callable[[Tensor], Tensor]) -> None:
-    for field in "codes", "scales", "zeros":
+    for field in "codes", "scales", "zeros", "row_scales":
         if (tensor := getattr(packed, field)) is not None:
             binding.spread(to_out_in(tensor), partial(_packed_memory, field))
 

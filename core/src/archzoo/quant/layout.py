@@ -8,7 +8,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from archzoo.kernels.specs import Packed
+from archzoo.kernels.specs import MXFP4_GROUP, NVFP4_GROUP, Packed
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,11 +21,15 @@ class PackedLayout:
     zeros: bool = False
     order: Tensor | None = None
 
+    @property
+    def nvfp4(self) -> bool:
+        return self.scales == torch.float8_e4m3fn
+
     def holds(self, columns: int) -> bool:
         """Whether the kernels can read a matrix of this width."""
         group = self.group
-        if self.scales == torch.uint8:
-            return group == 32 and columns % 32 == 0
+        if self.scales.itemsize == 1:
+            return group == (NVFP4_GROUP if self.nvfp4 else MXFP4_GROUP) and columns % 32 == 0
         grouped = group >= 32 and group.bit_count() == 1 and columns % group == 0
         return (grouped or group == columns) and (self.codes != torch.uint8 or columns % 2 == 0)
 
@@ -33,7 +37,8 @@ class PackedLayout:
         count = prod(shape)
         codes = count // 2 if self.codes == torch.uint8 else count
         order = 0 if self.order is None else 4 * shape[-1]
-        return codes + count // self.group * (self.scales.itemsize + self.zeros) + order
+        by_row = 4 * prod(shape[:-1]) * self.nvfp4
+        return codes + count // self.group * (self.scales.itemsize + self.zeros) + order + by_row
 
     def allocate(self, shape: Sequence[int], device: torch.device) -> Packed:
         """Uninitialised, but for the order and for zeros, which start at their default."""
@@ -44,6 +49,7 @@ class PackedLayout:
             torch.empty(grid, dtype=self.scales, device=device),
             torch.full(grid, 8 * nibbles, dtype=torch.int8, device=device) if self.zeros else None,
             None if self.order is None else self.order.to(device, torch.int32),
+            torch.empty(*rows, 1, dtype=torch.float32, device=device) if self.nvfp4 else None,
         )
 
 
@@ -53,7 +59,7 @@ def common(layouts: Sequence[PackedLayout]) -> PackedLayout | None:
     for other in layouts[1:]:
         if (other.codes, other.group) != (first.codes, first.group):
             return None
-        if other.scales.is_floating_point != first.scales.is_floating_point:
+        if other.scales != first.scales and 1 in (other.scales.itemsize, first.scales.itemsize):
             return None
         if other.order is None or first.order is None:
             if other.order is not first.order:

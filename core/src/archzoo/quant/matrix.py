@@ -44,13 +44,14 @@ class Codes(NamedTuple):
     codes: Tensor
     scales: Tensor
     zeros: Tensor | None = None
+    row_scales: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Affine(Quantised):
     """`(code - zero) * scale`, with a scale for each `block` of rows and columns.
 
-    As in `Packed`, uint8 scales make it MXFP4.
+    As in `Packed`, uint8 scales make it MXFP4, and FP8 ones NVFP4.
     """
 
     codes: torch.dtype
@@ -79,7 +80,9 @@ class Affine(Quantised):
         return layout if layout.holds(columns) else None
 
     def read(self, device: torch.device | None = None) -> Tensor:
-        codes, scales, zeros = self.decode(device or torch.device("cpu"))
+        codes, scales, zeros, row_scales = self.decode(device or torch.device("cpu"))
+        if row_scales is not None:
+            return e2m1(codes).mul_(self._each(scales.float() * row_scales))
         if scales.dtype == torch.uint8:
             return e2m1(codes).mul_(self._each(power_scales(scales)))
         values = codes.float()
@@ -90,7 +93,7 @@ class Affine(Quantised):
         """Only if there is a `layout`."""
         layout = self.layout
         assert layout is not None
-        codes, scales, zeros = self.decode(device)
+        codes, scales, zeros, row_scales = self.decode(device)
         order = None if layout.order is None else layout.order.to(device)
         codes = codes if order is None else codes[..., order]
         columns = torch.arange(0, self.shape[-1], layout.group, device=device) // self.block[1]
@@ -99,6 +102,7 @@ class Affine(Quantised):
             self._by_row(scales)[..., columns],
             None if zeros is None else self._by_row(zeros)[..., columns],
             order,
+            row_scales,
         )
 
     def turned(self) -> Self | None:
@@ -108,7 +112,7 @@ class Affine(Quantised):
             return None
 
         def decode(device: torch.device) -> Codes:
-            codes, scales, zeros = self.decode(device)
+            codes, scales, zeros, _ = self.decode(device)
             return Codes(codes.mT, scales.mT, None if zeros is None else zeros.mT)
 
         shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])

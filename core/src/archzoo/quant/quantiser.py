@@ -7,7 +7,7 @@ from torch import Tensor
 
 from archzoo.errors import BadRequest
 from archzoo.kernels.reference.elementwise import power_scales
-from archzoo.kernels.specs import FP8_MAX, Packed
+from archzoo.kernels.specs import FP8_MAX, MXFP4_GROUP, NVFP4_GROUP, Packed
 from archzoo.quant.layout import PackedLayout, pair_nibbles
 
 _CHUNK = 1 << 25
@@ -24,11 +24,15 @@ class Quantiser:
     group: int | None = None
     per_tensor: bool = False
     mxfp4: bool = False
+    nvfp4: bool = False
+    """Its `group` is two of NVFP4's, which is what the kernels read at once."""
     experts_only: bool = False
 
     def layout(self, columns: int, dtype: torch.dtype) -> PackedLayout:
         if self.mxfp4:
-            return PackedLayout(self.codes, torch.uint8, 32)
+            return PackedLayout(self.codes, torch.uint8, MXFP4_GROUP)
+        if self.nvfp4:
+            return PackedLayout(self.codes, torch.float8_e4m3fn, NVFP4_GROUP)
         if self.group is None or self.codes != torch.uint8:
             return PackedLayout(self.codes, torch.float32, self.group or columns)
         return PackedLayout(self.codes, dtype, self.group, zeros=True)
@@ -51,6 +55,8 @@ class Quantiser:
                 groups, part = rows.unflatten(1, (-1, layout.group)), target[start : start + step]
                 if self.mxfp4:
                     _round_to_mxfp4(groups, part)
+                elif self.nvfp4:
+                    _round_to_nvfp4(groups, part)
                 else:
                     self._round(groups, part, peak)
         return packed
@@ -81,7 +87,21 @@ def _round_to_mxfp4(groups: Tensor, out: Packed) -> None:
     """Each scale is the least that clips nothing, so what was MXFP4 once keeps its values."""
     fraction, exponent = torch.frexp(groups.abs().amax(-1))
     out.scales.copy_((exponent + 124 + (fraction > 0.75)).clamp_(1, 254))
-    sizes = groups.abs().div_(power_scales(out.scales)[..., None])
+    _round_to_e2m1(groups, power_scales(out.scales), out)
+
+
+def _round_to_nvfp4(groups: Tensor, out: Packed) -> None:
+    """A row's scale is a power of two, so that a TP rank's share rounds as the whole row does."""
+    assert out.row_scales is not None
+    wanted = groups.abs().amax(-1) / groups.new_full((), 6)
+    exponents = torch.frexp(wanted.amax(-1, keepdim=True)).exponent
+    out.row_scales.copy_(power_scales((exponents + 127 - 8).clamp_(32, 254)))
+    out.scales.copy_((wanted / out.row_scales).clamp_(min=2.0**-9))
+    _round_to_e2m1(groups, out.scales.float() * out.row_scales, out)
+
+
+def _round_to_e2m1(groups: Tensor, scales: Tensor, out: Packed) -> None:
+    sizes = groups.abs().div_(scales[..., None]).clamp_(max=6)
     # Values lie 0.5 apart up to 2, then 1 apart up to 4, and then comes 6.
     codes = torch.minimum(torch.minimum(2 * sizes, sizes + 2), sizes / 2 + 4).round_()
     out.codes.copy_(pair_nibbles(codes.add_(groups < 0, alpha=8).flatten(1).to(torch.uint8)))
@@ -99,6 +119,7 @@ _NAMED = {
     },
     "mxfp4": Quantiser(torch.uint8, 32, mxfp4=True),
     "mxfp4-experts": Quantiser(torch.uint8, 32, mxfp4=True, experts_only=True),
+    "nvfp4": Quantiser(torch.uint8, 32, nvfp4=True),
 }
 
 

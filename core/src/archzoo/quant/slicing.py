@@ -32,7 +32,7 @@ def sorted_by_group(whole: Affine) -> Affine:
 
     def decode_part(device: torch.device, window: Window) -> Codes:
         assert order is not None
-        codes, scales, zeros = whole.decode(device)
+        codes, scales, zeros, _ = whole.decode(device)
         return Codes(codes[window[:-1]][..., order[window[-1]].to(device)], scales, zeros)
 
     every = tuple(slice(0, size) for size in whole.shape)
@@ -57,12 +57,13 @@ def _affine_part(whole: Affine, window: Window) -> Affine:
 
     def decode(device: torch.device) -> Codes:
         if whole.decode_part is not None:
-            codes, scales, zeros = whole.decode_part(device, window)
+            codes, scales, zeros, by_row = whole.decode_part(device, window)
         else:  # on a CPU, codes of 8 bits are the mapped file itself
-            codes, scales, zeros = whole.decode(_CPU)
+            codes, scales, zeros, by_row = whole.decode(_CPU)
             codes = codes[window].to(device)
         zeros = None if zeros is None else cropped(zeros, device)
-        return Codes(codes, cropped(scales, device), zeros)
+        by_row = None if by_row is None else by_row[window[:-1]].to(device)
+        return Codes(codes, cropped(scales, device), zeros, by_row)
 
     return replace(
         whole,

@@ -29,6 +29,8 @@ def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
     codes, scales = codes.unflatten(-1, (-1, weight.group)), weight.scales
     if weight.kind == "mxfp4":
         grouped, scales = e2m1(codes), power_scales(scales)
+    elif weight.row_scales is not None:
+        grouped, scales = e2m1(codes), scales.float() * weight.row_scales
     else:
         grouped = codes.float()
         grouped -= (weight.bits == 4) * 8 if weight.zeros is None else weight.zeros[..., None]

@@ -1,4 +1,4 @@
-"""compressed-tensors: its float-, int- and pack-quantized formats."""
+"""compressed-tensors: its float-, int- and pack-quantized formats, NVFP4 and MXFP4."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from archzoo.errors import ArchzooError, BadCheckpoint
 from archzoo.quant.bits import Window, code_dtype, recentred, unpack, unpack_window, words
 from archzoo.quant.formats.base import Format
+from archzoo.quant.formats.fp4 import mxfp4, nvfp4
 from archzoo.quant.matrix import Affine, Codes, column_groups, fills, grid_of
 from archzoo.quant.stored import FLOATS, LazyTensor, Unclaimed, checked, matches, matrix_shape
 
@@ -17,11 +18,13 @@ Storage = Literal[
     "int-quantized",
     "naive-quantized",
     "pack-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
     "mixed-precision",
     "dense",
 ]
 _BYTES = {"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8}
-_ACTIVATIONS = "input_scale", "input_zero_point", "output_zero_point"
+_ACTIVATIONS = "input_scale", "input_global_scale", "input_zero_point", "output_zero_point"
 
 
 def _pair(value: Any) -> Any:
@@ -32,7 +35,7 @@ class Scheme(BaseModel):
     num_bits: int = Field(8, ge=2, le=8)
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
-    strategy: Literal["tensor", "channel", "group", "block"] | None = None
+    strategy: Literal["tensor", "channel", "group", "tensor_group", "block"] | None = None
     group_size: PositiveInt | Literal[-1] | None = None
     block_structure: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_pair)] = (
         None
@@ -42,12 +45,23 @@ class Scheme(BaseModel):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.type == "float" and (self.num_bits != 8 or not self.symmetric):
-            raise ValueError("float weights must be symmetric FP8")
+        if self.type == "float" and (self.num_bits not in (4, 8) or not self.symmetric):
+            raise ValueError("float weights must be symmetric FP8 or FP4")
+        if self.fp4 and (self.strategy, self.group_size) not in (
+            ("tensor_group", 16),
+            ("group", 32),
+        ):
+            raise ValueError("FP4 weights must be NVFP4 (tensor_group, 16) or MXFP4 (group, 32)")
+        if self.strategy == "tensor_group" and not self.fp4:
+            raise ValueError("the tensor_group strategy is read only for NVFP4")
         sizes = {"group": self.group_size, "block": self.block_structure}
         if sizes.get(self.strategy or "", True) is None:
             raise ValueError(f"the {self.strategy} strategy needs a size")
         return self
+
+    @property
+    def fp4(self) -> bool:
+        return (self.type, self.num_bits) == ("float", 4)
 
     def block(self, rows: int, columns: int) -> tuple[int, int]:
         if self.strategy == "block" and self.block_structure:
@@ -82,6 +96,8 @@ class CompressedTensors(Format):
         module = name.removesuffix(".weight")
         unclaimed.drop(*(f"{module}.{kind}" for kind in _ACTIVATIONS))
         stated = unclaimed.take(f"{name}_shape")
+        if in_words and tensor.dtype_name == "U8":
+            return self._fp4(name, tensor, unclaimed)
         shape = _unpacked_shape(tensor, stated) if in_words else tensor.shape
         scale = unclaimed.need(f"{name}_scale", *FLOATS)
         zero_and_order = unclaimed.take(f"{name}_zero_point"), unclaimed.take(f"{name}_g_idx")
@@ -92,6 +108,13 @@ class CompressedTensors(Format):
             except ArchzooError as error:
                 errors.append(error)
         raise errors[0] if errors else BadCheckpoint(f"no config group has weights for {module}")
+
+    def _fp4(self, name: str, codes: LazyTensor, unclaimed: Unclaimed) -> Affine:
+        if not any(scheme.fp4 for scheme in self._schemes(name.removesuffix(".weight"))):
+            raise BadCheckpoint(f"{codes.name} is U8, but no config group gives it FP4 weights")
+        if (scale := unclaimed.need(f"{name}_scale", "F8_E4M3", "U8")).dtype_name == "U8":
+            return mxfp4(name, codes, scale)
+        return nvfp4(name, codes, scale, unclaimed.need(f"{name}_global_scale"), divides=True)
 
     def _schemes(self, module: str) -> list[Scheme]:
         """By exact name, else by pattern, else by class: there the tensors must decide."""

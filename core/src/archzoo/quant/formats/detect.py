@@ -7,8 +7,9 @@ from archzoo.errors import BadCheckpoint, Unsupported
 from archzoo.quant.formats.base import Format
 from archzoo.quant.formats.bnb import BitsAndBytes
 from archzoo.quant.formats.compressed import CompressedTensors
-from archzoo.quant.formats.fp8 import Fp8, GptqModelFp8, ModelOpt
+from archzoo.quant.formats.fp8 import Fp8, GptqModelFp8
 from archzoo.quant.formats.gptq import Awq, Gptq
+from archzoo.quant.formats.modelopt import ModelOpt
 from archzoo.quant.formats.mxfp4 import Mxfp4
 from archzoo.quant.stored import LazyTensor, parsed
 

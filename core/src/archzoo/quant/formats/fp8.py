@@ -9,6 +9,7 @@ from torch import Tensor
 
 from archzoo.errors import BadCheckpoint
 from archzoo.quant.formats.base import Format
+from archzoo.quant.formats.fp4 import mxfp4
 from archzoo.quant.matrix import Affine, Codes, fills, grid_of
 from archzoo.quant.quantiser import Quantiser
 from archzoo.quant.stored import FLOATS, LazyTensor, Unclaimed, checked
@@ -22,13 +23,13 @@ class Fp8(Format):
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
     activation_scheme: Literal["static", "dynamic"] | None = None
     fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
-    expert_dtype: Literal["fp8"] | None = None
+    expert_dtype: Literal["fp8", "fp4"] | None = None
 
     _keeps_orientation: ClassVar[bool] = True
     """Whether a module that is stored [in, out] when unquantised still is."""
 
     def claim(self, tensor: LazyTensor, unclaimed: Unclaimed) -> Affine | None:
-        if tensor.dtype_name != "F8_E4M3" or len(tensor.shape) < 2 or 0 in tensor.shape:
+        if tensor.dtype_name not in ("F8_E4M3", "I8") or len(tensor.shape) < 2 or 0 in tensor.shape:
             return None
         name, module = tensor.name, tensor.name.removesuffix(".weight")
         scale = unclaimed.take(f"{name}_scale_inv", f"{name}_scale", f"{module}.scale")
@@ -36,6 +37,8 @@ class Fp8(Format):
             return None
         checked(scale, *FLOATS, "F8_E8M0")
         unclaimed.drop(*(module + joint + kind for joint in "._" for kind in _INPUT_SCALES))
+        if tensor.dtype_name == "I8":  # DeepSeek's FP4 experts
+            return mxfp4(name, tensor, scale)
         block, dtype = self._block(tensor.shape, scale), self._scale_dtype(scale)
         grid = grid_of(tensor.shape, block)
 
@@ -95,15 +98,3 @@ class GptqModelFp8(Fp8):
         if spare_rows or spare_columns or len(shape) != 2:
             return super()._block(shape, scale)
         return height, width
-
-
-class ModelOpt(Fp8):
-    quant_algo: Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"] | None
-    """None where only the KV cache is quantised."""
-    group_size: int | None = None
-
-    def _block(self, shape: tuple[int, ...], scale: LazyTensor) -> tuple[int, int]:
-        if self.quant_algo != "FP8_PB_WO":
-            return Fp8()._block(shape, scale)
-        size = max(self.group_size or 0, 0) or 128
-        return Fp8(weight_block_size=(size, size))._block(shape, scale)

@@ -106,7 +106,9 @@ def _mla_absorb(
     w = load_codes(weight, row, start, KV_RANK, BLOCK_K, KV_RANK % BLOCK_K == 0)
     if scales is not None:
         at = row[:, None] * (KV_RANK // GROUP) + start // GROUP
-        w = dequantise_tile(w, weight, scales, zeros, at).to(dtype)
+        if min(BLOCK_K, KV_RANK) > GROUP:
+            at += tl.minimum(tl.arange(0, BLOCK_K), KV_RANK - 1 - start)[None, :] // GROUP
+        w = dequantise_tile(w, weight, scales, zeros, row, at).to(dtype)
     pdl_wait(PDL)
 
     token, k = first + tl.arange(0, BLOCK_M)[:, None], start + tl.arange(0, BLOCK_K)[None, :]
@@ -233,12 +235,12 @@ def expand(gpu: Gpu, attended: Tensor, spec: Latent) -> Tensor:
 
 
 def _tiling(gpu: Gpu, x: Tensor, spec: Latent) -> tuple[int, int]:
-    """`BLOCK_M` and `BLOCK_K`. The latter lies within one quantisation group."""
+    """`BLOCK_M` and `BLOCK_K`. The latter lies within one quantisation group, but for NVFP4."""
     block_k = clamp(next_power_of_2(spec.rank), 32, 256 // x.itemsize)
     if spec.nope_dim > 128 and not gpu.large_tiles:
         block_k = min(block_k, 128 // x.itemsize)
     if isinstance(spec.weight, Packed) and spec.weight.group < spec.rank:
-        block_k = min(block_k, spec.weight.group)
+        block_k = min(block_k, max(spec.weight.group, 32))
     return 64 if x.itemsize == 2 and (len(x) > 16 or gpu.batch_invariant) else 16, block_k
 
 

@@ -14,7 +14,12 @@ from archzoo.kernels.triton.gpu import Gpu
 
 @triton.jit
 def scale_value(scale: tl.tensor) -> tl.tensor:
-    """A scale in fp32. A byte is E8M0: a float's exponent field, where 0 stands for 2^-127."""
+    """A scale in fp32. A byte is E8M0: a float's exponent field, where 0 stands for 2^-127.
+
+    A signed byte is E4M3, which older GPUs cannot convert. In a float16 it is 2^8 too small.
+    """
+    if scale.dtype == tl.int8:
+        scale = (scale.to(tl.int16) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
     if scale.dtype == tl.uint8:
         scale = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     return scale.to(tl.float32)
@@ -73,10 +78,20 @@ def e2m1(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dequantise_tile(
-    w: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, at: tl.tensor
+    w: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    row: tl.tensor,
+    at: tl.tensor,
 ) -> tl.tensor:
-    """What `load_codes` gave, as values in fp32. `at` is each code's group."""
-    w = e2m1(w) if scales.dtype.element_ty == tl.uint8 else subtract_zeros(w, codes, zeros, at)
+    """What `load_codes` gave for `row`, as values in fp32. `at` is each code's group."""
+    if scales.dtype.element_ty == tl.int8:
+        w = e2m1(w) * tl.load(zeros + row)[:, None]
+    elif scales.dtype.element_ty == tl.uint8:
+        w = e2m1(w)
+    else:
+        w = subtract_zeros(w, codes, zeros, at)
     return w * scale_value(tl.load(scales + at))
 
 
@@ -102,7 +117,9 @@ def _dequantise(
     at = row[:, None] * (K // GROUP) + tl.minimum(k // GROUP, K // GROUP - 1)
     w = load_codes(weight, row, start, K, 2048, K % 2048 == 0)
     tl.store(
-        out + out_row * K + k, dequantise_tile(w, weight, scales, zeros, at) * factor, mask=k < K
+        out + out_row * K + k,
+        dequantise_tile(w, weight, scales, zeros, row, at) * factor,
+        mask=k < K,
     )
 
 
@@ -118,7 +135,12 @@ def dequantise(
 
 
 def weight_arguments(weight: Weight) -> tuple[Any, ...]:
-    """A kernel's `weight`, `scales`, `zeros` and `GROUP`."""
+    """A kernel's `weight`, `scales`, `zeros` and `GROUP`.
+
+    Kernels know NVFP4 by its scales, which are passed as int8. Its row scales go in `zeros`.
+    """
+    if isinstance(weight, Packed) and weight.kind == "nvfp4":
+        return weight.codes, weight.scales.view(torch.int8), weight.row_scales, weight.group
     if isinstance(weight, Packed):
         return weight.codes, weight.scales, weight.zeros, weight.group
     return weight, None, None, weight.shape[-1]

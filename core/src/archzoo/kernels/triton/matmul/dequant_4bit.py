@@ -13,7 +13,7 @@ from archzoo.kernels.triton.common import load_upto
 from archzoo.kernels.triton.matmul.dequant import e2m1, scale_value
 
 MXFP4_SHIFT = tl.constexpr(32)
-"""MXFP4 in bfloat16 comes out 2^32 times too small, so that scales up to 2^32 do not overflow."""
+"""E2M1 in bfloat16 comes out 2^32 times too small, so that scales up to 2^32 do not overflow."""
 
 # A multiplication makes two copies of two codes: one gives the signs, and one the other bits.
 _MXFP4_PAIRS = tl.constexpr(
@@ -96,11 +96,17 @@ def load_groups(
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> Any:
-    """The scale and the zero point of each 32 columns from `start`."""
+    """The scale and the zero point of each 32 columns from `start`; for NVFP4, two scales."""
     column = tl.minimum(start + 32 * tl.arange(0, BLOCK_K // 32), K - 1)[None, :]
-    at = row[:, None] * (K // GROUP) + column // GROUP
-    scale = tl.load(scales + at)
-    return scale, scale if zeros is None else tl.load(zeros + at)
+    if scales.dtype.element_ty == tl.int8:
+        pairs = scales.to(tl.pointer_type(tl.int16)) + row[:, None] * (K // 32) + column // 32
+        scale = tl.load(pairs)
+        zero = scale
+    else:
+        at = row[:, None] * (K // GROUP) + column // GROUP
+        scale = tl.load(scales + at)
+        zero = scale if zeros is None else tl.load(zeros + at)
+    return scale, zero
 
 
 @triton.jit
@@ -143,7 +149,16 @@ def load_permuted_weights(
     k = tl.multiple_of(start // 8, WORDS) + tl.arange(0, WORDS)[None, :]
     pointers = codes.to(tl.pointer_type(tl.int32)) + row[:, None] * (K // 8) + k
     words = load_upto(pointers, k, K // 8, 1 if EVEN_K else K + 1)
-    if scale.dtype == DTYPE and DTYPE.primitive_bitwidth == 16:
+    if scale.dtype == tl.int16:
+        factor = scale_value((_per_word(scale) >> (k & 2) * 4).to(tl.int8))
+        if tl.bfloat16 == DTYPE:  # which holds a scale, and its product with a code, exactly
+            bits = (factor * 2.0 ** (126 - MXFP4_SHIFT)).to(tl.int32, bitcast=True) >> 16
+            values = unpack_words(words, bits * 0x10001, None, DTYPE)
+        else:
+            values = ()
+            for j in tl.static_range(8):
+                values += ((e2m1((words >> 4 * j) & 15) * factor).to(DTYPE),)
+    elif scale.dtype == DTYPE and DTYPE.primitive_bitwidth == 16:
         zero_point = zero.to(tl.float32) if ZEROS else tl.full(scale.shape, 8.0, tl.float32)
         bias = _per_word(int4_bias(zero_point, DTYPE) * 0x10001)
         values = unpack_words(words, _per_word(bits_of(scale) * 0x10001), bias, DTYPE)

@@ -159,8 +159,10 @@ def matmul_tile(
     if SWAP:
         acc = tl.trans(acc)
     if FOUR_BIT:
-        if scales.dtype.element_ty == tl.uint8 and tokens.dtype.element_ty == tl.bfloat16:
+        if scales.dtype.element_ty.is_int() and tokens.dtype.element_ty == tl.bfloat16:
             acc *= 2.0**MXFP4_SHIFT
+        if scales.dtype.element_ty == tl.int8:
+            acc *= tl.load(zeros + row)[None, :]
     elif scales is not None and GROUP == K:
         acc *= tl.load(scales + row).to(tl.float32)[None, :]
         if token_scales is not None:

@@ -54,7 +54,7 @@ def _quant_gemv(
 ) -> None:
     SPAN: tl.constexpr = 32 if weight.dtype.element_ty == tl.uint8 else 16
     SPANS: tl.constexpr = K // SPAN
-    GROUPS: tl.constexpr = K // GROUP
+    GROUPS: tl.constexpr = K // max(GROUP, SPAN)
     OUTPUTS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     MOE_GATE_UP: tl.constexpr = FUNCTION is not None and expert_ids is not None
     MOE_DOWN: tl.constexpr = FUNCTION is None and expert_ids is not None
