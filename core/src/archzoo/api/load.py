@@ -78,7 +78,7 @@ def load(
         model with the same tokenizer, or a draft checkpoint.
     draft_tokens: the most tokens that the draft proposes in a round.
     backend: "triton" (the default on a GPU), "flashinfer" or "torch".
-    quantize: "fp8", "int8", "int4" or "mxfp4", to quantise a 16-bit checkpoint as it loads.
+    quantize: "fp8", "int8", "int4", "mxfp4" or "nvfp4", to quantise a 16-bit model as it loads.
     activation_dtype: "fp8" quantises the inputs of FP8 weights too, which is faster in a batch.
     kv_cache_dtype: "fp8" halves the KV cache; "auto" is the model's dtype.
     kv_cache_scales: a JSON file of scales for an FP8 cache, in place of the checkpoint's.
@@ -89,7 +89,7 @@ def load(
     max_length: the longest sequence; by default the checkpoint's.
     deterministic: a request's logits and seeded samples do not depend on what runs beside it.
     random_weights: read only the config and the tokenizer, for benchmarks. They are packed if the
-        config states MXFP4 or block-wise FP8.
+        config states MXFP4, ModelOpt's NVFP4 or block-wise FP8.
     tensor_parallel: under torchrun, the number of ranks that share each layer.
     pipeline_parallel: under torchrun, the number of stages, each with some of the blocks.
     """

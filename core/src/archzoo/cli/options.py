@@ -28,7 +28,7 @@ DraftTokens = Annotated[int, Option(metavar="N", help="The most proposals in a r
 Device = Annotated[str, _option("NAME", "auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str, _option("NAME", "auto, float32, bfloat16 or float16.")]
 Backend = Annotated[str, _option("NAME", "auto, triton, flashinfer or torch.")]
-Quantize = Annotated[str | None, _option("NAME", "fp8, int8, int4 or mxfp4, applied on loading.")]
+Quantize = Annotated[str | None, _option("NAME", "fp8, int8, int4, mxfp4 or nvfp4, on loading.")]
 ActivationDtype = Annotated[str, _option("NAME", "auto, or fp8 with FP8 weights.")]
 KvCacheDtype = Annotated[str, _option("NAME", "auto or fp8.")]
 Deterministic = Annotated[
