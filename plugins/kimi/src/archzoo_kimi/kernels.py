@@ -41,9 +41,9 @@ def _log_decay(f: tl.tensor, rate: tl.tensor, bias: tl.tensor, LOWER_BOUND: tl.c
 
 
 @triton.jit
-def _unit(x: tl.tensor, AXIS: tl.constexpr) -> Any:
+def _unit(x: tl.tensor) -> Any:
     x = x.to(tl.float32)
-    return x * tl.rsqrt(tl.sum(x * x, AXIS, keep_dims=True) + _L2_EPS)
+    return x * tl.rsqrt(tl.sum(x * x) + _L2_EPS)
 
 
 @triton.jit
@@ -93,8 +93,8 @@ def _decode(
         tl.extra.cuda.gdc_wait()
     if live:
         q_at, at = qkv + (row * 3 * HEADS + head) * D, (row * HEADS + head) * D
-        q = _unit(tl.load(q_at + i, i < D, 0.0), 0) * D**-0.5
-        k = _unit(tl.load(q_at + HEADS * D + i, i < D, 0.0), 0)
+        q = _unit(tl.load(q_at + i, i < D, 0.0)) * D**-0.5
+        k = _unit(tl.load(q_at + HEADS * D + i, i < D, 0.0))
         v = tl.load(q_at + 2 * HEADS * D + j, j < D, 0.0).to(tl.float32)
         gate = tl.load(g + at + j, j < D, 0.0)
         beta = tl.sigmoid(tl.load(b + row * HEADS + head).to(tl.float32))
@@ -110,6 +110,23 @@ def _decode(
 def _decay_over(spans: tl.tensor, decay: tl.tensor, PRECISION: tl.constexpr) -> Any:
     """For each row of a mask [tokens, tokens], what those tokens leave of each channel."""
     return tl.exp(tl.dot(tl.where(spans, 1.0, 0.0), decay, input_precision=PRECISION))
+
+
+@triton.jit
+def _channels(
+    sources: tl.tuple,
+    d: tl.tensor,
+    real: tl.tensor,
+    rate: tl.tensor,
+    D: tl.constexpr,
+    LOWER_BOUND: tl.constexpr,
+) -> Any:
+    """A chunk's q, k and log decay in the channels `d`. That is finite, as masks multiply it."""
+    q, k, f, dt_bias = sources
+    valid, bias = real & (d < D), tl.load(dt_bias + d, d < D, 0.0)
+    decay = _log_decay(tl.load(f + d, valid, 0.0), rate, bias, LOWER_BOUND)
+    q, k = tl.load(q + d, valid, 0.0).to(tl.float32), tl.load(k + d, valid, 0.0).to(tl.float32)
+    return q, k, tl.where(valid, tl.maximum(decay, -200.0), 0.0)
 
 
 @triton.jit(do_not_specialize=["sequences"])
@@ -128,7 +145,7 @@ def _solve(
     sequences: tl.tensor,
     HEADS: tl.constexpr,
     D: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
     PDL: tl.constexpr,
@@ -150,43 +167,58 @@ def _solve(
     if (start >= end) | (sequence < tl.load(decoding)):
         return
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    row, real, d = (start + i).to(tl.int64), start + i < end, tl.arange(0, BLOCK_D)[None, :]
-    q_at, token, valid = qkv + (row * 3 * HEADS + head) * D + d, row * HEADS + head, real & (d < D)
-    q = _unit(tl.load(q_at, valid, 0.0), 1) * D**-0.5
-    k = _unit(tl.load(q_at + HEADS * D, valid, 0.0), 1)
-    beta = tl.sigmoid(tl.load(b + token, real, 0.0).to(tl.float32))
-    rate, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head * D + d, d < D, 0.0)
-    decay = _log_decay(tl.load(f + token * D + d, valid, 0.0), rate, bias, LOWER_BOUND)
-    decay = tl.where(valid, tl.maximum(decay, -200.0), 0.0)  # finite, since masks multiply it
+    row, real = (start + i).to(tl.int64), start + i < end
+    q_at, token = qkv + (row * 3 * HEADS + head) * D, row * HEADS + head
+    rate, apart = tl.exp(tl.load(a_log + head)), i ^ j
+    sources = q_at, q_at + HEADS * D, f + token * D, dt_bias + head * D
 
-    # Dividing by a running decay could overflow. So each round joins neighbouring blocks of `size`
-    # tokens, and splits a pair's decay at their border into two factors of at most one. The same
-    # round extends the inverse of the triangular system to the joined block.
-    reads = tl.where(i == j, tl.sum(q * k, 1, keep_dims=True), 0.0)
-    inverse = tl.where(i == j, 1.0, 0.0)
-    size = 1
+    # Dividing by a running decay could overflow. So the pairs of tokens in neighbouring blocks of
+    # `size` split their decay at the border, into two factors of at most one.
+    reads, system = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
+    q_squares, k_squares = tl.zeros((CHUNK, 1), tl.float32), tl.zeros((CHUNK, 1), tl.float32)
+    for first in tl.range(0, D, BLOCK_K, num_stages=1):
+        d = first + tl.arange(0, BLOCK_K)[None, :]
+        q, k, decay = _channels(sources, d, real, rate, D, LOWER_BOUND)
+        q_squares += tl.sum(q * q, 1, keep_dims=True)
+        k_squares += tl.sum(k * k, 1, keep_dims=True)
+        reads += tl.where(i == j, tl.sum(q * k, 1, keep_dims=True), 0.0)
+        size = 1
+        while size < CHUNK:
+            to_border = (apart < size) & (((i & size) != 0) == (j <= i))
+            factors = _decay_over(to_border, decay, PRECISION)
+            keys, across = k * factors, (i > j) & (apart >= size) & (apart < 2 * size)
+            with_q = tl.dot(q * factors, tl.trans(keys), input_precision=PRECISION)
+            with_k = tl.dot(keys, tl.trans(keys), input_precision=PRECISION)
+            reads += tl.where(across, with_q, 0.0)
+            system += tl.where(across, with_k, 0.0)
+            size *= 2
+    q_scale, k_scale = tl.rsqrt(q_squares + _L2_EPS) * D**-0.5, tl.rsqrt(k_squares + _L2_EPS)
+    tl.store(scores + token * CHUNK + j, reads * q_scale * tl.trans(k_scale), mask=real)
+    beta = tl.sigmoid(tl.load(b + token, real, 0.0).to(tl.float32))
+    system *= beta * k_scale * tl.trans(k_scale)
+
+    # Forward substitution by blocks: each round doubles the diagonal blocks that are inverted.
+    inverse = tl.where(i == j, 1.0, tl.where(apart == 1, -system, 0.0))
+    size = 2
     while size < CHUNK:
-        to_border = ((i ^ j) < size) & (((i & size) != 0) == (j <= i))
-        factors = _decay_over(to_border, decay, PRECISION)
-        keys, across = k * factors, (i > j) & ((i ^ j) >= size) & ((i ^ j) < 2 * size)
-        products = tl.dot(q * factors, tl.trans(keys), input_precision=PRECISION)
-        reads = tl.where(across, products, reads)
-        corner = tl.where(
-            across, tl.dot(keys, tl.trans(keys), input_precision=PRECISION) * beta, 0.0
-        )
+        corner = tl.where((apart >= size) & (apart < 2 * size), system, 0.0)
         corner = tl.dot(corner, inverse, input_precision=PRECISION)
         inverse -= tl.dot(inverse, corner, input_precision=PRECISION)
         size *= 2
+    inverse *= tl.trans(beta)
 
-    at, kept = vectors + token * (4 * D) + d, _decay_over(j <= i, decay, PRECISION)
-    tl.store(at, q * kept, mask=valid)
-    tl.store(at + D, tl.dot(inverse, k * kept * beta, input_precision=PRECISION), mask=valid)
-    tl.store(at + 2 * D, k * _decay_over(j > i, decay, PRECISION), mask=valid)
-    v = tl.load(q_at + 2 * HEADS * D, valid, 0.0).to(tl.float32)
-    tl.store(at + 3 * D, tl.dot(inverse, v * beta, input_precision=PRECISION), mask=valid)
-    tl.store(scores + token * CHUNK + j, reads, mask=real)
-    total = tl.exp(tl.sum(decay, 0, keep_dims=True))
-    tl.store(totals + (chunk.to(tl.int64) * HEADS + head) * D + d, total, mask=d < D)
+    for first in tl.range(0, D, BLOCK_K, num_stages=1):
+        d = first + tl.arange(0, BLOCK_K)[None, :]
+        q, k, decay = _channels(sources, d, real, rate, D, LOWER_BOUND)
+        at, valid = vectors + token * (4 * D) + d, real & (d < D)
+        v = tl.load(q_at + 2 * HEADS * D + d, valid, 0.0).to(tl.float32)
+        k, kept = k * k_scale, _decay_over(j <= i, decay, PRECISION)
+        tl.store(at, q * q_scale * kept, mask=valid)
+        tl.store(at + D, tl.dot(inverse, k * kept, input_precision=PRECISION), mask=valid)
+        tl.store(at + 2 * D, k * _decay_over(j > i, decay, PRECISION), mask=valid)
+        tl.store(at + 3 * D, tl.dot(inverse, v, input_precision=PRECISION), mask=valid)
+        total = tl.exp(tl.sum(decay, 0, keep_dims=True))
+        tl.store(totals + (chunk.to(tl.int64) * HEADS + head) * D + d, total, mask=d < D)
 
 
 @triton.jit
@@ -289,10 +321,11 @@ def delta_rule(
     norm = g, weights.gain, float(weights.eps), out
     states = pool, batch.states_in, batch.states_out, batch.decoding
     block_d = max(triton.next_power_of_2(size), 16)
-    sizes = {"HEADS": heads, "D": size, "BLOCK_D": block_d}
+    sizes = {"HEADS": heads, "D": size}
     if batch.decodes:
         warps = min(max(block_d**2 // 2048, 1), 16)
-        _launch(_decode, (heads, sequences), *inputs, *norm, *states, **sizes, num_warps=warps)
+        arguments = *inputs, *norm, *states
+        _launch(_decode, (heads, sequences), *arguments, **sizes, BLOCK_D=block_d, num_warps=warps)
     if batch.prefills:
         # TF32 is finer than bfloat16. float16 lacks a state's range, so it is treated as fp32 is.
         narrow = qkv.dtype == torch.bfloat16
@@ -301,13 +334,13 @@ def delta_rule(
         vectors, scores, raw = (like.new_empty(rows, heads, n) for n in (4 * size, chunk, size))
         totals = pool.new_empty(rows // chunk + sequences, heads, size)
         solved, ragged = (vectors, scores, totals), (batch.row_starts, batch.decoding, sequences)
-        warps = 8 if chunk * block_d > 2048 else 4
-        _launch(_solve, totals.shape[:2], *inputs, *solved, *ragged, **tiling, num_warps=warps)
+        _launch(_solve, totals.shape[:2], *inputs, *solved, *ragged, **tiling, BLOCK_K=32)
         block_v = min(block_d, 32 if narrow else 16)
         grid, stages = (triton.cdiv(size, block_v), heads, sequences), 3 if narrow else 1
         carried = *solved, batch.row_starts, raw, *states
-        _launch(_carry, grid, *carried, **tiling, BLOCK_V=block_v, num_stages=stages)
+        blocks = {"BLOCK_D": block_d, "BLOCK_V": block_v}
+        _launch(_carry, grid, *carried, **tiling, **blocks, num_stages=stages)
         block_h = min(triton.next_power_of_2(heads), 2048 // block_d)
         by_row = rows, triton.cdiv(heads, block_h)
-        _launch(_norm, by_row, raw, *norm, *ragged, **sizes, BLOCK_H=block_h)
+        _launch(_norm, by_row, raw, *norm, *ragged, **sizes, BLOCK_D=block_d, BLOCK_H=block_h)
     return out
