@@ -1,7 +1,7 @@
 """DeepSeek-V3: multi-head latent attention (MLA) in DeepSeek's MoE decoder."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from archzoo import Architecture, Module, WeightMap, key
 from archzoo.layers import LatentAttention, RopeSpec, Rotary
@@ -47,7 +47,11 @@ class DeepseekV3Config(DeepseekMoeConfig):
         return None
 
     def attention(self, i: int) -> Module:
-        return LatentAttention(
+        return self.latent_attention(i, LatentAttention)
+
+    def latent_attention(self, i: int, kind: type[LatentAttention], **more: Any) -> Module:
+        """For a family that has a subclass, or further options."""
+        return kind(
             self.hidden_size,
             self.num_attention_heads,
             q_rank=self.q_lora_rank,
@@ -60,6 +64,7 @@ class DeepseekV3Config(DeepseekMoeConfig):
             eps=1e-6,  # whatever rms_norm_eps says
             bias=self.attention_bias,
             indexer=self.indexer(i),
+            **more,
         )
 
 

@@ -4,10 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from archzoo import Architecture, ByLayer, Module, Stream, WeightMap, key
-from archzoo.layers import Activation, ColumnLinear, LatentAttention, RopeSpec, Rotary
+from archzoo import Architecture, ByLayer, Module, WeightMap, key
+from archzoo.layers import Activation, RopeSpec
 from archzoo_deepseek.decoder import DeepseekMoeForCausalLM, ListedMoeConfig, weight_map
 from archzoo_deepseek.deepseek_v3 import DeepseekV3Config
+from archzoo_deepseek.gated import GatedLatentAttention
 from archzoo_kimi.kda import KDA
 from archzoo_ling import examples
 
@@ -32,7 +33,7 @@ class BailingHybridConfig(DeepseekV3Config, ListedMoeConfig):
     share_expert_swiglu_limit_list: ByLayer[NonNegativeFloat] = key(None, "swiglu_limits_shared")
     num_attention_heads: int = 32
     q_lora_rank: int | None = None
-    rope: RopeSpec = RopeSpec(theta=6e6, interleaved=True, partial=1)
+    rope: RopeSpec = RopeSpec(theta=6e6, partial=1)
     layer_group_size: PositiveInt = 6
     layer_types: ByLayer[Literal["full_attention", "linear_attention"]] = None
     # transformers saves the RoPE part's size as head_dim, and KDA's sizes under the first names.
@@ -67,7 +68,7 @@ class BailingHybridConfig(DeepseekV3Config, ListedMoeConfig):
     def attention(self, i: int) -> Module:
         types = self.layer_types
         if types[i] == "full_attention" if types else (i + 1) % self.layer_group_size == 0:
-            return BailingHybridAttention(self)
+            return self.latent_attention(i, GatedLatentAttention, gate_dim=1)
         return KDA(
             self.hidden_size,
             self.linear_num_heads,
@@ -77,27 +78,6 @@ class BailingHybridConfig(DeepseekV3Config, ListedMoeConfig):
             eps=self.rms_norm_eps,
             lower_bound=self.kda_lower_bound if self.kda_safe_gate else None,
         )
-
-
-class BailingHybridAttention(LatentAttention):
-    def __init__(self, c: BailingHybridConfig) -> None:
-        super().__init__(
-            c.hidden_size,
-            c.num_attention_heads,
-            q_rank=c.q_lora_rank,
-            kv_rank=c.kv_lora_rank,
-            plain_dim=c.qk_nope_head_dim,
-            rotary_dim=c.qk_rope_head_dim,
-            value_dim=c.v_head_dim,
-            rotary=Rotary(c.rope),
-            scale=c.softmax_scale(),
-            eps=1e-6,  # whatever rms_norm_eps says
-            bias=c.attention_bias,
-        )
-        self.g = ColumnLinear(c.hidden_size, c.num_attention_heads, act="sigmoid")
-
-    def forward(self, x: Stream, gate: Stream | None = None) -> Stream:
-        return super().forward(x, gate=self.g(x))
 
 
 class BailingHybridForCausalLM(DeepseekMoeForCausalLM):
