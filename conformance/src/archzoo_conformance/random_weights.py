@@ -43,6 +43,9 @@ def weights(
     for name, shape in (shapes or {name: role.shape for name, role in roles.items()}).items():
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         role = roles.get(name, Role(shape, "bias" if name.endswith("bias") else "other", ("",)))
+        if role.integers is not None:
+            tensors[name] = role._replace(shape=shape).random_integers(generator)
+            continue
         values = _draw(role, shape, embedding, generator)
         if head.tied and role.slots[0].startswith("norm."):
             values /= embedding / plan.module.embed.scale * head.scale * head.inputs**0.5

@@ -31,6 +31,7 @@ from archzoo.kernels.select import obstacle, select_backend
 from archzoo.layers import Embedding, Head, Indexer, Router, Routing, SigmoidRouter
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.linear import Linear
+from archzoo.layers.module import random_integers
 from archzoo.layers.norm import Norm
 from archzoo.layers.parallel.apply import check_tp_size
 from archzoo.layers.stateful import StatefulLayer, StateLayer
@@ -89,6 +90,11 @@ class Role(NamedTuple):
     gain: float = 1.0
     """What the model multiplies it by: a scale, or a matrix's root of its fan-in."""
     offset: float = 0.0
+    integers: range | None = None
+
+    def random_integers(self, draws: torch.Generator) -> Tensor:
+        assert self.integers is not None
+        return random_integers(self.integers, self.shape, draws)
 
 
 def installed(plugin: str | None) -> tuple[dict[str, Architecture], dict[str, str]]:
@@ -407,6 +413,8 @@ def unquantised_config(raw: Mapping[str, Any]) -> dict[str, Any]:
 def _role(binding: Binding) -> Role:
     slot = binding.slots[0]
     module, role = slot.module, Role(binding.shape(), "other", tuple(s.name for s in binding.slots))
+    if slot.integers is not None:
+        return role._replace(integers=slot.integers)
     if slot.attribute == "bias":
         return role._replace(kind="bias")
     if slot.attribute != "weight":

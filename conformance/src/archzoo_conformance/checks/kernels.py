@@ -76,7 +76,7 @@ def _compare(base: TinyCheckpoint, config: Config, target: Target) -> Result:
         ):
             found, logits = _run(model, scenario, expected)
     errors = [
-        (_error(ours.output, theirs.output), ours.module)
+        (_error(ours.output.double(), theirs.output.double()), ours.module)
         for ours, theirs in zip(found, expected, strict=True)
     ]
     exact = target.dtype == torch.float32
@@ -107,6 +107,8 @@ def _run(
 
     def note(name: str, module: nn.Module, args: Any, y: Stream) -> Stream:
         calls.append(_Call(name, y.tensor().clone()))
+        if not y.tensor().is_floating_point():
+            return y
         return y.like((feed or calls)[len(calls) - 1].output.clone())
 
     def note_scores(indexer: Indexer, scores: Tensor, counts: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ def _stored(base: TinyCheckpoint) -> Result:
     mapped = {b.name for b in bindings if b.slots[0].attribute != "bias"}  # experts' are stacked
     stored, plain = dict(base.tensors), dict(base.tensors)
     for name, tensor in base.tensors.items():
-        if tensor.ndim > 1 and name in mapped:
+        if tensor.ndim > 1 and tensor.is_floating_point() and name in mapped:
             spread = torch.arange(tensor.shape[-2])[:, None] % 3
             scales = (tensor.float().abs().amax(-1, keepdim=True) / 448 + 1e-20).log2().ceil()
             stored[f"{name}_scale"] = scales = (scales + spread).exp2()

@@ -76,7 +76,7 @@ def _run(
         states_in=F.pad(sources.where(reads, -1), (0, 1), value=-1),
         states_out=F.pad(targets.where(writes, -1), (0, 1), value=-1),
     )
-    rows = [F.pad(x, (0, 0, 0, _PADDING_ROWS), value=torch.nan) for x in inputs]
+    rows = [torch.cat([x, _poisoned(x, _PADDING_ROWS)]) for x in inputs]
     y = kernel(*rows, *(held[1:] for held in memory), moved)
     if not isinstance(y, Tensor):
         return y  # which the layer refuses

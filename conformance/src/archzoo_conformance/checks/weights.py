@@ -40,7 +40,7 @@ def _round_trip(tiny: TinyCheckpoint) -> Result:
     for way in range(max(len(ways) for ways in testing.rules(tiny.plan))):
         for name, tensor in testing.exported(model, way).items():
             stored = tiny.tensors.get(name)
-            if name in changed or (stored is not None and torch.equal(tensor, stored.float())):
+            if name in changed or (stored is not None and torch.equal(tensor, stored.to(tensor))):
                 unmatched.discard(name)
     if unmatched:
         reason = f"these tensors do not come back as stored: {some(sorted(unmatched))}"
@@ -50,8 +50,9 @@ def _round_trip(tiny: TinyCheckpoint) -> Result:
 
 def _other_layout(tiny: TinyCheckpoint, way: int) -> Result:
     exported = testing.exported(tiny.load(PLAIN), way)
+    stored = {name: t.bfloat16() if t.is_floating_point() else t for name, t in exported.items()}
     try:
-        return variants.compare(tiny, tiny.config, {k: v.bfloat16() for k, v in exported.items()})
+        return variants.compare(tiny, tiny.config, stored)
     except Missing as error:
         raise Skip(f"the reference does not read this layout: {error}") from error
 

@@ -114,6 +114,10 @@ class Weights:
             raise BadRequest("{} is {} but should be {}".format(name, *shapes))
         if hasattr(tensor, "full_tensor"):
             raise BadRequest(f"{name} is spread over ranks; pass its full_tensor()")
+        if (allowed := binding.slots[0].integers) is not None:
+            if tensor.is_meta or tensor.layout != torch.strided or not binding.in_range(tensor):
+                raise BadRequest(f"{name} must hold integers in {allowed}")
+            return binding
         if tensor.dtype not in _FLOATS or tensor.is_meta or tensor.layout != torch.strided:
             raise BadRequest(
                 f"{name} must hold dense floats of 16 bits or more: {describe_tensor(tensor)}"

@@ -42,8 +42,7 @@ def step_bytes(model: CausalLM, load: Workload) -> float:
     Experts count as often as a batch is expected to choose them, were routing uniform.
     """
     total = float(held_bytes(model))
-    lookups = [] if model.enter is None else layers_of(model.enter, Embedding)
-    total -= sum(map(held_bytes, [model.embed, *lookups]))
+    total -= sum(table.weight.nbytes for table in layers_of(model, Embedding))
     total += model.head.weight.nbytes if model.head.tied else 0
     for module in model.modules():
         if isinstance(module, Experts) and module.router is not None:

@@ -306,13 +306,14 @@ class DeltaRule(NamedTuple):
 
     With q and k scaled to length one, a token does `S *= exp(-exp(a_log) * softplus(a + dt_bias))`,
     then `S += outer(k, sigmoid(b) * (v - k @ S))`, and gives `norm(q @ S / sqrt(key size))` times
-    `silu(z)`. Consecutive value heads share a head of q and k.
+    `gate(z)`. Consecutive value heads share a head of q and k.
     """
 
     key_heads: int
     a_log: Tensor
     dt_bias: Tensor
     norm: Norm
+    gate: Function | float = "silu"
 
 
 class Groups(NamedTuple):

@@ -1,5 +1,7 @@
 """From token ids to the stream, and from the stream to logits."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,7 @@ class Embedding(Module):
     """A table of token vectors, times `scale` as rounded to the model's dtype.
 
     With `learned_positions`, a second table of that many rows is added; map it as `positions`.
+    The rows may be named parts, which stand in for the layer in a weight map.
     """
 
     lora: LowRank | None = None
@@ -23,10 +26,17 @@ class Embedding(Module):
     """DoRA's fp32 factor on each column, applied after the LoRA update."""
 
     def __init__(
-        self, vocab: int, hidden: int, *, scale: float = 1.0, learned_positions: int | None = None
+        self,
+        vocab: int | Mapping[str, int],
+        hidden: int,
+        *,
+        scale: float = 1.0,
+        learned_positions: int | None = None,
     ) -> None:
         super().__init__()
-        self.weight: Weight = parameter(vocab, hidden)
+        self.parts = dict(vocab) if isinstance(vocab, Mapping) else {}
+        rows = sum(vocab.values()) if isinstance(vocab, Mapping) else vocab
+        self.weight: Weight = parameter(rows, hidden)
         self.scale = scale
         self.max_positions = learned_positions
         self.positions = None if learned_positions is None else Embedding(learned_positions, hidden)
@@ -40,9 +50,14 @@ class Embedding(Module):
         return self.weight.shape[1]
 
     def forward(self, tokens: Stream) -> Stream:
-        """`tokens` holds int32 ids [tokens]."""
+        """`tokens` holds int32 ids [tokens], or [tokens, k] for k rows side by side."""
         step = tokens._step
         scale = torch.tensor(self.scale, dtype=step.dtype, device="cpu").item()
+        if len(tokens.shape) == 2:
+            if (ids := tokens.tensor()).dtype != torch.int32 or self.positions is not None:
+                raise ArchzooError("an Embedding takes int32 ids, and with positions one a token")
+            rows = self._rows(Stream(step, (ids.numel(),), ids.flatten()), scale)
+            return tokens.like(rows.tensor().reshape(len(ids), -1))
         h = self._rows(tokens, scale)
         if self.positions is None:
             return h

@@ -1,5 +1,7 @@
 """The base class of a plugin's own modules, and their weights."""
 
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,13 +25,33 @@ class Module(nn.Module):
     keep_fp32: tuple[str, ...] = ()
     """The names of its own parameters that stay float32 in a 16-bit model."""
 
+    integers: Mapping[str, range] = MappingProxyType({})
+    """Its own parameters that are int64, such as a table of ids, with the values that may load."""
+
     if TYPE_CHECKING:
 
         def __call__(self, *args: Any, **kwargs: Any) -> Stream: ...
 
 
+def integer_range(module: nn.Module, name: str) -> range | None:
+    """The values that a module's own parameter may hold, if they are integers."""
+    return module.integers.get(name) if isinstance(module, Module) else None
+
+
+def random_integers(allowed: range, shape: Sequence[int], draws: torch.Generator) -> torch.Tensor:
+    """Distinct along the last axis where the range is wide enough, as a token's experts must be."""
+    count, width = allowed.stop - allowed.start, shape[-1] if shape else 1
+    stride = max(count // width, 1)
+    within = torch.randint(stride, tuple(shape), generator=draws, device=draws.device)
+    turn = torch.randint(width, (*shape[:-1], 1), generator=draws, device=draws.device)
+    stretch = (torch.arange(width, device=draws.device) + turn).view(*shape) % width
+    return allowed.start + (stretch * stride + within) % count
+
+
 def held_dtype(module: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:
     """The dtype of a module's own parameter, in a model that computes in `dtype`."""
+    if integer_range(module, name) is not None:
+        return torch.int64
     return torch.float32 if name in getattr(module, "keep_fp32", ()) else dtype
 
 

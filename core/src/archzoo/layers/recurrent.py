@@ -213,7 +213,7 @@ class GatedDeltaNet(StateLayer):
 
     `q`, `k` and `v` pass through `conv`, and q and k are scaled to length one. For each token, a
     head's state decays by `exp(-exp(A_log) * softplus(a + dt_bias))`, and what it holds for k
-    moves towards v by `sigmoid(b)`. What it then holds for q goes through `norm`, times `silu(z)`,
+    moves towards v by `sigmoid(b)`. What it then holds for q goes through `norm`, times `gate(z)`,
     to `o`. Map each of these names; mapping the layer itself covers `A_log` and `dt_bias`.
     """
 
@@ -232,6 +232,7 @@ class GatedDeltaNet(StateLayer):
         taps: int = 4,
         act: str | None = "silu",
         eps: float = 1e-6,
+        gate: str = "silu",
     ) -> None:
         super().__init__()
         key_heads = heads if key_heads is None else key_heads
@@ -244,6 +245,7 @@ class GatedDeltaNet(StateLayer):
             )
         self.heads, self.key_heads = heads, key_heads
         self.key_dim, self.value_dim = key_dim, value_dim
+        self.gate = activation.resolve(gate, gated=False).function
         keys, values = key_heads * key_dim, heads * value_dim
         self.qkvz = ColumnLinear(hidden, {"q": keys, "k": keys, "v": values, "z": values})
         # Separate, since checkpoints that quantise the large projection leave this one as it is.
@@ -263,7 +265,7 @@ class GatedDeltaNet(StateLayer):
         )
         qkv = self.conv._convolved(qkvz[:, :channels], step)
         key_heads = self.key_heads * heads // self.heads
-        rule = DeltaRule(key_heads, self.A_log, self.dt_bias, self.norm.spec())
+        rule = DeltaRule(key_heads, self.A_log, self.dt_bias, self.norm.spec(), self.gate)
         state = self._memory(step)[0]
         y = step.backend.delta_rule(qkv, qkvz[:, channels:], ba, rule, state, step.batch)
         return self.o(sliced(x, y, self._partitions[2]))

@@ -73,8 +73,17 @@ class Binding:
                 experts = run.box[0] if self._flat else {self.expert}
                 yield from (self._piece(run, e) for e in experts if e in run.box[0])
 
+    def in_range(self, tensor: Tensor) -> bool:
+        """Whether a tensor is fit for a parameter of integers, if this is one."""
+        if (allowed := self.slots[0].integers) is None:
+            return True
+        whole = tensor.dtype in (torch.int32, torch.int64)
+        return whole and all(int(bound) in allowed for bound in tensor.aminmax())
+
     def changed(self, tensor: Tensor) -> Tensor:
         """A stored tensor after its `transform`."""
+        if not self.in_range(tensor):
+            raise BadCheckpoint(f"{self.name} must hold integers in {self.slots[0].integers}")
         if self.stored.rows is not None:
             padding = self._padded_shape()[0] - len(tensor)
             tensor = torch.cat([tensor, tensor.new_zeros(padding, *tensor.shape[1:])])

@@ -14,12 +14,12 @@ from archzoo.kernels.specs import Packed
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding, Head
 from archzoo.layers.linear import Linear
-from archzoo.layers.module import has_memory, parameter
+from archzoo.layers.module import has_memory, parameter, random_integers
 from archzoo.layers.norm import Norm
 from archzoo.loader.allocate import allocate
 from archzoo.loader.bindings import Binding
 from archzoo.loader.match import TIED, Match
-from archzoo.loader.params import ParamSlice, plain_memory
+from archzoo.loader.params import ParamSlice, plain_memory, slices_of
 from archzoo.loader.quantised import quantised_layouts, stored_layouts
 from archzoo.loader.tp_slices import own_parts
 from archzoo.quant.matrix import Affine, Quantised
@@ -79,7 +79,11 @@ def randomize(
     allocate(model, device, dtype, transposed, quantised_layouts(model, quantiser, dtype))
     generator = torch.Generator(device).manual_seed(0)
     for weight in filter(has_memory, model.parameters()):
-        weight.normal_(std=0.02, generator=generator)
+        if weight.is_floating_point():
+            weight.normal_(std=0.02, generator=generator)
+    for slot in slices_of(model):
+        if slot.integers is not None and slot.here and isinstance(slot.weight, Tensor):
+            slot.weight.copy_(random_integers(slot.integers, slot.weight.shape, generator))
     for module in model.modules():
         if isinstance(module, Norm):
             module.weight.fill_(1 - module.offset)

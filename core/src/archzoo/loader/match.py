@@ -65,7 +65,11 @@ def match(
         and not is_spare_bias(name, held)
     ]
     stray = [held[name].name for name in unused if not is_vision(name)]
-    cast = [f"{t.name} ({t.dtype_name})" for _, t in matches if t.dtype is None]
+    cast = [
+        f"{t.name} ({t.dtype_name})"
+        for b, t in matches
+        if t.dtype is None and b.slots[0].integers is None
+    ]
     misshapen = [
         f"{tensor.name} is {list(tensor.shape)} but should be {list(binding.shape())}"
         + " (as ZeRO-3 saves what was not gathered; see zero_to_fp32.py)" * (0 in tensor.shape)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from archzoo.kernels.specs import Weight
+from archzoo.layers.embedding import Embedding
 from archzoo.layers.linear import Linear
-from archzoo.layers.module import has_memory, own_weights
+from archzoo.layers.module import has_memory, integer_range, own_weights
 from archzoo.layers.parallel.partition import ParamShard, Span, param_shards, whole_shape
 from archzoo.layers.recurrent import CausalConv
 
@@ -40,6 +41,11 @@ class ParamSlice:
     def here(self) -> bool:
         """In a loaded model: whether this pipeline stage holds it."""
         return has_memory(self.weight)
+
+    @property
+    def integers(self) -> range | None:
+        """The values that it may hold, if they are integers."""
+        return integer_range(self.module, self.attribute)
 
     @property
     def row_axis(self) -> int:
@@ -94,7 +100,7 @@ def slices_of(model: nn.Module) -> Iterator[ParamSlice]:
     for path, module in model.named_modules():
         linear = module if isinstance(module, Linear) else None
         named = {path: slice(None)}
-        if isinstance(module, Linear | CausalConv) and module.parts:
+        if isinstance(module, Linear | CausalConv | Embedding) and module.parts:
             parent, named, start = path.rpartition(".")[0], {}, 0
             for part, size in module.parts.items():
                 named[f"{parent}.{part}"] = slice(start, start + size)

@@ -73,8 +73,8 @@ class L2Clip(Op):
     def reference(self, *tensors: Tensor) -> Tensor:
         x = tensors[0].float().unflatten(1, (-1, self.size))
         x = x if self.scale is None else x * self.scale
-        factor: Tensor = self.limit / (x.norm(dim=-1, keepdim=True) + EPS)
-        return (x * factor.clamp(max=1)).flatten(1).to(tensors[0].dtype)
+        clipped: Tensor = x * (self.limit / (x.norm(dim=-1, keepdim=True) + EPS)).clamp(max=1)
+        return clipped.flatten(1).to(tensors[0].dtype)
 
     def kernel(self, x: Tensor) -> Tensor:
         from archzoo_inkling.kernels import l2_clip

@@ -13,7 +13,6 @@ from archzoo.layers import (
     GatedDeltaNet,
     GatedMLP,
     Head,
-    PagedAttention,
     RMSNorm,
     RopeSpec,
     Rotary,
@@ -60,7 +59,7 @@ class HybridConfig(Config):
 
 
 class GatedAttention(Attention):
-    def __init__(self, c: HybridConfig) -> None:
+    def __init__(self, c: HybridConfig, indexer: Module | None = None) -> None:
         super().__init__(
             c.hidden_size,
             c.num_attention_heads,
@@ -69,15 +68,16 @@ class GatedAttention(Attention):
             bias=c.attention_bias,
             qk_norm=RMSNorm.per_head(c.rms_norm_eps, offset=1),
             rotary=Rotary(c.rope),
+            indexer=indexer,
         )
         self.gate = ColumnLinear(c.hidden_size, self.o.inputs, bias=c.attention_bias, act="sigmoid")
 
     def forward(self, x: Stream) -> Stream:
-        gate = self.gate(x)
-        return self.o(PagedAttention.forward(self, self.qkv(x)) * gate)
+        gate, index = self.gate(x), None if self.indexer is None else x
+        return self.o(self.attend(self.qkv(x), index=index) * gate)
 
 
-def delta_net(c: HybridConfig) -> GatedDeltaNet:
+def delta_net(c: HybridConfig, gate: str = "silu") -> GatedDeltaNet:
     return GatedDeltaNet(
         c.hidden_size,
         c.linear_num_value_heads,
@@ -87,6 +87,7 @@ def delta_net(c: HybridConfig) -> GatedDeltaNet:
         taps=c.linear_conv_kernel_dim,
         act=c.hidden_act,
         eps=c.rms_norm_eps,
+        gate=gate,
     )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.reference.elementwise import activate, normalize
-from archzoo.kernels.specs import Convolution, DeltaRule
+from archzoo.kernels.specs import Act, Convolution, DeltaRule
 
 L2_EPS = 1e-6
 """Added to the squared length of a query or a key before it is scaled to one."""
@@ -83,7 +83,7 @@ def _delta_rule(
         output, state = (_one_token if chunk[0].shape[1] == 1 else _one_chunk)(state, *chunk)
         outputs.append(output.transpose(0, 1))
     y = normalize(torch.cat(outputs).flatten(0, 1), spec.norm).view(z.shape)
-    return (y * F.silu(z.float())).to(z.dtype), state
+    return (y * activate(z.float(), Act(spec.gate))).to(z.dtype), state
 
 
 def _one_token(

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
+import torch
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
@@ -74,6 +75,8 @@ class Shardable(Module):
 
     def _output(self, x: Stream, y: Tensor) -> Stream:
         whole, partition = x.like(y), self._output_partition
+        if y.dtype == torch.int32 and self.sharding is None:  # ids, for an `Embedding`
+            return Stream(x._step, whole.shape, y.contiguous())
         if partition is None:
             if self.sharding is not None:
                 check_width(self.sharding.output, y.shape[-1], f"{type(self).__name__}'s output")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.specs import DeltaRule, cdiv
-from archzoo.kernels.triton.common import load_upto, norm_stats, pdl_trigger, pdl_wait
+from archzoo.kernels.triton.common import activate, load_upto, norm_stats, pdl_trigger, pdl_wait
 from archzoo.kernels.triton.gpu import Gpu, clamp, next_power_of_2
 from archzoo.kernels.triton.recurrent import delta_chunks
 from archzoo.kernels.triton.recurrent.delta_chunks import inverse_l2_norm, log_decay, qkv_pointers
@@ -17,11 +17,16 @@ from archzoo.kernels.triton.recurrent.delta_chunks import inverse_l2_norm, log_d
 
 @triton.jit
 def _gated_norm(
-    y: tl.tensor, z: tl.tensor, gammas: tl.tensor, eps: tl.tensor, V_DIM: tl.constexpr
+    y: tl.tensor,
+    z: tl.tensor,
+    gammas: tl.tensor,
+    eps: tl.tensor,
+    V_DIM: tl.constexpr,
+    GATE: tl.constexpr,
 ) -> Any:
-    """RMSNorm of [heads, BLOCK_V] with zero padding, times `silu(z)`."""
+    """RMSNorm of [heads, BLOCK_V] with zero padding, times the gate."""
     _, _, rstd = norm_stats(y, None, eps, V_DIM, False)
-    return y * rstd * gammas * z * tl.sigmoid(z)
+    return y * rstd * gammas * activate(z, GATE)
 
 
 @triton.jit
@@ -45,6 +50,7 @@ def _delta_decode(
     V_DIM: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
+    GATE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program holds one head's state. An earlier step wrote it, so it loads before the wait."""
@@ -72,7 +78,7 @@ def _delta_decode(
         k *= inverse_l2_norm(tl.sum(k * k))
         s *= tl.exp(log_decay(a, log_rate, dt))
         s += k * (tl.sigmoid(b.to(tl.float32)) * (v - tl.sum(s * k, 0)[None, :]))
-        y = _gated_norm(tl.sum(s * q, 0)[None, :], gate.to(tl.float32), gammas, eps, V_DIM)
+        y = _gated_norm(tl.sum(s * q, 0)[None, :], gate.to(tl.float32), gammas, eps, V_DIM, GATE)
         tl.store(out + (row * HEADS + head) * V_DIM + j, y, mask=j < V_DIM)
         tl.debug_barrier()
         tl.store(state_at + target.to(tl.int64) * SLOT, s, mask=inside & (target >= 0))
@@ -91,6 +97,7 @@ def _delta_norm(
     V_DIM: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_V: tl.constexpr,
+    GATE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The gated RMSNorm of the prefill rows."""
@@ -102,7 +109,9 @@ def _delta_norm(
     pdl_wait(PDL)
     y = tl.load(raw + row * (HEADS * V_DIM) + at, mask=mask, other=0.0)
     gate = tl.load(z + row * Z_STRIDE + at, mask=mask, other=0.0).to(tl.float32)
-    tl.store(out + row * (HEADS * V_DIM) + at, _gated_norm(y, gate, gammas, eps, V_DIM), mask=mask)
+    tl.store(
+        out + row * (HEADS * V_DIM) + at, _gated_norm(y, gate, gammas, eps, V_DIM, GATE), mask=mask
+    )
 
 
 def delta_rule(
@@ -123,6 +132,7 @@ def delta_rule(
             K_DIM=key,
             BLOCK_K=block_k,
             num_warps=clamp(block_k * block_v // 2048, 1, 16),
+            GATE=spec.gate,
             **sizes,
         )
     if batch.shape.prefills:
@@ -134,6 +144,7 @@ def delta_rule(
             (len(z), cdiv(heads, block_h)),
             *(raw, z, out, norm.weight, float(norm.eps), indices.decoding),
             BLOCK_H=block_h,
+            GATE=spec.gate,
             **sizes,
         )
     return out
