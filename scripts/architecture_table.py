@@ -20,14 +20,19 @@ import archzoo
 from archzoo import Architecture
 from archzoo.checkpoint.source import Source
 from archzoo.explain.report import explain
+from archzoo.registry import wrappers
 from archzoo_conformance.results import Report, Subject
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCUMENT = ROOT / "docs" / "architectures.md"
 GENERATED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", re.DOTALL)
-COLUMNS = "Plugin", "`model_type`", "Class", "Lines", "Builds on", "Launches", "Reference", "Suite"
+COLUMNS = (
+    *("Plugin", "Family", "Also loads", "Lines", "Builds on", "Launches"),
+    *("Reference", "Suite", "Published checkpoint"),
+)
 
 
+@cache
 def shipped() -> dict[str, Architecture]:
     """This repository's architectures by plugin, whatever else is installed."""
     plugins = {path.name for path in (ROOT / "plugins").iterdir()}
@@ -36,17 +41,20 @@ def shipped() -> dict[str, Architecture]:
 
 
 def row(architecture: Architecture, subject: Subject) -> str:
+    """Only the first row of a plugin names it."""
     own, shared = sources(architecture)
-    file = "/".join(own[0].parts[-2:])
+    plugin, file = architecture.plugin, "/".join(own[0].parts[-2:])
+    first = next(item for item in shipped().values() if item.plugin == plugin)
     cells = [
-        architecture.plugin,
-        f"`{architecture.model_type}`",
-        f"[{architecture.names[0]}](../plugins/{architecture.plugin}/src/{file})",
+        f"**{plugin}**" if first.model_type == architecture.model_type else "",
+        f"[`{architecture.model_type}`](../plugins/{plugin}/src/{file})",
+        ", ".join([*architecture.model_types, *wrappers.around(architecture.model_type)]),
         str(lines(own)),
-        ", ".join(_name(path, own[0]) for path in shared),
+        ", ".join(dict.fromkeys(_name(path, own[0]) for path in shared)),
         launches(architecture),
         reference(subject),
         subject.status,
+        ", ".join(f"`{name}`" for name in architecture.checked_on),
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -54,8 +62,7 @@ def row(architecture: Architecture, subject: Subject) -> str:
 def sources(architecture: Architecture) -> tuple[list[Path], list[Path]]:
     """Its module with the files that it alone imports; and the files that it shares."""
     module = _module(architecture)
-    others = {_module(other) for other in shipped().values()} - {module}
-    theirs = {path for other in others for path in (other, *_imports(other))}
+    theirs = {path for other, paths in _files().items() if other != module for path in paths}
     used = list(dict.fromkeys(_imports(module)))
     return [module, *(p for p in used if p not in theirs)], [p for p in used if p in theirs]
 
@@ -94,6 +101,12 @@ def summary(report: Report, subjects: Mapping[str, Subject]) -> str:
     )
 
 
+@cache
+def _files() -> dict[Path, list[Path]]:
+    """For each architecture's module, itself and what it imports."""
+    return {module: [module, *_imports(module)] for module in map(_module, shipped().values())}
+
+
 def _module(architecture: Architecture) -> Path:
     return Path(inspect.getfile(architecture.entry_class))
 
@@ -113,9 +126,9 @@ def _imports(module: Path) -> list[Path]:
 
 
 def _name(file: Path, beside: Path) -> str:
-    """A file of another plugin is named with that plugin."""
+    """Another plugin is named in place of its files."""
     plugin = file.parent.name.removeprefix("archzoo_")
-    return file.name if file.parent == beside.parent else f"{plugin}/{file.name}"
+    return file.name if file.parent == beside.parent else f"*{plugin}*"
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ def only_llama(monkeypatch):
     """Whatever else is installed by now."""
     found = archzoo.architectures()
     catalog = type(found)([found["llama"]], {})
-    monkeypatch.setattr("archzoo.loader.blueprint.architectures", lambda: catalog)
+    monkeypatch.setattr("archzoo.loader.blueprint.choose", catalog._choose)
 
 
 def test_the_suggested_check_shows_that_tensor_names_prove_nothing(only_llama, checkpoint, command):

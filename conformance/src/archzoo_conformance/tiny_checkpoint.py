@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -196,7 +197,9 @@ def _layout(parsed: Any) -> dict[str, tuple[int, ...]]:
     """The names and shapes that transformers saves."""
     model = library.skeleton(parsed)
     require_tiny(model)
-    shapes = tuple((name, parameter.shape) for name, parameter in model.named_parameters())
+    shapes = tuple(
+        (name, t.shape) for name, t in chain(model.named_parameters(), model.named_buffers())
+    )
     if (key := (type(parsed), shapes)) not in _layouts:
         with library.quiet(), torch.no_grad():
             model.to_empty(device="cpu").tie_weights()

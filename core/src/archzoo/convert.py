@@ -79,7 +79,7 @@ def _write_model(
             config.pop("torch_dtype", None)
             config["dtype"] = str(cast).removeprefix("torch.")
         # A multimodal config's class expects its own prefixes, and a backbone is known by its own.
-        own_names = plan.config.section in config or plan.module._headless
+        own_names = plan.config._wrapper or plan.config.section in config or plan.module._headless
         names = {} if own_names else _names(matches)
         if plan.module.head.tied:
             stored = _tie(stored, matches, rules, names, config)

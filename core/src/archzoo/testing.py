@@ -134,7 +134,7 @@ def blueprint(architecture: Architecture, raw: Mapping[str, Any]) -> Blueprint:
 
 
 def parse(architecture: Architecture, raw: Mapping[str, Any]) -> Config:
-    return architecture.config._parse(raw)
+    return architecture._parse(raw)
 
 
 def spellings(architecture: Architecture) -> dict[str, list[str]]:

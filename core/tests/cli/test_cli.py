@@ -194,10 +194,18 @@ def test_list_shows_what_works_and_what_failed_and_keeps_stdout_clear(run, site)
     status, out, err = run("list", "--json")
     listed = json.loads(out)
     llama = {"model_type": "llama", "class_names": ["LlamaForCausalLM"], "plugin": "llama"}
-    assert status == 0 and llama in listed["architectures"]
+    assert status == 0 and any(llama.items() <= item.items() for item in listed["architectures"])
     assert listed["failures"] == {"noisy": "ModuleNotFoundError: No module named 'not_installed'"}
     assert "hello from a plugin" in err and "'noisy' failed to load" in err
-    assert ["llama", "llama", "LlamaForCausalLM"] in map(str.split, run("list")[1].splitlines())
+    rows = [line.split()[:3] for line in run("list")[1].splitlines()]
+    assert ["llama", "llama", "LlamaForCausalLM"] in rows
+
+
+def test_list_searches_every_name(run):
+    header, row = run("list", "VipLlava")[1].splitlines()
+    assert row.split()[:2] == ["llama", "llama"] and "vipllava" in row and "REFERENCE" in header
+    assert "openai-community/gpt2" in run("list", "GPT2LMHead")[1]
+    assert_refused(run("list", "otter"), "no installed architecture has 'otter'")
 
 
 def test_other_packages_add_commands_and_a_broken_one_stops_no_other(run, site):

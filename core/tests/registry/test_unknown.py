@@ -49,23 +49,20 @@ def test_a_plugin_that_is_broken_or_not_chosen_is_not_called_missing():
 
 
 def test_a_family_of_transformers_can_be_tested_or_ported():
-    message = error("rwkv", "RwkvForCausalLM")
-    assert "has it." in message and "`archzoo new rwkv --from rwkv`" in message
+    message = error("xlnet", "XLNetLMHeadModel")
+    assert "has it." in message and "`archzoo new xlnet --from xlnet`" in message
     assert "`archzoo check 'my model' --architecture " in message and "remote" not in message
 
 
 def test_a_wrapper_is_ported_from_its_language_model():
-    message = error("otter", text_config={"model_type": "rwkv"})
-    assert "has its language model, rwkv" in message and "--from rwkv`" in message
-    assert "--from llava`" in error("llava", text_config={"model_type": "llama"})
-    assert "--from qwen2`" in error("llava", text_config={"model_type": "qwen2"})
+    message = error("llava", text_config={"model_type": "xlnet"})
+    assert "has its language model, xlnet" in message and "--from xlnet`" in message
 
 
-@pytest.mark.parametrize("without", [[], ["mistral"]])
-@pytest.mark.parametrize("text", [{"model_type": "mistral4"}, {"model_type": "mistral"}, {}])
-def test_a_wrapper_is_not_claimed_around_another_family(text, without):
-    wrapper = "mistral3", "Mistral3ForConditionalGeneration"
-    assert "pip install" not in error(*wrapper, without=without, text_config=text)
+def test_a_wrapper_leads_to_the_plugin_of_its_language_model():
+    for text in {"model_type": "mistral"}, {}:
+        assert "archzoo-llama," in error("mistral3", without=["llama"], text_config=text)
+    assert "archzoo-qwen," in error("qwen2_vl", without=["qwen"])
 
 
 def test_no_port_of_an_encoder_is_suggested():

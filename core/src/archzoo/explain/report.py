@@ -131,7 +131,8 @@ def explain(
 
 
 def _ignored_keys(blueprint: Blueprint) -> list[str]:
-    read, section = blueprint.config._keys(), blueprint.config.section
+    section = blueprint.config._section
+    read = blueprint.config._keys() | {section}
     inner = [f"{section}.{key}" for key in blueprint.section.keys() - read]
     return sorted([*blueprint.raw.keys() - read, *inner])
 

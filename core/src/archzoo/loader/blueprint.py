@@ -53,8 +53,8 @@ class Blueprint:
             chosen = plugin
         else:
             chosen = choose(raw, plugin, source.arguments)
-        config = chosen.config._parse(raw)
-        stated = stated_format(raw, config.section)
+        config = chosen._parse(raw)
+        stated = stated_format(raw, config._section)
         plan = cls(raw, chosen, config, chosen._build(config).eval(), stated)
         if any(str(name).endswith(_CLASSIFIER) for name in raw.get("architectures") or ()):
             plan.add_classifier(_labels(raw))
@@ -77,7 +77,7 @@ class Blueprint:
     @property
     def section(self) -> dict[str, Any]:
         """The language model's own keys, if the config is a multimodal one."""
-        return self.raw.get(self.config.section or "") or {}
+        return self.raw.get(self.config._section or "") or {}
 
     @property
     def max_positions(self) -> int | None:

@@ -46,11 +46,7 @@ def match(
 ) -> list[Match]:
     """Pair each binding with its tensor. With `tied`, one of embedding and head may be absent."""
     held = settle_names({b.name for ways in rules for way in ways for b in way}, tensors)
-    chosen = [
-        binding
-        for ways in rules
-        for binding in max(ways, key=lambda way: sum(b.name in held for b in way) / len(way))
-    ]
+    chosen = [binding for ways in rules for binding in _best(ways, held)]
     matches = [_paired(binding, held[binding.name]) for binding in chosen if binding.name in held]
     spare = TIED if tied and any(b.slots[0].name in TIED for b, _ in matches) else ()
     missing = [b.name for b in chosen if b.name not in held and b.slots[0].name not in spare]
@@ -87,6 +83,16 @@ def match(
     if unused:
         warn(f"loading the language model alone, without {len(unused)} vision tensors")
     return matches
+
+
+def _best(ways: Alternatives, held: Mapping[str, LazyTensor]) -> list[Binding]:
+    """The layout with the most tensors there. Between those of the same names, shapes decide."""
+
+    def fit(way: list[Binding]) -> tuple[float, bool]:
+        found = [b for b in way if b.name in held]
+        return len(found) / len(way), all(held[b.name].shape == b.shape() for b in found[:1])
+
+    return max(ways, key=fit) if len(ways) > 1 else ways[0]
 
 
 def is_spare_bias(name: str, held: Mapping[str, LazyTensor]) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from archzoo.errors import ArchzooError, BadCheckpoint, BadRequest, Unsupported, describe
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.draft_lm import DraftLM
+from archzoo.registry import wrappers
 from archzoo.registry.config import Config
 from archzoo.registry.limits import check_limits
 from archzoo.registry.reader import StoredTensor
@@ -58,6 +59,8 @@ class Architecture:
     reference: str | None = None
     """`module:function`, for a family that transformers lacks. Only conformance imports it."""
     mtp: Mtp | None = None
+    checked_on: Sequence[str] = ()
+    """Published checkpoints on which `archzoo check` has passed. `archzoo list` shows them."""
     api_version: int = 1
     """The plugin API that this was written against."""
     plugin: str = ""
@@ -77,8 +80,8 @@ class Architecture:
             raise BadRequest(f"weights must be a WeightMap, not {self.weights!r}")
         if not (isinstance(self.model_type, str) and self.model_type):
             raise BadRequest(f"model_type must be a name, not {self.model_type!r}")
-        if isinstance(self.class_names, str) or isinstance(self.model_types, str):
-            raise BadRequest("class_names and model_types take lists of names")
+        if any(isinstance(n, str) for n in (self.class_names, self.model_types, self.checked_on)):
+            raise BadRequest("class_names, model_types and checked_on take lists of names")
         if not isinstance(self.mtp, Mtp | None):
             raise BadRequest(f"mtp must be an Mtp, not {self.mtp!r}")
 
@@ -87,13 +90,21 @@ class Architecture:
         """Every class name that it answers to, its own first."""
         return (self.entry_class.__name__, *self.class_names)
 
+    def _parse(self, raw: Mapping[str, Any]) -> Config:
+        """Core takes the language model out of a wrapper that the plugin does not claim."""
+        claimed = raw.get("model_type") in (self.model_type, *self.model_types)
+        return self.config._parse(raw, None if claimed else wrappers.known(raw))
+
     def _build(self, config: Config) -> CausalLM:
         """The model's structure, with no memory for weights."""
         construct: Callable[..., CausalLM] = self.entry_class
         try:
             for own in config, *config._layers.values():
                 check_limits(dict(own))
-            return construct(config)
+            model = construct(config)
+            if config._wrapper is not None:
+                config._wrapper.check_head(self.model_type, model.head)
+            return model
         except ValidationError as error:
             raise BadCheckpoint(
                 f"config.json does not fit {self.names[0]}: {describe(error)}"
@@ -104,7 +115,12 @@ class Architecture:
             raise kind(f"config.json does not fit {self.names[0]}: {error}") from error
 
     def _weight_map(self, config: Config) -> WeightMap:
-        return self.weights if isinstance(self.weights, WeightMap) else self.weights(config)
+        own = self.weights if isinstance(self.weights, WeightMap) else self.weights(config)
+        return (
+            own
+            if (wrapper := config._wrapper) is None
+            else own._within(wrapper.towers, wrapper.renames)
+        )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

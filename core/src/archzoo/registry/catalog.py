@@ -107,10 +107,12 @@ class Catalog(Mapping[str, Architecture]):
         classes = [name.removeprefix("FSDP") for name in classes]  # FSDP2 renames the class
         if not model_type:
             named = [item for name in classes for item in self._of_class(name)]
-            return self._only([i for i in named if not wrappers.holds_another(raw, i)], wanted)
+            return self._only([i for i in named if not _holds_another(raw, i)], wanted)
         stems = {_stem(name) for name in classes}
         typed = [item for item in self._found if model_type in (item.model_type, *item.model_types)]
-        typed = [item for item in typed if not wrappers.holds_another(raw, item)]
+        typed = [item for item in typed if not _holds_another(raw, item)]
+        if not typed and (wrapper := wrappers.known(raw)) is not None:
+            return self._language_model(raw, wrapper, stems, wanted)
         named = [item for item in typed if set(classes) & set(item.names)]
         named = named or [item for item in typed if stems & {_stem(name) for name in item.names}]
         if named:
@@ -129,6 +131,26 @@ class Catalog(Mapping[str, Architecture]):
             )
         warn(f"no plugin knows {wanted}; going by model_type and running it as {chosen.names[0]}")
         return chosen
+
+    def _language_model(
+        self, raw: Mapping[str, Any], wrapper: wrappers.Wrapper, stems: set[str], wanted: str
+    ) -> Architecture:
+        """For a multimodal model that no plugin claims."""
+        if wrapper.refusal is not None:
+            raise UnknownArchitecture(
+                f"the multimodal model {wrapper.name} cannot run as its language model "
+                f"({wrapper.holds}): {wrapper.refusal}"
+            )
+        family = wrapper.family(raw)
+        if family is None or (stems and stems.isdisjoint(map(_stem, wrapper.classes))):
+            raise NoMatch(f"no architecture matches {wanted}")
+        text = raw.get(wrappers.SECTION)
+        as_named = isinstance(text, Mapping) and text.get("model_type") == family
+        names = {k: text.get(k) for k in ("architectures", "auto_map")} if text and as_named else {}
+        try:
+            return self._by_names({"model_type": family, **names})
+        except NoMatch:
+            raise NoMatch(f"no architecture matches {wanted}") from None
 
     def _of_type(self, model_type: str) -> list[Architecture]:
         typed = [item for item in self._found if item.model_type == model_type]
@@ -173,6 +195,20 @@ class Catalog(Mapping[str, Architecture]):
     def _unknown(self, error: NoMatch, remedy: str) -> UnknownArchitecture:
         failures = "".join(f" Note that {self._failure(name)}." for name in self.failures)
         return UnknownArchitecture(f"{error}. {remedy}{failures}")
+
+
+def _holds_another(raw: Mapping[str, Any], item: Architecture) -> bool:
+    """Whether a wrapper that the architecture claims has another family's language model.
+
+    Only a family of transformers' is sure to be named in the section as it names itself.
+    """
+    if raw.get("model_type") == item.model_type:
+        return False
+    if wrappers.held(raw, item.config.section) in (None, item.model_type, *item.model_types):
+        return False
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return item.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 def _has_own_code(raw: Mapping[str, Any], classes: Sequence[str]) -> bool:

@@ -23,6 +23,7 @@ from pydantic.fields import FieldInfo
 from archzoo.errors import BadCheckpoint, Unsupported, describe, some
 from archzoo.layers.rope_spec import RopeKeys, RopeSpec
 from archzoo.quant.formats import detect
+from archzoo.registry import wrappers
 from archzoo.registry.limits import MAX_LAYERS
 
 _POSITIVE = TypeAdapter(PositiveInt)
@@ -75,23 +76,34 @@ class Config(BaseModel):
 
     _layers: dict[int, Self] = PrivateAttr(default_factory=dict)
     _lists_layers: bool = PrivateAttr(default=False)
+    _wrapper: wrappers.Wrapper | None = PrivateAttr(default=None)
+    """The multimodal model that this was taken from, unless the class reads that itself."""
 
     @property
     def has_per_layer_config(self) -> bool:
         """Whether config.json has that key, even if it is empty. Validators cannot ask yet."""
         return self._lists_layers
 
+    @property
+    def _section(self) -> str | None:
+        return self.section if self._wrapper is None else wrappers.SECTION
+
     def layer(self, i: int) -> Self:
         """This config with block `i`'s entry of `per_layer_config` applied."""
         return self._layers.get(i, self)
 
     @classmethod
-    def _parse(cls, raw: Mapping[str, Any]) -> Self:
+    def _parse(cls, raw: Mapping[str, Any], wrapper: wrappers.Wrapper | None = None) -> Self:
         """A family's validators see the language model's keys, with special floats decoded."""
-        own = cls._language_model(_decode_floats(dict(raw)))
+        own = _decode_floats(dict(raw))
+        if wrapper is None:
+            own = cls._language_model(own)
+        else:
+            _refuse_unsupported(own)
+            own = wrapper.language_model(own)
         listed, overrides = _PER_LAYER in own, own.pop(_PER_LAYER, None) or {}
         config = cls._validated(own, "config.json")
-        config._lists_layers = listed
+        config._lists_layers, config._wrapper = listed, wrapper
         if not isinstance(overrides, dict):
             raise BadCheckpoint(f"config.json: {_PER_LAYER} must be an object of layers' numbers")
         count = min(getattr(config, "num_hidden_layers", MAX_LAYERS), MAX_LAYERS)

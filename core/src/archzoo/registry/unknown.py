@@ -29,7 +29,8 @@ def shipped(raw: Mapping[str, Any]) -> list[str]:
     """Our plugin for the config, after those that it needs."""
     index = plugin_index.entries()
     model_type, classes = raw.get("model_type"), set(raw.get("architectures") or ())
-    types = {model_type, wrappers.held(raw) or model_type}
+    held = wrappers.held(raw) or model_type
+    types = {held} if wrappers.known(raw) else {model_type, held}
     evidence = {
         name: 2 * (types <= {*entry.model_types}) + bool(classes & {*entry.classes})
         for name, entry in index.items()
@@ -58,6 +59,11 @@ def _next_steps(
         state = "has no causal language model for it"
     else:
         state = "has it" if known == model_type else f"has its language model, {known}"
+    if inner in installed and wrappers.known(raw) is None:
+        return (
+            f"Its language model, {inner}, is installed, but this wrapper is not known to leave "
+            "text as it is. Save the language model alone, or claim the wrapper in a plugin."
+        )
     steps = []
     if installed and (model_type in causal or has_code) and inner is None:
         words = ["archzoo", "check", *model, "--architecture", _nearest(raw, installed)]

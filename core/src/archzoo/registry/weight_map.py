@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import cycle
 from typing import Any, NamedTuple, TypeVar
@@ -73,6 +74,8 @@ class WeightMap:
     `first_block` is the stored number of block 0, as for an MTP layer after a model's blocks.
     """
 
+    _renames: Mapping[str, str] = {}
+
     def __init__(
         self,
         model: Mapping[str, Sources],
@@ -92,7 +95,18 @@ class WeightMap:
         self._model_rules = [_rule(ours, theirs) for ours, theirs in self.model.items()]
         self._block_rules = [_rule(ours, theirs) for ours, theirs in self.block.items()]
 
+    def _within(self, towers: Sequence[str], renames: Mapping[str, str]) -> "WeightMap":
+        """The map for a multimodal checkpoint."""
+        other = copy(self)
+        other.ignore, other._renames = (*self.ignore, *towers), renames
+        return other
+
     def _rules(self, blocks: int) -> Iterator[Rule]:
+        for rule in self._own_rules(blocks):
+            renamed = rule if self._renames else []
+            yield [*rule, *([_renamed(entry, self._renames) for entry in way] for way in renamed)]
+
+    def _own_rules(self, blocks: int) -> Iterator[Rule]:
         yield from self._model_rules
         yield _rule("_classifier", "score")  # transformers' name for it in every family
         for i in range(blocks):
@@ -114,6 +128,13 @@ def _listed(given: object, kind: Any, what: str) -> list[Any]:
 def _nth(alternatives: Sequence[T], n: int) -> T:
     """The last alternative stands for all later ones."""
     return alternatives[min(n, len(alternatives) - 1)]
+
+
+def _renamed(entry: Entry, renames: Mapping[str, str]) -> Entry:
+    name = entry.stored.name
+    for pattern, replacement in renames.items():
+        name = re.sub(pattern, replacement, name)
+    return Entry(entry.ours, replace(entry.stored, name=name))
 
 
 def _in_block(entry: Entry, place: str, i: int, stored: int) -> Entry:

@@ -72,5 +72,7 @@ GPT2 = Architecture(
     config=GPT2Config,
     weights=WEIGHTS,
     model_type="gpt2",
+    checked_on=["openai-community/gpt2"],
+    model_types=["gpt-sw3"],
     examples=examples.GPT2,
 )

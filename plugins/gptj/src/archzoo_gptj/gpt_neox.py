@@ -73,5 +73,6 @@ GPT_NEOX = Architecture(
     config=GPTNeoXConfig,
     weights=weights,
     model_type="gpt_neox",
+    checked_on=["EleutherAI/pythia-70m"],
     examples=examples.GPT_NEOX,
 )

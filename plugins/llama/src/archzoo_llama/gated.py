@@ -39,7 +39,7 @@ class HeadGate(Op):
         logits = tensors[1].unflatten(1, (heads.shape[1], -1))
         if self.bias is not None:
             logits = logits + self.bias[:, None]
-        return (heads * self.function(logits)).flatten(1)
+        return torch.flatten(heads * self.function(logits), 1)
 
 
 class HeadGatedAttention(Attention):

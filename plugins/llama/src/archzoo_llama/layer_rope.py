@@ -29,8 +29,10 @@ class LayerRopeConfig(WindowedConfig):
     @model_validator(mode="before")
     @classmethod
     def _with_tables(cls, raw: Any) -> Any:
-        stated = raw.get("rope_parameters") is not None
-        return raw if stated else raw | {"rope_parameters": cls.assumed_rope}
+        tables = cls.assumed_rope if raw.get("rope_parameters") is None else raw["rope_parameters"]
+        if isinstance(tables, dict):
+            tables = {kind: _typed(table) for kind, table in tables.items()}
+        return raw | {"rope_parameters": tables}
 
     def rotary(self, i: int) -> Rotary | None:
         types = self.layer_types
@@ -41,3 +43,9 @@ class LayerRopeConfig(WindowedConfig):
         if self.rope_parameters[kind] is None:
             return None
         return Rotary(self.sliding_rope if slides else self.full_rope)
+
+
+def _typed(table: Any) -> Any:
+    """A table that names no type is unscaled, whatever the family's own tables are."""
+    untyped = isinstance(table, dict) and not table.keys() & {"type", "rope_type", "factor"}
+    return table | {"rope_type": "default"} if untyped else table

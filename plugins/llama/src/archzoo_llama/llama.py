@@ -25,7 +25,7 @@ class LlamaConfig(Config):
     tie_word_embeddings: bool = False
     rope: RopeSpec = RopeSpec()
 
-    def attention(self, i: int) -> Attention:
+    def attention(self, i: int) -> Module:
         return Attention(
             self.hidden_size,
             self.num_attention_heads,

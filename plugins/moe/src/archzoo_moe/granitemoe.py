@@ -37,5 +37,6 @@ GRANITEMOE = Architecture(
     config=GraniteMoeConfig,
     weights=WEIGHTS,
     model_type="granitemoe",
+    checked_on=["ibm-granite/granite-3.1-1b-a400m-instruct"],
     examples=examples.GRANITEMOE,
 )

@@ -1,8 +1,11 @@
 """Qwen3-MoE: Qwen3's attention with an MoE. A sliding window, if it is on, covers every layer."""
 
-from archzoo import Architecture, key
+from dataclasses import replace
+
+from archzoo import Architecture, WeightMap, key
 from archzoo.layers import Attention, RMSNorm, Rotary
 from archzoo_moe import examples
+from archzoo_moe.decoder import STACKED_DOWN, STACKED_GATE_UP
 from archzoo_moe.qwen import WEIGHTS, QwenMoeConfig, QwenMoeForCausalLM
 
 
@@ -33,10 +36,19 @@ class Qwen3MoeForCausalLM(QwenMoeForCausalLM):
     pass
 
 
+def weights(c: Qwen3MoeConfig) -> WeightMap:
+    """Qwen3-VL was published with its stacks of experts transposed."""
+    if c.model_type != "qwen3_vl_moe":
+        return WEIGHTS
+    stacks = {"mlp.{gate,up}": STACKED_GATE_UP, "mlp.down": STACKED_DOWN}
+    either = {ours: [s, replace(s, transposed=True)] for ours, s in stacks.items()}
+    return WeightMap(WEIGHTS.model, blocks=WEIGHTS.blocks, block={**WEIGHTS.block, **either})
+
+
 QWEN3_MOE = Architecture(
     entry_class=Qwen3MoeForCausalLM,
     config=Qwen3MoeConfig,
-    weights=WEIGHTS,
+    weights=weights,
     model_type="qwen3_moe",
     examples=examples.QWEN3_MOE,
 )

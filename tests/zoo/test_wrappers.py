@@ -1,0 +1,162 @@
+"""Multimodal checkpoints, loaded for text, against the wrapper's own class in transformers."""
+
+import copy
+import json
+import runpy
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from transformers.core_model_loading import revert_weight_conversion
+
+import archzoo
+from archzoo.checkpoint.source import Source
+from archzoo.loader.blueprint import Blueprint
+from archzoo.registry import wrappers
+from zoo import kit
+
+pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
+script = SimpleNamespace(**runpy.run_path(str(kit.ROOT / "scripts/wrapper_index.py")))
+LOADED = sorted(name for family in kit.shipped() for name in wrappers.around(family))
+NEEDS_AN_IMAGE = "blip-2", "instructblip", "instructblipvideo"
+BESIDE = {
+    "apertus1p5": {
+        "image_token_offset": 80,
+        "audio_token_offset": 88,
+        "vision_config": {"codebook_size": 8},
+        "audio_config": {"codebook_size": 8},
+    },
+    "fun_asr_nano": {"adaptor_config": {"hidden_size": 64, "intermediate_size": 16}},
+    "llava_onevision1_5": {"vision_config": {"out_hidden_size": 64}},
+    "ovis2": {"hidden_size": 64, "vocab_size": 97},
+}
+"""Sizes that must agree with the language model's."""
+
+
+def tiny_text(name, family=None):
+    """The family's first example. Under M-RoPE it has no other keys, so that defaults count."""
+    entry = wrappers.entries()[name]
+    family = family or entry.holds
+    text = copy.deepcopy(dict(archzoo.architectures()[family].examples[0]))
+    if entry.mrope:
+        text = kit.SIZES | {"head_dim": 16, "moe_intermediate_size": 24, "num_experts_per_tok": 2}
+        text |= {"num_experts": 6, "n_routed_experts": 6}
+        sections = [2, 1, 1] if family == "glm4_moe" else [4, 2, 2]
+        text["rope_scaling"] = {"rope_type": "default", "mrope_section": sections}
+        family = entry.aliases[0]
+    return {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | text | {"model_type": family}
+
+
+def build(name, text, **keys):
+    """The wrapper, and a config.json that states no default. Other towers take no memory."""
+    kind = getattr(transformers, script.classes()[name])
+    raw = {"model_type": name, "architectures": [kind.__name__], "text_config": text}
+    raw = script.COMPLETED.get(name, {}) | BESIDE.get(name, {}) | raw | keys
+    config = transformers.CONFIG_MAPPING[name].from_dict(copy.deepcopy(raw))
+    with torch.device("meta"):
+        model = kind._from_config(config, attn_implementation="eager", dtype=torch.float32)
+    empty = script.language_model(model)
+    (place,) = (path for path, module in model.named_modules() if module is empty)
+    model.set_submodule(place, type(empty)(empty.config).float())
+    if (head := getattr(model, "lm_head", None)) is not None:
+        head.to_empty(device="cpu")
+    model.tie_weights()
+    generator = torch.Generator().manual_seed(0)
+    for weight in model.requires_grad_(False).parameters():
+        if weight.ndim == 1 and not weight.is_meta:
+            weight.uniform_(0.25, 0.75, generator=generator)
+        elif not weight.is_meta:
+            weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator)
+    return model.eval(), raw
+
+
+def tensors_of(model, as_saved):
+    held = model.state_dict(keep_vars=True)
+    first = {id(tensor): name for name, tensor in reversed(held.items())}
+    tensors = {name: held[name].detach() for name in first.values()}
+    tensors = revert_weight_conversion(model, tensors) if as_saved else tensors
+    return {name: torch.zeros([1] * t.ndim) if t.is_meta else t for name, t in tensors.items()}
+
+
+def text_logits(model):
+    if model.config.model_type in NEEDS_AN_IMAGE:
+        model = model.language_model
+    with mock.patch.object(transformers.PreTrainedModel, "device", torch.device("cpu")):
+        return model(input_ids=torch.tensor([kit.ids()]), use_cache=False).logits[0]
+
+
+def assert_loads(folder, config, tensors, expected):
+    with kit.load(kit.write(folder, config, tensors), dtype="float32") as model:
+        kit.assert_close(model.logits([kit.ids()])[0], expected)
+
+
+@pytest.mark.sample("llava", "qwen3_vl")
+@pytest.mark.parametrize("name", LOADED)
+def test_as_saved_and_as_held_in_memory(tmp_path, name):
+    model, raw = build(name, tiny_text(name))
+    expected = text_logits(model)
+    assert_loads(tmp_path, raw, tensors_of(model, as_saved=True), expected)
+    saved = json.loads(model.config.to_json_string())
+    assert_loads(tmp_path, saved, tensors_of(model, as_saved=False), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [("llava", "qwen2"), ("llava", "gemma"), ("llava_next", "granite"), ("internvl", "qwen3_moe")],
+)
+def test_around_another_family(tmp_path, name, family):
+    model, raw = build(name, tiny_text(name, family))
+    assert_loads(tmp_path, raw, tensors_of(model, as_saved=True), text_logits(model))
+
+
+@pytest.mark.slow
+def test_qwen2_vl_with_its_published_flat_config(tmp_path):
+    model, raw = build("qwen2_vl", text := tiny_text("qwen2_vl"), tie_word_embeddings=True)
+    del raw["text_config"]
+    flat = text | raw | {"rope_scaling": {"type": "mrope", "mrope_section": [4, 2, 2]}}
+    assert_loads(tmp_path, flat, tensors_of(model, as_saved=True), text_logits(model))
+
+
+@pytest.mark.slow
+def test_qwen3_vl_with_its_published_transposed_experts(tmp_path):
+    model, raw = build("qwen3_vl_moe", tiny_text("qwen3_vl_moe"))
+    tensors = {k: t.mT if ".experts." in k else t for k, t in tensors_of(model, False).items()}
+    assert_loads(tmp_path, raw, tensors, text_logits(model))
+
+
+def read(folder, name, text, **keys):
+    return Blueprint.read(
+        Source(kit.write(folder, {"model_type": name, "text_config": text} | keys)), None
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "keys", "message"),
+    [
+        ("paligemma", {"model_type": "gemma"}, {}, "bidirectional"),
+        ("llava", {"model_type": "granite", "logits_scaling": 2}, {}, "granite scales.*llava"),
+        ("llava", {"model_type": "gemma2"}, {}, "gemma2 scales, caps"),
+        ("llava", {}, {"architectures": ["OtterForCausalLM"]}, "no architecture matches"),
+        ("llava", None, {}, "no architecture matches"),
+        ("blip-2", {"model_type": "t5"}, {}, "no architecture matches"),
+        ("otter", {"model_type": "llama"}, {}, "llama, is installed.*not known"),
+    ],
+)
+def test_a_wrapper_that_may_change_the_text_path_is_refused(tmp_path, name, text, keys, message):
+    with pytest.raises(archzoo.Unsupported, match=message):
+        read(tmp_path, name, text, **keys)
+
+
+def test_a_stray_tensor_of_the_language_model_is_still_an_error(tmp_path):
+    model, raw = build("llava", tiny_text("llava"))
+    stray = {"language_model.model.layers.0.gate": torch.ones(1)}
+    with pytest.raises(archzoo.BadCheckpoint, match=r"nothing uses: .*layers\.0\.gate"):
+        kit.load(kit.write(tmp_path, raw, tensors_of(model, as_saved=True) | stray))
+
+
+@pytest.mark.slow
+def test_the_index_is_current():
+    assert script.INDEX.read_text() == script.index(), "run `python scripts/wrapper_index.py`"
