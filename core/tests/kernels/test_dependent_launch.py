@@ -46,6 +46,9 @@ def launch_everything(backend):
     cases.small_kernels(backend)
     backend.fp8_activations = True
     cases.in_proj(backend, 20, 8192, 4096, "fp8")
+    backend.gpu.batch_invariant = True
+    cases.attention(backend, "decode", 128)
+    cases.delta_net(backend, 128)
     return backend.gpu.compiling
 
 

@@ -30,6 +30,15 @@ def attention(backend):
             cases.attention(backend, phase, 128, cache=FP8)
 
 
+def deterministic(backend):
+    backend.gpu.batch_invariant = True
+    for head_dim, dtype in (128, BF16), (256, BF16), (256, FP32):
+        cases.attention(backend, "decode", head_dim, dtype)
+    cases.shared_kv(backend, "decode", 512, "qk", group=16)
+    cases.biased(backend, "decode", 192, 128)
+    cases.delta_net(backend, 128)
+
+
 def biased_heads(backend):
     for phase, head_dim in product(["cascade", "verify", "prefill"], [128, 192]):
         cases.biased(backend, phase, head_dim, 128)
@@ -128,7 +137,7 @@ def largest_tiles(backend):
 
 
 PLAIN = largest_tiles, attention, mla, gemm, moe, fp32_products, delta_rule, small_kernels
-PLAIN += large_steps, fp8_activations, wide_heads, biased_heads, lora
+PLAIN += deterministic, large_steps, fp8_activations, wide_heads, biased_heads, lora
 CALLS = {calls.__name__: calls for calls in PLAIN}
 CALLS |= {kind: partial(quantised, kind=kind) for kind in ("int4", "mxfp4", "nvfp4", "int8", "fp8")}
 

@@ -38,6 +38,52 @@ def test_deterministic_attention(rig, layer):
     check_attention(rig, rig.deterministic(), ([(70, 1)], [(60, 9)]), LAYERS[layer])
 
 
+def test_deterministic_decodes_beside_padding(rig):
+    backend = rig.deterministic()
+    backend.gpu.sm_count = 132
+    check_attention(rig, backend, ([(600, 1), (70, 1), (0, 1)], []), {"sizes": (2, 1, 16)})
+
+
+def assert_same_bits_split_or_not(rig, length, layer):
+    """Rows of a prompt's chunk, which one program takes, and the same rows decoding alone."""
+    backend, pages = rig.deterministic(), -(-length // PAGE)
+    prep, spec = layer_of(rig, 3, **layer)
+    qkv = rig.random(3, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+    cache = LayerCache(*rig.random(2, spec.kv_heads, pages * PAGE, spec.head_dim))
+    seq = sequence_of(length)
+    seq.tables = [array("i", reversed(range(pages)))]
+
+    def batch(plan):
+        return InputBuffers(rig.device, 64, pages, PAGE).send(plan, shape_of(plan)).batch
+
+    chunk = batch(Plan([], [Chunk(seq, length - 3, length, True)]))
+    whole = backend.attention(qkv, prep, spec, cache, chunk)
+    rig.check(whole, TORCH.attention(qkv.float(), rig.widen(prep), spec, rig.widen(cache), chunk))
+    for row in 0, 2:
+        own = {k: v[row:][:1] for k, v in prep._asdict().items() if k in PER_ROW and v is not None}
+        alone = batch(Plan([Chunk(seq, length - 3 + row, length - 2 + row, True)], []))
+        found = backend.attention(qkv[row:][:1].clone(), prep._replace(**own), spec, cache, alone)
+        assert torch.equal(found[0], whole[row]), row
+
+
+PER_ROW = "rotation", "query_scale"
+WIDE_WINDOW = {"sizes": (3, 1, 24), "sinks": True, "window": 600, "soft_cap": 9.0}
+
+
+@pytest.mark.parametrize(
+    "layer", [LAYERS["seven to one, odd size"], WIDE_WINDOW], ids=["all", "window"]
+)
+def test_deterministic_splits_give_a_prefills_bits(rig, layer):
+    assert_same_bits_split_or_not(rig, 3 * 512 + 1, layer)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [16_000, 32_769, 170_000])
+@pytest.mark.parametrize("sizes", [(32, 8, 128), (16, 2, 256)], ids=str)
+def test_deterministic_splits_of_a_long_context(make_rig, length, sizes):
+    assert_same_bits_split_or_not(make_rig("cuda", torch.bfloat16), length, {"sizes": sizes})
+
+
 @pytest.mark.parametrize("sequences", ["one long decode", "mixed"])
 def test_an_fp8_cache(rig, sequences):
     """Keys and values are chosen so that FP8 holds them exactly, but for one that is too large."""
