@@ -142,10 +142,24 @@ def test_the_scenarios_reach_every_way_in_which_a_state_moves(monkeypatch):
     }
 
 
-def test_the_deterministic_check_reports_the_refusal(results):
-    [found] = results(first_example("lfm2"), "deterministic")
-    assert found.status == "skipped"
-    assert "refused by name" in found.reason and "recurrent state" in found.reason
+def test_the_deterministic_check_sees_a_scan_over_whole_chunks(results, monkeypatch):
+    family = first_example("qwen3_5_text")
+    assert [found.status for found in results(family, "deterministic")] == ["passed"]
+    monkeypatch.setattr(recurrent, "by_token", lambda scan, streams: scan)
+    assert [found.status for found in results(family, "deterministic")] == ["failed"]
+
+
+@pytest.mark.slow
+def test_a_kernel_that_only_claims_to_be_deterministic_fails(results, monkeypatch):
+    from archzoo_nemotron.mamba2 import SelectiveScan
+
+    def chunked(layer, *args):
+        return right(layer, *args[:-1], args[-1]._replace(deterministic=False))
+
+    right, family = SelectiveScan.kernel, first_example("nemotron_h")
+    assert next(results(family, "kernels")).status == "passed"
+    monkeypatch.setattr(SelectiveScan, "kernel", chunked)
+    assert "its bits depend on the chunks" in next(results(family, "kernels")).reason
 
 
 class Unrolled(Plain):

@@ -131,3 +131,35 @@ assert max(abs(a - b) for a, b in zip(drafted.logprobs, plain.logprobs)) < 1e-4
     subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
     )
+
+
+def assert_deterministic(saved, **where):
+    def results(model, prompts):
+        new = model.generate(prompts, 12, **HOT | {"temperature": 1.0})[-1]
+        [scores] = model.score([prompts[-1] + new.token_ids], len(prompts[-1]))
+        assert scores.logprobs.tolist() == new.logprobs, "decode and prefill differ"
+        return new
+
+    *others, prompt = prompts_of(1, 21, 70)
+    with load(saved[0], deterministic=True, **where) as model:
+        alone = results(model, [prompt])
+        assert results(model, [*others, prompt[:66], prompt]) == alone
+    with load(*saved, deterministic=True, max_batch_tokens=11, **where) as model:
+        assert results(model, [*others, prompt]) == alone
+        assert model.stats().accepted_tokens
+    with load(saved[0], **where) as model:
+        [scores] = model.score([prompt + alone.token_ids], len(prompt))
+    gap = (scores.logprobs.cpu() - torch.tensor(alone.logprobs)).abs()
+    assert gap.max() < 1e-4 if "dtype" not in where else gap.median() < 0.1
+
+
+@pytest.mark.sample("qwen3_5_text")
+@pytest.mark.parametrize("saved", STATEFUL, indirect=True)
+def test_batches_chunks_saved_states_and_drafts_change_no_bit_if_deterministic(saved):
+    assert_deterministic(saved)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("saved", STATEFUL, indirect=True)
+def test_nor_on_a_gpu_in_16_bits(saved):
+    assert_deterministic(saved, device="cuda", dtype="bfloat16")

@@ -4,7 +4,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from archzoo import ArchzooError, testing
 from zoo import kit
 from zoo.test_native import PUBLISHED, build
 
@@ -14,16 +13,12 @@ from zoo.test_native import PUBLISHED, build
 def test_update_weights_from_a_state_dict_and_get_weight(tmp_path, model_type):
     reference = build(model_type)
     reference.save_pretrained(tmp_path)
-    stateful = testing.keeps_state(testing.module_of(kit.load(tmp_path)))
-    if stateful:
-        with pytest.raises(ArchzooError, match="recurrent state"):
-            kit.load(tmp_path, deterministic=True)
-    model = kit.load(tmp_path, random_weights=True, deterministic=not stateful)
+    model = kit.load(tmp_path, random_weights=True, deterministic=True)
     model.update_weights(reference.state_dict())
     [alone] = model.logits([kit.ids(19)])
     kit.assert_close(alone, kit.forward(reference, kit.ids(19)))
     model._engine.scheduler.max_batch_tokens = 6
     batched = model.logits([kit.ids(5, seed=1), kit.ids(19)])[1]
-    torch.testing.assert_close(batched, alone, rtol=0, atol=1e-4 if stateful else 0)
+    torch.testing.assert_close(batched, alone, rtol=0, atol=0)
     for name, stored in load_file(tmp_path / "model.safetensors").items():
         assert torch.equal(model.get_weight(name), stored), name

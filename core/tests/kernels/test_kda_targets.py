@@ -24,4 +24,5 @@ def test_kda_fits_the_gpu(capability, size, dtype, monkeypatch):
     pool, batch = empty(2, 32, size, size, dtype=FP32), StateBatch(ids, ids, ids, ids, True, True)
     weights = kernels.Weights(pool[0], pool[0], None, empty(size, dtype=dtype), 1e-5)
     kernels.delta_rule(*streams, pool, batch, weights)
-    assert_fit(gpu, 4)
+    kernels.delta_rule(*streams, pool, batch._replace(deterministic=True), weights)
+    assert_fit(gpu, 5)

@@ -31,8 +31,10 @@ def test_mamba2_fits_the_gpu(capability, n, dtype, monkeypatch):
     xbc, zdt = empty(16, 4096 + 16 * n, dtype=dtype), empty(16, 4096 + 64, dtype=dtype)
     pool, batch = empty(2, 64, 64, n, dtype=FP32), StateBatch(ids, ids, ids, ids, True, True)
     y = kernels.selective_scan(xbc, zdt, pool, batch, each, each, each, (0.0, inf))
+    exact = batch._replace(deterministic=True)
+    kernels.selective_scan(xbc, zdt, pool, exact, each, each, each, (0.0, inf))
     kernels.grouped_rms_norm(y, y[0], 512, 1e-5)
-    assert_fit(gpu, 3)
+    assert_fit(gpu, 4)
 
 
 @pytest.mark.slow

@@ -52,6 +52,11 @@ def test_delta_rule(rig, sequences):
     delta_rule_agrees(rig, sequences, 2, 4, 12, 40)
 
 
+def test_the_deterministic_delta_rule(rig):
+    rig.backend = rig.deterministic()
+    delta_rule_agrees(rig, ([(1, 0, 0)], [(9, -1, 4), (2, 1, 5)]), 1, 2, 12, 40)
+
+
 def test_rows_that_go_on_from_the_row_before(rig):
     delta_rule_agrees(rig, CHAINS, 2, 4, 12, 40)
     spec = Convolution(rig.random(64, 1, 3, scale=0.5), act=Act("silu"))

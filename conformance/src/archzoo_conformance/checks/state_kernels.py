@@ -16,9 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from archzoo.layers import Indexer, Paged, PagedOp, Recurrent, StateBatch
+from archzoo_conformance import tolerance
 from archzoo_conformance.errors import Mismatch
 
 _PADDING_ROWS = 3
+_FP32_GAP, _HALF_GAP = 2e-5, 4.0
+"""Between two results that are each within the check's bound; the second times an epsilon."""
 
 
 @contextmanager
@@ -30,6 +33,8 @@ def padded(with_kernels: Mapping[str, nn.Module]) -> Iterator[None]:
                 note = partial(_note_streams, streams)
                 stack.enter_context(layer.register_forward_pre_hook(note))
                 run = partial(_run, name, layer.kernel, streams, count())
+                if layer.deterministic_kernel:
+                    run = partial(_also_deterministic, name, layer.kernel, streams, run)
                 stack.enter_context(patch.object(layer, "kernel", run))
             elif isinstance(layer, PagedOp | Indexer):
                 stack.enter_context(patch.object(layer, "kernel", partial(_read, layer.kernel)))
@@ -87,6 +92,38 @@ def _run(
     for x, own in zip(inputs, rows, strict=True):
         x.copy_(own[: len(x)])  # so that a change to an input shows in the logits
     return y[:-_PADDING_ROWS]
+
+
+def _also_deterministic(
+    name: str,
+    kernel: Callable[..., Tensor],
+    streams: list[int],
+    run: Callable[..., Tensor],
+    *args: Any,
+) -> Tensor:
+    """In deterministic mode, a step's last prefill must have the bits of decoding it alone."""
+    batch: StateBatch = args[-1]._replace(deterministic=True)
+    inputs, pools = args[: streams[0]], args[streams[0] : -1]
+    together, alone = ([pool.clone() for pool in pools] for _ in range(2))
+    expected = run(*args)
+    if not batch.prefills:
+        return expected
+    whole, rows = kernel(*inputs, *together, batch), []
+    (start, end), slot, one = batch.row_starts[-2:].tolist(), batch.states_out[-1:], batch.decoding
+    for row in range(start, end):
+        source = batch.states_in[-1:] if row == start else slot
+        indices = one.new_tensor([0, 1]), source.clone(), slot.clone(), one.new_ones(1)
+        own = [x[row : row + 1].clone() for x in inputs]
+        rows.append(kernel(*own, *alone, StateBatch(*indices, True, False, True)))
+    same = [torch.equal(a[slot], b[slot]) for a, b in zip(together, alone, strict=True)]
+    if not all(same) or not torch.equal(torch.cat(rows), whole[start:end]):
+        raise Mismatch(f"{name} has deterministic_kernel, but its bits depend on the chunks")
+    bound = (
+        max(_FP32_GAP, _HALF_GAP * torch.finfo(whole.dtype).eps) if whole.is_floating_point() else 0
+    )
+    if tolerance.relative_errors(whole, expected).max() > bound:
+        raise Mismatch(f"the kernel of {name} computes something else in deterministic mode")
+    return expected
 
 
 def _poisoned(pool: Tensor, slots: int) -> Tensor:

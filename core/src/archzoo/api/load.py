@@ -19,7 +19,7 @@ from archzoo.checkpoint.source import Source
 from archzoo.device import parse_device, parse_dtype
 from archzoo.distributed.coordinator import Coordinator
 from archzoo.engine.build import build_engine
-from archzoo.engine.kv_cache.layout import refuse_state, use_fp8
+from archzoo.engine.kv_cache.layout import use_fp8
 from archzoo.engine.options import NO_LIMIT, EngineOptions
 from archzoo.errors import BadRequest, Unsupported
 from archzoo.kernels.backend import Backend
@@ -127,8 +127,6 @@ def load(
             blueprint = Blueprint.read(files, plugin)
             module, config, scales = blueprint.module, blueprint.config, None
             options = replace(options, max_length=_max_length(blueprint, max_length))
-            if deterministic:
-                refuse_state(module, "deterministic=True")
             text = Tokenizer(files, blueprint.raw, trust_remote_code)
             embedder = Embedder.of(files, module.embed._hidden, device)
             if draft is not None and pipeline_parallel > 1:

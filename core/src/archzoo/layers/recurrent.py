@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from operator import call
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from archzoo.errors import ArchzooError, Unsupported
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.chains import by_link
-from archzoo.kernels.reference.recurrent import by_sequence
+from archzoo.kernels.reference.recurrent import by_sequence, by_token
 from archzoo.kernels.specs import Convolution, DeltaRule
 from archzoo.layers import activation
 from archzoo.layers.attention import MAX_HEAD_DIM
@@ -53,6 +52,8 @@ class StateBatch(NamedTuple):
     """Whether any sequence may decode."""
     prefills: bool
     """Whether any sequence may follow those that decode."""
+    deterministic: bool = False
+    """Whether the result must have the same bits however the sequences are chunked and batched."""
 
 
 class Recurrent(StateLayer, Shardable):
@@ -67,6 +68,8 @@ class Recurrent(StateLayer, Shardable):
     """
 
     kernel: Callable[..., Tensor]
+    deterministic_kernel = False
+    """Whether `kernel` honours `StateBatch.deterministic`. If not, `scan` runs in that mode."""
 
     def __init__(self, *shapes: Sequence[int], dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -89,11 +92,14 @@ class Recurrent(StateLayer, Shardable):
         if not all(isinstance(value, Stream) for value in (x, *more)):
             raise ArchzooError(f"{name} takes only Streams; use h.like(tensor)")
         step, inputs = x._step, self._local_inputs(x, *more)
-        fast = self._captures and step.backend.runs_kernels
-        run = self._launch if fast else partial(by_sequence, self._checked)
-        whole = partial(run, inputs, self._memory(step))
-        y = step.backend.custom(name, partial(by_link if fast else call, whole, step.batch))
-        return self._output(x, y)
+        backend, pools = step.backend, self._memory(step)
+        exact = backend.deterministic
+        if self._captures and backend.runs_kernels and (self.deterministic_kernel or not exact):
+            run = partial(by_link, partial(self._launch, inputs, pools, exact), step.batch)
+        else:
+            scan = by_token(self._checked, len(inputs)) if exact else self._checked
+            run = partial(by_sequence, scan, inputs, pools, step.batch)
+        return self._output(x, backend.custom(name, run))
 
     def extra_repr(self) -> str:
         return "state " + ", ".join(" x ".join(map(str, shape)) for shape, _ in self._kinds)
@@ -117,10 +123,12 @@ class Recurrent(StateLayer, Shardable):
                 shape, dtype = self._kinds[index]
                 self._kinds[index] = (partition.length, *shape[1:]), dtype
 
-    def _launch(self, inputs: Sequence[Tensor], pools: Sequence[Tensor], batch: Batch) -> Tensor:
+    def _launch(
+        self, inputs: Sequence[Tensor], pools: Sequence[Tensor], exact: bool, batch: Batch
+    ) -> Tensor:
         at, shape = batch.device, batch.shape
         indices = at.row_starts, at.states_in, at.states_out, at.decoding
-        y = self.kernel(*inputs, *pools, StateBatch(*indices, shape.decodes, shape.prefills))
+        y = self.kernel(*inputs, *pools, StateBatch(*indices, shape.decodes, shape.prefills, exact))
         if not isinstance(y, Tensor) or y.shape[:-1] != inputs[0].shape[:1]:
             found = list(y.shape) if isinstance(y, Tensor) else type(y).__name__
             raise ArchzooError(

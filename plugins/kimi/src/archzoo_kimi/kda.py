@@ -32,6 +32,7 @@ class ChannelDeltaRule(Recurrent):
     """
 
     keep_fp32 = "A_log", "dt_bias"
+    deterministic_kernel = True
 
     def __init__(
         self, heads: Heads, eps: float, lower_bound: float | None, a_shape: Sequence[int]

@@ -71,17 +71,25 @@ def _decode(
     states_in: tl.tensor,
     states_out: tl.tensor,
     decoding: tl.tensor,
+    row_starts: tl.tensor,
     HEADS: tl.constexpr,
     D: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program holds one head's state, [key, value]."""
+    """A program holds one head's state, [key, value].
+
+    With `row_starts` it takes a prefill too, row by row, so that chunks cannot change a bit.
+    """
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
-    head, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    live = row < tl.load(decoding)
-    source, target = tl.load(states_in + row), tl.load(states_out + row)
+    head, sequence = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    first, end, live = sequence, sequence + 1, sequence < tl.load(decoding)
+    if row_starts is not None:
+        first = tl.load(row_starts + sequence).to(tl.int64)
+        end = tl.load(row_starts + sequence + 1).to(tl.int64)
+        live = first < end
+    source, target = tl.load(states_in + sequence), tl.load(states_out + sequence)
     i, j = tl.arange(0, BLOCK_D)[:, None], tl.arange(0, BLOCK_D)[None, :]
     state_at, inside = pool + (head * D + i) * D + j, (i < D) & (j < D)
     SLOT: tl.constexpr = HEADS * D * D
@@ -92,16 +100,17 @@ def _decode(
     if PDL:
         tl.extra.cuda.gdc_wait()
     if live:
-        q_at, at = qkv + (row * 3 * HEADS + head) * D, (row * HEADS + head) * D
-        q = _unit(tl.load(q_at + i, i < D, 0.0)) * D**-0.5
-        k = _unit(tl.load(q_at + HEADS * D + i, i < D, 0.0))
-        v = tl.load(q_at + 2 * HEADS * D + j, j < D, 0.0).to(tl.float32)
-        gate = tl.load(g + at + j, j < D, 0.0)
-        beta = tl.sigmoid(tl.load(b + row * HEADS + head).to(tl.float32))
-        state *= tl.exp(_log_decay(tl.load(f + at + i, i < D, 0.0), rate, bias, LOWER_BOUND))
-        state += k * (beta * (v - tl.sum(state * k, 0)[None, :]))
-        y = _gated_norm(tl.sum(state * q, 0)[None, :], gate, gains, eps, D)
-        tl.store(out + at + j, y, mask=j < D)
+        for row in range(first, end):
+            q_at, at = qkv + (row * 3 * HEADS + head) * D, (row * HEADS + head) * D
+            q = _unit(tl.load(q_at + i, i < D, 0.0)) * D**-0.5
+            k = _unit(tl.load(q_at + HEADS * D + i, i < D, 0.0))
+            v = tl.load(q_at + 2 * HEADS * D + j, j < D, 0.0).to(tl.float32)
+            gate = tl.load(g + at + j, j < D, 0.0)
+            beta = tl.sigmoid(tl.load(b + row * HEADS + head).to(tl.float32))
+            state *= tl.exp(_log_decay(tl.load(f + at + i, i < D, 0.0), rate, bias, LOWER_BOUND))
+            state += k * (beta * (v - tl.sum(state * k, 0)[None, :]))
+            y = _gated_norm(tl.sum(state * q, 0)[None, :], gate, gains, eps, D)
+            tl.store(out + at + j, y, mask=j < D)
         tl.debug_barrier()  # the target may be the source
         tl.store(state_at + target.to(tl.int64) * SLOT, state, mask=inside & (target >= 0))
 
@@ -322,11 +331,12 @@ def delta_rule(
     states = pool, batch.states_in, batch.states_out, batch.decoding
     block_d = max(triton.next_power_of_2(size), 16)
     sizes = {"HEADS": heads, "D": size}
-    if batch.decodes:
-        warps = min(max(block_d**2 // 2048, 1), 16)
-        arguments = *inputs, *norm, *states
-        _launch(_decode, (heads, sequences), *arguments, **sizes, BLOCK_D=block_d, num_warps=warps)
-    if batch.prefills:
+    if batch.decodes or batch.deterministic:
+        arguments = *inputs, *norm, *states, batch.row_starts if batch.deterministic else None
+        options = {"BLOCK_D": block_d, "num_warps": min(max(block_d**2 // 2048, 1), 16)}
+        options["enable_fp_fusion"] = not batch.deterministic
+        _launch(_decode, (heads, sequences), *arguments, **sizes, **options)
+    if batch.prefills and not batch.deterministic:
         # TF32 is finer than bfloat16. float16 lacks a state's range, so it is treated as fp32 is.
         narrow = qkv.dtype == torch.bfloat16
         like, chunk = qkv if narrow else pool, 32 if narrow and block_d <= 128 else 16

@@ -37,6 +37,7 @@ def _decode(
     states_in: tl.tensor,
     states_out: tl.tensor,
     decoding: tl.tensor,
+    row_starts: tl.tensor,
     HEADS: tl.constexpr,
     GROUPS: tl.constexpr,
     P: tl.constexpr,
@@ -45,12 +46,19 @@ def _decode(
     BLOCK_N: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program holds `BLOCK_P` rows of one head's state, [P, N]."""
+    """A program holds `BLOCK_P` rows of one head's state, [P, N].
+
+    With `row_starts` it takes a prefill too, row by row, so that chunks cannot change a bit.
+    """
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
-    head, row = tl.program_id(1), tl.program_id(2).to(tl.int64)
-    live = row < tl.load(decoding)
-    source, target = tl.load(states_in + row), tl.load(states_out + row)
+    head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    first, end, live = sequence, sequence + 1, sequence < tl.load(decoding)
+    if row_starts is not None:
+        first = tl.load(row_starts + sequence).to(tl.int64)
+        end = tl.load(row_starts + sequence + 1).to(tl.int64)
+        live = first < end
+    source, target = tl.load(states_in + sequence), tl.load(states_out + sequence)
     p = tl.program_id(0) * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
     n = tl.arange(0, BLOCK_N)[None, :]
     state_at, inside = pool + (head * P + p) * N + n, (p < P) & (n < N)
@@ -61,17 +69,18 @@ def _decode(
     if PDL:
         tl.extra.cuda.gdc_wait()
     if live:
-        x_at = xbc + row * (HEADS * P + 2 * GROUPS * N)
-        b_at = x_at + HEADS * P + head // (HEADS // GROUPS) * N + n
-        z_at = zdt + row * (HEADS * P + HEADS)
-        x = tl.load(x_at + head * P + p, mask=p < P, other=0.0).to(tl.float32)
-        z = tl.load(z_at + head * P + p, mask=p < P, other=0.0).to(tl.float32)
-        b = tl.load(b_at, mask=n < N, other=0.0).to(tl.float32)
-        c = tl.load(b_at + GROUPS * N, mask=n < N, other=0.0).to(tl.float32)
-        step = _time_step(tl.load(z_at + HEADS * P + head), bias, low, high)
-        state = state * tl.exp(rate * step) + (step * x) * b
-        y = tl.sum(state * c, 1)[:, None] + skip * x
-        tl.store(out + (row * HEADS + head) * P + p, y * z * tl.sigmoid(z), mask=p < P)
+        for row in range(first, end):
+            x_at = xbc + row * (HEADS * P + 2 * GROUPS * N)
+            b_at = x_at + HEADS * P + head // (HEADS // GROUPS) * N + n
+            z_at = zdt + row * (HEADS * P + HEADS)
+            x = tl.load(x_at + head * P + p, mask=p < P, other=0.0).to(tl.float32)
+            z = tl.load(z_at + head * P + p, mask=p < P, other=0.0).to(tl.float32)
+            b = tl.load(b_at, mask=n < N, other=0.0).to(tl.float32)
+            c = tl.load(b_at + GROUPS * N, mask=n < N, other=0.0).to(tl.float32)
+            step = _time_step(tl.load(z_at + HEADS * P + head), bias, low, high)
+            state = state * tl.exp(rate * step) + (step * x) * b
+            y = tl.sum(state * c, 1)[:, None] + skip * x
+            tl.store(out + (row * HEADS + head) * P + p, y * z * tl.sigmoid(z), mask=p < P)
         tl.debug_barrier()  # the target may be the source
         tl.store(state_at + target.to(tl.int64) * SLOT, state, mask=inside & (target >= 0))
 
@@ -208,11 +217,13 @@ def selective_scan(
     block_p, block_n = (max(triton.next_power_of_2(size), 16) for size in (p, n))
     groups = (xbc.shape[1] - heads * p) // (2 * n)
     sizes = {"HEADS": heads, "GROUPS": groups, "P": p, "N": n, "BLOCK_N": block_n}
-    if batch.decodes:
+    if batch.decodes or batch.deterministic:
         rows = min(block_p, 2048 // block_n)
         grid = triton.cdiv(p, rows), heads, sequences
-        _launch(_decode, grid, *arguments, *indices, **sizes, BLOCK_P=rows, num_warps=4)
-    if batch.prefills:
+        starts = batch.row_starts if batch.deterministic else None
+        options = {"BLOCK_P": rows, "num_warps": 4, "enable_fp_fusion": not batch.deterministic}
+        _launch(_decode, grid, *arguments, *indices, starts, **sizes, **options)
+    if batch.prefills and not batch.deterministic:
         rows, narrow = min(block_p, 32), xbc.dtype == torch.bfloat16
         _launch(
             _prefill,

@@ -40,6 +40,7 @@ class SelectiveScan(Recurrent):
     """
 
     keep_fp32 = "A_log", "dt_bias", "D"
+    deterministic_kernel = True
 
     def __init__(self, heads: Heads, groups: Heads, limit: tuple[float, float]) -> None:
         super().__init__((heads.count, heads.size, groups.size))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from archzoo.distributed.coordinator import Coordinator
-from archzoo.engine.kv_cache.layout import KVCache
+from archzoo.engine.kv_cache.layout import KVCache, layers_of
 from archzoo.engine.parallel.lockstep import share_failures
 from archzoo.engine.request import Site
 from archzoo.engine.runner import cuda_graphs, hooks, inside_blocks
@@ -21,6 +21,7 @@ from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.backend import Backend
 from archzoo.kernels.reference.batch_invariant import BatchInvariantBackend, FixedShapes
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.recurrent import Recurrent
 from archzoo.layers.stream import Step, Stream
 
 
@@ -57,6 +58,8 @@ class Runner:
         self._on_gpu = self.device.type == "cuda"
         capturable = self._on_gpu and coordinator.tensor.captures
         capturable &= all(getattr(module, "_captures", True) for module in model.modules())
+        if backend.deterministic:
+            capturable &= all(layer.deterministic_kernel for layer in layers_of(model, Recurrent))
         self.graphs = cuda_graphs.Graphs(self.device) if capturable else None
         self.eager = False
         """Run every step unpadded and without a graph."""

@@ -101,7 +101,7 @@ class TorchBackend(Backend):
         paged.top_keys(scores, lengths, rule, out)
 
     def convolve(self, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
-        return recurrent.convolve(x, spec, state, batch)
+        return recurrent.convolve(x, spec, state, batch, self.deterministic)
 
     def delta_rule(
         self,
@@ -112,7 +112,7 @@ class TorchBackend(Backend):
         state: Tensor,
         batch: Batch,
     ) -> Tensor:
-        return recurrent.delta_rule(qkv, z, ba, spec, state, batch)
+        return recurrent.delta_rule(qkv, z, ba, spec, state, batch, self.deterministic)
 
     def route_groups(self, logits: Tensor, spec: Groups) -> Routing:
         return routing.route(logits, spec)

@@ -14,10 +14,11 @@ from archzoo.kernels.specs import Act, Convolution, DeltaRule
 L2_EPS = 1e-6
 """Added to the squared length of a query or a key before it is scaled to one."""
 _CHUNK = 64
+Scan = Callable[..., Sequence[Tensor]]
 
 
 def by_sequence(
-    scan: Callable[..., Sequence[Tensor]],
+    scan: Scan,
     inputs: Sequence[Tensor],
     memory: Sequence[Tensor],
     batch: Batch,
@@ -41,16 +42,34 @@ def by_sequence(
     return F.pad(torch.cat(outputs), (0, 0, 0, len(inputs[0]) - starts[-1]))
 
 
-def convolve(x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
+def by_token(scan: Scan, streams: int) -> Scan:
+    """`scan` as decoding would run it, so that a sequence's chunks cannot change a bit."""
+
+    def run(*tensors: Tensor) -> Sequence[Tensor]:
+        states, outputs = tensors[streams:], []
+        for row in range(len(tensors[0])):
+            output, *new = scan(*(x[row : row + 1].clone() for x in tensors[:streams]), *states)
+            outputs.append(output)
+            states = tuple(
+                torch.empty_like(old).copy_(own) for old, own in zip(states, new, strict=True)
+            )
+        return torch.cat(outputs), *states
+
+    return run
+
+
+def convolve(x: Tensor, spec: Convolution, state: Tensor, batch: Batch, exact: bool) -> Tensor:
     """[rows, channels]. `x` may be some columns of a wider tensor."""
-    return by_sequence(partial(_convolve, spec), [x], [state], batch)
+    scan = partial(_convolve, spec)
+    return by_sequence(by_token(scan, 1) if exact else scan, [x], [state], batch)
 
 
 def delta_rule(
-    qkv: Tensor, z: Tensor, ba: Tensor, spec: DeltaRule, state: Tensor, batch: Batch
+    qkv: Tensor, z: Tensor, ba: Tensor, spec: DeltaRule, state: Tensor, batch: Batch, exact: bool
 ) -> Tensor:
     """From [q | k | v], z and [b | a] to z's shape. `z` may be some columns of a wider tensor."""
-    return by_sequence(partial(_delta_rule, spec), [qkv, z, ba], [state], batch)
+    scan = partial(_delta_rule, spec)
+    return by_sequence(by_token(scan, 3) if exact else scan, [qkv, z, ba], [state], batch)
 
 
 def _convolve(spec: Convolution, x: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:

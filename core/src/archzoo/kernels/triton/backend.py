@@ -66,7 +66,8 @@ class TritonBackend(Backend):
     def __init__(self, device: torch.device, deterministic: bool = False) -> None:
         """With `deterministic` it is batch-invariant: a row is always summed in one order.
 
-        Then every matmul uses the GEMM kernel without split-K, and decodes use the prefill kernel.
+        Then every matmul uses the GEMM kernel without split-K, decodes use the prefill kernel
+        of attention, and prefills the decode kernel of the delta rule.
         """
         self.deterministic, self.cascades = deterministic, not deterministic
         self.gpu = replace(Gpu.of(device), batch_invariant=deterministic)

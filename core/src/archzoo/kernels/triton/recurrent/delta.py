@@ -43,6 +43,7 @@ def _delta_decode(
     decoding: tl.tensor,
     states_in: tl.tensor,
     states_out: tl.tensor,
+    row_starts: tl.tensor,
     Z_STRIDE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -53,11 +54,18 @@ def _delta_decode(
     GATE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program holds one head's state. An earlier step wrote it, so it loads before the wait."""
+    """A program holds one head's state. An earlier step wrote it, so it loads before the wait.
+
+    With `row_starts` it takes a prefill too, row by row, so that chunks cannot change a bit.
+    """
     pdl_trigger(PDL)
-    head, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    live = row < tl.load(decoding)
-    source, target = tl.load(states_in + row), tl.load(states_out + row)
+    head, sequence = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    first, end, live = sequence, sequence + 1, sequence < tl.load(decoding)
+    if row_starts is not None:
+        first = tl.load(row_starts + sequence).to(tl.int64)
+        end = tl.load(row_starts + sequence + 1).to(tl.int64)
+        live = first < end
+    source, target = tl.load(states_in + sequence), tl.load(states_out + sequence)
     i, j = tl.arange(0, BLOCK_K)[:, None], tl.arange(0, BLOCK_V)[None, :]
     state_at, inside = state + (head * K_DIM + i) * V_DIM + j, (i < K_DIM) & (j < V_DIM)
     SLOT: tl.constexpr = HEADS * K_DIM * V_DIM
@@ -68,18 +76,21 @@ def _delta_decode(
     log_rate, dt = tl.load(a_log + head), tl.load(dt_bias + head)
     pdl_wait(PDL)
     if live:
-        q_at, k_at, v_at = qkv_pointers(qkv, row, head, KEY_HEADS, HEADS, K_DIM, V_DIM)
-        q = load_upto(q_at + i, i, K_DIM, BLOCK_K).to(tl.float32)
-        k = load_upto(k_at + i, i, K_DIM, BLOCK_K).to(tl.float32)
-        v = load_upto(v_at + j, j, V_DIM, BLOCK_V).to(tl.float32)
-        gate = load_upto(z + row * Z_STRIDE + head * V_DIM + j, j, V_DIM, BLOCK_V)
-        b, a = tl.load(ba + row * 2 * HEADS + head), tl.load(ba + (row * 2 + 1) * HEADS + head)
-        q *= inverse_l2_norm(tl.sum(q * q)) * K_DIM**-0.5
-        k *= inverse_l2_norm(tl.sum(k * k))
-        s *= tl.exp(log_decay(a, log_rate, dt))
-        s += k * (tl.sigmoid(b.to(tl.float32)) * (v - tl.sum(s * k, 0)[None, :]))
-        y = _gated_norm(tl.sum(s * q, 0)[None, :], gate.to(tl.float32), gammas, eps, V_DIM, GATE)
-        tl.store(out + (row * HEADS + head) * V_DIM + j, y, mask=j < V_DIM)
+        for row in range(first, end):
+            q_at, k_at, v_at = qkv_pointers(qkv, row, head, KEY_HEADS, HEADS, K_DIM, V_DIM)
+            q = load_upto(q_at + i, i, K_DIM, BLOCK_K).to(tl.float32)
+            k = load_upto(k_at + i, i, K_DIM, BLOCK_K).to(tl.float32)
+            v = load_upto(v_at + j, j, V_DIM, BLOCK_V).to(tl.float32)
+            gate = load_upto(z + row * Z_STRIDE + head * V_DIM + j, j, V_DIM, BLOCK_V)
+            b, a = tl.load(ba + row * 2 * HEADS + head), tl.load(ba + (row * 2 + 1) * HEADS + head)
+            q *= inverse_l2_norm(tl.sum(q * q)) * K_DIM**-0.5
+            k *= inverse_l2_norm(tl.sum(k * k))
+            s *= tl.exp(log_decay(a, log_rate, dt))
+            s += k * (tl.sigmoid(b.to(tl.float32)) * (v - tl.sum(s * k, 0)[None, :]))
+            y = _gated_norm(
+                tl.sum(s * q, 0)[None, :], gate.to(tl.float32), gammas, eps, V_DIM, GATE
+            )
+            tl.store(out + (row * HEADS + head) * V_DIM + j, y, mask=j < V_DIM)
         tl.debug_barrier()
         tl.store(state_at + target.to(tl.int64) * SLOT, s, mask=inside & (target >= 0))
 
@@ -122,12 +133,13 @@ def delta_rule(
     assert norm.bias is None and not norm.centered and not norm.offset, "a plain RMSNorm"
     block_k, block_v = next_power_of_2(key), next_power_of_2(value)
     sizes = {"Z_STRIDE": z.stride(0), "HEADS": heads, "V_DIM": value, "BLOCK_V": block_v}
-    if batch.shape.decodes:
+    if batch.shape.decodes or gpu.batch_invariant:
         gpu.launch(
             _delta_decode,
             (heads, batch.shape.sequences),
             *(qkv, z, ba, state, out, spec.a_log, spec.dt_bias, norm.weight, float(norm.eps)),
             *(indices.decoding, indices.states_in, indices.states_out),
+            indices.row_starts if gpu.batch_invariant else None,
             KEY_HEADS=spec.key_heads,
             K_DIM=key,
             BLOCK_K=block_k,
@@ -135,7 +147,7 @@ def delta_rule(
             GATE=spec.gate,
             **sizes,
         )
-    if batch.shape.prefills:
+    if batch.shape.prefills and not gpu.batch_invariant:
         raw = z.new_empty(z.shape, dtype=torch.float32)
         delta_chunks.prefill(gpu, qkv, ba, spec, state, batch, raw)
         block_h = min(next_power_of_2(heads), 2048 // block_v)
