@@ -7,8 +7,10 @@ import torch
 
 import archzoo
 from archzoo.kernels.reference import attention, paged
-from archzoo.layers import indexer
+from archzoo.layers import Rotary, indexer
+from archzoo.layers.paged import Cached
 from archzoo_conformance import router_ties
+from archzoo_deepseek.compressed import JointAttention, Pool
 from archzoo_deepseek.indexer import LightningIndexer, Rotate
 from archzoo_minimax.indexer import BlockIndexer
 
@@ -52,7 +54,24 @@ def latest_keys(right, carry, h, value):
     return right(carry, h, ids.clamp(min=-1))
 
 
-V32, GLM, M3 = "deepseek_v32", "glm_moe_dsa", "minimax_m3_vl_text"
+def a_groups_last_position(right, rotary, step, delay):
+    return right(rotary, step, 0)
+
+
+def groups_end_with_the_chunk(right, layer, x, state):
+    return right(layer, x, 0 * state)
+
+
+def window_of_the_last_row(right, cached, sequence, positions):
+    return right(cached, sequence, positions[-1:])
+
+
+def all_compressed_keys(right, layer, *tensors):
+    layer.top_k = 0
+    return right(layer, *tensors)
+
+
+V32, V4, GLM, M3 = "deepseek_v32", "deepseek_v4", "glm_moe_dsa", "minimax_m3_vl_text"
 MUTANTS = {
     dense: (V32, attention, "chosen_mask", "prefill", 0),
     first_heads_choice: (M3, attention, "chosen_mask", "prefill", 0),
@@ -62,6 +81,10 @@ MUTANTS = {
     prompts_keys_only: (V32, paged, "store_rows", "decode", None),
     first_sequences_pages: (V32, paged, "gather", "ragged", None),
     latest_keys: (GLM, indexer.ChosenCarry, "_stream", "prefill", 1),
+    a_groups_last_position: (V4, Rotary, "_rotation", "prefill", 1),
+    groups_end_with_the_chunk: (V4, Pool, "scan", "decode", None),
+    window_of_the_last_row: (V4, Cached, "_entries", "prefill", 0),
+    all_compressed_keys: (V4, JointAttention, "reference", "prefill", 1),
 }
 
 

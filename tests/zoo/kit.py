@@ -98,6 +98,10 @@ def randomized(model, gain_offset=0):
                 std=gain / weight.shape[0 if transposed else -1] ** 0.5, generator=generator
             )
         weight.copy_(weight.bfloat16())
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):  # each token's experts
+            order = torch.rand(len(table), model.config.n_routed_experts, generator=generator)
+            table.copy_(order.argsort()[:, : table.shape[1]])
     return model.eval()
 
 

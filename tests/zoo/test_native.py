@@ -14,6 +14,7 @@ from zoo import kit
 from zoo.kit import MINISTRAL3, SIZES
 from zoo.routed import (
     DEEPSEEK,
+    DEEPSEEK_V4,
     DEEPSEEK_V32,
     GLM,
     GLM_DSA,
@@ -320,6 +321,7 @@ PUBLISHED = {
     "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", GLM_LITE),
     "deepseek_v3": ("DeepseekV3ForCausalLM", DEEPSEEK),
     "deepseek_v32": ("DeepseekV32ForCausalLM", DEEPSEEK_V32),
+    "deepseek_v4": ("DeepseekV4ForCausalLM", DEEPSEEK_V4),
     "glm_moe_dsa": ("GlmMoeDsaForCausalLM", GLM_DSA),
     "minimax_m3_vl_text": ("MiniMaxM3VLForCausalLM", MINIMAX_M3),
     "hy_v3": ("HYV3ForCausalLM", HY3),

@@ -11,8 +11,8 @@ if os.environ.get("TRITON_INTERPRET") == "1":
 
 import compile_cases as cases
 from archzoo.kernels.specs import Paged
-from archzoo.layers import LayerNorm
-from archzoo_deepseek.kernels import common, indexer
+from archzoo.layers import StateBatch
+from archzoo_deepseek.kernels import common, compressed, hyper, indexer
 from archzoo_minimax.kernels import block_scores
 from compile_cases import BF16, FP32, GPUS, assert_fit, backend_for, empty
 
@@ -39,11 +39,27 @@ def test_indexers_fit_the_gpu(capability, dtype, monkeypatch):
     gpu = backend_for(capability).gpu
     monkeypatch.setattr(common, "launch", gpu.launch)
     q, weights = empty(16, 64 * 128, dtype=dtype), empty(16, 64, dtype=dtype)
-    norm = LayerNorm(128, 1e-6).to_empty(device="cpu")
-    indexer.rotate(q, empty(16, 64, dtype=FP32), 128, 64, True, norm)
+    indexer.rotate(q, empty(16, 64, dtype=FP32), (q, q, 1e-6, 0.0, True), 128, 64, True, 1)
     for prefills in False, True:
         keys, scores = paged(128, dtype, prefills), empty(16, 4, 64, dtype=FP32)
         indexer.lightning_scores(q, keys, weights, scores, 2048)
         indexer.lightning_scores(q[:, :512], paged(128, dtype, prefills, 4), None, scores, 512)
         block_scores(q[:, :512], keys, scores, 16, 128, 1)
     assert_fit(gpu, 7)
+
+
+def test_deepseek_v4_fits_the_gpu(capability, dtype, monkeypatch):
+    gpu, ids = backend_for(capability).gpu, empty(16, dtype=torch.int32)
+    monkeypatch.setattr(common, "launch", gpu.launch)
+    monkeypatch.setattr(common, "has_large_tiles", lambda x: gpu.large_tiles)
+    h, fn = empty(16, 4 * 4096, dtype=dtype), empty(24, 4 * 4096, dtype=FP32)
+    hyper.write(h, h[:, :4096], hyper.read(h, fn, fn, fn, 4, 1e-6, 1e-6, 20))
+    hyper.read(h, fn[:4], fn, fn, 4, 1e-6, 1e-6, 0)
+    for rate, width in (4, 1024), (128, 512):
+        pool, batch = empty(2, 5, 512, dtype=FP32), StateBatch(ids, ids, ids, ids, True, True)
+        compressed.pool_groups(h, empty(rate, width, dtype=FP32), pool, batch)
+    recent, chosen = paged(512, dtype, True), empty(16, 513, dtype=torch.int32)
+    for rows, rest in (1, ()), (1, (recent._replace(every=128),)), (16, (recent, chosen)):
+        q = empty(rows, 64 * 512, dtype=dtype)
+        compressed.attend(q, empty(64, dtype=FP32), 128, 512, recent, *rest)
+    assert_fit(gpu, 10)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from archzoo import ArchzooError, Op, Stream
-from archzoo.layers import Indexer, LayerNorm, Paged, RMSNorm, RotaryTable
+from archzoo.layers import Heads, Indexer, LayerNorm, Paged, RMSNorm, RotaryTable, Sharding
 
 MAX_HEADS, MAX_HEAD_DIM = 128, 256
 
@@ -14,7 +14,8 @@ MAX_HEADS, MAX_HEAD_DIM = 128, 256
 class Rotate(Op):
     """RoPE on each head of a stream, after the head's `norm` if there is one.
 
-    The head's leading dimensions are rotated, or with `trailing` its last.
+    A head's leading dimensions rotate, or with `trailing` its last. `inverse` undoes RoPE.
+    A number as `norm` is the epsilon of an RMS norm without a weight. TP splits `heads`, if given.
     """
 
     def __init__(
@@ -22,8 +23,10 @@ class Rotate(Op):
         table: RotaryTable,
         head_dim: int,
         *,
-        norm: RMSNorm | LayerNorm | None = None,
+        norm: RMSNorm | LayerNorm | float | None = None,
         trailing: bool = False,
+        inverse: bool = False,
+        heads: int = 0,
     ) -> None:
         super().__init__()
         if table.width > head_dim:
@@ -32,33 +35,40 @@ class Rotate(Op):
             )
         self.table, self.head_dim, self.norm = table, head_dim, norm
         self.first = head_dim - table.width if trailing else 0
-        self.interleaved = table.rotary.spec.interleaved
+        self.interleaved, self.sign = table.rotary.spec.interleaved, -1 if inverse else 1
+        if heads:
+            each = [Heads(heads, head_dim)]
+            self.sharding = Sharding(inputs=[each, [Heads(1, table.width)]], output=each)
 
     def forward(self, x: Stream, *more: Stream) -> Stream:
         return super().forward(x, self.table(x))
 
     def reference(self, *tensors: Tensor) -> Tensor:
         x, table = tensors[0].float().unflatten(1, (-1, self.head_dim)), tensors[1]
-        if (norm := self.norm) is not None:
-            x = x - x.mean(-1, keepdim=True) if norm.centered else x
-            x = x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
-            x = x * (norm.weight.float() + norm.offset)
-            x = x if norm.bias is None else x + norm.bias
-        return rotate(x, table, self.first, self.interleaved).flatten(1)
+        weight, bias, eps, offset, centered = self._norm()
+        if eps is not None:
+            x = x - x.mean(-1, keepdim=True) if centered else x
+            x = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+        x = x if weight is None else x * (weight.float() + offset)
+        x = x if bias is None else x + bias
+        cos, sin = table[:, None].chunk(2, -1)
+        before, part, after = x.tensor_split([self.first, self.first + table.shape[1]], -1)
+        a, b = (part[..., ::2], part[..., 1::2]) if self.interleaved else part.chunk(2, -1)
+        pair = [a * cos - b * sin * self.sign, b * cos + a * sin * self.sign]
+        rotated = torch.stack(pair, -1 if self.interleaved else -2).flatten(-2)
+        return torch.cat([before, rotated, after], -1).flatten(1)
 
     def kernel(self, x: Tensor, table: Tensor) -> Tensor:
         from archzoo_deepseek.kernels import indexer  # a machine without a GPU may lack Triton
 
-        return indexer.rotate(x, table, self.head_dim, self.first, self.interleaved, self.norm)
+        rule = self.head_dim, self.first, self.interleaved, self.sign
+        return indexer.rotate(x, table, self._norm(), *rule)
 
-
-def rotate(x: Tensor, table: Tensor, first: int, interleaved: bool) -> Tensor:
-    """RoPE on heads [tokens, heads, size], from the dimension `first` on."""
-    cos, sin = table[:, None].chunk(2, -1)
-    before, part, after = x.tensor_split([first, first + table.shape[1]], -1)
-    a, b = (part[..., ::2], part[..., 1::2]) if interleaved else part.chunk(2, -1)
-    pairs = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
-    return torch.cat([before, pairs.flatten(-2), after], -1)
+    def _norm(self) -> tuple[Tensor | None, Tensor | None, float | None, float, bool]:
+        """Its weight, bias, epsilon and offset, and whether it subtracts the mean."""
+        if isinstance(norm := self.norm, RMSNorm | LayerNorm):
+            return norm.weight, norm.bias, norm.eps, norm.offset, norm.centered
+        return None, None, None if norm is None else float(norm), 0.0, False
 
 
 class LightningIndexer(Indexer):

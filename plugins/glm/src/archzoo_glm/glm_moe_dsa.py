@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import PositiveInt, field_validator, model_validator
 
 from archzoo import Architecture, Carry, Module, Stream
+from archzoo.layers import Indexer
 from archzoo_deepseek.decoder import DeepseekMoeBlock, DeepseekMoeForCausalLM
 from archzoo_deepseek.deepseek_v32 import DeepseekV32Config, DsaIndexer, weights
 from archzoo_glm import examples
@@ -77,7 +78,7 @@ class Reuse(Module):
 
 def sharing_choices(c: GlmMoeDsaConfig, blocks: list[Any]) -> list[Any]:
     """Give one `Carry` to the indexers of all the blocks that pass a choice on, or reuse one."""
-    chosen = blocks[0].attn.indexer.choose.carry()
+    chosen = Indexer(c.index_topk).carry()
     for i, block in enumerate(blocks):
         shares = c.reuses(i) or (i + 1 < len(blocks) and c.reuses(i + 1))
         block.attn.indexer.chosen = chosen if shares else None

@@ -77,5 +77,5 @@ def block_scores(
         BLOCK_H=block_h,
         BLOCK_D=block_d,
         BLOCK_N=min(padded(block), side),
-        num_stages=3 if q.itemsize == 2 and block_d <= 128 else 1,
+        num_stages=3 if q.itemsize == 2 and block_d <= 128 else 2,
     )

@@ -15,6 +15,11 @@ def launch(kernel: Any, grid: tuple[int, ...], x: Tensor, /, *args: Any, **optio
     kernel[grid](x, *args, PDL=pdl, launch_pdl=pdl, **options)
 
 
+def has_large_tiles(x: Tensor) -> bool:
+    """Whether a program has Hopper's shared memory."""
+    return x.is_cuda and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+
+
 def padded(size: int) -> int:
     """The side of a tile that `tl.dot` takes."""
     return max(int(triton.next_power_of_2(size)), 16)
@@ -40,18 +45,20 @@ def wait(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
     """fp32 inputs stay fp32, where the default would round them to TF32."""
-    return tl.dot(a, b, input_precision="ieee") if a.dtype == tl.float32 else tl.dot(a, b)
+    return tl.dot(a, b, acc, input_precision="ieee" if a.dtype == tl.float32 else None)
 
 
 @triton.jit
-def entries(pool: tl.tensor, pages: tl.tensor, j: tl.tensor, GEOMETRY: tl.constexpr) -> tl.tensor:
+def entries(
+    pool: tl.tensor, pages: tl.tensor, j: tl.tensor, GEOMETRY: tl.constexpr, mask: tl.tensor = None
+) -> tl.tensor:
     """Pointers to these entries of the sequence whose pages begin at `pages`."""
     PAGE_SIZE: tl.constexpr = GEOMETRY[2]
     EVERY: tl.constexpr = GEOMETRY[3]
     position = (j + 1) * EVERY - 1
-    page = tl.load(pages + position // PAGE_SIZE).to(tl.int64)
+    page = tl.load(pages + position // PAGE_SIZE, mask=mask).to(tl.int64)
     return pool + page * GEOMETRY[0] + position % PAGE_SIZE // EVERY * GEOMETRY[1]
 
 

@@ -1,10 +1,12 @@
 """A head's norm and RoPE, and the lightning indexer's scores."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.layers import LayerNorm, Paged, RMSNorm
+from archzoo.layers import Paged
 from archzoo_deepseek.kernels import common
 from archzoo_deepseek.kernels.common import dot, entries, padded, tile_lengths, wait
 
@@ -24,6 +26,7 @@ def _rotate(
     FIRST: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    SIGN: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
@@ -43,40 +46,42 @@ def _rotate(
     other = tl.load(x + start + partner, mask=valid & rotated, other=0.0).to(tl.float32)
     cos = tl.load(table + row * (2 * PAIRS) + pair, mask=rotated, other=1.0)
     sin = tl.load(table + row * (2 * PAIRS) + PAIRS + pair, mask=rotated, other=0.0)
-    if gamma is not None:
+    if eps is not None:
         if CENTERED:
             mean = tl.sum(own, 1, keep_dims=True) / DIM
             own, other = tl.where(valid, own - mean, 0.0), other - mean
         rstd = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / DIM + eps)
-        own *= rstd * (tl.load(gamma + d, mask=d < DIM, other=0.0).to(tl.float32) + offset)
-        other *= rstd * (tl.load(gamma + partner, mask=rotated, other=0.0).to(tl.float32) + offset)
+        own, other = own * rstd, other * rstd
+    if gamma is not None:
+        own *= tl.load(gamma + d, mask=d < DIM, other=0.0).to(tl.float32) + offset
+        other *= tl.load(gamma + partner, mask=rotated, other=0.0).to(tl.float32) + offset
         if beta is not None:
             own += tl.load(beta + d, mask=d < DIM, other=0.0).to(tl.float32)
             other += tl.load(beta + partner, mask=rotated, other=0.0).to(tl.float32)
-    tl.store(out + start + d, own * cos + other * tl.where(second, sin, -sin), mask=valid)
+    tl.store(out + start + d, own * cos + other * tl.where(second, sin, -sin) * SIGN, mask=valid)
 
 
 def rotate(
     x: Tensor,
     table: Tensor,
+    norm: tuple[Any, ...],
     head_dim: int,
     first: int,
     interleaved: bool,
-    norm: RMSNorm | LayerNorm | None,
+    sign: int,
 ) -> Tensor:
     out, heads, block_d = x.new_empty(x.shape), x.shape[1] // head_dim, padded(head_dim)
     block_h = min(triton.next_power_of_2(heads), max(1024 // block_d, 1))
     common.launch(
         _rotate,
         (len(x), triton.cdiv(heads, block_h)),
-        *(x.contiguous(), table, out),
-        *(None, None) if norm is None else (norm.weight, norm.bias),
-        *(0.0, 0.0, False) if norm is None else (norm.eps, norm.offset, norm.centered),
+        *(x, table, out, *norm),
         HEADS=heads,
         DIM=head_dim,
         FIRST=first,
         PAIRS=table.shape[1] // 2,
         INTERLEAVED=interleaved,
+        SIGN=sign,
         BLOCK_H=block_h,
         BLOCK_D=block_d,
     )
@@ -149,5 +154,5 @@ def lightning_scores(
         BLOCK_H=block_h,
         BLOCK_D=block_d,
         BLOCK_N=64 if q.itemsize == 2 else 16,
-        num_stages=3 if q.itemsize == 2 and block_d <= 128 else 1,
+        num_stages=3 if q.itemsize == 2 and block_d <= 128 else 2,
     )
