@@ -41,6 +41,28 @@ DELTA = PLAIN | {
     "linear_value_head_dim": 12,
     "partial_rotary_factor": 0.25,
 }
+QWEN4 = DELTA | {
+    "hc_count": 4,
+    "hc_lowrank": 8,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 4,
+    "indexer_head_dim": 16,
+    "indexer_kv_heads": 1,
+    "indexer_n_heads": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "output_gate_type": "sigmoid",
+}
+QWEN4_MOE = (QWEN4 | SHARED) | {
+    "eos_token_id": 96,
+    "heads_per_ngram": 4,
+    "make_ngram_vocab_size_divisible_by": 16,
+    "ngram_size": 3,
+    "ngram_vocab_size_base": 100,
+    "ple_conv_kernel_size": 4,
+    "ple_embed_dim": 64,
+    "ple_layer_ids": [1],
+    "split_ngram_parts": 4,
+}
 MULTIPLIERS = {
     "attention_multiplier": 0.1,
     "embedding_multiplier": 12.0,
@@ -353,6 +375,9 @@ PUBLISHED = {
     ),
     "inkling_text": ("InklingForCausalLM", INKLING),
     "inkling2_text": ("Inkling2ForCausalLM", INKLING2),
+    "qwen4_text": ("Qwen4ForCausalLM", QWEN4),
+    "qwen4_moe_text": ("Qwen4MoeForCausalLM", QWEN4_MOE),
+    "qwen4_exp_text": ("Qwen4ExpForCausalLM", QWEN4_MOE),
     "gpt_oss": (
         "GptOssForCausalLM",
         PLAIN

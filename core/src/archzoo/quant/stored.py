@@ -38,11 +38,16 @@ class Unclaimed:
     """The tensors that no quantised weight has claimed yet."""
 
     def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
-        self.left = dict(tensors)
+        self._all, self.left = tensors, dict(tensors)
 
     def take(self, *names: str) -> LazyTensor | None:
         """The first of these that is there."""
         return next((self.left.pop(name) for name in names if name in self.left), None)
+
+    def share(self, name: str) -> LazyTensor | None:
+        """As `take`, for a tensor that several weights claim."""
+        self.drop(name)
+        return self._all.get(name)
 
     def need(self, name: str, *dtypes: str, shape: tuple[int, ...] | None = None) -> LazyTensor:
         tensor = self.take(name)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from archzoo.errors import BadCheckpoint
+from archzoo.kernels.reference.elementwise import power_scales
 from archzoo.kernels.specs import MXFP4_GROUP, NVFP4_GROUP
 from archzoo.quant.bits import Window, unpack, unpack_window
 from archzoo.quant.matrix import Affine, Codes
@@ -21,9 +22,17 @@ def mxfp4(name: str, codes: LazyTensor, scale: LazyTensor) -> Affine:
 
 
 def nvfp4(
-    name: str, codes: LazyTensor, scale: LazyTensor, overall: LazyTensor, divides: bool = False
+    name: str,
+    codes: LazyTensor,
+    scale: LazyTensor,
+    overall: LazyTensor,
+    divides: bool = False,
+    denominator: LazyTensor | None = None,
 ) -> Affine:
-    """An E4M3 scale for each 16 inputs, and an `overall` one for each matrix."""
+    """An E4M3 scale for each 16 inputs, and an `overall` one for each matrix.
+
+    A `denominator`, one number, divides each of those.
+    """
     weight = _weight(name, codes, checked(scale, "F8_E4M3"), torch.float8_e4m3fn)
     *stack, rows, _ = weight.shape
     if prod(checked(overall, *FLOATS).shape) != 1:
@@ -32,6 +41,8 @@ def nvfp4(
     def with_overall(found: Codes) -> Codes:
         stored = overall.read().float()
         factors = stored.reciprocal() if divides else stored
+        if denominator is not None:
+            factors = factors / denominator.read().float().reshape(())
         if not bool(factors.isfinite().all()):
             raise BadCheckpoint(f"{overall.name} is no usable scale: {stored.tolist()!s:.80}")
         factors = factors.to(found.scales.device).view([-1, 1, 1][not stack :])
@@ -42,6 +53,14 @@ def nvfp4(
         return with_overall(weight.decode_part(device, window))
 
     return replace(weight, decode=lambda d: with_overall(weight.decode(d)), decode_part=decode_part)
+
+
+def powers_of_two(scale: LazyTensor) -> Tensor:
+    """E8M0 scales that are stored as bytes. bfloat16 holds each exactly."""
+    stored = scale.read()
+    if int(stored.max()) == _E8M0_NAN:
+        raise BadCheckpoint(f"{scale.name} holds a scale that stands for NaN")
+    return power_scales(stored).bfloat16()
 
 
 def _weight(name: str, codes: LazyTensor, scale: LazyTensor, kind: torch.dtype) -> Affine:

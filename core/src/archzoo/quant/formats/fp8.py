@@ -1,5 +1,6 @@
 """FP8 with a scale for each tensor, row or block, as each of its writers stores it."""
 
+import re
 from math import prod
 from typing import ClassVar, Literal
 
@@ -8,13 +9,16 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from archzoo.errors import BadCheckpoint
+from archzoo.kernels.specs import MXFP4_GROUP
 from archzoo.quant.formats.base import Format
-from archzoo.quant.formats.fp4 import mxfp4
+from archzoo.quant.formats.fp4 import mxfp4, powers_of_two
 from archzoo.quant.matrix import Affine, Codes, fills, grid_of
 from archzoo.quant.quantiser import Quantiser
 from archzoo.quant.stored import FLOATS, LazyTensor, Unclaimed, checked
 
 _INPUT_SCALES = "input_scale", "activation_scale", "input_scale_ub"
+_SHARD = re.compile(r"(.+)\.shard_\d+")
+"""A large table is stored in runs of rows, which may have one scale between them."""
 
 
 class Fp8(Format):
@@ -33,17 +37,24 @@ class Fp8(Format):
             return None
         name, module = tensor.name, tensor.name.removesuffix(".weight")
         scale = unclaimed.take(f"{name}_scale_inv", f"{name}_scale", f"{module}.scale")
+        if scale is None and (shard := _SHARD.fullmatch(module)):
+            scale = unclaimed.share(f"{shard[1]}.weight_scale")
         if scale is None:
             return None
-        checked(scale, *FLOATS, "F8_E8M0")
+        checked(scale, *FLOATS, "F8_E8M0", "U8")
         unclaimed.drop(*(module + joint + kind for joint in "._" for kind in _INPUT_SCALES))
         if tensor.dtype_name == "I8":  # DeepSeek's FP4 experts
             return mxfp4(name, tensor, scale)
-        block, dtype = self._block(tensor.shape, scale), self._scale_dtype(scale)
+        if is_mxfp8 := scale.dtype_name == "U8":
+            own = Fp8(weight_block_size=self.weight_block_size or (1, MXFP4_GROUP))
+            block, dtype = own._block(tensor.shape, scale), torch.bfloat16
+        else:
+            block, dtype = self._block(tensor.shape, scale), self._scale_dtype(scale)
         grid = grid_of(tensor.shape, block)
 
         def decode(device: torch.device) -> Codes:
-            scales = self._multipliers(scale.read().to(dtype)).to(device)
+            scales = powers_of_two(scale) if is_mxfp8 else self._multipliers(scale.read().to(dtype))
+            scales = scales.to(device)
             scales = scales.reshape(()).expand(grid) if scales.numel() == 1 else scales
             return Codes(tensor.read(device), scales.reshape(grid))
 

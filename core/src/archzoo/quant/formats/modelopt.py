@@ -9,7 +9,7 @@ from archzoo.quant.formats.fp4 import nvfp4
 from archzoo.quant.formats.fp8 import Fp8
 from archzoo.quant.matrix import Affine
 from archzoo.quant.quantiser import Quantiser, parse_quantize
-from archzoo.quant.stored import LazyTensor, Unclaimed
+from archzoo.quant.stored import FLOATS, LazyTensor, Unclaimed
 
 Algorithm = Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4"]
 
@@ -32,6 +32,9 @@ class ModelOpt(Fp8):
             return super().claim(tensor, unclaimed)
         if (scale := unclaimed.take(f"{name}_scale", f"{name}.scale")) is None:
             return None
+        if (largest := unclaimed.take(f"{name}_amax")) is not None:
+            below = unclaimed.need(f"{name}_outer_scale_denominator", *FLOATS, shape=(1,))
+            return nvfp4(name, tensor, scale, largest, denominator=below)
         if (overall := unclaimed.take(f"{name}_scale_2", f"{name}.scale2")) is None:
             raise BadCheckpoint(f"the checkpoint lacks {name}_scale_2, which NVFP4 needs")
         unclaimed.drop(f"{module}.input_scale", f"{name}.input_amax", f"{name}.original_shape")
