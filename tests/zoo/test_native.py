@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import archzoo
 from archzoo.checkpoint.source import Source
 from archzoo.loader.blueprint import Blueprint
-from zoo import kit
+from zoo import kit, published
 from zoo.kit import MINISTRAL3, SIZES
 from zoo.routed import (
     DEEPSEEK,
@@ -465,6 +465,8 @@ PUBLISHED = {
         },
     ),
 }
+SHIPPED = kit.shipped()
+PUBLISHED |= {name: entry for name, entry in published.KEYS.items() if name in SHIPPED}
 # What the published values mean, spelt out for releases of transformers that misread them.
 MEANT = {
     "gemma": {"hidden_act": "gelu_pytorch_tanh"},

@@ -75,12 +75,16 @@ def wrappers(model_types: Collection[str], class_names: Collection[str]) -> dict
 
 
 def causal_class(parsed: Any) -> Any:
+    """Or a multimodal model's own class, where it has no other."""
+    if not has_class(parsed.model_type) and (found := wrappers([parsed.model_type], ())):
+        return found[parsed.model_type]
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(parsed)]
 
 
 def parse(config: Mapping[str, Any]) -> Any:
     """Read a config.json as `from_pretrained` would, with no code of the checkpoint's."""
-    if not has_class(model_type := config.get("model_type")):
+    model_type = config.get("model_type")
+    if not (has_class(model_type) or wrappers([str(model_type)], ())):
         raise Skip(
             f"transformers {VERSION} has no class for the model_type {model_type!r}, "
             "and the plugin names no other reference"

@@ -144,11 +144,8 @@ class Catalog(Mapping[str, Architecture]):
         family = wrapper.family(raw)
         if family is None or (stems and stems.isdisjoint(map(_stem, wrapper.classes))):
             raise NoMatch(f"no architecture matches {wanted}")
-        text = raw.get(wrappers.SECTION)
-        as_named = isinstance(text, Mapping) and text.get("model_type") == family
-        names = {k: text.get(k) for k in ("architectures", "auto_map")} if text and as_named else {}
         try:
-            return self._by_names({"model_type": family, **names})
+            return self._by_names({"model_type": family})
         except NoMatch:
             raise NoMatch(f"no architecture matches {wanted}") from None
 

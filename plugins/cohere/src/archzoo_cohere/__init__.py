@@ -3,8 +3,9 @@
 from archzoo import Architecture, hookimpl
 from archzoo_cohere.cohere import COHERE
 from archzoo_cohere.cohere2 import COHERE2
+from archzoo_cohere.cohere_compass import COHERE_COMPASS_TEXT
 
 
 @hookimpl
 def archzoo_architectures() -> list[Architecture]:
-    return [COHERE, COHERE2]
+    return [COHERE, COHERE2, COHERE_COMPASS_TEXT]

@@ -1,5 +1,8 @@
 """Cohere (Command R): parallel attention and MLP, from one LayerNorm."""
 
+from collections.abc import Callable
+from typing import Any
+
 from archzoo import Architecture, CausalLM, Config, Module, Stream, WeightMap
 from archzoo.layers import Attention, Embedding, GatedMLP, Head, LayerNorm, RopeSpec, Rotary
 from archzoo_cohere import examples
@@ -34,11 +37,14 @@ class CohereConfig(Config):
             rotary=Rotary(self.rope),
         )
 
+    def norm(self) -> Module:
+        return LayerNorm(self.hidden_size, self.layer_norm_eps, bias=False)
+
 
 class CohereBlock(Module):
     def __init__(self, c: CohereConfig, i: int) -> None:
         super().__init__()
-        self.norm = LayerNorm(c.hidden_size, c.layer_norm_eps, bias=False)
+        self.norm = c.norm()
         self.attn = c.attention(i)
         self.mlp = GatedMLP(c.hidden_size, c.intermediate_size, act=c.hidden_act)
 
@@ -48,11 +54,11 @@ class CohereBlock(Module):
 
 
 class CohereForCausalLM(CausalLM):
-    def __init__(self, c: CohereConfig) -> None:
+    def __init__(self, c: CohereConfig, block: Callable[[Any, int], Module] = CohereBlock) -> None:
         super().__init__(
             embed=Embedding(c.vocab_size, c.hidden_size),
-            blocks=[CohereBlock(c, i) for i in range(c.num_hidden_layers)],
-            norm=LayerNorm(c.hidden_size, c.layer_norm_eps, bias=False),
+            blocks=[block(c, i) for i in range(c.num_hidden_layers)],
+            norm=c.norm(),
             head=Head(c.hidden_size, c.vocab_size, tied=c.tie_word_embeddings, scale=c.logit_scale),
         )
 

@@ -20,16 +20,18 @@ class Cohere2Config(CohereConfig, WindowedConfig):
     def slides(self, i: int) -> bool:
         return (i + 1) % self.sliding_window_pattern != 0
 
+    def has_rope(self, i: int) -> bool:
+        return self.window(i) is not None
+
     def attention(self, i: int) -> Attention:
-        window = self.window(i)
         return Attention(
             self.hidden_size,
             self.num_attention_heads,
             kv_heads=self.num_key_value_heads,
             head_dim=self.head_dim,
             bias=self.attention_bias,
-            rotary=Rotary(self.rope) if window else None,
-            window=window,
+            rotary=Rotary(self.rope) if self.has_rope(i) else None,
+            window=self.window(i),
         )
 
 

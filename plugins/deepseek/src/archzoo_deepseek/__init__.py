@@ -2,6 +2,7 @@
 
 from archzoo import Architecture, ChatFormat, hookimpl
 from archzoo_deepseek.chat_formats import FORMATS
+from archzoo_deepseek.deepseek_v2 import DEEPSEEK_V2
 from archzoo_deepseek.deepseek_v3 import DEEPSEEK_V3
 from archzoo_deepseek.deepseek_v4 import DEEPSEEK_V4
 from archzoo_deepseek.deepseek_v32 import DEEPSEEK_V32
@@ -9,7 +10,7 @@ from archzoo_deepseek.deepseek_v32 import DEEPSEEK_V32
 
 @hookimpl
 def archzoo_architectures() -> list[Architecture]:
-    return [DEEPSEEK_V3, DEEPSEEK_V32, DEEPSEEK_V4]
+    return [DEEPSEEK_V2, DEEPSEEK_V3, DEEPSEEK_V32, DEEPSEEK_V4]
 
 
 @hookimpl

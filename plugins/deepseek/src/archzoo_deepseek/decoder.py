@@ -30,7 +30,7 @@ class MoeDecoderConfig(Config):
     intermediate_size: int
     moe_intermediate_size: int
     num_hidden_layers: int
-    num_nextn_predict_layers: int = Field(1, ge=0, le=64)
+    num_nextn_predict_layers: int | None = Field(1, ge=0, le=64)
     hidden_act: str = "silu"
     rms_norm_eps: float
     tie_word_embeddings: bool = False
@@ -150,7 +150,7 @@ def weight_map(c: MoeDecoderConfig, own: Mapping[str, Any]) -> WeightMap:
 
     The multi-token prediction (MTP) layers, after the last block or apart, are no part of it.
     """
-    blocks = c.num_hidden_layers
+    blocks, extra = c.num_hidden_layers, c.num_nextn_predict_layers or 0
     return WeightMap(
         {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"},
         blocks="model.layers.{i}",
@@ -161,7 +161,7 @@ def weight_map(c: MoeDecoderConfig, own: Mapping[str, Any]) -> WeightMap:
             **own,
         },
         ignore=[
-            *(f"model.layers.{i}.*" for i in range(blocks, blocks + c.num_nextn_predict_layers)),
+            *(f"model.layers.{i}.*" for i in range(blocks, blocks + extra)),
             "mtp.*",
             "model.mtp[._]*",
         ],

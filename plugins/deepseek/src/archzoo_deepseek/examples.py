@@ -41,6 +41,17 @@ OTHERWISE = {
 
 DEEPSEEK_V3 = [TINY | {"max_position_embeddings": 64, "rope_scaling": YARN}, TINY | OTHERWISE]
 
+DEEPSEEK_V2 = [
+    TINY
+    | {
+        "max_position_embeddings": 64,
+        "rope_scaling": YARN,
+        "topk_method": "group_limited_greedy",
+        "routed_scaling_factor": 2.0,
+    },
+    TINY | {"q_lora_rank": None, "attention_bias": True, "n_shared_experts": 1},
+]
+
 INDEXED = TINY | {
     "num_key_value_heads": 4,
     "index_topk": 6,

@@ -29,3 +29,15 @@ EXAONE4 = [
     FOUR | {"sliding_window": 8, "sliding_window_pattern": 2},
     FOUR | ALL_FULL | {"head_dim": 32, "tie_word_embeddings": True},
 ]
+
+EXPERTS = FOUR | {
+    "moe_intermediate_size": 32,
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "sliding_window": 8,
+}
+EXAONE_MOE = [
+    EXPERTS | {"sliding_window_pattern": 2},
+    EXPERTS
+    | {"mlp_layer_types": ["sparse", "dense"], "n_group": 3, "topk_group": 2, "head_dim": 32},
+]

@@ -29,19 +29,22 @@ class Exaone4Config(WindowedConfig):
             return pattern[i % len(pattern)] == "L"
         return (i + 1) % pattern != 0
 
+    def attention(self, i: int) -> Attention:
+        return Attention(
+            self.hidden_size,
+            self.num_attention_heads,
+            kv_heads=self.num_key_value_heads,
+            head_dim=self.head_dim,
+            qk_norm=RMSNorm.per_head(self.rms_norm_eps),
+            rotary=Rotary(self.rope) if self.window(i) or self.sliding_window is None else None,
+            window=self.window(i),
+        )
+
 
 class Exaone4Block(Module):
     def __init__(self, c: Exaone4Config, i: int) -> None:
         super().__init__()
-        self.attn = Attention(
-            c.hidden_size,
-            c.num_attention_heads,
-            kv_heads=c.num_key_value_heads,
-            head_dim=c.head_dim,
-            qk_norm=RMSNorm.per_head(c.rms_norm_eps),
-            rotary=Rotary(c.rope) if c.window(i) or c.sliding_window is None else None,
-            window=c.window(i),
-        )
+        self.attn = c.attention(i)
         self.attn_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
         self.mlp = GatedMLP(c.hidden_size, c.intermediate_size, act=c.hidden_act)
         self.mlp_norm = RMSNorm(c.hidden_size, c.rms_norm_eps)

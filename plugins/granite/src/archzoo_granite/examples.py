@@ -26,3 +26,22 @@ GRANITEMOEHYBRID = [
     | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"}
     | {"num_local_experts": 6, "num_experts_per_tok": 3, "tie_word_embeddings": True},
 ]
+
+DENSE = {name: value for name, value in TINY.items() if not name.startswith(("mamba", "shared"))}
+WINDOWS = {"sliding_window": 8}
+BASES = {"layer_rope_theta": [0, 30.0], "attention_bias": True}
+GRANITE_SWA = [DENSE | WINDOWS, DENSE | WINDOWS | BASES | {"mlp_bias": True}]
+
+SHARED = DENSE | {"num_local_experts": 6, "shared_intermediate_size": 96}
+GRANITEMOESHARED = [SHARED, SHARED | {"shared_intermediate_size": 0, "tie_word_embeddings": True}]
+
+GRANITEMOE_SWA = [SHARED | WINDOWS, SHARED | WINDOWS | BASES | {"shared_intermediate_size": 0}]
+
+UNSCALED = {
+    k: v for k, v in TINY.items() if not k.endswith(("multiplier", "scaling")) and "shared" not in k
+}
+BAMBA = [
+    UNSCALED | {"attn_layer_indices": [1]},
+    UNSCALED
+    | {"attn_layer_indices": [0], "mamba_n_groups": 2, "mamba_proj_bias": True, "mlp_bias": True},
+]

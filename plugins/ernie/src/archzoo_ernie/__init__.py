@@ -1,0 +1,9 @@
+"""Baidu's ERNIE 4.5 architectures."""
+
+from archzoo import Architecture, hookimpl
+from archzoo_ernie.ernie4_5 import ERNIE4_5
+
+
+@hookimpl
+def archzoo_architectures() -> list[Architecture]:
+    return [ERNIE4_5]

@@ -1,0 +1,27 @@
+"""transformers' known faults."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from archzoo_conformance import KnownFault
+
+
+def native(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """transformers' own class, with `KNOWN_FAULTS`."""
+
+
+def _has_long_factors(config: Mapping[str, Any]) -> bool:
+    table = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return bool(table.get("long_factor") != table.get("short_factor"))
+
+
+KNOWN_FAULTS = [
+    KnownFault(
+        "phimoe",
+        "it keeps LongRoPE's short_factor past the original length",
+        versions=">=5",
+        when=_has_long_factors,
+    )
+]
