@@ -13,7 +13,7 @@ from hatchling.builders.wheel import WheelBuilder
 from archzoo_conformance import checks
 
 ROOT = Path(__file__).parents[2]
-EXAMPLE = ROOT / "examples/archzoo-apertus"
+EXAMPLE, APERTUS = ROOT / "examples/archzoo-orion", ROOT / "plugins/apertus"
 
 
 @pytest.fixture
@@ -47,11 +47,11 @@ def test_a_new_package_passes_untouched(command, installed, tmp_path):
 @pytest.mark.slow
 def test_the_example_passes(installed):
     ran = installed(EXAMPLE, "-m", "pytest", "-p", "no:cacheprovider", EXAMPLE / "tests")
-    assert ran.returncode == 0 and f"{len(checks.ALL) - 2} passed" in ran.stdout, ran.stdout
+    assert ran.returncode == 0 and f"{len(checks.ALL) - 4} passed" in ran.stdout, ran.stdout
 
 
 @pytest.mark.slow
-def test_the_examples_kernel_runs_and_is_right(installed):
+def test_the_guides_kernel_runs_and_is_right(installed):
     pytest.importorskip("triton")
     script = (
         "from archzoo.cli.main import main\n"
@@ -63,12 +63,12 @@ def test_the_examples_kernel_runs_and_is_right(installed):
     case += '"num_hidden_layers": 1, "num_attention_heads": 2, '
     case += '"rope_parameters": {"rope_type": "default"}}, "batch": [[3, 1]]}'
     words = "--device", "cpu", "--backend", "triton", "--architecture", "apertus", "--replay", case
-    ran = installed(EXAMPLE, "-c", script, "check", *words, TRITON_INTERPRET="1")
+    ran = installed(APERTUS, "-c", script, "check", *words, TRITON_INTERPRET="1")
     assert ran.returncode == 0, ran.stdout + ran.stderr
 
 
-def test_the_guide_quotes_the_example():
-    source = "".join(path.read_text() for path in EXAMPLE.rglob("*.py"))
+def test_the_guide_quotes_real_code():
+    source = "".join(p.read_text() for folder in (APERTUS, EXAMPLE) for p in folder.rglob("*.py"))
     port = (ROOT / "docs/authors.md").read_text().partition("\n## Layers")[0]
     quotes = re.findall(r"```python\n(.*?)```", port, re.DOTALL)
     assert quotes and [q for q in quotes if not all(p in source for p in q.split("\n\n\n"))] == []

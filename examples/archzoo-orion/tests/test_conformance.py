@@ -1,3 +1,3 @@
 from archzoo_conformance import plugin_tests
 
-test_conformance = plugin_tests("apertus")
+test_conformance = plugin_tests("orion")

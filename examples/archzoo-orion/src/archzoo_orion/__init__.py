@@ -1,7 +1,7 @@
-"""The Apertus architecture for archzoo."""
+"""The Orion architecture for archzoo."""
 
 from archzoo import Architecture, hookimpl
-from archzoo_apertus.model import ARCHITECTURE
+from archzoo_orion.model import ARCHITECTURE
 
 
 @hookimpl
