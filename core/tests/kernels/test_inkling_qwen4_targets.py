@@ -30,7 +30,8 @@ def test_inkling_fits_the_gpu(capability, monkeypatch):
         inkling.short_conv(empty(16, 1056), pool, batch, weight, 128, 0.3)
     inkling.l2_clip(empty(16, 6144), empty(48, 128), 128, 8.0, 1e-6)
     inkling.depth_attention(empty(16, 4608), empty(16, 8 * 4608), empty(4608, dtype=FP32), 8, 1e-6)
-    assert_fit(gpu, 6)
+    inkling.distance_bias(empty(16, 1024), empty(16, 1024))
+    assert_fit(gpu, 7)
 
 
 def test_qwen4_fits_the_gpu(capability, monkeypatch):
@@ -41,4 +42,5 @@ def test_qwen4_fits_the_gpu(capability, monkeypatch):
     for batch in STEPS:
         qwen4.ngram_hash(IDS, empty(2, 2, dtype=FP32), batch, *tables, 248044)
         qwen4.dilated_conv(h, empty(2, 9, 10240, dtype=FP32), batch, empty(10240, 1, 4), 3)
-    assert_fit(gpu, 7)
+    qwen4.gated_value(h, h, empty(16, 2560), 1e-6)
+    assert_fit(gpu, 8)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from archzoo.layers import Heads, StateBatch
-from archzoo_inkling.layers import DepthAttention, L2Clip, ShortConv
-from archzoo_qwen4.ngrams import DilatedConv, NgramHash
+from archzoo_inkling.layers import DepthAttention, DistanceBias, L2Clip, ShortConv
+from archzoo_qwen4.ngrams import DilatedConv, GatedValue, NgramHash
 from archzoo_qwen4.streams import GatedAdd, GatedMean, StreamNorm
 from recurrent_cases import BATCHES, SLOTS, WRITTEN, batch_of
 
@@ -17,6 +17,8 @@ OPS = {
     "depth": (lambda: DepthAttention(40, 2, 3), [40, 120]),
     "norm": (lambda: StreamNorm(3, 40, 0.1), [120]),
     "mean": (lambda: GatedMean(3), [1800, 1800]),
+    "bias": (lambda: DistanceBias(Heads(7, 20), 300), [140]),
+    "value": (GatedValue, [120, 120, 40]),
     "add": (GatedAdd, [3600, 1200, 3]),
 }
 PUBLISHED_OPS = {
@@ -25,6 +27,8 @@ PUBLISHED_OPS = {
     "depth": (lambda: DepthAttention(4608, 8, 3), [4608, 8 * 4608]),
     "norm": (lambda: StreamNorm(4, 2560, 1e-6), [10240]),
     "mean": (lambda: GatedMean(4), [10240, 10240]),
+    "bias": (lambda: DistanceBias(Heads(64, 16), 1024), [1024]),
+    "value": (GatedValue, [10240, 10240, 2560]),
     "add": (GatedAdd, [10240, 2560, 4]),
 }
 CONVS = {

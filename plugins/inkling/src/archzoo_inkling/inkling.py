@@ -114,7 +114,7 @@ class InklingRouter(Router):
 
     def choose(self, logits: Tensor, x: Stream) -> Routing:
         scores = logits[:, : len(self.selection_bias)].sigmoid() + self.selection_bias
-        ids = scores.topk(self.top_k, sorted=False).indices
+        ids = scores.topk(self.top_k).indices
         return Routing(ids, self.weights(logits, ids)[:, : self.top_k])
 
     def weights(self, logits: Tensor, ids: Tensor) -> Tensor:

@@ -84,6 +84,33 @@ def _short_conv(
         tl.store(pool + (target.to(tl.int64) * CHANNELS + c) * (TAPS - 1) + i, last, mask=keeps)
 
 
+@triton.jit(do_not_specialize=["lines"])
+def _distance_bias(
+    x: tl.tensor,
+    proj: tl.tensor,
+    out: tl.tensor,
+    lines: tl.tensor,
+    RANK: tl.constexpr,
+    EXTENT: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A line is one head of one token. The product is bound by its writes."""
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+    m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for first in range(0, RANK, 16):
+        k = first + tl.arange(0, 16)
+        a = tl.load(x + m * RANK + k[None, :], mask=(m < lines) & (k[None, :] < RANK), other=0.0)
+        b = tl.load(proj + k[:, None] * EXTENT + n, (k[:, None] < RANK) & (n < EXTENT), other=0.0)
+        y = tl.dot(a, b, y, input_precision="ieee")
+    tl.store(out + m * EXTENT + n, y, mask=(m < lines) & (n < EXTENT))
+
+
 @triton.jit
 def _l2_clip(
     x: tl.tensor,
@@ -156,19 +183,36 @@ def short_conv(
     """`head_dim` channels share a token's own taps; it is 0 if there are none."""
     channels, taps, sequences = len(weight), weight.shape[-1], len(batch.states_in)
     out, block = rows.new_empty(len(rows), channels), min(triton.next_power_of_2(channels), 256)
+    tiled = batch.prefills or batch.deterministic
     _launch(
         _short_conv,
-        (sequences + len(rows) // _TILE * batch.prefills, triton.cdiv(channels, block)),
+        (sequences + len(rows) // _TILE * tiled, triton.cdiv(channels, block)),
         *(rows.contiguous(), weight, pool, out, float(scale)),
         *(batch.row_starts, batch.states_in, batch.states_out, sequences),
         WIDTH=rows.shape[1],
         CHANNELS=channels,
         TAPS=taps,
         HEAD_DIM=head_dim,
-        TILE=_TILE if batch.prefills else 1,
+        TILE=_TILE if tiled else 1,
         SEQUENCES=max(triton.next_power_of_2(sequences), 256),
         BLOCK_STATE=triton.next_power_of_2(taps - 1),
         BLOCK=block,
+        num_warps=4,
+    )
+    return out
+
+
+def distance_bias(x: Tensor, proj: Tensor) -> Tensor:
+    (rank, extent), lines = proj.shape, x.numel() // len(proj)
+    out = x.new_empty(len(x), x.shape[1] // rank * extent)
+    _launch(
+        _distance_bias,
+        (triton.cdiv(lines, 32), triton.cdiv(extent, 256)),
+        *(x.contiguous(), proj, out, lines),
+        RANK=rank,
+        EXTENT=extent,
+        BLOCK_M=32,
+        BLOCK_N=256,
         num_warps=4,
     )
     return out

@@ -18,7 +18,7 @@ class ShortConv(Recurrent):
     [channels, taps] from the current token back.
     """
 
-    keep_fp32 = ("weight",)
+    keep_fp32, deterministic_kernel = ("weight",), True
 
     def __init__(self, heads: Heads, taps: int, scale: float = 1.0, dynamic: bool = False) -> None:
         if not 2 <= taps <= MAX_TAPS:
@@ -57,7 +57,13 @@ class DistanceBias(Op):
         self.sharding = Sharding(inputs=[[relative]], output=[Heads(relative.count, extent)])
 
     def reference(self, *tensors: Tensor) -> Tensor:
-        return (tensors[0].view(-1, len(self.proj)) @ self.proj).view(len(tensors[0]), -1)
+        x = tensors[0]
+        return F.linear(x.view(-1, len(self.proj)), self.proj.T.to(x.dtype)).view(len(x), -1)
+
+    def kernel(self, x: Tensor) -> Tensor:
+        from archzoo_inkling.kernels import distance_bias
+
+        return distance_bias(x, self.proj)
 
 
 class L2Clip(Op):
@@ -98,10 +104,11 @@ class DepthAttention(Op):
     def reference(self, *tensors: Tensor) -> Tensor:
         current, sums = tensors
         hidden = current.shape[1]
-        sources = torch.cat([sums[:, : self.saved * hidden], current], 1).unflatten(1, (-1, hidden))
-        sources = F.rms_norm(sources.float(), [hidden], eps=EPS)
-        shares: Tensor = (self.query.view(-1, hidden) @ sources.mT * hidden**-0.5).softmax(-1)
-        return (shares @ sources).flatten(1).to(current.dtype)
+        x = torch.cat([sums[:, : self.saved * hidden], current], 1).unflatten(1, (-1, hidden))
+        x = x.float() * (x.float().square().mean(-1, keepdim=True) + EPS).rsqrt()
+        scores: Tensor = F.linear(x, self.query.view(-1, hidden)) * hidden**-0.5
+        terms = (scores.mT.softmax(-1)[..., None] * x[:, None]).unbind(2)
+        return sum(terms[1:], terms[0]).flatten(1).to(current.dtype)
 
     def kernel(self, current: Tensor, sums: Tensor) -> Tensor:
         from archzoo_inkling.kernels import depth_attention

@@ -72,6 +72,29 @@ def _gated_add(
 
 
 @triton.jit
+def _gated_value(
+    keys: tl.tensor,
+    queries: tl.tensor,
+    value: tl.tensor,
+    out: tl.tensor,
+    floor: tl.tensor,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    wait(PDL)
+    row, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    at = (row * tl.num_programs(1) + tl.program_id(1)) * HIDDEN + d
+    k = tl.load(keys + at, mask=d < HIDDEN, other=0.0).to(tl.float32)
+    q = tl.load(queries + at, mask=d < HIDDEN, other=0.0).to(tl.float32)
+    score = tl.sum(k * q) * HIDDEN**-0.5
+    root = tl.sqrt(tl.maximum(tl.abs(score), floor))
+    gate = tl.sigmoid(tl.where(score > 0, root, tl.where(score < 0, -root, score)))
+    v = tl.load(value + row * HIDDEN + d, mask=d < HIDDEN).to(tl.float32)
+    tl.store(out + at, gate * v, mask=d < HIDDEN)
+
+
+@triton.jit
 def _sequence(row_starts: tl.tensor, states_in: tl.tensor, states_out: tl.tensor) -> Any:
     """This program's first row, its number of rows, and the slots that it reads and writes."""
     s = tl.program_id(0)
@@ -206,6 +229,14 @@ def gated_add(h: Tensor, branch: Tensor, gates: Tensor) -> Tensor:
     return out
 
 
+def gated_value(keys: Tensor, queries: Tensor, value: Tensor, floor: float) -> Tensor:
+    out, block = keys.new_empty(keys.shape), triton.next_power_of_2(hidden := value.shape[1])
+    grid, warps = (len(keys), keys.shape[1] // hidden), min(max(block // 512, 1), 16)
+    inputs = (tensor.contiguous() for tensor in (keys, queries, value))
+    launch(_gated_value, grid, *inputs, out, floor, HIDDEN=hidden, BLOCK=block, num_warps=warps)
+    return out
+
+
 def ngram_hash(
     ids: Tensor,
     pool: Tensor,
@@ -234,7 +265,7 @@ def ngram_hash(
 
 def dilated_conv(x: Tensor, pool: Tensor, batch: StateBatch, weight: Tensor, step: int) -> Tensor:
     out, (_, reach, channels) = x.new_empty(x.shape), pool.shape
-    block = 64 if batch.prefills else 256
+    tile, block = (64, 64) if batch.prefills or batch.deterministic else (1, 256)
     launch(
         _dilated_conv,
         (len(batch.states_in), triton.cdiv(channels, block)),
@@ -244,7 +275,7 @@ def dilated_conv(x: Tensor, pool: Tensor, batch: StateBatch, weight: Tensor, ste
         STEP=step,
         BLOCK_REACH=triton.next_power_of_2(reach),
         BLOCK=block,
-        TILE=64 if batch.prefills else 1,
+        TILE=tile,
         num_warps=4,
     )
     return out

@@ -1,17 +1,18 @@
 """Qwen4's per-layer embeddings: hashed n-grams, gated into every residual stream."""
 
 from itertools import count, islice
-from math import isqrt
+from math import isqrt, sqrt
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from archzoo import Module, Stream, TokenIds, Unsupported
+from archzoo import Module, Op, Stream, TokenIds, Unsupported
 from archzoo.layers import Embedding, Recurrent, StateBatch
 from archzoo_qwen4.streams import StreamNorm, whole
 
 MAX_REACH = 64
+FLOOR = 1e-6
 
 
 def table_sizes(least: int, heads: int, layer: int) -> list[int]:
@@ -26,6 +27,8 @@ class NgramHash(Recurrent):
     An n-gram reaches no further back than the last `end` token, which also stands for whatever
     lies before a sequence. The state is the latest ids plus one.
     """
+
+    deterministic_kernel = True
 
     def __init__(self, length: int, sizes: list[int], vocab: int, end: int) -> None:
         super().__init__((length - 1,))
@@ -61,6 +64,8 @@ class NgramHash(Recurrent):
 class DilatedConv(Recurrent):
     """SiLU of a depthwise causal convolution whose taps lie `step` tokens apart."""
 
+    deterministic_kernel = True
+
     def __init__(self, channels: int, taps: int, step: int) -> None:
         if not 0 < (reach := (taps - 1) * step) <= MAX_REACH:
             raise Unsupported(
@@ -82,8 +87,23 @@ class DilatedConv(Recurrent):
         return kernels.dilated_conv(x, pool, batch, self.weight, self.step)
 
 
+class GatedValue(Op):
+    """One value for each stream, times the sigmoid of the signed root of its key's score."""
+
+    def reference(self, *tensors: Tensor) -> Tensor:
+        keys, queries, value = (tensor.float() for tensor in tensors)
+        scores = (keys * queries).unflatten(1, (-1, value.shape[1])).sum(2) / sqrt(value.shape[1])
+        gates = (scores.sign() * scores.abs().clamp(min=FLOOR).sqrt()).sigmoid()
+        return (gates[..., None] * value[:, None]).flatten(1).to(tensors[0].dtype)
+
+    def kernel(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
+        from archzoo_qwen4 import kernels
+
+        return kernels.gated_value(keys, queries, value, FLOOR)
+
+
 class NgramLayer(Module):
-    """What to add to the streams. A stream takes more of the value the more it is like its key."""
+    """What to add to the streams."""
 
     def __init__(
         self, hashed: NgramHash, table: Embedding, conv: DilatedConv, hidden: int, eps: float
@@ -91,16 +111,13 @@ class NgramLayer(Module):
         super().__init__()
         self.ids, self.hash, self.table, self.conv = TokenIds(), hashed, table, conv
         width, wide = len(hashed.sizes) * table.weight.shape[1], len(conv.weight)
-        self.key, self.value = whole(width, wide), whole(width, hidden)
+        self.key, self.value, self.gate = whole(width, wide), whole(width, hidden), GatedValue()
         self.norm_key = StreamNorm(wide // hidden, hidden, eps)
         self.norm_query = StreamNorm(wide // hidden, hidden, eps)
         self.norm_conv = StreamNorm(wide // hidden, hidden, eps)
 
     def forward(self, h: Stream) -> Stream:
         embedded = self.table(self.hash(self.ids(h)))
-        value = self.value(embedded).tensor()
-        products = self.norm_key(self.key(embedded)).tensor().float() * self.norm_query(h).tensor()
-        scores = products.unflatten(1, (-1, value.shape[1])).sum(2) * value.shape[1] ** -0.5
-        gates = (scores.sign() * scores.abs().clamp(min=1e-6).sqrt()).sigmoid()
-        gated = h.like((gates[..., None] * value[:, None]).flatten(1))
+        keys = self.norm_key(self.key(embedded))
+        gated = self.gate(keys, self.norm_query(h), self.value(embedded))
         return gated + self.conv(self.norm_conv(gated))

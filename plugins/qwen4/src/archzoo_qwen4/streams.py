@@ -1,7 +1,6 @@
 """Qwen4's gated residual streams: how a sub-layer reads them, and how it adds to them."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from archzoo import Module, Op, Stream
@@ -23,8 +22,8 @@ class StreamNorm(Op):
 
     def reference(self, *tensors: Tensor) -> Tensor:
         x = tensors[0].float().unflatten(1, (-1, self.hidden))
-        y = F.rms_norm(x, [self.hidden], eps=self.eps).flatten(1) * (1 + self.weight.float())
-        return y.to(tensors[0].dtype)
+        y = x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        return (y.flatten(1) * (self.weight.float() + 1)).to(tensors[0].dtype)
 
     def kernel(self, x: Tensor) -> Tensor:
         from archzoo_qwen4 import kernels  # Triton may be absent
