@@ -1,7 +1,5 @@
 """From token ids to the stream, and from the stream to logits."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
@@ -17,7 +15,6 @@ class Embedding(Module):
     """A table of token vectors, times `scale` as rounded to the model's dtype.
 
     With `learned_positions`, a second table of that many rows is added; map it as `positions`.
-    The rows may be named parts, which stand in for the layer in a weight map.
     """
 
     lora: LowRank | None = None
@@ -26,17 +23,10 @@ class Embedding(Module):
     """DoRA's fp32 factor on each column, applied after the LoRA update."""
 
     def __init__(
-        self,
-        vocab: int | Mapping[str, int],
-        hidden: int,
-        *,
-        scale: float = 1.0,
-        learned_positions: int | None = None,
+        self, vocab: int, hidden: int, *, scale: float = 1.0, learned_positions: int | None = None
     ) -> None:
         super().__init__()
-        self.parts = dict(vocab) if isinstance(vocab, Mapping) else {}
-        rows = sum(vocab.values()) if isinstance(vocab, Mapping) else vocab
-        self.weight: Weight = parameter(rows, hidden)
+        self.weight: Weight = parameter(vocab, hidden)
         self.scale = scale
         self.max_positions = learned_positions
         self.positions = None if learned_positions is None else Embedding(learned_positions, hidden)

@@ -1,9 +1,10 @@
 """A weight map applied to a model: which stored tensor fills which slices of which parameters."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import accumulate, count, pairwise, takewhile
 from typing import NamedTuple
 
 import torch
@@ -12,11 +13,12 @@ from torch import Tensor
 from archzoo.distributed.group import Group
 from archzoo.errors import BadCheckpoint, BadRequest, Unsupported, some
 from archzoo.kernels.reference.elementwise import dense
-from archzoo.kernels.specs import Packed
+from archzoo.kernels.specs import Packed, cdiv
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.parallel.partition import Shuffled
 from archzoo.loader.params import ParamSlice, Run, plain_memory, runs, shifted, slices_of
 from archzoo.quant.bits import Window
+from archzoo.quant.stored import LazyTensor
 from archzoo.registry.weight_map import Entry, Stored, WeightMap
 
 
@@ -41,6 +43,13 @@ class Binding:
     slots: tuple[ParamSlice, ...]
     stored: Stored
     expert: int | None
+    pattern: str | None = None
+    """Its name with `{s}`, if it is one run of a table's rows."""
+
+    @property
+    def is_first(self) -> bool:
+        """Of the experts or the runs of rows that fill its slots."""
+        return not self.expert and not (self.pattern and self.slots[0].rows.start)
 
     def shape(self) -> tuple[int, ...]:
         """The shape that the stored tensor must have."""
@@ -222,11 +231,11 @@ def bind(model: CausalLM, weight_map: WeightMap) -> list[Alternatives]:
             found.append(
                 [[b for entry in way for b in _bind(entry, attribute, by_module)] for way in rule]
             )
-    uses = Counter(slot.name for ways in found for b in ways[0] if not b.expert for slot in b.slots)
+    uses = Counter(slot.name for ways in found for b in ways[0] if b.is_first for slot in b.slots)
     optional = {"head.weight"} if model.head.tied else set()
     if unmapped := [s.name for s in slots if not uses[s.name] and s.name not in optional]:
         raise BadRequest(f"the weight map does not say where to find {some(unmapped)}")
-    if twice := [name for name, count in uses.items() if count > 1]:
+    if twice := [name for name, times in uses.items() if times > 1]:
         raise BadRequest(f"the weight map fills {some(twice)} more than once")
     return found
 
@@ -241,6 +250,25 @@ def export(model: CausalLM, weight_map: WeightMap, way: int = 0) -> dict[str, Te
     }
 
 
+def recut(way: list[Binding], held: Mapping[str, LazyTensor]) -> list[Binding]:
+    """A table's runs of rows, cut as the checkpoint has them, if they add up."""
+    if (pattern := way[0].pattern) is None:
+        return way
+    names = takewhile(held.__contains__, (pattern.replace("{s}", str(s)) for s in count()))
+    heights = [(held[name].shape or (0,))[0] for name in names]
+    if 0 in heights or sum(heights) != way[-1].slots[0].rows.stop:
+        return way
+    return _in_shards(pattern, way[0].slots[0], way[0].stored, heights)
+
+
+def _in_shards(pattern: str, slot: ParamSlice, stored: Stored, heights: list[int]) -> list[Binding]:
+    slots = (replace(slot, rows=slice(*ends)) for ends in pairwise(accumulate(heights, initial=0)))
+    return [
+        Binding(pattern.replace("{s}", str(s)), (run,), stored, None, pattern)
+        for s, run in enumerate(slots)
+    ]
+
+
 def _bind(
     entry: Entry, attribute: str, by_module: dict[str, dict[str, ParamSlice]]
 ) -> list[Binding]:
@@ -251,6 +279,13 @@ def _bind(
     stored, stack = entry.stored, slots[0].stack
     suffixes = {"weight": stored.weight, "bias": stored.bias, "": ""}
     name = stored.name + suffixes.get(attribute, f".{attribute}")
+    if "{s}" in name:
+        if len(slots) > 1 or slots[0].rows != slice(None) or stack or stored.shards < 1:
+            raise BadRequest(f"weight map: {name} has {{s}}, which is for one whole table")
+        rows = slots[0].shape()[0]
+        step = cdiv(rows, stored.shards)
+        heights = [min(step, rows - start) for start in range(0, rows, step)]
+        return _in_shards(name, slots[0], stored, heights)
     if "{e}" not in name:
         return [Binding(name, slots, stored, None)]
     if stack is None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from archzoo.errors import BadCheckpoint, some, warn
 from archzoo.layers.causal_lm import CausalLM
-from archzoo.loader.bindings import Alternatives, Binding
+from archzoo.loader.bindings import Alternatives, Binding, recut
 from archzoo.loader.names import settle_names, unwrap
 from archzoo.quant.kv_scales import is_cache_scale
 from archzoo.quant.matrix import Quantised
@@ -92,6 +92,7 @@ def _best(ways: Alternatives, held: Mapping[str, LazyTensor]) -> list[Binding]:
         found = [b for b in way if b.name in held]
         return len(found) / len(way), all(held[b.name].shape == b.shape() for b in found[:1])
 
+    ways = [recut(way, held) for way in ways]
     return max(ways, key=fit) if len(ways) > 1 else ways[0]
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from archzoo.kernels.specs import Weight
-from archzoo.layers.embedding import Embedding
 from archzoo.layers.linear import Linear
 from archzoo.layers.module import has_memory, integer_range, own_weights
 from archzoo.layers.parallel.partition import ParamShard, Span, param_shards, whole_shape
@@ -100,7 +99,7 @@ def slices_of(model: nn.Module) -> Iterator[ParamSlice]:
     for path, module in model.named_modules():
         linear = module if isinstance(module, Linear) else None
         named = {path: slice(None)}
-        if isinstance(module, Linear | CausalConv | Embedding) and module.parts:
+        if isinstance(module, Linear | CausalConv) and module.parts:
             parent, named, start = path.rpartition(".")[0], {}, 0
             for part, size in module.parts.items():
                 named[f"{parent}.{part}"] = slice(start, start + size)

@@ -12,7 +12,7 @@ from torch import Tensor
 from archzoo.errors import BadRequest
 
 _LIST = re.compile(r"\{([^{}]*,[^{}]*)\}")
-_PLACEHOLDER = re.compile(r"\{[ie]\}")
+_PLACEHOLDER = re.compile(r"\{[ies]\}")
 T = TypeVar("T")
 
 
@@ -39,6 +39,9 @@ class Stored:
     """Applied to the stored weight, in fp32, as it is loaded."""
     rows: int | None = None
     """The matrix has only its first so many rows. The rest are padding, and load as zeros."""
+    shards: int = 1
+    """With `{s}` in the name, the table is stored in runs of rows: usually this many, all but the
+    last of one length. Any other runs load too."""
 
     @property
     def _as_is(self) -> bool:

@@ -108,7 +108,8 @@ class DepthAttention(Op):
         x = x.float() * (x.float().square().mean(-1, keepdim=True) + EPS).rsqrt()
         scores: Tensor = F.linear(x, self.query.view(-1, hidden)) * hidden**-0.5
         terms = (scores.mT.softmax(-1)[..., None] * x[:, None]).unbind(2)
-        return sum(terms[1:], terms[0]).flatten(1).to(current.dtype)
+        mixed: Tensor = sum(terms[1:], terms[0])
+        return mixed.flatten(1).to(current.dtype)
 
     def kernel(self, current: Tensor, sums: Tensor) -> Tensor:
         from archzoo_inkling.kernels import depth_attention

@@ -93,7 +93,7 @@ class GatedValue(Op):
     def reference(self, *tensors: Tensor) -> Tensor:
         keys, queries, value = (tensor.float() for tensor in tensors)
         scores = (keys * queries).unflatten(1, (-1, value.shape[1])).sum(2) / sqrt(value.shape[1])
-        gates = (scores.sign() * scores.abs().clamp(min=FLOOR).sqrt()).sigmoid()
+        gates: Tensor = (scores.sign() * scores.abs().clamp(min=FLOOR).sqrt()).sigmoid()
         return (gates[..., None] * value[:, None]).flatten(1).to(tensors[0].dtype)
 
     def kernel(self, keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from archzoo import Architecture, Module, WeightMap
+from archzoo import Architecture, Module, Stored, WeightMap
 from archzoo.layers import Embedding
 from archzoo_qwen3next import moe
 from archzoo_qwen4 import examples, qwen4
@@ -28,18 +28,16 @@ class Qwen4MoeConfig(qwen4.Qwen4Config, moe.MoeConfig):
         return moe.SparseMLP(self, normalize=self.norm_topk_prob)
 
     def ngrams(self, i: int) -> Module | None:
-        """`ple_layer_ids` count from 1. The table is stored in shards of rows."""
+        """`ple_layer_ids` count from 1."""
         if i + 1 not in (listed := sorted(set(self.ple_layer_ids or ()))):
             return None
         heads, d = (self.ngram_size - 1) * self.heads_per_ngram, self.hidden_size
         sizes = table_sizes(self.ngram_vocab_size_base, heads, listed.index(i + 1))
         rows = sum(sizes) + -sum(sizes) % self.make_ngram_vocab_size_divisible_by
-        starts = range(0, rows, -(-rows // self.split_ngram_parts))
-        shards = {f"shard_{n}": min(starts.step, rows - at) for n, at in enumerate(starts)}
         end = self.eos_token_id[0] if isinstance(self.eos_token_id, list) else self.eos_token_id
         return NgramLayer(
             NgramHash(self.ngram_size, sizes, self.vocab_size, end or 0),
-            Embedding(shards, (self.ple_embed_dim or d) // heads),
+            Embedding(rows, (self.ple_embed_dim or d) // heads),
             DilatedConv(self.hc_count * d, self.ple_conv_kernel_size, self.ngram_size),
             d,
             self.rms_norm_eps,
@@ -78,11 +76,9 @@ class Qwen4ExpForCausalLM(qwen4.Qwen4ForCausalLM):
 
 
 def weights(c: Qwen4MoeConfig) -> WeightMap:
-    count = c.split_ngram_parts if c.ple_layer_ids else 1
-    shards = ",".join(f"shard_{n}" for n in range(max(count, 2)))  # a list has at least two words
     table = "ple.ple_embedding.ngram_embedding"
     ngrams = {
-        f"ngrams.{{{shards}}}": [table + ".{}", table],
+        "ngrams.table": [Stored(table + ".shard_{s}", shards=c.split_ngram_parts), table],
         "ngrams.hash.multipliers": "ple.ple_embedding.layer_multipliers",
         "ngrams.hash.{sizes,offsets}": "ple.ple_embedding.ngram_heads_{vocab_sizes,offsets}",
         "ngrams.{key,value,conv}": "ple.{key_proj,value_proj,conv1d}",

@@ -22,7 +22,7 @@ class StreamNorm(Op):
 
     def reference(self, *tensors: Tensor) -> Tensor:
         x = tensors[0].float().unflatten(1, (-1, self.hidden))
-        y = x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        y: Tensor = x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt()
         return (y.flatten(1) * (self.weight.float() + 1)).to(tensors[0].dtype)
 
     def kernel(self, x: Tensor) -> Tensor:
