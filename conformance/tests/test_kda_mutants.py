@@ -1,4 +1,4 @@
-"""Faults in KDA, in gated or unrotated MLA and in a limited SwiGLU, each caught and placed."""
+"""Faults in KDA, in MLA's options and in a limited SwiGLU, each caught and placed."""
 
 from dataclasses import replace
 
@@ -44,6 +44,12 @@ MUTANTS = {
     "keys rotated": (KIMI, attending(rotated), MLA),
     "gate dropped": (LING, attending(lambda spec, q: {"gate": None}), MLA),
     "another head's gate": (LING, attending(lambda spec, q: {"gate": spec.gate.roll(1, 1)}), MLA),
+    "sinks dropped": ("hy_v4", attending(lambda spec, q: {"sinks": None}), (0, "attention")),
+    "gates of other values": (
+        "hy_v4",
+        attending(lambda spec, q: {"gate": spec.gate.roll(1, 1)}),
+        (0, "attention"),
+    ),
     "a window": (LING, attending(lambda spec, q: {"window": 16}), MLA),
     "limit before the function": (LING, (TorchBackend, "experts", limit_before), (1, "mlp")),
 }

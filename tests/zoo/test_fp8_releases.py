@@ -13,7 +13,7 @@ from zoo import kit
 from zoo.routed import HY3, MINIMAX
 from zoo.test_mamba2 import NEMOTRON
 
-KEPT = "gate.", "vision", "weights_proj"
+KEPT = "gate.", "vision", "weights_proj", "hc_fn"
 STATIC = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
 VISION |= {"num_attention_heads": 1, "patch_size": 2, "image_size": 4}

@@ -20,6 +20,7 @@ from zoo.routed import (
     GLM_DSA,
     GLM_LITE,
     HY3,
+    HY4,
     KIMI_LINEAR,
     LING3,
     MINIMAX,
@@ -347,6 +348,7 @@ PUBLISHED = {
     "glm_moe_dsa": ("GlmMoeDsaForCausalLM", GLM_DSA),
     "minimax_m3_vl_text": ("MiniMaxM3VLForCausalLM", MINIMAX_M3),
     "hy_v3": ("HYV3ForCausalLM", HY3),
+    "hy_v4": ("HYV4ForCausalLM", HY4),
     "minimax_m2": ("MiniMaxM2ForCausalLM", MINIMAX),
     "mimo_v2_flash": (
         "MiMoV2FlashForCausalLM",

@@ -54,6 +54,7 @@ def test_deepseek_v4_fits_the_gpu(capability, dtype, monkeypatch):
     monkeypatch.setattr(common, "has_large_tiles", lambda x: gpu.large_tiles)
     h, fn = empty(16, 4 * 4096, dtype=dtype), empty(24, 4 * 4096, dtype=FP32)
     hyper.write(h, h[:, :4096], hyper.read(h, fn, fn, fn, 4, 1e-6, 1e-6, 20))
+    hyper.write(h, h[:, :4096], hyper.read(h, fn[:8], fn, fn, 4, 1e-6, 1e-6, 0, 2.0))
     hyper.read(h, fn[:4], fn, fn, 4, 1e-6, 1e-6, 0)
     for rate, width in (4, 1024), (128, 512):
         pool, batch = empty(2, 5, 512, dtype=FP32), StateBatch(ids, ids, ids, ids, True, True)

@@ -19,14 +19,14 @@ def filled(rig, layer):
     return layer
 
 
-@pytest.mark.parametrize("rounds", [20, 0])
-def test_hyper_connections(rig, rounds):
+@pytest.mark.parametrize(("rounds", "magnitude"), [(20, None), (0, 1.5), (0, None)])
+def test_hyper_connections(rig, rounds, magnitude):
     rows, hidden, streams = (70, 4096, 4) if rig.device.type == "cuda" else (2, 40, 3)
-    read = filled(rig, HyperRead(hidden, streams, 1e-3, 1e-2, rounds))
+    read = filled(rig, HyperRead(hidden, streams, 1e-3, 1e-2, rounds, magnitude))
     h, y = rig.random(rows, streams * hidden), rig.random(rows, hidden)
     gates, expected = read.kernel(h), read.reference(h)
     rig.check(gates[:, :hidden], expected[:, :hidden])
-    if rounds:
+    if rounds or magnitude:
         rig.check(gates[:, hidden:], expected[:, hidden:])
         rig.check(HyperWrite().kernel(h, y, gates), HyperWrite().reference(h, y, gates))
 

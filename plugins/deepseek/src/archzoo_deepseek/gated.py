@@ -13,5 +13,5 @@ class GatedLatentAttention(LatentAttention):
         super().__init__(hidden, heads, **options)
         self.g = ColumnLinear(hidden, heads * gate_dim, act="sigmoid")
 
-    def forward(self, x: Stream, gate: Stream | None = None) -> Stream:
+    def forward(self, x: Stream) -> Stream:  # type: ignore[override]
         return super().forward(x, gate=self.g(x))

@@ -21,3 +21,30 @@ OPTIONS = {
 }
 
 HY_V3 = [TINY, TINY | OPTIONS]
+
+_INDEXED: dict[str, object] = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "moe_intermediate_size": 32,
+    "num_attention_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "index_topk": 6,
+    "index_n_heads": 3,
+    "index_head_dim": 12,
+    "swiglu_limit": 0.8,
+    "rope_theta": 100.0,
+}
+HY_V4 = [
+    _INDEXED | {"num_hidden_layers": 3, "hc_eps": 0.05},
+    _INDEXED
+    | OPTIONS
+    | {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]}
+    | {"hc_mult": 3, "hc_magnitude": 1.2},
+]

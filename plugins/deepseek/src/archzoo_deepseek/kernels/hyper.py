@@ -58,6 +58,7 @@ def _read(
     HIDDEN: tl.constexpr,
     GATES: tl.constexpr,
     ROUNDS: tl.constexpr,
+    MAGNITUDE: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -91,6 +92,9 @@ def _read(
             mix = tl.where(valid, mix / (tl.sum(mix, 1, keep_dims=True) + eps), 0.0)
             mix = tl.where(valid, mix / (tl.sum(mix, 0, keep_dims=True) + eps), 0.0)
         tl.store(out + HIDDEN + N + cell, mix, mask=valid)
+    elif MAGNITUDE is not None:
+        logits = _gates(sums, base, rstd * tl.load(scale + 1), tl.where(n < N, N + n, -1))
+        tl.store(out + HIDDEN + n, MAGNITUDE * tl.sigmoid(logits) + eps, mask=n < N)
 
 
 def read(
@@ -102,6 +106,7 @@ def read(
     norm_eps: float,
     eps: float,
     rounds: int,
+    magnitude: float | None = None,
 ) -> Tensor:
     (rows, width), gates, hidden = h.shape, len(fn), h.shape[1] // streams
     block_g, block_d = padded(gates + 1), min(padded(hidden), 1024)
@@ -122,11 +127,12 @@ def read(
     )
     common.launch(
         _read,
-        (rows, triton.cdiv(hidden, block_d) + (rounds > 0)),
+        (rows, triton.cdiv(hidden, block_d) + (gates > streams)),
         *(h, partials, base, scale, out, float(norm_eps), float(eps)),
         N=streams,
         HIDDEN=hidden,
         ROUNDS=rounds,
+        MAGNITUDE=magnitude,
         SPLITS=splits,
         BLOCK_D=block_d,
         **sizes,
@@ -142,18 +148,22 @@ def _write(
     out: tl.tensor,
     N: tl.constexpr,
     HIDDEN: tl.constexpr,
+    MIXES: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait(PDL)
     row, n = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(N))[:, None]
     d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
-    gates += row * (HIDDEN + N + N * N) + HIDDEN
+    gates += row * (HIDDEN + N + N * N * MIXES) + HIDDEN
     total = tl.load(y + row * HIDDEN + d, mask=d < HIDDEN).to(tl.float32)
     total = total * tl.load(gates + n, mask=n < N).to(tl.float32)
-    for source in tl.static_range(N):
-        x = tl.load(h + (row * N + source) * HIDDEN + d, mask=d < HIDDEN).to(tl.float32)
-        total += x * tl.load(gates + (1 + source) * N + n, mask=n < N).to(tl.float32)
+    if MIXES:
+        for source in tl.static_range(N):
+            x = tl.load(h + (row * N + source) * HIDDEN + d, mask=d < HIDDEN).to(tl.float32)
+            total += x * tl.load(gates + (1 + source) * N + n, mask=n < N).to(tl.float32)
+    else:
+        total += tl.load(h + (row * N + n) * HIDDEN + d, (n < N) & (d < HIDDEN)).to(tl.float32)
     tl.store(out + (row * N + n) * HIDDEN + d, total, mask=(n < N) & (d < HIDDEN))
 
 
@@ -161,5 +171,6 @@ def write(h: Tensor, y: Tensor, gates: Tensor) -> Tensor:
     out, hidden = h.new_empty(h.shape), y.shape[1]
     block_d = min(padded(hidden), 1024)
     grid, streams = (len(h), triton.cdiv(hidden, block_d)), h.shape[1] // hidden
-    common.launch(_write, grid, h, y, gates, out, N=streams, HIDDEN=hidden, BLOCK_D=block_d)
+    sizes = {"N": streams, "HIDDEN": hidden, "MIXES": int(gates.shape[1] > hidden + streams)}
+    common.launch(_write, grid, h, y, gates, out, **sizes, BLOCK_D=block_d)
     return out
