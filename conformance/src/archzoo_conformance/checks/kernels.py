@@ -3,6 +3,7 @@
 The rest of the model runs in torch, so this needs no GPU: Triton's interpreter runs the kernels.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -144,4 +145,6 @@ def _interpreted(device: torch.device) -> Iterator[None]:
                     scope.restore()
 
             stack.enter_context(patch.multiple(JITFunction, run=run, __call__=call))
+            # NumPy warns of the NaN in padding rows.
+            stack.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))
         yield

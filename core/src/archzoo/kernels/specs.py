@@ -170,6 +170,8 @@ class Paged(NamedTuple):
     every: int
     prefills: bool
     """Whether a sequence may have several rows."""
+    deterministic: bool = False
+    """If set, so is `prefills`, and a row's result must be bitwise the same in any batch."""
 
 
 @dataclass(frozen=True)

@@ -66,10 +66,9 @@ class Cached(Stream):
     def _for_kernels(self, rows: slice) -> Paged:
         batch, every = self._batch, self._layer.every
         starts, lengths = (index[rows] for index in batch.by_row())
-        # Batch invariance needs one variant of a kernel for all steps.
-        prefills = batch.shape.prefills or self._step.backend.deterministic
-        indices = batch.device.pages, starts, lengths
-        return Paged(self._pool, *indices, batch.page_size, every, prefills)
+        exact = self._step.backend.deterministic  # then one variant of a kernel serves all steps
+        indices = batch.device.pages, starts, lengths, batch.page_size
+        return Paged(self._pool, *indices, every, batch.shape.prefills or exact, exact)
 
 
 class CacheReader(Shardable):

@@ -224,8 +224,9 @@ def attend(
     chosen: Tensor | None = None,
 ) -> Tensor:
     rows, heads, size = len(q), len(sinks), recent.pool.shape[2]
-    wide = heads > 32 and rows > 8 and q.itemsize == 2 and common.has_large_tiles(q)
-    block_h, most = (64 if wide else 16), (16 if q.is_cuda else 2)
+    many = rows > 8 or recent.deterministic
+    wide = heads > 32 and many and q.itemsize == 2 and common.has_large_tiles(q)
+    block_h, most = (64 if wide else 16), (1 if recent.deterministic else 16 if q.is_cuda else 2)
     tiles = triton.cdiv(heads, block_h)
     splits = max(min(8 * most // triton.next_power_of_2(rows * tiles), most), 1)
     parts = q.new_empty(rows, heads, splits, size)
