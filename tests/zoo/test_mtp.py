@@ -1,5 +1,8 @@
 """`draft="mtp"` on checkpoints as they are published. Conformance checks the layer's logits."""
 
+from dataclasses import replace
+from itertools import cycle, takewhile
+
 import pytest
 import torch
 
@@ -7,16 +10,20 @@ import archzoo
 import tiny_models
 from archzoo import testing
 from archzoo.kernels.specs import Packed
+from archzoo_conformance import suite
+from archzoo_conformance.comparison import PLAIN
 from archzoo_conformance.draft_checkpoint import MtpCheckpoint
+from archzoo_conformance.scenarios import Tokens
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 from draft_models import acceptance, insistent, poison
+from engine_watch import under_way
 from tensor_ranks import Threads, everywhere
 from zoo import kit
 
 FAMILIES = [name for name, family in kit.shipped().items() if family.mtp]
 HOT = {"temperature": 3.0, "seed": 0, "ignore_eos": True}
 """The noise that draft and target share decides most tokens, so any draft is often right."""
-PROMPTS = [kit.ids(3), kit.ids(20, 1)]
+PROMPTS = [[token % 64 for token in kit.ids(length, length)] for length in (3, 20)]
 
 
 def checkpoint(name, **changes):
@@ -63,6 +70,48 @@ def test_the_output_is_the_models_own(tmp_path, name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_output_is_the_models_own_under_graphs(tmp_path, name):
     assert_changes_nothing(tmp_path, name, device="cuda", dtype="float32")
+
+
+@pytest.mark.sample("inkling_text")
+@pytest.mark.parametrize("name", ["inkling_text", "glm4_moe", "deepseek_v4"])
+def test_proposals_are_right_after_overlapped_steps_and_from_the_prefix_cache(name):
+    family = archzoo.architectures()[name]
+    with TinyCheckpoint(family, family.examples[0], 0) as tiny, MtpCheckpoint.of(tiny) as both:
+        model = both.load(PLAIN)
+        loop, prompt = model._engine.loop, tiny.tokens(0, 21)
+        loop.overlap = True
+        for _ in range(2):
+            with (
+                testing.draft_logits(model) as rounds,
+                under_way(model, [prompt], max_new_tokens=18) as ([seq], step),
+            ):
+                loop.backoff.enabled = True
+                for credit in takewhile(lambda _, seq=seq: not seq.done, cycle([-9] * 4 + [9] * 3)):
+                    loop.backoff._credit = credit
+                    step()
+            assert 2 < len(rounds) < 9
+            for known, rows in list(rounds.items())[:3]:
+                tokens = Tokens((*seq.tokens[:known], *rows[:-1].argmax(-1).tolist()), known)
+                kit.assert_close(rows, both.oracle.logits(tokens))
+        assert model.stats().cached_prompt_tokens == 16
+
+
+def test_inkling_describes_its_layer_beside_the_language_models_section(tmp_path):
+    config, model, layer = checkpoint("inkling_text")
+    expected = proposed_from(kit.write(tmp_path, config, model | layer))
+    text = {key: value for key, value in config.items() if "mtp" not in key and "chain" not in key}
+    outer = {"model_type": "inkling_mm_model", "architectures": ["InklingForConditionalGeneration"]}
+    outer["mtp_config"] = {"chain_hidden_post_norm": True, "local_layer_ids": [0, 2]}
+    kit.assert_close(proposed_from(kit.write(tmp_path, outer | {"text_config": text})), expected)
+
+
+@pytest.mark.slow
+def test_inklings_layer_without_a_window_or_a_last_norm():
+    family = archzoo.architectures()["inkling_text"]
+    plain = {"chain_hidden_post_norm": False, "mtp_local_layer_ids": None}
+    family = replace(family, examples=[family.examples[0] | plain])
+    results = suite.run("inkling_text", family, suite.Options([PLAIN], only=["draft"]))
+    assert [result.status for result in results] == ["passed", "passed"]
 
 
 def test_deepseeks_copies_of_the_embedding_and_the_head_and_its_later_layers_stay_unread(tmp_path):

@@ -11,7 +11,8 @@ It returns a `Twin`, a `Plain`, or None for transformers' own class. A subclass 
 such a function, and so, for a `Draft`, is one of `PlainDraft`.
 
 An `Mtp`'s reference returns a `PlainDraft`, or a `Twin` whose blocks and final norm are the MTP
-layer's. That twin also has the tensors `enorm.weight`, `hnorm.weight` and `eh_proj.weight`.
+layer's. That twin also has the tensors `enorm.weight`, `hnorm.weight` and `eh_proj.weight`; with
+several residual streams, `e_proj.weight` and `h_proj.weight` in place of the last.
 
 A reference proves something only if it shares nothing with the plugin. Spell out each tensor's
 name and layout, and let the *config* say which tensors exist: `if name in tensors` would forgive a

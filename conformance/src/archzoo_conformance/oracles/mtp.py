@@ -1,7 +1,8 @@
 """References for an MTP layer, and the real model that it is checked with."""
 
 import re
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.modeling_layers import MtpModel
@@ -21,10 +21,9 @@ from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.oracles.draft import DraftOracle
 from archzoo_conformance.oracles.select import Reference
+from archzoo_conformance.oracles.transformers_model import TransformersOracle
 from archzoo_conformance.references import PlainDraft, Twin
 from archzoo_conformance.scenarios import Tokens
-
-_JOINT = "enorm.weight", "hnorm.weight", "eh_proj.weight"
 
 
 def mtp_oracle(
@@ -48,31 +47,37 @@ def mtp_oracle(
 def _hidden_states(model: Oracle, ids: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
     """What enters each block and leaves the last, and then what the final norm gives."""
     *stages, head = model.trace(Tokens(tuple(ids)), dtype)
-    normed = [call.output for call in head.calls if call.part == "norm"][-1:]
+    normed = [call.output for call in head.calls if call.part == "norm"][-1:] or [stages[-1].output]
     return [state.to(dtype) for state in (*(stage.output for stage in stages), *normed)]
 
 
 class _Library(PlainDraft):
-    """`step` includes the layer's last norm."""
+    """With one stream, `step` includes the layer's last norm. With several, it gives them all."""
 
-    def __init__(self, modules: nn.ModuleDict) -> None:
-        self._by_dtype = {torch.float32: modules.eval()}
-
-    @property
-    def _modules(self) -> Any:
-        """Only parameters change dtype, as in the model's own reference."""
-        if self.dtype not in self._by_dtype:
-            self._by_dtype[self.dtype] = own = deepcopy(self._by_dtype[torch.float32])
-            for parameter in own.parameters():
-                parameter.data = parameter.data.to(self.dtype)
-        return self._by_dtype[self.dtype]
+    def __init__(self, model: Any, wide: bool) -> None:
+        self._model, self._wide = model, wide
+        self._oracle = TransformersOracle(model, "", [])
 
     def read(self, hidden_states: Sequence[Tensor]) -> Tensor:
-        return hidden_states[-1]
+        return hidden_states[-2 if self._wide else -1]
+
+    def step(self, ids: Tensor, states: Tensor) -> Tensor:
+        return self._run(partial(self._step, ids[None], states[None]))
 
     def head(self, h: Tensor) -> Tensor:
-        logits: Tensor = self._modules.model.get_output_embeddings()(h)
-        return logits
+        return self._run(partial(self._head, h[None]))
+
+    def _run(self, function: Callable[[], Tensor]) -> Tensor:
+        if self.dtype != torch.float32:  # this settles which parameters must stay in fp32
+            self._oracle.logits(Tokens((0,)), self.dtype)
+        with self._oracle.running(self.dtype):
+            return function()[0]
+
+    @abstractmethod
+    def _step(self, ids: Tensor, states: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _head(self, h: Tensor) -> Tensor: ...
 
 
 class _Native(_Library):
@@ -88,43 +93,70 @@ class _Native(_Library):
         number = rf"layers\\.{text.num_hidden_layers}"
         patterns = [re.sub(r"layers\\?\.\d+", number, pattern) for pattern in listed]
         model._keys_to_ignore_on_load_unexpected = patterns
+        model._weight_conversions = None  # all of the family's, not only those that it has used
         with TemporaryDirectory(ignore_cleanup_errors=True) as folder, library.quiet():
             save_file(dict(tensors), Path(folder, "model.safetensors"))
             model.config.name_or_path = folder
             try:
-                layer = MtpModel.from_pretrained(model)
+                model.mtp = MtpModel.from_pretrained(model)
             except RuntimeError as error:
                 raise Missing(f"the reference: {one_line(error)}") from error
-        super().__init__(nn.ModuleDict({"model": model, "layer": layer}))
+        [layer] = model.mtp.layers
+        model.mtp_mixer = getattr(layer, "hyper_connection_mixer", None)
+        layer.hyper_connection_mixer = nn.Identity()
+        super().__init__(model, model.mtp_mixer is not None)
 
-    def step(self, ids: Tensor, states: Tensor) -> Tensor:
-        positions = torch.arange(1, len(ids) + 1)[None]
-        with library.quiet():
-            h: Tensor = self._modules.layer.forward_layer(
-                0, states[None], positions, None, input_ids=ids[None]
-            )
-        return h[0]
+    def _step(self, ids: Tensor, states: Tensor) -> Tensor:
+        positions = torch.arange(1, ids.shape[1] + 1)[None]
+        h: Tensor = self._model.mtp.forward_layer(0, states, positions, None, input_ids=ids)
+        return h
+
+    def _head(self, h: Tensor) -> Tensor:
+        model = self._model
+        logits: Tensor = model.mtp._project_to_logits(model.mtp_mixer(h) if self._wide else h)
+        return logits
 
 
 class _OnTwin(_Library):
     """A model whose blocks and final norm are the layer's. The other norms are of that class."""
 
     def __init__(self, parsed: Any, tensors: Mapping[str, Tensor]) -> None:
-        if absent := [name for name in _JOINT if name not in tensors]:
+        wide = "h_proj.weight" in tensors
+        parts = "enorm", "hnorm", *(("e_proj", "h_proj") if wide else ("eh_proj",))
+        own = {f"{part}.weight": part for part in parts}
+        if absent := [name for name in own if name not in tensors]:
             raise Missing(f"the twin of an MTP layer needs the tensor {absent[0]}")
-        model = library.load(parsed, {k: v for k, v in tensors.items() if k not in _JOINT})
+        model = library.load(parsed, {k: v for k, v in tensors.items() if k not in own})
         children = model.get_decoder().children()
         [norm] = [child for child in children if type(child).__name__.endswith("Norm")]
-        modules = nn.ModuleDict({"model": model, "enorm": deepcopy(norm), "hnorm": deepcopy(norm)})
-        modules["eh_proj"] = nn.Module()
-        for name in _JOINT:
-            modules[name.partition(".")[0]].weight = nn.Parameter(tensors[name].float())
-        super().__init__(modules)
+        model.mtp = nn.ModuleDict()
+        for name, part in own.items():
+            model.mtp[part] = deepcopy(norm) if "norm" in part else nn.Linear(1, 1, bias=False)
+            model.mtp[part].weight = nn.Parameter(tensors[name].float())
+        super().__init__(model, wide)
 
-    def step(self, ids: Tensor, states: Tensor) -> Tensor:
-        own = self._modules
-        both = torch.cat([own.enorm(own.model.get_input_embeddings()(ids)), own.hnorm(states)], -1)
-        inputs = F.linear(both, own.eh_proj.weight)[None]
-        with library.quiet():
-            h: Tensor = own.model.get_decoder()(inputs_embeds=inputs, use_cache=False)[0]
-        return h[0]
+    def _step(self, ids: Tensor, states: Tensor) -> Tensor:
+        own, decoder = self._model.mtp, self._model.get_decoder()
+        embedded = own.enorm(self._model.get_input_embeddings()(ids))
+        if not self._wide:
+            both = own.eh_proj(torch.cat([embedded, own.hnorm(states)], -1))
+            h: Tensor = decoder(inputs_embeds=both, use_cache=False)[0]
+            return h
+        streams = own.h_proj(own.hnorm(states.unflatten(2, (-1, embedded.shape[2]))))
+        streams, seen = streams + own.e_proj(embedded)[:, :, None], list[Tensor]()
+        with (
+            decoder.layers[0].register_forward_pre_hook(lambda _, args: (streams, *args[1:])),
+            decoder.layers[-1].register_forward_hook(lambda *call: seen.append(call[2])),
+        ):
+            decoder(ids, use_cache=False)
+        return seen[0].flatten(2)
+
+    def _head(self, h: Tensor) -> Tensor:
+        logits: Tensor
+        if not self._wide:
+            logits = self._model.get_output_embeddings()(h)
+            return logits
+        last = self._model.get_decoder().layers[-1]
+        with last.register_forward_hook(lambda *call: h.view_as(call[2])):
+            logits = self._model(torch.zeros(1, 1, dtype=torch.long), use_cache=False).logits
+        return logits

@@ -80,7 +80,7 @@ class TransformersOracle(Oracle):
         return "dynamic" in kinds or "longrope" in kinds
 
     def _pass(self, tokens: Tokens, dtype: torch.dtype, recorder: Recorder | None = None) -> Tensor:
-        with self._running(dtype), ExitStack() as hooks:
+        with self.running(dtype), ExitStack() as hooks:
             length, extra = len(tokens.ids), None
             if self._prepare is not None:
                 extra = self._prepare(self.model, length, tokens.prompt or length)
@@ -94,7 +94,7 @@ class TransformersOracle(Oracle):
         seen: list[Tensor] = []
         prompt = torch.tensor([tokens.ids[: tokens.prompt]])
         self.model.generation_config = GenerationConfig()
-        with self._running(dtype):
+        with self.running(dtype):
             self.model.generate(
                 prompt,
                 attention_mask=torch.ones_like(prompt),
@@ -105,7 +105,9 @@ class TransformersOracle(Oracle):
         return torch.stack(seen)
 
     @contextmanager
-    def _running(self, dtype: torch.dtype) -> Iterator[None]:
+    def running(self, dtype: torch.dtype) -> Iterator[None]:
+        """Inside, any part of the model computes in `dtype`."""
+
         def cast(module: nn.Module, to: torch.dtype | None, *_: object) -> None:
             for parameter in module.parameters():
                 parameter.data = self._stored[parameter].to(to and held(parameter))

@@ -36,7 +36,6 @@ class MtpLoader:
         self._files, self._target, self._random = files, target.module, options.random_weights
         with _named("draft='mtp'"):
             self._blueprint = own = MtpBlueprint.beside(target)
-            refuse_state(own.module, "drafting")
             if not self._random:
                 weight_map = own.architecture._weight_map(own.config)
                 rules = bind(own.module, weight_map)
@@ -68,11 +67,11 @@ class DraftLoader:
             # Whatever its class is called, a draft must have its head.
             self._blueprint = replace(blueprint, raw=blueprint.raw | {"architectures": None})
             module = blueprint.module
-            refuse_state(module, "drafting")
             _check_length(blueprint.max_positions, options.max_length)
             if isinstance(module, DraftLM):
                 _check_target(module, target)
             else:
+                refuse_state(module, "drafting")
                 own = Tokenizer(files, blueprint.raw, text._trust_remote_code)
                 _check_tokenizer(own, text, module.embed._vocab, target.embed._vocab)
             if not self._random:

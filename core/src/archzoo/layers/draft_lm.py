@@ -98,5 +98,4 @@ class MtpLM(DraftLM):
         return self._run(h, range(len(self.blocks)))
 
     def carry(self, h: Stream) -> Stream:
-        assert self.norm is not None
-        return self.norm(h)
+        return h if self.norm is None else self.norm(h)

@@ -37,7 +37,7 @@ _UNSUPPORTED = {
     "add_cross_attention": "only decoder-only models are supported",
 }
 _READ_BY_CORE = {"is_causal", "dtype", "torch_dtype", "eos_token_id", *detect.KEYS, *_UNSUPPORTED}
-_OUTERMOST = ("model_type", "architectures", "tie_word_embeddings")
+_OUTERMOST = ("model_type", "architectures", "tie_word_embeddings", "mtp_config")
 """Keys for which a multimodal config has the last word over its section."""
 _REFUSALS = ("literal_error", "none_required")
 _EACH_LAYER = object()

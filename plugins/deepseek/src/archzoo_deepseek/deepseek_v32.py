@@ -10,6 +10,7 @@ from archzoo_deepseek import examples
 from archzoo_deepseek.decoder import DeepseekMoeForCausalLM, ListedMoeConfig, weight_map
 from archzoo_deepseek.deepseek_v3 import ATTENTION, DeepseekV3Config
 from archzoo_deepseek.indexer import LightningIndexer, Rotate
+from archzoo_deepseek.mtp import mtp
 
 
 class DeepseekV32Config(DeepseekV3Config, ListedMoeConfig):
@@ -81,4 +82,5 @@ DEEPSEEK_V32 = Architecture(
     weights=weights,
     model_type="deepseek_v32",
     examples=examples.DEEPSEEK_V32,
+    mtp=mtp(weights, reference="archzoo_deepseek.mtp_references:indexed"),
 )

@@ -4,12 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from archzoo import Architecture, CausalLM, Module, Stored, Stream, TokenIds, WeightMap
+from archzoo import Architecture, CausalLM, Module, Mtp, Stored, Stream, TokenIds, WeightMap
 from archzoo.layers import Activation, Embedding, Experts, GatedMLP, Head, RMSNorm, Router, Routing
 from archzoo_deepseek import examples
 from archzoo_deepseek.hyper import HyperRead, HyperWrite, connect
 from archzoo_deepseek.v4_attention import DeepseekV4Attention
-from archzoo_deepseek.v4_config import DeepseekV4Config
+from archzoo_deepseek.v4_config import SLIDING, DeepseekV4Config
+from archzoo_deepseek.wide_mtp import WideMtp
 
 
 class DeepseekV4Router(Router):
@@ -71,6 +72,39 @@ class DeepseekV4ForCausalLM(CausalLM):
         )
 
 
+class EachStream(Module):
+    def __init__(self, c: DeepseekV4Config) -> None:
+        super().__init__()
+        self.norm, self.hidden = RMSNorm(c.hidden_size, c.rms_norm_eps), c.hidden_size
+
+    def forward(self, h: Stream) -> Stream:
+        return h.like(self.norm(h.like(h.tensor().view(-1, self.hidden))).tensor().view(h.shape))
+
+
+class OneStream(Module):
+    def __init__(self, c: DeepseekV4Config) -> None:
+        super().__init__()
+        self.read = HyperRead(c.hidden_size, c.hc_mult, c.rms_norm_eps, c.hc_eps)
+        self.norm = RMSNorm(c.hidden_size, c.rms_norm_eps)
+
+    def forward(self, h: Stream) -> Stream:
+        return self.norm(self.read(h))
+
+
+class DeepseekV4Mtp(WideMtp):
+    def __init__(self, c: DeepseekV4Config) -> None:
+        own = c.model_copy(update={"layer_types": [SLIDING], "mlp_layer_types": ["moe"]})
+        super().__init__(
+            vocab=c.vocab_size,
+            hidden=c.hidden_size,
+            streams=c.hc_mult,
+            block=DeepseekV4Block(own, 0),
+            embed_norm=RMSNorm(c.hidden_size, c.rms_norm_eps),
+            state_norm=EachStream(c),
+            norm=OneStream(c),
+        )
+
+
 def _compressor(ours: str, published: str, held: str) -> dict[str, list[str]]:
     return {
         ours + ".{kv,gate}": [published + ".w{}", held + ".{}_proj"],
@@ -116,10 +150,25 @@ def weights(c: DeepseekV4Config) -> WeightMap:
     )
 
 
+def mtp_weights(c: DeepseekV4Config) -> WeightMap:
+    names = {
+        "{embed_norm,state_norm.norm,norm.norm}": "mtp.0.{enorm,hnorm,norm}",
+        "{embed,state}_proj": "mtp.0.{e,h}_proj",
+        "norm.read.{fn,base,scale}": "mtp.0.hc_head_{}",
+    }
+    copies = ["mtp.0.emb*", "mtp.0.head.*"]
+    return WeightMap(names, blocks="mtp.{i}", block=weights(c).block, ignore=copies)
+
+
 DEEPSEEK_V4 = Architecture(
     entry_class=DeepseekV4ForCausalLM,
     config=DeepseekV4Config,
     weights=weights,
     model_type="deepseek_v4",
     examples=examples.DEEPSEEK_V4,
+    mtp=Mtp(
+        entry_class=DeepseekV4Mtp,
+        weights=mtp_weights,
+        reference="archzoo_deepseek.mtp_references:deepseek_v4",
+    ),
 )

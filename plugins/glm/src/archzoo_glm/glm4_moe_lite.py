@@ -38,5 +38,5 @@ GLM4_MOE_LITE = Architecture(
     weights=weights,
     model_type="glm4_moe_lite",
     examples=examples.GLM4_MOE_LITE,
-    mtp=mtp(weights, reference="archzoo_glm.references:lite_mtp"),
+    mtp=mtp(weights, reference="archzoo_deepseek.mtp_references:shared_head"),
 )

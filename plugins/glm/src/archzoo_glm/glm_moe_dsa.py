@@ -8,6 +8,7 @@ from archzoo import Architecture, Carry, Module, Stream
 from archzoo.layers import Indexer
 from archzoo_deepseek.decoder import DeepseekMoeBlock, DeepseekMoeForCausalLM
 from archzoo_deepseek.deepseek_v32 import DeepseekV32Config, DsaIndexer, weights
+from archzoo_deepseek.mtp import mtp, sparse_block
 from archzoo_glm import examples
 
 Kinds = list[Literal["full", "shared"]]
@@ -91,10 +92,17 @@ class GlmMoeDsaForCausalLM(DeepseekMoeForCausalLM):
         super().__init__(c, lambda _, i: blocks[i])
 
 
+def mtp_block(c: GlmMoeDsaConfig) -> Module:
+    """It chooses its own keys, for every proposal."""
+    block: Module = sharing_choices(c, [sparse_block(c)])[0]
+    return block
+
+
 GLM_MOE_DSA = Architecture(
     entry_class=GlmMoeDsaForCausalLM,
     config=GlmMoeDsaConfig,
     weights=weights,
     model_type="glm_moe_dsa",
     examples=examples.GLM_MOE_DSA,
+    mtp=mtp(weights, block=mtp_block, reference="archzoo_deepseek.mtp_references:indexed"),
 )

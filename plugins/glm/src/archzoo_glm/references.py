@@ -62,13 +62,3 @@ def _rotary(config: Mapping[str, Any]) -> dict[str, Any]:
     if ratio != 1 and scales != "base" and not later:
         raise Unsupported("the config does not say which meaning its rope_ratio has")
     return {"rope_type": "default", "rope_theta": 10000.0 * ratio}
-
-
-def lite_mtp(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Twin:
-    """GLM-4.7-Flash's MTP layer, which transformers does not read, as a model of one block."""
-    layer = f"model.layers.{config['num_hidden_layers']}."
-    names = {f"{layer}{name}.": f"{name}." for name in ("enorm", "hnorm", "eh_proj")}
-    names |= {f"{layer}shared_head.norm.": "model.norm.", layer: "model.layers.0."}
-    names |= {name: name for name in ("model.embed_tokens.", "lm_head.")}
-    one_block = {"num_hidden_layers": 1, "mlp_layer_types": ["sparse"]}
-    return Twin.renaming({**config, **one_block}, tensors, names)

@@ -70,5 +70,7 @@ HY_V3 = Architecture(
     weights=weights,
     model_type="hy_v3",
     examples=examples.HY_V3,
-    mtp=mtp(weights, "final_layernorm", "archzoo_hunyuan.references:mtp"),
+    mtp=mtp(
+        weights, norm="final_layernorm", reference="archzoo_deepseek.mtp_references:final_layernorm"
+    ),
 )

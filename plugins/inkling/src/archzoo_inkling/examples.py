@@ -23,7 +23,8 @@ TINY: dict[str, object] = {
     "route_scale": 1.5,
 }
 
-INKLING = [TINY | {"intermediate_size": 96, "mlp_layer_types": ["dense", "sparse"]}]
+MTP = {"num_mtp_layers": 1, "chain_hidden_post_norm": True, "mtp_local_layer_ids": [0]}
+INKLING = [TINY | MTP | {"intermediate_size": 96, "mlp_layer_types": ["dense", "sparse"]}]
 INKLING2 = [
     TINY
     | {

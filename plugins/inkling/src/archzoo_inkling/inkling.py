@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from archzoo import Architecture, ByLayer, CausalLM, Module, Stream, Unsupported, key
+from archzoo import Architecture, ByLayer, CausalLM, Module, Mtp, MtpLM, Stream, Unsupported, key
 from archzoo.layers import (
     ColumnLinear,
     Embedding,
@@ -50,6 +50,9 @@ class InklingConfig(BaseConfig):
     shared_expert_sink: Literal[True] = True
     use_global_scale: Literal[True] = True
     final_logit_softcapping: None = None
+    chain_hidden_post_norm: bool = key(False, "mtp_config.chain_hidden_post_norm")
+    mtp_local_layer_ids: list[int] | None = key(None, "mtp_config.local_layer_ids")
+    mtp_hidden_states_first: bool = True
 
     def widths(self) -> tuple[int, int]:
         """Of a dense MLP and of an expert. Published configs give the first a key of its own."""
@@ -170,6 +173,27 @@ class InklingForCausalLM(CausalLM):
         )
 
 
+class InklingMtp(MtpLM):
+    """One dense block. It takes the embedding from before that one's norm."""
+
+    def __init__(self, c: InklingConfig) -> None:
+        kind = "hybrid_sliding" if 0 in (c.mtp_local_layer_ids or ()) else "hybrid"
+        own = c.model_copy(update={"layer_types": [kind], "mlp_layer_types": ["dense"]})
+        super().__init__(
+            vocab=c.vocab_size,
+            hidden=c.hidden_size,
+            blocks=[InklingBlock(own, 0)],
+            norm=lambda: RMSNorm(c.hidden_size, c.rms_norm_eps),
+        )
+        self.norm = self.norm if c.chain_hidden_post_norm else None
+        self.order = -1 if c.mtp_hidden_states_first else 1
+
+    def step(self, embedded: Stream, state: Stream) -> Stream:
+        first, second = [self.embed_norm(embedded), self.state_norm(state)][:: self.order]
+        h: Stream = self.blocks[0](self.proj(first.concat(second)))
+        return h
+
+
 INKLING = Architecture(
     entry_class=InklingForCausalLM,
     config=InklingConfig,
@@ -178,4 +202,5 @@ INKLING = Architecture(
     model_types=["inkling_mm_model"],
     class_names=["InklingForConditionalGeneration"],
     examples=examples.INKLING,
+    mtp=Mtp(entry_class=InklingMtp, weights=lambda c: weights.mtp(*c.widths())),
 )

@@ -55,6 +55,16 @@ def inkling(dense: int, width: int) -> WeightMap:
     )
 
 
+def mtp(dense: int, width: int) -> WeightMap:
+    inputs = "model.mtp.layers.0.{embed_norm,hidden_norm,input_proj}"
+    return WeightMap(
+        {"{embed_norm,state_norm,proj}": inputs, "norm": "model.mtp.chain_norm"},
+        blocks="model.mtp.layers.{i}.transformer_block",
+        block=inkling(dense, width).block,
+        ignore=["model.mtp.layers.[1-9]*"],
+    )
+
+
 def inkling2(c: BaseConfig, width: int, vocab: int) -> WeightMap:
     """As published, and as transformers holds it. It takes an expert's width and the logits'."""
     model: dict[str, Any] = {

@@ -9,6 +9,7 @@ from archzoo.layers import Activation, RopeSpec
 from archzoo_deepseek.decoder import DeepseekMoeForCausalLM, ListedMoeConfig, weight_map
 from archzoo_deepseek.deepseek_v3 import DeepseekV3Config
 from archzoo_deepseek.gated import GatedLatentAttention
+from archzoo_deepseek.mtp import mtp, sparse_block
 from archzoo_kimi.kda import KDA
 from archzoo_ling import examples
 
@@ -106,6 +107,11 @@ def weights(c: BailingHybridConfig) -> WeightMap:
     return WeightMap(ends, blocks=usual.blocks, block=usual.block, ignore=usual.ignore)
 
 
+def mtp_block(c: BailingHybridConfig) -> Module:
+    limits = {"expert_swiglu_limit_list": None, "share_expert_swiglu_limit_list": None}
+    return sparse_block(c, layer_types=["full_attention"], **limits)
+
+
 BAILING_HYBRID = Architecture(
     entry_class=BailingHybridForCausalLM,
     config=BailingHybridConfig,
@@ -113,4 +119,7 @@ BAILING_HYBRID = Architecture(
     model_type="bailing_hybrid",
     class_names=["BailingMoeV3ForCausalLM"],
     examples=examples.BAILING_HYBRID,
+    mtp=mtp(
+        weights, block=mtp_block, norm="final_layernorm", reference="archzoo_ling.references:mtp"
+    ),
 )

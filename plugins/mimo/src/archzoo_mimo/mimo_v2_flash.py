@@ -4,9 +4,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from archzoo import Architecture, Stream, WeightMap, WindowedConfig, key
+from archzoo import Architecture, Module, Stream, WeightMap, WindowedConfig, key
 from archzoo.layers import Attention, RopeKeys, RopeSpec, Rotary
-from archzoo_deepseek.decoder import DeepseekMoeForCausalLM, ListedMoeConfig, weight_map
+from archzoo_deepseek.decoder import (
+    DeepseekMoeBlock,
+    DeepseekMoeForCausalLM,
+    ListedMoeConfig,
+    weight_map,
+)
+from archzoo_deepseek.mtp import mtp
 from archzoo_mimo import examples
 
 FULL, SLIDING = (
@@ -113,12 +119,18 @@ class MiMoV2FlashForCausalLM(DeepseekMoeForCausalLM):
     pass
 
 
-def weights(c: MiMoV2FlashConfig) -> WeightMap:
+def weights(c: MiMoV2FlashConfig, mlp_norm: str = "post_attention_layernorm") -> WeightMap:
     own = {
+        "mlp_norm": mlp_norm,
         "attn.{q,k,v,o}": "self_attn.{}_proj",
         "attn.sinks": ["self_attn.attention_sink_bias", "self_attn.sinks"],
     }
     return weight_map(c, own)
+
+
+def mtp_block(c: MiMoV2FlashConfig) -> Module:
+    kinds = {"layer_types": ["sliding_attention"], "mlp_layer_types": ["dense"]}
+    return DeepseekMoeBlock(c.model_copy(update=kinds), 0)
 
 
 MIMO_V2_FLASH = Architecture(
@@ -127,4 +139,11 @@ MIMO_V2_FLASH = Architecture(
     weights=weights,
     model_type="mimo_v2_flash",
     examples=examples.MIMO_V2_FLASH,
+    mtp=mtp(
+        lambda c: weights(c, "pre_mlp_layernorm"),
+        block=mtp_block,
+        norm="final_layernorm",
+        stored="model.mtp.layers",
+        reference="archzoo_mimo.references:mtp",
+    ),
 )

@@ -11,6 +11,8 @@ from archzoo import (
     CausalLM,
     Config,
     Module,
+    Mtp,
+    MtpLM,
     Stored,
     Stream,
     WeightMap,
@@ -159,6 +161,13 @@ class MiniMaxM3VLForCausalLM(CausalLM):
         )
 
 
+class MiniMaxM3Mtp(MtpLM):
+    def __init__(self, c: MiniMaxM3Config) -> None:
+        kinds = {"layer_types": ["indexed_attention"], "mlp_layer_types": ["sparse"]}
+        block, d = MiniMaxM3Block(c.model_copy(update=kinds), 0), c.hidden_size
+        super().__init__(vocab=c.vocab_size, hidden=d, blocks=[block], norm=lambda: c.norm(d))
+
+
 _MOE, _SHARED = "block_sparse_moe.", "block_sparse_moe.shared_experts."
 WEIGHTS = WeightMap(
     {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"},
@@ -186,6 +195,14 @@ WEIGHTS = WeightMap(
     },
     ignore=["patch_merge_mlp.*", "mtp.*", "*.mtp.*"],
 )
+MTP_WEIGHTS = WeightMap(
+    {
+        "{embed_norm,state_norm,proj}": "model.mtp.layers.0.{enorm,hnorm,eh_proj}",
+        "norm": "model.mtp.layers.0.final_layernorm",
+    },
+    blocks="model.mtp.layers.{i}.transformer_layer",
+    block=WEIGHTS.block,
+)
 
 MINIMAX_M3 = Architecture(
     entry_class=MiniMaxM3VLForCausalLM,
@@ -195,4 +212,7 @@ MINIMAX_M3 = Architecture(
     model_types=["minimax_m3_vl"],
     class_names=["MiniMaxM3SparseForConditionalGeneration"],
     examples=examples.MINIMAX_M3,
+    mtp=Mtp(
+        entry_class=MiniMaxM3Mtp, weights=MTP_WEIGHTS, reference="archzoo_minimax.references:mtp"
+    ),
 )

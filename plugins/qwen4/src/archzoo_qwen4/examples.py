@@ -19,6 +19,8 @@ TINY: dict[str, object] = {
     "indexer_head_dim": 16,
     "indexer_budget": 16,
     "indexer_compress_ratio": 4,
+    "num_mtp_layers": 1,
+    "mtp_layer_types": ["indexed_attention"],
     "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5},
 }
 NGRAMS = {

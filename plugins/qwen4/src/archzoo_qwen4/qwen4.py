@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import Field, PositiveInt, model_validator
 
-from archzoo import Architecture, ByLayer, CausalLM, Module, Stream, WeightMap
+from archzoo import Architecture, ByLayer, CausalLM, Module, Mtp, Stream, WeightMap
 from archzoo.layers import (
     CausalConv,
     ColumnLinear,
@@ -19,10 +19,11 @@ from archzoo.layers import (
     TokenCache,
 )
 from archzoo_deepseek.indexer import LightningIndexer, Rotate
-from archzoo_qwen3next import hybrid
+from archzoo_deepseek.wide_mtp import WideMtp
+from archzoo_qwen3next import hybrid, moe
 from archzoo_qwen3next.qwen3_5 import PROJECTIONS, TEXT_ROPE
 from archzoo_qwen4 import examples
-from archzoo_qwen4.streams import GatedResidual, Reader
+from archzoo_qwen4.streams import GatedResidual, Reader, StreamNorm
 
 LayerType = Literal["linear_attention", "indexed_attention", "full_attention"]
 
@@ -136,6 +137,20 @@ class Qwen4ForCausalLM(CausalLM):
         )
 
 
+class Qwen4Mtp(WideMtp):
+    def __init__(self, c: Qwen4Config) -> None:
+        own = c.model_copy(update={"layer_types": ["indexed_attention"], "ple_layer_ids": None})
+        super().__init__(
+            vocab=c.vocab_size,
+            hidden=c.hidden_size,
+            streams=c.hc_count,
+            block=Qwen4Block(own, 0),
+            embed_norm=RMSNorm(c.hidden_size, c.rms_norm_eps, offset=1),
+            state_norm=StreamNorm(c.hc_count, c.hidden_size, c.rms_norm_eps),
+            norm=Reader(*c.stream_sizes()),
+        )
+
+
 def weights(c: Qwen4Config, more: Mapping[str, Any] | None = None) -> WeightMap:
     ours = "{norm,down,up,inject}"
     theirs = "{hc_norm,input_mix_weight_down,input_mix_weight_up,block_inject_weight}"
@@ -147,6 +162,18 @@ def weights(c: Qwen4Config, more: Mapping[str, Any] | None = None) -> WeightMap:
     return WeightMap(model, blocks=base.blocks, block=base.block, ignore=base.ignore)
 
 
+def mtp_weights(c: Qwen4Config) -> WeightMap:
+    mixer = "mtp.hyper_connection_mixer.{hc_norm,input_mix_weight_down,input_mix_weight_up}"
+    names = {
+        "{embed,state}_norm": "mtp.pre_fc_norm_{embedding,hidden}",
+        "{embed,state}_proj": "mtp.fc_{embedding,hidden}",
+        "norm.{norm,down,up}": mixer,
+    }
+    block = weights(c, moe.WEIGHTS).block
+    return WeightMap(names, blocks="mtp.layers.{i}", block=block, ignore=["mtp.layers.[1-9]*"])
+
+
+MTP = Mtp(entry_class=Qwen4Mtp, weights=mtp_weights)
 QWEN4 = Architecture(
     entry_class=Qwen4ForCausalLM,
     config=Qwen4Config,
@@ -155,4 +182,5 @@ QWEN4 = Architecture(
     model_types=["qwen4"],
     class_names=["Qwen4ForConditionalGeneration"],
     examples=examples.QWEN4,
+    mtp=MTP,
 )

@@ -95,6 +95,7 @@ QWEN4_MOE = Architecture(
     model_types=["qwen4_moe"],
     class_names=["Qwen4MoeForConditionalGeneration"],
     examples=examples.QWEN4_MOE,
+    mtp=qwen4.MTP,
 )
 QWEN4_EXP = Architecture(
     entry_class=Qwen4ExpForCausalLM,
@@ -104,4 +105,5 @@ QWEN4_EXP = Architecture(
     model_types=["qwen4_exp"],
     class_names=["Qwen4ExpForConditionalGeneration"],
     examples=examples.QWEN4_MOE,
+    mtp=qwen4.MTP,
 )

@@ -112,7 +112,9 @@ class CachePlan:
         self._locations = {
             layer: place for layer, place in locations.items() if layer not in foreign
         }
-        recurrent = layers_of(model, StateLayer)
+        recurrent = layers_of(model, StateLayer) + (
+            [] if beside is None else layers_of(beside, StateLayer)
+        )
         self.stateful = bool(recurrent)
         self._recurrent = [layer for layer in recurrent if layer not in foreign]
         self.state_bytes = sum(state_bytes(layer, dtype) for layer in self._recurrent)

@@ -38,10 +38,10 @@ class Speculative(Overlapped):
         for count in (1 << power for power in range(MAX_SEQUENCES.bit_length() - 1)):
             for depth in {1, min(2, self.proposer.depth, MAX_SEQUENCES // count - 1)}:
                 sequences = dummies(self.runner, count, 2)
-                for seq in sequences:
-                    seq.backlog = [0]
-                    seq.state_chain = [0] * depth if self.scheduler.states else []
                 plan = Plan([Chunk(seq, 1, 2, True) for seq in sequences], [])
+                self._launch(plan).wait()
+                for seq in sequences:
+                    seq.state_chain = [0] * depth if self.scheduler.states else []
                 self._launch_round(plan, dict.fromkeys(sequences, depth)).wait()
         self.reset()
 
@@ -62,7 +62,7 @@ class Speculative(Overlapped):
         super()._step(plan)
 
     def _launch(self, plan: Plan) -> Launched:
-        return self.proposer.launch_plain(plan)
+        return self.proposer.launch_plain(plan, not self.backoff.holds_back)
 
     def _offers(self, plan: Plan) -> Depths:
         """The rows that a step has to spare are shared evenly. Prompts leave none."""

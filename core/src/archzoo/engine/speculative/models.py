@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from archzoo.engine.kv_cache.layout import layers_of
 from archzoo.engine.runner.hooks import AuxHiddenStates
 from archzoo.engine.runner.inputs import Inputs
 from archzoo.engine.runner.runner import Launched, Runner, last_rows
@@ -21,6 +22,7 @@ from archzoo.engine.speculative.backoff import StepTime
 from archzoo.engine.speculative.proposer import Depths, Proposer, sample_index
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.draft_lm import DraftLM
+from archzoo.layers.stateful import StateLayer
 from archzoo.layers.stream import Stream
 
 MAX_BACKLOG = 1024
@@ -58,7 +60,7 @@ class ModelProposer(Proposer):
     def pass_time(self, rows: int) -> float:
         return self._time(rows)
 
-    def launch_plain(self, plan: Plan) -> Launched:
+    def launch_plain(self, plan: Plan, before_round: bool) -> Launched:
         full = self._backlog_rows + len(plan.chunks) > MAX_BACKLOG
         if full or self._backlog_steps >= self.scheduler.page_size:
             self._catch_up(plan, samples=False)
@@ -120,11 +122,11 @@ class ModelProposer(Proposer):
         """Reading the target's step does not show that this pass's inputs have left the host."""
         if self._sent is not None:
             self._sent.synchronize()
-        self._pass(0, plan, self._following_tokens(plan, samples), samples)
+        self._pass(0, plan, self._following_tokens(plan), samples)
         if self.runner.device.type == "cuda":
             self._sent = torch.cuda.current_stream().record_event()
 
-    def _following_tokens(self, plan: Plan, samples: bool) -> Sequence[int] | None:
+    def _following_tokens(self, plan: Plan) -> Sequence[int] | None:
         return None
 
     def _pass(
@@ -216,10 +218,10 @@ class EagleProposer(ModelProposer):
         self._carried: Tensor | None = None
         """The draft's hidden state beside each sample."""
 
-    def launch_plain(self, plan: Plan) -> Launched:
+    def launch_plain(self, plan: Plan, before_round: bool) -> Launched:
         self._followed.clear()
         self._aux.allocate()
-        return super().launch_plain(plan)
+        return super().launch_plain(plan, before_round)
 
     def follow(self, plan: Plan) -> None:
         self._follow_target(plan, samples=True)
@@ -258,12 +260,12 @@ class EagleProposer(ModelProposer):
                 tokens.append(~seq.unread[0] if seq.unread else 0)
         self._pass(self.depth, plan, tokens, samples)
 
-    def _following_tokens(self, plan: Plan, samples: bool) -> Sequence[int]:
+    def _following_tokens(self, plan: Plan) -> Sequence[int]:
         tokens = array("i")
         for row, (seq, start, end, last) in enumerate(plan.chunks):
             tokens += seq.tokens[start + 1 : end + (not last)]
             if last:
-                tokens.append(~row if samples and seq.generates else 0)
+                tokens.append(~row if seq.generates and not seq.backlog else 0)
         return tokens
 
     def _first_proposals(self, plan: Plan) -> Mapping[SequenceState, int]:
@@ -306,10 +308,40 @@ class EagleProposer(ModelProposer):
         return host.to(device, non_blocking=True)
 
 
+class StatefulProposer(EagleProposer):
+    """For a `DraftLM` with recurrent state, which lies in the same slots as the target's.
+
+    Those slots change with each step, so it follows every step and has no backlog.
+    """
+
+    def launch_plain(self, plan: Plan, before_round: bool) -> Launched:
+        self._followed.clear()
+        self._aux.allocate()
+        launched = self.runner.launch(plan)
+        self._follow_target(plan, samples=before_round)
+        for row, (seq, _, _, last) in enumerate(plan.chunks if before_round else ()):
+            if last:
+                self.resume(seq, row, all_accepted=False)
+        return launched
+
+    def _pass(
+        self, draft_step: int, plan: Plan, tokens: Sequence[int] | None = None, samples: bool = True
+    ) -> None:
+        """Later proposals write the round's spare slots, and leave the state that is followed."""
+        own = {seq: (seq.state_in, seq.state_out) for seq, *_ in plan.chunks if draft_step}
+        for seq in own:
+            seq.state_in, seq.state_out = [seq.state_in, *seq.state_chain][draft_step - 1 :][:2]
+        super()._pass(draft_step, plan, tokens, samples)
+        for seq, slots in own.items():
+            seq.state_in, seq.state_out = slots
+
+
 def _normed(model: CausalLM, h: Stream) -> Stream:
     return h if model.norm is None else model.norm(h)
 
 
 def proposer_for(scheduler: Scheduler, runner: Runner, depth: int, draft: LoadedDraft) -> Proposer:
-    kind = EagleProposer if isinstance(draft.module, DraftLM) else DraftModelProposer
+    kind: type[ModelProposer] = DraftModelProposer
+    if isinstance(draft.module, DraftLM):
+        kind = StatefulProposer if layers_of(draft.module, StateLayer) else EagleProposer
     return kind(scheduler, runner, depth, draft)

@@ -33,8 +33,8 @@ class Proposer(ABC):
         """The cost of one more proposal for this many sequences, in the unit of `StepTime`."""
         return 0.0
 
-    def launch_plain(self, plan: Plan) -> Launched:
-        """Queue a step without proposals."""
+    def launch_plain(self, plan: Plan, before_round: bool) -> Launched:
+        """Queue a step without proposals. Unless `before_round`, the next will have none either."""
         return self.runner.launch(plan)
 
     @abstractmethod
