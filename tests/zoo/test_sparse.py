@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import archzoo
 from archzoo.checkpoint.source import Source
@@ -95,6 +96,27 @@ def test_minimax_m3_from_its_wrapper(tmp_path):
     assert b"block_sparse_moe.experts.0.w1" in (tmp_path / "model.safetensors").read_bytes()
     kit.write(tmp_path, keys | {"model_type": "minimax_m3_vl"})
     kit.assert_gives(tmp_path, kit.forward(reference, kit.ids()))
+
+
+@pytest.mark.slow
+def test_minimax_m3_in_mxfp8(tmp_path):
+    keys = MINIMAX_M3 | {"dense_intermediate_size": 96, "shared_intermediate_size": 64}
+    reference = kit.build("minimax_m3_vl_text", **keys)
+    reference.save_pretrained(tmp_path)
+    plain = {k: v.clone() for k, v in load_file(tmp_path / "model.safetensors").items()}
+    stored, config = dict(plain), json.loads((tmp_path / "config.json").read_text())
+    for name in [name for name in plain if name.endswith("_proj.weight")]:
+        groups = plain[name].unflatten(1, (-1, 32))
+        powers = (groups.abs().amax(2, keepdim=True) / 448).log2().ceil()
+        codes = (groups / powers.exp2()).to(torch.float8_e4m3fn)
+        stored |= {name: codes.flatten(1), f"{name}_scale_inv": (powers[..., 0] + 127).byte()}
+        plain[name] = (codes.float() * powers.exp2()).flatten(1)
+    rounded = type(reference).from_pretrained(kit.write(tmp_path, config, plain))
+    expected = kit.forward(rounded, kit.ids())
+    config["quantization_config"] = {"quant_method": "mxfp8", "weight_block_size": [1, 32]}
+    kit.assert_gives(kit.write(tmp_path, config, stored), expected)
+    with kit.load(tmp_path) as model:
+        assert module_of(model).blocks[1].attn.indexer.k.weight.group == 32
 
 
 def test_the_published_shape_caches_an_index_key_beside_each_latent():

@@ -21,6 +21,7 @@ MLX_REFUSAL = (
 _METHODS: dict[str, type[Format]] = {
     "fp8": Fp8,
     "fbgemm_fp8": Fp8,
+    "mxfp8": Fp8,
     "modelopt": ModelOpt,
     "compressed-tensors": CompressedTensors,
     "mxfp4": Mxfp4,
