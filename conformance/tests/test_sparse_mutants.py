@@ -88,7 +88,7 @@ MUTANTS = {
 }
 
 
-@pytest.mark.sample("dense", "prompts_keys_only")
+@pytest.mark.sample("dense")
 @pytest.mark.parametrize("wrong", MUTANTS)
 def test_mutant_is_caught(wrong, results, monkeypatch):
     name, owner, method, check, block = MUTANTS[wrong]

@@ -44,7 +44,7 @@ class HyperRead(Op):
         if len(self.scale) == 1:
             return x
         write = (gates[:, n : 2 * n] * self.scale[1] + self.base[n : 2 * n]).sigmoid()
-        if not self.rounds:
+        if self.magnitude is not None and not self.rounds:
             return torch.cat([x, write * self.magnitude + self.eps], 1)
         mix = (gates[:, 2 * n :] * self.scale[2] + self.base[2 * n :]).unflatten(1, (n, n))
         mix = mix.softmax(-1) + self.eps
