@@ -13,7 +13,14 @@ from archzoo_deepseek.deepseek_v3 import ATTENTION
 from archzoo_deepseek.deepseek_v32 import INDEXER
 from archzoo_deepseek.gated import GatedLatentAttention
 from archzoo_deepseek.hyper import HyperRead, HyperWrite, connect
-from archzoo_glm.glm_moe_dsa import GlmMoeDsaConfig, Reuse, SharingIndexer, sharing_choices
+from archzoo_deepseek.mtp import mtp
+from archzoo_glm.glm_moe_dsa import (
+    GlmMoeDsaConfig,
+    Reuse,
+    SharingIndexer,
+    mtp_block,
+    sharing_choices,
+)
 from archzoo_hunyuan import examples
 
 
@@ -107,4 +114,11 @@ HY_V4 = Architecture(
     weights=weights,
     model_type="hy_v4",
     examples=examples.HY_V4,
+    mtp=mtp(
+        weights,
+        block=mtp_block,
+        norm="final_layernorm",
+        stored="model.mtp_layers",
+        reference="archzoo_hunyuan.references:mtp",
+    ),
 )
