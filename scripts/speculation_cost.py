@@ -16,19 +16,23 @@ import archzoo
 from archzoo.testing import always_drafting
 
 NEW, REPEATS = 256, 3
+SAMPLING: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "penalty": {"presence_penalty": 2.0},
+    "few-tokens": {"temperature": 10.0, "logit_bias": dict.fromkeys(range(24), 1000.0), "seed": 0},
+}
+"""A greedy random model repeats itself, and n-grams are right. With the penalty they find no match,
+and with few tokens they find one at most steps and are wrong."""
 
 
-def step_ms(model: archzoo.Model, batch: int, context: int, new: int = NEW) -> float:
-    """Wall-clock, through `generate`, less the prompts' time. The first run captures the graphs.
-
-    Greedy, the penalty keeps a random model from repeating itself, which n-grams would predict.
-    """
+def step_ms(model: archzoo.Model, batch: int, context: int, sampling: str, new: int = NEW) -> float:
+    """Wall-clock, through `generate`, less the prompts' time. The first run captures the graphs."""
     draw, times = random.Random(0), []
 
     def seconds(count: int) -> float:
         prompts = [draw.choices(range(model._vocab), k=context) for _ in range(batch)]
         start = time.perf_counter()
-        model.generate(prompts, count, ignore_eos=True, presence_penalty=2.0)
+        model.generate(prompts, count, ignore_eos=True, **SAMPLING[sampling])
         return time.perf_counter() - start
 
     for _ in range(1 + REPEATS):
@@ -46,11 +50,12 @@ def main() -> None:
     parser.add_argument("drafts", nargs="+")
     parser.add_argument("--contexts", type=numbers, default=[128], help="Prompt lengths.")
     parser.add_argument("--batches", type=numbers, default=[1, 32])
+    parser.add_argument("--sampling", choices=SAMPLING, default="penalty")
     parser.add_argument("--draft-tokens", type=int, default=3)
     parser.add_argument("--device", default="cuda")
     given = parser.parse_args()
-    cases = list(product(given.batches, given.contexts))
-    tokens = max(batch * (context + NEW + 128) for batch, context in cases)
+    cases = list(product(given.batches, given.contexts, [given.sampling]))
+    tokens = max(batch * (context + NEW + 128) for batch, context, _ in cases)
     options: dict[str, Any] = {"random_weights": True, "cache_tokens": 2 * tokens}
     options |= {"device": given.device, "draft_tokens": given.draft_tokens}
 
