@@ -69,6 +69,8 @@ def outputs(model, ids, names=()):
 def outputs_under_graphs(model, ids):
     found = outputs(model, ids)
     assert model._engine.runner.graphs.captured
+    with model.intercept(1, lambda h, span: h.clone()):  # under TP, between pieces of a graph
+        assert model.generate([ids], 4, ignore_eos=True)[0].token_ids == found[1]
     return found
 
 

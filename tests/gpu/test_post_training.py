@@ -1,5 +1,7 @@
 """What trainers and interpretability use, through the kernels and under CUDA graphs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -29,7 +31,8 @@ def test_parts_rollouts_and_released_weights(tmp_path, name):
 
 
 def piecewise(model):
-    return [pieces for pieces in model._engine.runner.graphs.captured.values() if len(pieces) > 1]
+    graphs = model._engine.runner.graphs.captured.values()
+    return [[piece.graph for piece in pieces] for pieces in graphs if len(pieces) > 1]
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2_moe", "qwen3_next"])
@@ -64,14 +67,19 @@ def test_an_intercept_that_raises_between_graphs_fails_alone_and_old_graphs_go(
     monkeypatch.setattr("archzoo.engine.runner.cuda_graphs.MAX_PIECEWISE", 2)
     reference = test_activations.saved(tmp_path, "llama")
     with load(tmp_path) as model:
-        for block in 0, 1, 2, 0:
+        kept = []
+        for block in 0, 1, 0, 2:
             with model.intercept(block, lambda h, span: None):
                 assert_greedy(model.generate([[4, 5]], 5, ignore_eos=True)[0], reference)
-        assert len(piecewise(model)) == 2
-        with model.intercept(0, lambda h, span: h * (1 / (span.start - 4))):  # noqa: SIM117
-            with pytest.raises(ZeroDivisionError):
-                model.generate([[4, 5]], 5, ignore_eos=True)
-        assert_greedy(model.generate([[4, 5]], 5, ignore_eos=True)[0], reference)
+            kept.append(piecewise(model))
+        assert len(kept[-1]) == 2 and kept[0][0] in kept[-1]
+        with ThreadPoolExecutor(1) as thread:
+            other = thread.submit(model.generate, [[4, 5]], 200, ignore_eos=True, logprobs=True)
+            for _ in range(10):
+                failing = model.intercept(0, lambda h, span: h * (1 / (span.start - 4)))
+                with failing, pytest.raises(ZeroDivisionError):
+                    model.generate([[4, 5]], 5, ignore_eos=True)
+        assert_greedy(other.result()[0], reference)
 
 
 def test_a_reward_model(tmp_path):

@@ -5,6 +5,7 @@ import torch
 
 from archzoo import ArchzooWarning
 from archzoo.kernels.select import select_backend
+from archzoo.kernels.specs import Act, LoraUpdate
 from attention_cases import BATCHES, LAYERS, check_attention
 
 pytestmark = pytest.mark.gpu
@@ -52,6 +53,23 @@ def test_flashinfer_attention(bf16, flashinfer, sequences, layer):
 def test_flashinfer_leaves_to_triton_what_it_would_drop(bf16, flashinfer, extra, reason):
     with pytest.warns(ArchzooWarning, match=reason):
         check_attention(bf16, flashinfer, BATCHES["mixed"], LAYERS["grouped"] | extra)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(("rank", "act"), [(32, Act("silu", gated=True)), (384, None)])
+def test_lora_on_a_wide_layer(bf16, rank, act, deterministic):
+    backend, x = bf16.deterministic() if deterministic else bf16.backend, bf16.random(300, 512)
+    sizes = (28672, 512), (rank, 512), (28672, rank)
+    weight, down, up = (bf16.random(*size, scale=size[1] ** -0.5) for size in sizes)
+    y = x.float() @ (weight.float() + up.float() @ down.float()).T
+    expected = y if act is None else torch.nn.functional.silu(y[:, :14336]) * y[:, 14336:]
+    whole = None
+    for rows in 300, 64, 20, 1:
+        update = LoraUpdate(backend.lora_shrink(x[:rows], down, None, None), up)
+        [ours] = backend.lora_proj(x[:rows], weight, None, None, act, update, split=False)
+        bf16.check(ours, expected[:rows])
+        whole = ours if whole is None else whole
+        assert not deterministic or torch.equal(ours, whole[:rows])
 
 
 @pytest.mark.parametrize(("outputs", "width"), [(1024, 2048), (16384, 1024)])

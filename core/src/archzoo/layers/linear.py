@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from archzoo.errors import ArchzooError
+from archzoo.errors import ArchzooError, Unsupported
 from archzoo.kernels.specs import Act, Add, LoraUpdate, Norm, Weight
 from archzoo.layers import activation
 from archzoo.layers.module import Module, parameter
@@ -28,6 +28,8 @@ class LowRank(NamedTuple):
         """`x` times `down`, with zeros for the adapters that are not the row's own."""
         foreign, owners, batch = None, self.owners, step.batch
         if owners is not None:
+            if len(x) != batch.shape.rows:
+                raise Unsupported("named adapters need projections of one row for each token")
             foreign = batch.once(id(owners), lambda: batch.device.adapter_ids[:, None] != owners)
         return step.backend.lora_shrink(x, self.down, norm, foreign)
 

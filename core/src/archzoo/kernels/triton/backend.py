@@ -66,7 +66,7 @@ class TritonBackend(Backend):
     def __init__(self, device: torch.device, deterministic: bool = False) -> None:
         """With `deterministic` it is batch-invariant: a row is always summed in one order.
 
-        Then every matmul uses the GEMM kernel without split-K, decodes use the prefill kernel
+        Then no matmul uses cuBLAS, the GEMV or split-K, decodes use the prefill kernel
         of attention, and prefills the decode kernel of the delta rule.
         """
         self.deterministic, self.cascades = deterministic, not deterministic
@@ -140,7 +140,7 @@ class TritonBackend(Backend):
         update: LoraUpdate,
         split: bool,
     ) -> Tensor:
-        """In a small batch, the GEMM of a 16-bit weight takes the update as more columns of K."""
+        """In a small batch, the GEMM of a plain weight takes the update as more columns of K."""
         gpu, rows = self.gpu, len(x)
         small = rows > 1 and isinstance(weight, Tensor) and gemm.beats_cublas(rows, weight)
         if small and not gpu.batch_invariant:

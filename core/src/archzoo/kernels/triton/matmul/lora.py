@@ -162,7 +162,8 @@ def expand(gpu: Gpu, base: Tensor, update: LoraUpdate, act: Act | None) -> Tenso
     count, (rows, rank) = len(base), update.up.shape
     outputs = rows // 2 if act is not None and act.gated else rows
     block_m = clamp(next_power_of_2(count), 16, 64)
-    block_n = 32 if count <= 64 and outputs < 64 * gpu.sm_count else 64
+    # At 64, a small batch swaps the operands, and the compiler then adds `base` at another point.
+    block_n = 32 if gpu.batch_invariant or (count <= 64 and outputs < 64 * gpu.sm_count) else 64
     out = base.new_empty(count, outputs)
     gpu.launch(
         _lora_expand,
