@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 import archzoo
-from archzoo import Architecture, ArchzooError, Model, testing
+from archzoo import Architecture, ArchzooError, Draft, Model, testing
 from archzoo_conformance import random_weights
 from archzoo_conformance.comparison import Target, compare
 from archzoo_conformance.errors import Mismatch, Skip, one_line
@@ -107,7 +107,10 @@ class TinyCheckpoint:
 
     def tokens(self, label: object, length: int) -> tuple[int, ...]:
         """The same ids for the same seed and label."""
-        vocabulary = range(testing.vocabulary(self.plan))
+        count = testing.vocabulary(self.plan)
+        if not isinstance(self.architecture, Draft):  # decoding is forced to these ids
+            count = min(count, self.plan.module.head.outputs)
+        vocabulary = range(count)
         return tuple(random.Random(f"{self.seed} {label}").choices(vocabulary, k=length))
 
     def room(self, wanted: int) -> int:

@@ -1,10 +1,11 @@
 """LFM2: a gated short convolution in most blocks, and attention in the rest."""
 
-from typing import Literal, Self
+from collections.abc import Callable
+from typing import Any, Literal
 
-from pydantic import PositiveInt, model_validator
+from pydantic import PositiveInt
 
-from archzoo import Architecture, CausalLM, Config, Module, Stream, WeightMap, key
+from archzoo import Architecture, ByLayer, CausalLM, Config, Module, Stream, WeightMap, key
 from archzoo.layers import (
     Attention,
     CausalConv,
@@ -37,13 +38,23 @@ class Lfm2Config(Config):
     block_ffn_dim_multiplier: float | None = 1.0
     block_multiple_of: PositiveInt = 256
     full_attn_idxs: list[int] | None = None
-    layer_types: list[Literal["full_attention", "conv"]] | None = None
+    layer_types: ByLayer[Literal["full_attention", "conv"]] = None
     rope: RopeSpec = RopeSpec(theta=1e6)
 
     def has_attention(self, i: int) -> bool:
         if self.layer_types is not None:
-            return self.layer_types[i] == "full_attention"
+            return self.layer_types[i] != "conv"
         return self.full_attn_idxs is None or i in self.full_attn_idxs
+
+    def attention(self, i: int) -> Attention:
+        return Attention(
+            self.hidden_size,
+            self.num_attention_heads,
+            kv_heads=self.num_key_value_heads,
+            head_dim=self.head_dim,
+            qk_norm=RMSNorm.per_head(self.norm_eps),
+            rotary=Rotary(self.rope),
+        )
 
     def mlp_width(self) -> int:
         if not self.block_auto_adjust_ff_dim:
@@ -53,11 +64,8 @@ class Lfm2Config(Config):
             return width
         return -(-int(self.block_ffn_dim_multiplier * width) // step) * step
 
-    @model_validator(mode="after")
-    def _check_layer_types(self) -> Self:
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError(f"layer_types must have {self.num_hidden_layers} entries")
-        return self
+    def mlp(self, i: int) -> Module:
+        return GatedMLP(self.hidden_size, self.mlp_width())
 
 
 class ShortConv(Module):
@@ -72,24 +80,13 @@ class ShortConv(Module):
         return self.out(self.conv(self.bcx(x)))
 
 
-def attention(c: Lfm2Config) -> Attention:
-    return Attention(
-        c.hidden_size,
-        c.num_attention_heads,
-        kv_heads=c.num_key_value_heads,
-        head_dim=c.head_dim,
-        qk_norm=RMSNorm.per_head(c.norm_eps),
-        rotary=Rotary(c.rope),
-    )
-
-
 class Lfm2Block(Module):
     def __init__(self, c: Lfm2Config, i: int) -> None:
         super().__init__()
         self.mixer_norm = RMSNorm(c.hidden_size, c.norm_eps)
-        self.mixer = attention(c) if c.has_attention(i) else ShortConv(c)
+        self.mixer = c.attention(i) if c.has_attention(i) else ShortConv(c)
         self.mlp_norm = RMSNorm(c.hidden_size, c.norm_eps)
-        self.mlp = GatedMLP(c.hidden_size, c.mlp_width())
+        self.mlp = c.mlp(i)
 
     def forward(self, h: Stream) -> Stream:
         h = h + self.mixer(self.mixer_norm(h))
@@ -97,10 +94,10 @@ class Lfm2Block(Module):
 
 
 class Lfm2ForCausalLM(CausalLM):
-    def __init__(self, c: Lfm2Config) -> None:
+    def __init__(self, c: Lfm2Config, block: Callable[[Any, int], Module] = Lfm2Block) -> None:
         super().__init__(
             embed=Embedding(c.vocab_size, c.hidden_size),
-            blocks=[Lfm2Block(c, i) for i in range(c.num_hidden_layers)],
+            blocks=[block(c, i) for i in range(c.num_hidden_layers)],
             norm=RMSNorm(c.hidden_size, c.norm_eps),
             head=Head(c.hidden_size, c.vocab_size, tied=c.tie_word_embeddings),
         )

@@ -7,6 +7,7 @@ from archzoo_llama.internlm2 import INTERNLM2
 from archzoo_llama.internlm3 import INTERNLM3
 from archzoo_llama.iquestcoder import IQUESTCODER
 from archzoo_llama.llama import LLAMA
+from archzoo_llama.llama4 import LLAMA4_TEXT
 from archzoo_llama.mistral import MISTRAL
 from archzoo_llama.phi3 import PHI3
 from archzoo_llama.smollm3 import SMOLLM3
@@ -14,7 +15,7 @@ from archzoo_llama.smollm3 import SMOLLM3
 
 @hookimpl
 def archzoo_architectures() -> list[Architecture]:
-    return [LLAMA, MISTRAL, PHI3, INTERNLM2, INTERNLM3, IQUESTCODER, SMOLLM3, GRANITE]
+    return [LLAMA, MISTRAL, PHI3, INTERNLM2, INTERNLM3, IQUESTCODER, SMOLLM3, GRANITE, LLAMA4_TEXT]
 
 
 @hookimpl

@@ -74,3 +74,23 @@ _MULTIPLIERS = {
     "logits_scaling": 2.0,
 }
 GRANITE = [TINY | _MULTIPLIERS | TIED, TINY | _MULTIPLIERS | BIASED]
+
+_CHUNKED = TINY | {
+    "intermediate_size": 48,
+    "intermediate_size_mlp": 96,
+    "head_dim": 16,
+    "num_local_experts": 4,
+    "attention_chunk_size": 12,
+    "floor_scale": 8,
+    "max_position_embeddings": 512,
+}
+LLAMA4_TEXT = [
+    _CHUNKED | {"no_rope_layer_interval": 2},
+    _CHUNKED
+    | {
+        "no_rope_layers": [0, 1],
+        "interleave_moe_layer_step": 2,
+        "use_qk_norm": False,
+        "attention_bias": True,
+    },
+]

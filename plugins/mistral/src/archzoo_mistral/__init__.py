@@ -1,9 +1,10 @@
-"""Ministral 3."""
+"""Mistral's recent architectures."""
 
 from archzoo import Architecture, hookimpl
 from archzoo_mistral.ministral3 import MINISTRAL3
+from archzoo_mistral.mistral4 import MISTRAL4
 
 
 @hookimpl
 def archzoo_architectures() -> list[Architecture]:
-    return [MINISTRAL3]
+    return [MINISTRAL3, MISTRAL4]

@@ -21,3 +21,19 @@ TINY: dict[str, object] = {
 }
 
 MINISTRAL3 = [TINY, TINY | {"sliding_window": 8, "tie_word_embeddings": True}]
+
+LATENT = {name: value for name, value in TINY.items() if name != "head_dim"} | {
+    "moe_intermediate_size": 32,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+}
+MISTRAL4 = [
+    LATENT,
+    LATENT | {"first_k_dense_replace": 1, "q_lora_rank": None, "norm_topk_prob": False},
+]
