@@ -33,6 +33,7 @@ SAME_AS: dict[str, tuple[str, dict[str, Any]]] = {
     "glm4v_text": ("glm4", {"attention_bias": True, "head_dim": None}),
     "glm_ocr_text": ("glm4", {"attention_bias": False}),
     "glm4v_moe_text": ("glm4_moe", {"use_qk_norm": False}),
+    "hy_v4_vl_text": ("hy_v4", {}),
 }
 """Language models that are another family with M-RoPE, and the keys that they fix."""
 DIFFERS: dict[str, dict[str, Any]] = {

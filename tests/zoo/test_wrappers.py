@@ -40,7 +40,11 @@ def tiny_text(name, family=None):
     entry = wrappers.entries()[name]
     family = family or entry.holds
     text = copy.deepcopy(dict(archzoo.architectures()[family].examples[0]))
-    if entry.mrope:
+    if entry.mrope and family == "hy_v4":
+        text["rope_parameters"] = {"rope_type": "default", "mrope_section": [2, 1, 1]}
+        text |= {"rms_norm_eps": 0.01, "index_n_heads": 24}  # with few heads, keys tie at zero
+        family = entry.aliases[0]
+    elif entry.mrope:
         text = kit.SIZES | {"head_dim": 16, "moe_intermediate_size": 24, "num_experts_per_tok": 2}
         text |= {"num_experts": 6, "n_routed_experts": 6}
         sections = [2, 1, 1] if family == "glm4_moe" else [4, 2, 2]

@@ -49,8 +49,10 @@ class DeepseekV3Config(DeepseekMoeConfig):
     def attention(self, i: int) -> Module:
         return self.latent_attention(i, LatentAttention)
 
-    def latent_attention(self, i: int, kind: type[LatentAttention], **more: Any) -> Module:
-        """For a family that has a subclass, or further options."""
+    def latent_attention(
+        self, i: int, kind: type[LatentAttention], eps: float = 1e-6, **more: Any
+    ) -> Module:
+        """For a subclass, or further options. The norms' `eps` does not follow rms_norm_eps."""
         return kind(
             self.hidden_size,
             self.num_attention_heads,
@@ -61,7 +63,7 @@ class DeepseekV3Config(DeepseekMoeConfig):
             value_dim=self.v_head_dim,
             rotary=Rotary(self.rope.model_copy(update={"interleaved": bool(self.rope_interleave)})),
             scale=self.softmax_scale(),
-            eps=1e-6,  # whatever rms_norm_eps says
+            eps=eps,
             bias=self.attention_bias,
             indexer=self.indexer(i),
             **more,

@@ -55,7 +55,8 @@ class HYV4Config(GlmMoeDsaConfig):
         return Reuse() if self.reuses(i) else SharingIndexer(self, self.rms_norm_eps, trailing=True)
 
     def attention(self, i: int) -> Module:
-        return self.latent_attention(i, HYV4Attention, gate_dim=self.v_head_dim, sinks=True)
+        eps = self.rms_norm_eps if self.model_type == "hy_v4_vl" else 1e-6  # as in transformers
+        return self.latent_attention(i, HYV4Attention, eps, gate_dim=self.v_head_dim, sinks=True)
 
 
 class HYV4Attention(GatedLatentAttention):
@@ -103,8 +104,8 @@ def weights(c: HYV4Config) -> WeightMap:
         places = f"hc_{ours}_layer.hc_pre.hc_", f"hc_pre.hc_{ours}_layer.hc_", f"{held}."
         own[ours + "_read.{fn,base,scale}"] = [place + "{}" for place in places]
     usual = weight_map(c, ATTENTION | INDEXER | own)
-    places = "model.hc_head.hc_head_", "model.hc_pre.hc_head.hc_head_", "model.hc_head.hc_"
-    ends = usual.model | {"leave.{fn,base,scale}": [place + "{}" for place in places]}
+    heads = "hc_head.hc_head_", "hc_pre.hc_head.hc_head_", "hc_head.hc_pre.hc_head_", "hc_head.hc_"
+    ends = usual.model | {"leave.{fn,base,scale}": [f"model.{head}{{}}" for head in heads]}
     return WeightMap(ends, blocks=usual.blocks, block=usual.block, ignore=usual.ignore)
 
 
