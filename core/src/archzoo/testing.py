@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from archzoo.api.model import Model
 from archzoo.api.parallel import stages_of
@@ -28,7 +29,8 @@ from archzoo.errors import ArchzooError, describe, some
 from archzoo.kernels.reference.routing import route as route_groups
 from archzoo.kernels.select import NAMES as BACKENDS
 from archzoo.kernels.select import obstacle, select_backend
-from archzoo.layers import Embedding, Head, Indexer, Router, Routing, SigmoidRouter
+from archzoo.kernels.specs import Groups
+from archzoo.layers import Embedding, Head, Indexer, Router, Routing
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.linear import Linear
 from archzoo.layers.module import random_integers
@@ -296,18 +298,59 @@ def plugin_kernels(model: Model) -> Iterator[None]:
         backend.runs_kernels = before
 
 
+class _EditedRouting(TorchFunctionMode):
+    """Passes `edit` whatever one call of `choose` ranks: in `topk`, or through the backend."""
+
+    def __init__(self, edit: Callable[[Tensor, int], Tensor]) -> None:
+        super().__init__()
+        self._edit, self._ranked, self._in_backend = edit, False, False
+
+    def choose(self, router: Router, logits: Tensor, x: Stream) -> Routing:
+        backend = x._step.backend
+        with (
+            patch.object(backend, "route", partial(self._route, backend.route)),
+            patch.object(backend, "route_groups", partial(self._groups, backend.route_groups)),
+            self,
+        ):
+            routing = router.choose(logits, x)
+        # One that chooses by other means is taken to rank its logits.
+        return routing if self._ranked else router.choose(self._edit(logits, router.top_k), x)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.topk, Tensor.topk) and not self._in_backend:
+            func = self._topk
+        return func(*args, **kwargs or {})
+
+    def _topk(
+        self, input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    ) -> torch.return_types.topk:
+        if input.ndim != 2 or dim not in (1, -1) or not largest:
+            return input.topk(k, dim, largest, sorted)
+        self._ranked = True
+        ids = self._edit(input, k).topk(k, sorted=sorted).indices
+        return torch.return_types.topk((input.gather(1, ids), ids))
+
+    def _route(self, own: Callable[..., Routing], logits: Tensor, k: int, *rule: bool) -> Routing:
+        self._ranked = True
+        with patch.object(self, "_in_backend", True):
+            return own(self._edit(logits, k), k, *rule)
+
+    def _groups(self, own: Callable[..., Routing], logits: Tensor, spec: Groups) -> Routing:
+        """Only the rows that the edit moves leave the backend's own routing."""
+        self._ranked = True
+        with patch.object(self, "_in_backend", True):
+            plain, edited = route_groups(logits, spec), route_groups(logits, spec, self._edit)
+            ids, weights = own(logits, spec)
+        moved = (plain.ids != edited.ids).any(1, keepdim=True)
+        return Routing(edited.ids.where(moved, ids), edited.weights.where(moved, weights))
+
+
 @contextmanager
 def edit_routing(model: Model, edit: Callable[[Tensor, int], Tensor]) -> Iterator[None]:
     """`edit` gets what each router ranks, [tokens, experts or groups], and how many win."""
 
     def choose(router: Router, logits: Tensor, x: Stream) -> Routing:
-        if not isinstance(router, SigmoidRouter):
-            return router.choose(edit(logits, router.top_k), x)
-        # Only the rows that the edit moves leave the backend's own routing.
-        plain, edited = (route_groups(logits, router._spec(), *own) for own in ((), (edit,)))
-        moved = (plain.ids != edited.ids).any(1, keepdim=True)
-        ids, weights = router.choose(logits, x)
-        return Routing(edited.ids.where(moved, ids), edited.weights.where(moved, weights))
+        return _EditedRouting(edit).choose(router, logits, x)
 
     reset_prefix_cache(model)
     try:
