@@ -11,6 +11,7 @@ import archzoo
 from archzoo.checkpoint.source import Source
 from archzoo.engine.kv_cache.layout import CachePlan
 from archzoo.explain.report import explain
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.loader.blueprint import Blueprint
 from archzoo.testing import module_of
 from zoo import kit
@@ -67,6 +68,23 @@ def test_fp8_with_fp4_experts_under_the_published_names(tmp_path):
         block = module_of(model).blocks[1]
         layers = block.mlp.gate_up, block.mlp.down, block.attn.qkv_a, *block.attn.o_a
         assert [layer.weight.kind for layer in layers] == ["mxfp4"] * 2 + ["fp8"] * 3
+
+
+def test_a_table_may_name_an_expert_twice(tmp_path, monkeypatch):
+    """As one of zeros does, with which transformers starts. The kernels need distinct experts."""
+    reference = kit.build("deepseek_v4", **DEEPSEEK_V4 | {"num_hidden_layers": 1})
+    table = reference.model.layers[0].mlp.gate.tid2eid
+    table[::2], table[1::4, 2] = 0, table[1::4, 0]
+    reference.save_pretrained(tmp_path)
+    right, routed = TorchBackend.experts, []
+
+    def experts(backend, x, norm, gate_up, down, act, routing, *rest, **options):
+        routed.extend(routing.ids.tolist())
+        return right(backend, x, norm, gate_up, down, act, routing, *rest, **options)
+
+    monkeypatch.setattr(TorchBackend, "experts", experts)
+    kit.assert_gives(tmp_path, kit.forward(reference, kit.ids()))
+    assert {len(set(ids)) for ids in routed} == {3}
 
 
 def test_a_long_request_caches_little_more_than_its_compressed_keys(tmp_path):

@@ -32,9 +32,11 @@ class DeepseekV4Router(Router):
         scores = logits.sigmoid() if self.sigmoid else F.softplus(logits).sqrt()
         if self.token_ids is None:
             ids = (scores + self.selection_bias).topk(self.top_k).indices
-        else:
-            ids = self.table[self.token_ids(x).tensor()]
-        weights = scores.gather(1, ids)
+            weights = scores.gather(1, ids)
+        else:  # a table may name an expert twice, but a row's experts must be distinct
+            listed = self.table[self.token_ids(x).tensor()]
+            summed = torch.zeros_like(scores).scatter_add_(1, listed, scores.gather(1, listed))
+            weights, ids = summed.topk(self.top_k)
         return Routing(ids, weights * self.scale / (weights.sum(1, keepdim=True) + 1e-20))
 
 
