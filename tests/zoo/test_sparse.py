@@ -1,6 +1,7 @@
 """The families with an indexer: as they are published, and under the engine's other features."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,11 +11,13 @@ from safetensors.torch import load_file
 import archzoo
 from archzoo.checkpoint.source import Source
 from archzoo.engine.kv_cache.layout import CachePlan
+from archzoo.engine.runner import cuda_graphs
 from archzoo.explain.report import explain
 from archzoo.kernels.specs import Packed
 from archzoo.layers import indexer
 from archzoo.loader.blueprint import Blueprint
 from archzoo.testing import module_of
+from archzoo_minimax.indexer import BlockIndexer
 from zoo import kit
 from zoo.routed import DEEPSEEK_V32, GLM_DSA, MINIMAX_M3
 from zoo.test_fp8_releases import publish
@@ -58,6 +61,26 @@ def test_rejected_drafts_leave_no_index_keys(tmp_path, model_type):
         with kit.load(tmp_path / "target", **options) as model:
             found += [c.token_ids for c in model.generate([kit.ids(20)], 30, temperature=0)]
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_a_draft_runs_in_graphs_only_if_its_indexer_has_a_kernel(tmp_path, monkeypatch, has_kernel):
+    saved(tmp_path, "minimax_m3_vl_text")
+    if not has_kernel:
+        monkeypatch.delattr(BlockIndexer, "kernel")
+    graphed = set()
+
+    def run(key, step, edit):
+        graphed.add(key[0][0])
+        step()
+
+    with kit.load(tmp_path, draft=tmp_path) as model:
+        runner = model._engine.runner
+        monkeypatch.setattr(runner, "graphs", SimpleNamespace(run=run))
+        monkeypatch.setattr(runner.backend, "captures", lambda shape: True)
+        monkeypatch.setattr(cuda_graphs, "pad", lambda shape: shape)
+        model.generate([kit.ids(20)], 3, temperature=0)
+    assert "forward" in graphed and ("draft" in graphed) == has_kernel
 
 
 @pytest.mark.slow

@@ -56,10 +56,7 @@ class Runner:
         self.buffers, self.sampler, self.coordinator = buffers, sampler, coordinator
         self.device, self.dtype = model._device, model._dtype
         self._on_gpu = self.device.type == "cuda"
-        capturable = self._on_gpu and coordinator.tensor.captures
-        capturable &= all(getattr(module, "_captures", True) for module in model.modules())
-        if backend.deterministic:
-            capturable &= all(layer.deterministic_kernel for layer in layers_of(model, Recurrent))
+        capturable = self._on_gpu and coordinator.tensor.captures and self.can_capture(model)
         self.graphs = cuda_graphs.Graphs(self.device) if capturable else None
         self.eager = False
         """Run every step unpadded and without a graph."""
@@ -74,6 +71,12 @@ class Runner:
             torch.zeros_like(sampler.sampled, device="cpu", pin_memory=self._on_gpu)
             for _ in range(2)
         ]
+
+    def can_capture(self, model: CausalLM) -> bool:
+        """False if any layer runs sequence by sequence, from indices on the host."""
+        exact = layers_of(model, Recurrent) if self.backend.deterministic else []
+        has_kernels = all(getattr(module, "_captures", True) for module in model.modules())
+        return has_kernels and all(layer.deterministic_kernel for layer in exact)
 
     def drop_graphs(self) -> None:
         """For when memory that they point at has moved. They are captured again as needed."""

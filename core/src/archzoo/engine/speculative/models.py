@@ -50,7 +50,7 @@ class ModelProposer(Proposer):
         self, scheduler: Scheduler, runner: Runner, depth: int, draft: LoadedDraft
     ) -> None:
         super().__init__(scheduler, runner, depth)
-        self.draft = draft
+        self.draft, self._eager = draft, not runner.can_capture(draft.module)
         self._buffers = [runner.buffers.another() for _ in range(depth + 1)]
         self._vocab = runner.model.head.outputs
         self._time = StepTime(runner.device.type, draft.module)
@@ -134,7 +134,7 @@ class ModelProposer(Proposer):
     ) -> None:
         """The draft samples with the noise that the target will have at the same position."""
         runner, shift = self.runner, self._shift
-        inputs, mode = runner.send(self._buffers[draft_step], plan, tokens), None
+        inputs, mode = runner.send(self._buffers[draft_step], plan, tokens, self._eager), None
         if samples:
             mode = runner.sampler.prepare_draft(plan.chunks, shift, follows=draft_step < shift)
 
