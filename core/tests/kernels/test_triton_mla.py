@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from archzoo.kernels.specs import Groups, Latent, LayerCache, Norm
+from archzoo.kernels.specs import ChosenKeys, Groups, Latent, LayerCache, Norm, TopK
 from archzoo.quant.quantiser import parse_quantize
 from attention_cases import PAGE, PAGES, TORCH, batch_of
 
@@ -131,20 +131,25 @@ def test_a_chain_of_decodes_and_a_prefill_agree_to_the_bit_when_deterministic(ri
         assert torch.equal(run(rig.deterministic(), chain), exact)
 
 
-def test_an_fp8_cache(rig):
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+def test_an_fp8_cache(rig, sparse):
     """Signs, gains and quarter turns are chosen so that FP8 holds every vector exactly."""
     batch, cached = batch_of(rig.device, [(40, 1)], [(0, 3)], padded=False)
     spec = layer_of(rig, 4, EVEN)
     gain = spec.norm.weight.to(torch.float8_e4m3fn).to(rig.dtype)
     quarter = (torch.arange(16, device=rig.device) >= 8).float().repeat(4, 1)
     spec = spec._replace(norm=Norm(gain, None, 0.0), rotation=quarter)
+    if sparse:
+        ids = [[2, 17, 40]], [[0, -1, -1]], [[0, 1, -1]], [[0, 1, 2]]
+        ids = torch.tensor(ids, dtype=torch.int32, device=rig.device)
+        spec = spec._replace(chosen=ChosenKeys(ids, TopK(3)))
     q, kv = inputs_of(rig, 4, spec)
     kv.sign_()
     ours = memory_of(rig, cached, spec).to(torch.float8_e4m3fn)
     expected = ours.clone()
     wide = rig.widen((q, kv, spec))
     reference = TORCH.latent_attention(*wide, LayerCache(expected, None, 0.25, 0.5), batch)
-    cache = LayerCache(ours, None, 0.25, 0.5)
+    cache = LayerCache(ours, ours[..., :0], 0.25, 0.5)
     rig.check(rig.backend.latent_attention(q, kv, spec, cache, batch), reference)
     assert torch.equal(ours.view(torch.uint8), expected.view(torch.uint8))
 

@@ -13,9 +13,11 @@ from archzoo.layers import (
     Attention,
     Embedding,
     Head,
+    Heads,
     Indexer,
     LatentAttention,
     PagedOp,
+    Sharding,
     TokenCache,
 )
 
@@ -108,6 +110,10 @@ def test_a_window_does_not_make_every_page_large():
     assert (plan.windows, plan.slot_bytes) == ([None, 128, 128, 128, 128], 12 * 512 * 2 // 4)
 
 
+class SplitCache(PagedOp):
+    sharding = Sharding(inputs=[[Heads(2, 3)]], output=[Heads(2, 3)])
+
+
 class Wrong(Indexer):
     def reference(self, x, positions):
         return x
@@ -145,6 +151,7 @@ def test_refused_as_it_is_built(make, cause):
     [
         (lambda block, h: block.recent(block.recent(h)), "recent ran twice .* its KV cache"),
         (lambda block, h: block.sums(h, h.tensor()), "Sums takes only Streams"),
+        (lambda block, h: SplitCache()(block.recent(h)), r"splits a TokenCache.*Heads\(1, 6\)"),
         (lambda block, h: Wrong(2)(h), r"Wrong.reference must return scores \[9, 1, 9\]"),
         (lambda block, h: Indexer(2).carry().put(h), "only the result of an Indexer"),
     ],

@@ -85,6 +85,12 @@ class CacheReader(Shardable):
         if not all(isinstance(x, Stream) for x in streams):
             raise ArchzooError(f"{type(self).__name__} takes only Streams; use h.like(tensor)")
         pairs = zip(streams, self._local_inputs(*streams), strict=True)
+        for x, parts in zip(streams, self.sharding.inputs if self.sharding else (), strict=False):
+            if isinstance(x, Cached) and any(heads.count > 1 for heads in parts):
+                raise ArchzooError(
+                    f"{type(self).__name__}'s sharding splits a TokenCache, but every rank holds "
+                    f"all of it; state that input as Heads(1, {x.shape[1]})"
+                )
         return [x if isinstance(x, Cached) else tensor for x, tensor in pairs]
 
     def _uses_kernel(self, x: Stream) -> bool:

@@ -81,8 +81,9 @@ class JointAttention(PagedOp):
         if rest:
             entries = torch.arange(len(rest[0]), device=q.device)
             complete = entries < (positions[:, None] + 1) // self.rate
-            if self.top_k:
-                complete &= (rest[1][..., None] == entries).any(1)
+            if self.top_k:  # the ids run from -1 to that of the incomplete group
+                marks = complete.new_zeros(len(q), len(entries) + 2)
+                complete &= marks.scatter_(1, rest[1].long() + 1, True)[:, 1:-1]
             keys, seen = torch.cat([keys, rest[0]]), torch.cat([seen, complete], 1)
         size, keys = keys.shape[1], keys.float()
         scores = q.float().unflatten(1, (-1, size)) @ keys.T * size**-0.5

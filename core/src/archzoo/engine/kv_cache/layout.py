@@ -68,7 +68,10 @@ def refuse_state(model: nn.Module, option: str) -> None:
 def use_fp8(model: CausalLM, scales: Scales) -> None:
     """Have the KV cache hold FP8. A block without scales gets ones."""
     if layers_of(model, TokenCache) and not layers_of(model, KVLayer):
-        raise Unsupported("kv_cache_dtype='fp8' does not apply to this model's own paged tensors")
+        raise Unsupported(
+            "kv_cache_dtype='fp8' does not apply to this model, which keeps all its keys in "
+            "TokenCache layers, in its own dtype; leave the option out"
+        )
     for index, block in enumerate(model.blocks):
         for layer in layers_of(block, KVLayer):
             layer._cache_scales = scales.get(index, (1.0, 1.0))
