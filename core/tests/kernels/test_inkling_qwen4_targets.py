@@ -31,7 +31,10 @@ def test_inkling_fits_the_gpu(capability, monkeypatch):
     inkling.l2_clip(empty(16, 6144), empty(48, 128), 128, 8.0, 1e-6)
     inkling.depth_attention(empty(16, 4608), empty(16, 8 * 4608), empty(4608, dtype=FP32), 8, 1e-6)
     inkling.distance_bias(empty(16, 1024), empty(16, 1024))
-    assert_fit(gpu, 7)
+    logits, bias = empty(16, 258, dtype=FP32), empty(256, dtype=FP32)
+    for chosen in None, empty(16, 6, dtype=torch.int32):
+        inkling.route(logits, chosen, bias, bias[:1], 6, 8.0)
+    assert_fit(gpu, 9)
 
 
 def test_qwen4_fits_the_gpu(capability, monkeypatch):

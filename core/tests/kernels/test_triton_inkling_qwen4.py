@@ -1,10 +1,12 @@
 """The kernels of the Inkling and Qwen4 plugins, against the torch code of their layers."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from archzoo.layers import Heads, StateBatch
-from archzoo_inkling.layers import DepthAttention, DistanceBias, L2Clip, ShortConv
+from archzoo_inkling.layers import DepthAttention, DistanceBias, L2Clip, ShortConv, SinkRouter
 from archzoo_qwen4.ngrams import DilatedConv, GatedValue, NgramHash
 from archzoo_qwen4.streams import GatedAdd, GatedMean, StreamNorm
 from recurrent_cases import BATCHES, SLOTS, WRITTEN, batch_of
@@ -80,6 +82,20 @@ def check_conv(rig, make, width, sequences):
     layer, x = filled(rig, make()), rig.random(rows_of(sequences), width)
     [(shape, dtype)], x[-2:] = layer._states(), torch.nan
     check_state(layer, sequences, x, rig.random(SLOTS, *shape, dtype=dtype), rig.check)
+
+
+@pytest.mark.parametrize("sizes", [(5, 3, 5), (256, 2, 6)], ids=["all", "published"])
+def test_router(rig, sizes):
+    router = filled(rig, SinkRouter(8, *sizes, 8.0).to_empty(device="cpu"))
+    logits = rig.random(4, router.outputs, dtype=torch.float32)
+    logits[1], logits[-1] = logits[1] - 200, torch.nan  # sigmoids that underflow; a padding row
+    fast, plain = (SimpleNamespace(runs_kernels=runs) for runs in (True, False))
+    ids = router.choose(logits, fast).ids
+    assert len(set(ids[-1].tolist()) & set(range(sizes[0]))) == router.top_k
+    for chosen in None, ids:
+        ours, theirs = (router.mix(logits, x, chosen) for x in (fast, plain))
+        assert ours.ids[:-1].tolist() == theirs.ids[:-1].tolist()
+        torch.testing.assert_close(ours.weights[:-1], theirs.weights[:-1], rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", OPS)

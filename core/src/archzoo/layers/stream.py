@@ -55,6 +55,11 @@ class Stream:
             self._value = self._resolve()
         return self._value
 
+    @property
+    def runs_kernels(self) -> bool:
+        """Whether Triton runs this step: for a kernel that is no `Op`'s, such as a router's."""
+        return self._step.backend.runs_kernels
+
     def like(self, tensor: Tensor) -> "Stream":
         """Wrap a tensor [tokens, width] as a value of the same step, in the model's dtype."""
         if not isinstance(tensor, Tensor) or tensor.ndim != 2:

@@ -3,11 +3,10 @@
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from torch import nn
 
-from archzoo import Architecture, ByLayer, CausalLM, Module, Mtp, MtpLM, Stream, Unsupported, key
+from archzoo import Architecture, ByLayer, CausalLM, Module, Mtp, MtpLM, Stream, key
 from archzoo.layers import (
     ColumnLinear,
     Embedding,
@@ -17,14 +16,12 @@ from archzoo.layers import (
     Heads,
     PagedAttention,
     RMSNorm,
-    Router,
-    Routing,
     RowLinear,
     Scoring,
 )
 from archzoo_inkling import examples, weights
 from archzoo_inkling.config import BaseConfig
-from archzoo_inkling.layers import DistanceBias, ShortConv
+from archzoo_inkling.layers import DistanceBias, ShortConv, SinkRouter
 
 
 class InklingConfig(BaseConfig):
@@ -102,47 +99,19 @@ class ScaledMLP(GatedMLP):
         return super().forward(x) * self.scale
 
 
-class InklingRouter(Router):
-    """Its last logits are the shared experts', whose sigmoids count in the normalisation."""
-
-    keep_fp32 = "selection_bias", "scale"
-
-    def __init__(self, c: InklingConfig) -> None:
-        routed, top_k = c.n_routed_experts, c.num_experts_per_tok
-        if top_k > routed:
-            raise Unsupported(f"num_experts_per_tok={top_k} is more than n_routed_experts={routed}")
-        super().__init__(c.hidden_size, routed + c.n_shared_experts, top_k)
-        self.selection_bias = nn.Parameter(torch.empty(routed))
-        self.scale, self.route_scale = nn.Parameter(torch.empty(1)), c.route_scale
-
-    def choose(self, logits: Tensor, x: Stream) -> Routing:
-        scores = logits[:, : len(self.selection_bias)].sigmoid() + self.selection_bias
-        ids = scores.topk(self.top_k).indices
-        return Routing(ids, self.weights(logits, ids)[:, : self.top_k])
-
-    def weights(self, logits: Tensor, ids: Tensor) -> Tensor:
-        """Of the chosen experts, and then of the shared ones."""
-        used = torch.cat([logits.gather(1, ids), logits[:, len(self.selection_bias) :]], 1)
-        return F.logsigmoid(used).softmax(1) * (self.route_scale * self.scale)
-
-
 class InklingMoE(Module):
-    shared_ids: Tensor
-
     def __init__(self, c: InklingConfig, width: int) -> None:
         super().__init__()
-        d, act = c.hidden_size, c.hidden_act
-        self.routed = Experts(d, width, InklingRouter(c), act=act, count=c.n_routed_experts)
-        self.shared = Experts(d, width, None, act=act, count=c.n_shared_experts)
-        self.register_buffer("shared_ids", torch.arange(c.n_shared_experts, dtype=torch.int32))
+        d, act, routed, shared = c.hidden_size, c.hidden_act, c.n_routed_experts, c.n_shared_experts
+        router = SinkRouter(d, routed, shared, c.num_experts_per_tok, c.route_scale)
+        self.routed = Experts(d, width, router, act=act, count=routed)
+        self.shared = Experts(d, width, None, act=act, count=shared)
 
     def forward(self, x: Stream) -> Stream:
         router = self.routed.router
-        assert isinstance(router, InklingRouter)
+        assert isinstance(router, SinkRouter)
         routing = router.route(logits := router.logits(x), x)
-        weights = router.weights(logits, routing.ids.long())[:, router.top_k :]
-        shared = Routing(self.shared_ids.expand_as(weights), weights)
-        return self.routed(x, routing) + self.shared(x, shared)
+        return self.routed(x, routing) + self.shared(x, router.mix(logits, x, routing.ids))
 
 
 class InklingBlock(Module):

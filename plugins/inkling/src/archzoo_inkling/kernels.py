@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.layers import StateBatch
+from archzoo.layers import Routing, StateBatch
 
 _TILE = 16
 """Rows. No state is longer, so only a sequence's first tile reads it."""
@@ -109,6 +109,48 @@ def _distance_bias(
         b = tl.load(proj + k[:, None] * EXTENT + n, (k[:, None] < RANK) & (n < EXTENT), other=0.0)
         y = tl.dot(a, b, y, input_precision="ieee")
     tl.store(out + m * EXTENT + n, y, mask=(m < lines) & (n < EXTENT))
+
+
+@triton.jit
+def _route(
+    logits: tl.tensor,
+    chosen: tl.tensor,
+    bias: tl.tensor,
+    gain: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    scale: tl.tensor,
+    ROUTED: tl.constexpr,
+    SHARED: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One token. The ids are distinct and in range even in a padding row, which may hold NaN."""
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+    row, e = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    z = tl.load(logits + row * (ROUTED + SHARED) + e, mask=e < ROUTED + SHARED, other=0.0)
+    score = tl.sigmoid(z) + tl.load(bias + e, mask=e < ROUTED, other=0.0)
+    score, place = tl.where(score > -1e30, score, -1e30), tl.full((BLOCK,), -1, tl.int32)
+    for k in range(TOP_K):
+        if chosen is None:
+            best = tl.argmax(tl.where((e < ROUTED) & (place < 0), score, float("-inf")), 0)
+        else:
+            best = tl.load(chosen + row * TOP_K + k)
+        place = tl.where(e == best, k, place)
+    shared = (e >= ROUTED) & (e < ROUTED + SHARED)
+    log = tl.minimum(z, 0.0) - tl.log(1 + tl.exp(-tl.abs(z)))
+    log = tl.where((place >= 0) | shared, log, float("-inf"))
+    share = tl.exp(log - tl.max(log))
+    share *= scale * tl.load(gain) / tl.sum(share)
+    if chosen is None:
+        expert, at, wanted = e, row * TOP_K + place, place >= 0
+    else:
+        expert, at, wanted = e - ROUTED, row * SHARED + e - ROUTED, shared
+    tl.store(ids + at, expert, mask=wanted)
+    tl.store(weights + at, share, mask=wanted)
 
 
 @triton.jit
@@ -216,6 +258,25 @@ def distance_bias(x: Tensor, proj: Tensor) -> Tensor:
         num_warps=4,
     )
     return out
+
+
+def route(
+    logits: Tensor, chosen: Tensor | None, bias: Tensor, gain: Tensor, top_k: int, scale: float
+) -> Routing:
+    rows, experts = logits.shape
+    weights = logits.new_empty(rows, top_k if chosen is None else experts - len(bias))
+    ids = torch.empty_like(weights, dtype=torch.int32)
+    _launch(
+        _route,
+        (rows,),
+        *(logits.contiguous(), chosen, bias, gain, ids, weights, float(scale)),
+        ROUTED=len(bias),
+        SHARED=experts - len(bias),
+        TOP_K=top_k,
+        BLOCK=triton.next_power_of_2(experts),
+        num_warps=1 if experts <= 1024 else 8,
+    )
+    return Routing(ids, weights)
 
 
 def l2_clip(x: Tensor, gain: Tensor | None, size: int, limit: float, eps: float) -> Tensor:

@@ -1,11 +1,11 @@
-"""Inkling's own layers: short convolutions, the position bias, and Inkling 2's clip and mix."""
+"""Inkling's own layers: convolutions, the position bias, a router, and Inkling 2's clip and mix."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from archzoo import Op, Unsupported
-from archzoo.layers import Heads, Recurrent, Sharding, StateBatch
+from archzoo import Op, Stream, Unsupported
+from archzoo.layers import Heads, Recurrent, Router, Routing, Sharding, StateBatch
 
 MAX_TAPS = 16
 EPS = 1e-6
@@ -64,6 +64,39 @@ class DistanceBias(Op):
         from archzoo_inkling.kernels import distance_bias
 
         return distance_bias(x, self.proj)
+
+
+class SinkRouter(Router):
+    """Its last logits are the shared experts', whose sigmoids count in the normalisation."""
+
+    keep_fp32 = "selection_bias", "scale"
+
+    def __init__(self, hidden: int, routed: int, shared: int, top_k: int, scale: float) -> None:
+        if top_k > routed:
+            raise Unsupported(f"num_experts_per_tok={top_k} is more than n_routed_experts={routed}")
+        super().__init__(hidden, routed + shared, top_k)
+        self.selection_bias = nn.Parameter(torch.empty(routed))
+        self.scale, self.route_scale = nn.Parameter(torch.empty(1)), scale
+
+    def choose(self, logits: Tensor, x: Stream) -> Routing:
+        return self.mix(logits, x, None)
+
+    def mix(self, logits: Tensor, x: Stream, chosen: Tensor | None) -> Routing:
+        """The shared experts beside those `chosen`, or without any, the choice itself."""
+        bias, k = self.selection_bias, self.top_k
+        if x.runs_kernels:
+            from archzoo_inkling.kernels import route
+
+            return route(logits, chosen, bias, self.scale, k, self.route_scale)
+        routed, shared = logits[:, : len(bias)], logits[:, len(bias) :]
+        ids = (routed.sigmoid() + bias).topk(k).indices if chosen is None else chosen.long()
+        used = torch.cat([routed.gather(1, ids), shared], 1)
+        weights = F.logsigmoid(used).softmax(1) * (self.route_scale * self.scale)
+        if chosen is None:
+            return Routing(ids, weights[:, :k])
+        return Routing(
+            torch.arange(shared.shape[1], device=ids.device).expand_as(shared), weights[:, k:]
+        )
 
 
 class L2Clip(Op):
