@@ -98,6 +98,7 @@ def test_greedy_output_is_the_targets(saved, options, overlap):
         assert bytes([*tokens[-2:], proposed[0]]) in bytes(tokens)
 
 
+@pytest.mark.slow
 def test_samples_bias_penalties_and_bitmasks_are_the_targets(saved):
     samplings, prompts = sampler_cases.samplings(7, 40), prompts_of(*range(200, 207))
     seeded = {"temperature": 0.3, "seed": 3, "top_logprobs": 2, "n": 2}

@@ -70,7 +70,7 @@ MTP_LAYERS = {
 }
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample("reads the stream before the final norm-glm4_moe")
 @pytest.mark.parametrize("name", ["glm4_moe", "qwen3_5_text"])
 @pytest.mark.parametrize("fault", MTP_LAYERS)
 def test_a_wrong_mtp_layer_fails(name, fault, results):

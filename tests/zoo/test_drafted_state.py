@@ -51,7 +51,7 @@ def assert_same(ours, theirs):
         kit.assert_close(torch.tensor(own.logprobs), torch.tensor(other.logprobs))
 
 
-@pytest.mark.sample("qwen3_next", "nemotron_h")
+@pytest.mark.sample("qwen3_next")
 @pytest.mark.parametrize("saved", STATEFUL, indirect=True)
 def test_the_output_is_the_targets(saved):
     assert_drafts_change_nothing(saved)
@@ -75,6 +75,7 @@ def assert_drafts_change_nothing(saved, **where):
         assert 0.1 < acceptance(found) < 0.9
 
 
+@pytest.mark.sample("5-lfm2")
 @pytest.mark.parametrize("saved", ["lfm2"], indirect=True)
 @pytest.mark.parametrize("slots", [2, 5, 9])
 def test_few_slots_and_pages_leave_fewer_proposals(saved, slots):
@@ -153,7 +154,7 @@ def assert_deterministic(saved, **where):
     assert gap.max() < 1e-4 if "dtype" not in where else gap.median() < 0.1
 
 
-@pytest.mark.sample("qwen3_5_text")
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", STATEFUL, indirect=True)
 def test_batches_chunks_saved_states_and_drafts_change_no_bit_if_deterministic(saved):
     assert_deterministic(saved)

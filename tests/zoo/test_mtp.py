@@ -16,7 +16,7 @@ from archzoo_conformance.draft_checkpoint import MtpCheckpoint
 from archzoo_conformance.scenarios import Tokens
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 from draft_models import acceptance, insistent, poison
-from engine_watch import under_way
+from engine_watch import assert_idle, under_way
 from tensor_ranks import Threads, everywhere
 from zoo import kit
 
@@ -60,7 +60,7 @@ def assert_changes_nothing(folder, name, **options):
     assert 0.1 < acceptance(found) < 0.9
 
 
-@pytest.mark.sample("deepseek_v3", "qwen3_5_text")
+@pytest.mark.sample("deepseek_v3")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_output_is_the_models_own(tmp_path, name):
     assert_changes_nothing(tmp_path, name, device="cpu")
@@ -204,3 +204,20 @@ def test_a_layer_that_is_absent_or_does_not_fit_is_refused(tmp_path):
         tiny_models.refused(kit.write(tmp_path, config, model | tensors), words, draft="mtp")
     tiny_models.save(tmp_path / "llama")
     tiny_models.refused(tmp_path / "llama", "no MTP layer for llama", "ngram", draft="mtp")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "draft"), [("inkling_text", "mtp"), ("qwen3_5_text", "mtp"), ("qwen3_5_text", "ngram")]
+)
+def test_a_gpus_warm_up_runs_rounds_and_leaves_nothing_behind(tmp_path, name, draft):
+    config, model, layer = checkpoint(name)
+    kit.write(tmp_path, config, model | layer)
+    with kit.load(tmp_path, draft=draft, draft_tokens=1, max_batch_tokens=16) as loaded:
+        engine, rounds = loaded._engine, []
+        engine.runner.observers.append(lambda rows: rounds.append(rows[-1].start))
+        engine._on_device(lambda: engine.loop.warm_up(64))
+        assert rounds.count(2) == 8  # a proposal's row, for 1 to 128 sequences
+        found = loaded.generate(PROMPTS, 8, **HOT)
+        assert_idle(loaded)
+    assert found == kit.load(tmp_path).generate(PROMPTS, 8, **HOT)
