@@ -31,6 +31,7 @@ from zoo import kit
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 
 SAME_LOGITS = {
+    "bailing_hybrid": ["num_nextn_predict_layers", "tie_word_embeddings"],
     "dbrx": ["tie_word_embeddings"],
     "deepseek_v3": ["num_nextn_predict_layers"],
     "gemma3_text": ["attn_logit_softcapping"],
@@ -40,7 +41,10 @@ SAME_LOGITS = {
     "glm4_moe": ["num_nextn_predict_layers"],
     "granitemoehybrid": ["mamba_d_head"],
     "grok-1": ["rope_scaling"],
+    "hy_v4": ["layer_types"],
     "iquestcoder": ["clip_qkv", "use_sliding_window"],
+    # Either list of layers is read only beside the other.
+    "kimi_linear": ["kda_layers", "full_attn_layers", "tie_word_embeddings"],
     "nemotron_h": ["attention_bias", "sliding_window", "tie_word_embeddings"],
     "olmoe": ["head_dim"],
     "qwen3_5_moe_text": ["intermediate_size"],
