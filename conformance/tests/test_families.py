@@ -13,6 +13,14 @@ from archzoo_conformance.comparison import PLAIN
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
+OTHER_PARTS = {
+    "bloom": "the reference's sub-layers include their residual add",
+    "ergo": "the plugin's adds include a norm",
+    "gpt_neox_japanese": "the reference adds a bias outside its attention",
+    "longcat_flash": "the reference keeps its sub-layers in lists",
+    "rwkv": "its MLP has state, and so counts as attention",
+}
+"""Where the two sides cut a block differently, a fault is placed only in its block."""
 
 
 def weight_of(part, block):
@@ -38,10 +46,15 @@ def test_a_spoilt_weight_is_placed(name):
     with TinyCheckpoint(architecture, architecture.examples[-1], seed=0) as tiny:
         blocks = testing.module_of(tiny.load(PLAIN)).blocks
         for part in "norm", "attention", "mlp":
-            index = next(i for i in range(1, 3) if weight_of(part, blocks[i]) is not None)
+            index = next(
+                (i for i, b in enumerate(blocks) if i and weight_of(part, b) is not None), 0
+            )
+            if not index and part == "mlp":  # Mamba has none
+                continue
             weight = weight_of(part, blocks[index])
             kept = weight.clone()
             weight.add_(0.01 * torch.randn(weight.shape, generator=torch.manual_seed(0)))
             found = tiny.compare(PLAIN, one_prefill(tiny)).first_divergence
-            assert found and (found.block, found.part) == (index, part)
+            assert found and found.block == index
+            assert found.part == part or name in OTHER_PARTS
             weight.copy_(kept)

@@ -139,9 +139,11 @@ class TransformersOracle(Oracle):
 
     @cached_property
     def _blocks(self) -> list[nn.Module]:
-        count = getattr(self.model.config.get_text_config(), "num_hidden_layers", None)
+        text = self.model.config.get_text_config()
+        count = getattr(text, "num_layers", None) or getattr(text, "num_hidden_layers", None)
         for name, module in self.model.named_modules():
-            if isinstance(module, nn.ModuleList) and len(module) == count and "vision" not in name:
+            in_tower = any(word in name for word in ("vision", "visual", "audio"))
+            if isinstance(module, nn.ModuleList) and len(module) == count and not in_tower:
                 return list(module)
         raise Skip(f"cannot find the blocks of {type(self.model).__name__}")
 

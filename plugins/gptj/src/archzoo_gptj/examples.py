@@ -29,3 +29,23 @@ GPT_NEOX = [
     NEOX | OLD_LINEAR | {"use_parallel_residual": False, "attention_bias": False},
     NEOX | NEW_DYNAMIC | {"tie_word_embeddings": True},
 ]
+
+FOUR_GROUPS: dict[str, object] = {
+    "vocab_size": 97,
+    "n_embd": 64,
+    "n_layer": 2,
+    "n_head": 4,
+    "n_positions": 256,
+    "rotary_dim": 8,
+}
+CODEGEN = [FOUR_GROUPS, FOUR_GROUPS | {"n_head": 8, "rotary_dim": 4, "n_inner": 96}]
+
+JAPANESE: dict[str, object] = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_multiple_size": 2,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "rotary_emb_base": 100,
+}
+GPT_NEOX_JAPANESE = [JAPANESE, JAPANESE | {"rotary_pct": 0.5, "tie_word_embeddings": False}]

@@ -24,3 +24,14 @@ NEMOTRON_H = [
     | {"n_group": 4, "topk_group": 2, "norm_topk_prob": False, "mlp_bias": True}
     | {"use_bias": True, "use_conv_bias": False, "conv_kernel": 3},
 ]
+
+DENSE: dict[str, object] = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rope_theta": 100.0,
+}
+NEMOTRON = [DENSE, DENSE | {"head_dim": 32, "attention_bias": True, "mlp_bias": True}]

@@ -1,0 +1,16 @@
+"""Tiny configs for conformance. Their constants are small enough to matter within 48 tokens."""
+
+TINY: dict[str, object] = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rope_theta": 100.0,
+}
+
+OLMO = [TINY, TINY | {"clip_qkv": 1.5, "attention_bias": True}]
+
+EXPERTS = TINY | {"num_experts": 6, "num_experts_per_tok": 3}
+FLEX_OLMO = [EXPERTS, EXPERTS | {"norm_topk_prob": True, "attention_bias": True}]
