@@ -12,7 +12,7 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from functools import cache
-from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -63,7 +63,7 @@ def sources(architecture: Architecture) -> tuple[list[Path], list[Path]]:
     """Its module with the files that it alone imports; and the files that it shares."""
     module = _module(architecture)
     theirs = {path for other, paths in _files().items() if other != module for path in paths}
-    used = list(dict.fromkeys(_imports(module)))
+    used = _imports(module)
     return [module, *(p for p in used if p not in theirs)], [p for p in used if p in theirs]
 
 
@@ -111,18 +111,24 @@ def _module(architecture: Architecture) -> Path:
     return Path(inspect.getfile(architecture.entry_class))
 
 
-@cache
 def _imports(module: Path) -> list[Path]:
     """The plugins' files that a module imports, directly or not, but for the examples."""
-    found = []
+    found = [module]
+    for path in found:
+        found += [other for other in _direct_imports(path) if other not in found]
+    return found[1:]
+
+
+@cache
+def _direct_imports(module: Path) -> list[Path]:
+    names = []
     for node in ast.walk(ast.parse(module.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("archzoo_"):
             package, _, inner = node.module.partition(".")
-            for name in [inner] if inner else [alias.name for alias in node.names]:
-                if name != "examples":
-                    path = Path(inspect.getfile(import_module(f"{package}.{name}")))
-                    found += [path, *_imports(path)]
-    return found
+            own = [inner] if inner else [alias.name for alias in node.names]
+            names += [f"{package}.{name}" for name in own if name != "examples"]
+    specs = map(find_spec, dict.fromkeys(names))
+    return [Path(spec.origin) for spec in specs if spec and spec.origin]
 
 
 def _name(file: Path, beside: Path) -> str:
