@@ -11,6 +11,7 @@ from archzoo.engine.kv_cache import layout, mixed_shapes
 from archzoo.kernels.reference import attention, recurrent
 from archzoo.kernels.specs import AttentionSpec
 from archzoo.layers import Embedding, Experts, Head, Routing
+from archzoo_deepseek.deepseek_v4 import DeepseekV4Router
 from archzoo_qwen4.ngrams import NgramHash
 from archzoo_qwen4.streams import Reader
 
@@ -98,6 +99,23 @@ def test_a_fault_in_leave_is_placed_after_the_blocks(results, monkeypatch):
     wrap(monkeypatch, Reader, "forward", lambda right, layer, h: right(layer, h) * 1.01)
     (found,) = results(first_example("qwen4_text"), "prefill")
     assert (found.status, found.first_divergence.block) == ("failed", None), found
+
+
+@pytest.mark.slow
+def test_a_table_that_may_name_an_expert_twice_is_caught(results, monkeypatch):
+    """Used as it is, it gives the reference's logits in plain torch, but not in the kernels."""
+
+    def as_listed(right, router, logits, x):
+        if router.token_ids is None:
+            return right(router, logits, x)
+        ids = router.table[router.token_ids(x).tensor()]
+        weights = torch.nn.functional.softplus(logits).sqrt().gather(1, ids)
+        return Routing(ids, weights * router.scale / weights.sum(1, keepdim=True))
+
+    wrap(monkeypatch, DeepseekV4Router, "choose", as_listed)
+    (found,) = results(first_example("deepseek_v4"), "prefill")
+    assert found.status == "failed"
+    assert "DeepseekV4Router sends a token to the experts" in str(found)
 
 
 @pytest.mark.slow

@@ -52,7 +52,8 @@ def _run(
         if top_k >= logits.shape[1]:
             return logits
         values, experts = (found[:, -2:] for found in logits.topk(top_k + 1))
-        gaps = values[:, 0] - values[:, 1]
+        unused = (values == 0).all(1)  # experts that only fill a row, at weight 0
+        gaps = (values[:, 0] - values[:, 1]).masked_fill(unused, torch.inf)
         if ordered:
             gaps = gaps.masked_fill(gaps == 0, torch.inf) / values[:, 0].abs().clamp(min=1)
         margins = gaps.tolist()

@@ -23,7 +23,7 @@ STEPS = [StateBatch(IDS, IDS, IDS, IDS, True, prefills) for prefills in (False, 
 
 
 def test_inkling_fits_the_gpu(capability, monkeypatch):
-    monkeypatch.setattr(inkling, "_launch", (gpu := backend_for(capability).gpu).launch)
+    monkeypatch.setattr(inkling, "launch", (gpu := backend_for(capability).gpu).launch)
     pool, weight = empty(2, 1024, 3, dtype=FP32), empty(1024, 4, dtype=FP32)
     for batch in STEPS:
         inkling.short_conv(empty(16, 1024), pool, batch, weight, 0, 1.0)

@@ -19,7 +19,7 @@ from compile_cases import BF16, FP32, GPUS, assert_fit, backend_for, empty
 @pytest.mark.parametrize(("size", "dtype"), [(128, BF16), (256, BF16), (256, FP32)], ids=str)
 def test_kda_fits_the_gpu(capability, size, dtype, monkeypatch):
     gpu, ids = backend_for(capability).gpu, empty(16, dtype=torch.int32)
-    monkeypatch.setattr(kernels, "_launch", gpu.launch)
+    monkeypatch.setattr(kernels, "launch", gpu.launch)
     streams = [empty(16, 32 * n, dtype=dtype) for n in (3 * size, size, size, 1)]
     pool, batch = empty(2, 32, size, size, dtype=FP32), StateBatch(ids, ids, ids, ids, True, True)
     weights = kernels.Weights(pool[0], pool[0], None, empty(size, dtype=dtype), 1e-5)

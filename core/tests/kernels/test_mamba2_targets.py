@@ -27,7 +27,7 @@ def test_mamba2_fits_the_gpu(capability, n, dtype, monkeypatch):
         empty(16, dtype=torch.int32),
         empty(64, dtype=FP32),
     )
-    monkeypatch.setattr(kernels, "_launch", gpu.launch)
+    monkeypatch.setattr(kernels, "launch", gpu.launch)
     xbc, zdt = empty(16, 4096 + 16 * n, dtype=dtype), empty(16, 4096 + 64, dtype=dtype)
     pool, batch = empty(2, 64, 64, n, dtype=FP32), StateBatch(ids, ids, ids, ids, True, True)
     y = kernels.selective_scan(xbc, zdt, pool, batch, each, each, each, (0.0, inf))

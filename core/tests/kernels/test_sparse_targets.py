@@ -13,7 +13,7 @@ import compile_cases as cases
 from archzoo.kernels.specs import Paged
 from archzoo.layers import StateBatch
 from archzoo_deepseek.kernels import common, compressed, hyper, indexer
-from archzoo_minimax.kernels import block_scores
+from archzoo_minimax import kernels as minimax
 from compile_cases import BF16, FP32, GPUS, assert_fit, backend_for, empty
 
 pytestmark = [
@@ -37,20 +37,22 @@ def test_sparse_attention_fits_the_gpu(capability, dtype):
 
 def test_indexers_fit_the_gpu(capability, dtype, monkeypatch):
     gpu = backend_for(capability).gpu
-    monkeypatch.setattr(common, "launch", gpu.launch)
+    for module in indexer, minimax:
+        monkeypatch.setattr(module, "launch", gpu.launch)
     q, weights = empty(16, 64 * 128, dtype=dtype), empty(16, 64, dtype=dtype)
     indexer.rotate(q, empty(16, 64, dtype=FP32), (q, q, 1e-6, 0.0, True), 128, 64, True, 1)
     for prefills in False, True:
         keys, scores = paged(128, dtype, prefills), empty(16, 4, 64, dtype=FP32)
         indexer.lightning_scores(q, keys, weights, scores, 2048)
         indexer.lightning_scores(q[:, :512], paged(128, dtype, prefills, 4), None, scores, 512)
-        block_scores(q[:, :512], keys, scores, 16, 128, 1)
+        minimax.block_scores(q[:, :512], keys, scores, 16, 128, 1)
     assert_fit(gpu, 7)
 
 
 def test_deepseek_v4_fits_the_gpu(capability, dtype, monkeypatch):
     gpu, ids = backend_for(capability).gpu, empty(16, dtype=torch.int32)
-    monkeypatch.setattr(common, "launch", gpu.launch)
+    for module in hyper, compressed:
+        monkeypatch.setattr(module, "launch", gpu.launch)
     monkeypatch.setattr(common, "has_large_tiles", lambda x: gpu.large_tiles)
     h, fn = empty(16, 4 * 4096, dtype=dtype), empty(24, 4 * 4096, dtype=FP32)
     hyper.write(h, h[:, :4096], hyper.read(h, fn, fn, fn, 4, 1e-6, 1e-6, 20))

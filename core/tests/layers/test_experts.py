@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from archzoo import ArchzooError, Stream
 from archzoo.kernels.reference.backend import TorchBackend
-from archzoo.layers import Activation, Experts, Router
+from archzoo.layers import Activation, Experts, Router, Routing
 from archzoo.layers.stream import Step
 
 
@@ -83,3 +83,19 @@ def test_the_routers_stream_must_have_its_width():
     layer = filled(Experts(8, 6, Router(12, 5, 2)))
     with pytest.raises(ArchzooError, match="Router takes a stream of width 12, not 8"):
         layer(*streams(torch.randn(7, 8)))
+
+
+@pytest.mark.parametrize("row", [[3, 1, 3], [0, 1, 5], [-1, 1, 2]], ids=str)
+def test_experts_that_repeat_or_do_not_exist_are_refused(row):
+    routing = Routing(torch.tensor([[0, 1, 2], row]), torch.ones(2, 3))
+
+    class Fixed(Router):
+        def choose(self, logits, x):
+            return routing
+
+    (x,) = streams(torch.randn(2, 8))
+    with pytest.raises(ArchzooError, match=r"Fixed sends .* distinct and in 0 to 4") as error:
+        filled(Experts(8, 6, Fixed(8, 5, 3)))(x)
+    assert str(row) in str(error.value)
+    with pytest.raises(ArchzooError, match="a Routing sends"):
+        filled(Experts(8, 6, None, count=5))(x, routing)

@@ -1,5 +1,6 @@
 """The layers that plugins build from."""
 
+from archzoo.kernels.dependent_launch import launch
 from archzoo.kernels.specs import Paged, Routing
 from archzoo.layers.activation import Activation
 from archzoo.layers.attention import Attention, PagedAttention, Scoring
@@ -49,4 +50,5 @@ __all__ = [
     "SigmoidRouter",
     "StateBatch",
     "TokenCache",
+    "launch",
 ]

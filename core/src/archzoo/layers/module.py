@@ -39,13 +39,9 @@ def integer_range(module: nn.Module, name: str) -> range | None:
 
 
 def random_integers(allowed: range, shape: Sequence[int], draws: torch.Generator) -> torch.Tensor:
-    """Distinct along the last axis where the range is wide enough, as a token's experts must be."""
-    count, width = allowed.stop - allowed.start, shape[-1] if shape else 1
-    stride = max(count // width, 1)
-    within = torch.randint(stride, tuple(shape), generator=draws, device=draws.device)
-    turn = torch.randint(width, (*shape[:-1], 1), generator=draws, device=draws.device)
-    stretch = (torch.arange(width, device=draws.device) + turn).view(*shape) % width
-    return allowed.start + (stretch * stride + within) % count
+    """Values may repeat, as they may in a checkpoint."""
+    bounds = allowed.start, allowed.stop
+    return torch.randint(*bounds, tuple(shape), generator=draws, device=draws.device)
 
 
 def held_dtype(module: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:

@@ -7,6 +7,7 @@ from itertools import product
 from torch import Tensor
 
 from archzoo.errors import ArchzooError
+from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.specs import Groups, PartialRouting, Routing
 from archzoo.layers import activation
 from archzoo.layers.linear import Linear
@@ -94,6 +95,8 @@ class Experts(Module):
         """
         step = expect(x, self.gate_up.inputs, self)
         routing = self._routing(x if route is None else route, x.shape[0])
+        if isinstance(step.backend, TorchBackend) and not routing.ids.is_meta:
+            self._check_ids(routing.ids)
         if self._expert_partition is not None:
             routing = _local_routing(self._expert_partition.spans[0].whole, routing)
         weights = self.gate_up.weight, self.down.weight
@@ -115,6 +118,18 @@ class Experts(Module):
         if self.router is None:
             raise ArchzooError("Experts without a router must be given a Routing")
         return self.router.route(self.router.logits(route), route)
+
+    def _check_ids(self, ids: Tensor) -> None:
+        """The kernels take this on trust, since to look would make the host wait."""
+        ordered = ids.sort().values
+        wrong = (ordered.diff() == 0).any(1) | (ids.clamp(0, self.count - 1) != ids).any(1)
+        if wrong.any():
+            source = "a Routing" if self.router is None else type(self.router).__name__
+            raise ArchzooError(
+                f"{source} sends a token to the experts {ids[wrong][0].tolist()}, but they must be "
+                f"distinct and in 0 to {self.count - 1}. Name a repeated expert once, with the sum "
+                "of its weights, and fill the row with other experts at weight 0"
+            )
 
     def _uneven(self, ranks: int) -> str | None:
         experts, width = self.count, self.down.inputs

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.layers import Routing, StateBatch
+from archzoo.layers import Routing, StateBatch, launch
 
 _TILE = 16
 """Rows. No state is longer, so only a sequence's first tile reads it."""
@@ -214,11 +214,6 @@ def _depth_attention(
     tl.store(out + at, mixed / total, mask=d < HIDDEN)
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], x: Tensor, /, *args: Any, **options: Any) -> None:
-    pdl = x.is_cuda and torch.cuda.get_device_capability(x.device) >= (9, 0)
-    kernel[grid](x, *args, PDL=pdl, launch_pdl=pdl, **options)
-
-
 def short_conv(
     rows: Tensor, pool: Tensor, batch: StateBatch, weight: Tensor, head_dim: int, scale: float
 ) -> Tensor:
@@ -226,7 +221,7 @@ def short_conv(
     channels, taps, sequences = len(weight), weight.shape[-1], len(batch.states_in)
     out, block = rows.new_empty(len(rows), channels), min(triton.next_power_of_2(channels), 256)
     tiled = batch.prefills or batch.deterministic
-    _launch(
+    launch(
         _short_conv,
         (sequences + len(rows) // _TILE * tiled, triton.cdiv(channels, block)),
         *(rows.contiguous(), weight, pool, out, float(scale)),
@@ -247,7 +242,7 @@ def short_conv(
 def distance_bias(x: Tensor, proj: Tensor) -> Tensor:
     (rank, extent), lines = proj.shape, x.numel() // len(proj)
     out = x.new_empty(len(x), x.shape[1] // rank * extent)
-    _launch(
+    launch(
         _distance_bias,
         (triton.cdiv(lines, 32), triton.cdiv(extent, 256)),
         *(x.contiguous(), proj, out, lines),
@@ -266,7 +261,7 @@ def route(
     rows, experts = logits.shape
     weights = logits.new_empty(rows, top_k if chosen is None else experts - len(bias))
     ids = torch.empty_like(weights, dtype=torch.int32)
-    _launch(
+    launch(
         _route,
         (rows,),
         *(logits.contiguous(), chosen, bias, gain, ids, weights, float(scale)),
@@ -282,7 +277,7 @@ def route(
 def l2_clip(x: Tensor, gain: Tensor | None, size: int, limit: float, eps: float) -> Tensor:
     out, heads, block = x.new_empty(x.shape), x.shape[1] // size, triton.next_power_of_2(size)
     block_h = min(triton.next_power_of_2(heads), max(2048 // block, 1))
-    _launch(
+    launch(
         _l2_clip,
         (len(x), triton.cdiv(heads, block_h)),
         *(x.contiguous(), gain, out, float(limit), eps),
@@ -298,7 +293,7 @@ def l2_clip(x: Tensor, gain: Tensor | None, size: int, limit: float, eps: float)
 def depth_attention(current: Tensor, sums: Tensor, query: Tensor, saved: int, eps: float) -> Tensor:
     rows, hidden = current.shape
     out, block = current.new_empty(rows, query.numel()), triton.next_power_of_2(hidden)
-    _launch(
+    launch(
         _depth_attention,
         (rows, query.numel() // hidden),
         *(current.contiguous(), sums.contiguous(), query, out, eps),

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.layers import StateBatch
+from archzoo.layers import StateBatch, launch
 from archzoo_kimi.kda import L2_EPS
 
 _L2_EPS = tl.constexpr(L2_EPS)
@@ -315,11 +315,6 @@ def _norm(
     tl.store(out + at, _gated_norm(y, gate, tl.load(gain + j, j < D, 0.0), eps, D), mask=mask)
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], x: Tensor, /, *args: Any, **options: Any) -> None:
-    pdl = x.is_cuda and torch.cuda.get_device_capability(x.device) >= (9, 0)
-    kernel[grid](x, *args, PDL=pdl, launch_pdl=pdl, **options)
-
-
 def delta_rule(
     qkv: Tensor, f: Tensor, g: Tensor, b: Tensor, pool: Tensor, batch: StateBatch, weights: Weights
 ) -> Tensor:
@@ -335,7 +330,7 @@ def delta_rule(
         arguments = *inputs, *norm, *states, batch.row_starts if batch.deterministic else None
         options = {"BLOCK_D": block_d, "num_warps": min(max(block_d**2 // 2048, 1), 16)}
         options["enable_fp_fusion"] = not batch.deterministic
-        _launch(_decode, (heads, sequences), *arguments, **sizes, **options)
+        launch(_decode, (heads, sequences), *arguments, **sizes, **options)
     if batch.prefills and not batch.deterministic:
         # TF32 is finer than bfloat16. float16 lacks a state's range, so it is treated as fp32 is.
         narrow = qkv.dtype == torch.bfloat16
@@ -344,13 +339,13 @@ def delta_rule(
         vectors, scores, raw = (like.new_empty(rows, heads, n) for n in (4 * size, chunk, size))
         totals = pool.new_empty(rows // chunk + sequences, heads, size)
         solved, ragged = (vectors, scores, totals), (batch.row_starts, batch.decoding, sequences)
-        _launch(_solve, totals.shape[:2], *inputs, *solved, *ragged, **tiling, BLOCK_K=32)
+        launch(_solve, totals.shape[:2], *inputs, *solved, *ragged, **tiling, BLOCK_K=32)
         block_v = min(block_d, 32 if narrow else 16)
         grid, stages = (triton.cdiv(size, block_v), heads, sequences), 3 if narrow else 1
         carried = *solved, batch.row_starts, raw, *states
         blocks = {"BLOCK_D": block_d, "BLOCK_V": block_v}
-        _launch(_carry, grid, *carried, **tiling, **blocks, num_stages=stages)
+        launch(_carry, grid, *carried, **tiling, **blocks, num_stages=stages)
         block_h = min(triton.next_power_of_2(heads), 2048 // block_d)
         by_row = rows, triton.cdiv(heads, block_h)
-        _launch(_norm, by_row, raw, *norm, *ragged, **sizes, BLOCK_D=block_d, BLOCK_H=block_h)
+        launch(_norm, by_row, raw, *norm, *ragged, **sizes, BLOCK_D=block_d, BLOCK_H=block_h)
     return out

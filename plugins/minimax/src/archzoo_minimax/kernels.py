@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.layers import Paged
+from archzoo.layers import Paged, launch
 from archzoo_deepseek.kernels import common
 from archzoo_deepseek.kernels.common import dot, entries, padded, tile_lengths, wait
 
@@ -64,7 +64,7 @@ def block_scores(
     block_h = max(triton.next_power_of_2(heads), 1 if keys.prefills else 16)
     side = min(128, (32 << 10) // (block_d * q.itemsize))
     rows = max(side // 2 // block_h, 1) if keys.prefills else 1
-    common.launch(
+    launch(
         _block_scores,
         common.score_grid(keys, rows),
         *(q, scores, scores.stride(1), *keys[:4]),

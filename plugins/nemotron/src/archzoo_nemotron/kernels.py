@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.layers import StateBatch
+from archzoo.layers import StateBatch, launch
 
 
 @triton.jit
@@ -194,11 +194,6 @@ def _grouped_rms_norm(
     tl.store(out + at, values * rstd * gain, mask=k < SIZE)
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], x: Tensor, /, *args: Any, **options: Any) -> None:
-    pdl = x.is_cuda and torch.cuda.get_device_capability(x.device) >= (9, 0)
-    kernel[grid](x, *args, PDL=pdl, launch_pdl=pdl, **options)
-
-
 def selective_scan(
     xbc: Tensor,
     zdt: Tensor,
@@ -222,10 +217,10 @@ def selective_scan(
         grid = triton.cdiv(p, rows), heads, sequences
         starts = batch.row_starts if batch.deterministic else None
         options = {"BLOCK_P": rows, "num_warps": 4, "enable_fp_fusion": not batch.deterministic}
-        _launch(_decode, grid, *arguments, *indices, starts, **sizes, **options)
+        launch(_decode, grid, *arguments, *indices, starts, **sizes, **options)
     if batch.prefills and not batch.deterministic:
         rows, narrow = min(block_p, 32), xbc.dtype == torch.bfloat16
-        _launch(
+        launch(
             _prefill,
             (triton.cdiv(p, rows), heads, sequences),
             *(*arguments, *indices, batch.row_starts),
@@ -240,7 +235,7 @@ def selective_scan(
 
 def grouped_rms_norm(x: Tensor, weight: Tensor, size: int, eps: float) -> Tensor:
     out, block = x.new_empty(x.shape), triton.next_power_of_2(size)
-    _launch(
+    launch(
         _grouped_rms_norm,
         (x.numel() // size,),
         *(x.contiguous(), weight, out, float(eps)),

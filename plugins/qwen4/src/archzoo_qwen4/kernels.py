@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.layers import StateBatch
-from archzoo_deepseek.kernels.common import launch, wait
+from archzoo.layers import StateBatch, launch
+from archzoo_deepseek.kernels.common import wait
 
 _COLUMNS = 512
 

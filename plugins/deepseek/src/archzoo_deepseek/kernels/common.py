@@ -1,6 +1,4 @@
-"""Launching, and reading a `Paged` cache."""
-
-from typing import Any
+"""What the kernels share: tile sizes, the PDL wait, and reading a `Paged` cache."""
 
 import torch
 import triton
@@ -8,11 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.layers import Paged
-
-
-def launch(kernel: Any, grid: tuple[int, ...], x: Tensor, /, *args: Any, **options: Any) -> None:
-    pdl = x.is_cuda and torch.cuda.get_device_capability(x.device) >= (9, 0)
-    kernel[grid](x, *args, PDL=pdl, launch_pdl=pdl, **options)
 
 
 def has_large_tiles(x: Tensor) -> bool:

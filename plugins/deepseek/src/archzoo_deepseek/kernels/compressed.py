@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.layers import Paged, StateBatch
+from archzoo.layers import Paged, StateBatch, launch
 from archzoo_deepseek import compressed
 from archzoo_deepseek.kernels import common
 from archzoo_deepseek.kernels.common import dot, entries, padded, wait
@@ -95,7 +95,7 @@ def _pool(
 def pool_groups(x: Tensor, bias: Tensor, pool: Tensor, batch: StateBatch) -> Tensor:
     size, rate = pool.shape[2], len(bias)
     out, block_d = x.new_empty(len(x), size), 32 if rate <= 16 else 16
-    common.launch(
+    launch(
         _pool,
         (len(batch.states_in), triton.cdiv(size, block_d)),
         *(x, bias, pool, out, batch.row_starts, batch.states_in, batch.states_out),
@@ -231,7 +231,7 @@ def attend(
     splits = max(min(8 * most // triton.next_power_of_2(rows * tiles), most), 1)
     parts = q.new_empty(rows, heads, splits, size)
     lses = q.new_empty(rows, heads, splits, dtype=torch.float32)
-    common.launch(
+    launch(
         _attend,
         (rows, tiles, splits),
         *(q, sinks, parts, lses, splits, *recent[:4]),
@@ -252,5 +252,5 @@ def attend(
     if splits == 1:
         return parts.view(rows, -1)
     out, sizes = q.new_empty(q.shape), {"DIM": size, "BLOCK_S": most, "BLOCK_D": padded(size)}
-    common.launch(_merge, (rows * heads,), parts, lses, out, splits, **sizes)
+    launch(_merge, (rows * heads,), parts, lses, out, splits, **sizes)
     return out

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo_deepseek.kernels import common
+from archzoo.layers import launch
 from archzoo_deepseek.kernels.common import padded, wait
 
 
@@ -115,7 +115,7 @@ def read(
     splits = triton.cdiv(width, split)
     partials = h.new_empty(rows, splits, block_g, dtype=torch.float32)
     out, sizes = h.new_empty(rows, hidden + gates - streams), {"GATES": gates, "BLOCK_G": block_g}
-    common.launch(
+    launch(
         _project,
         (triton.cdiv(rows, 16), splits),
         *(h, fn, partials, rows),
@@ -125,7 +125,7 @@ def read(
         num_stages=2,
         **sizes,
     )
-    common.launch(
+    launch(
         _read,
         (rows, triton.cdiv(hidden, block_d) + (gates > streams)),
         *(h, partials, base, scale, out, float(norm_eps), float(eps)),
@@ -172,5 +172,5 @@ def write(h: Tensor, y: Tensor, gates: Tensor) -> Tensor:
     block_d = min(padded(hidden), 1024)
     grid, streams = (len(h), triton.cdiv(hidden, block_d)), h.shape[1] // hidden
     sizes = {"N": streams, "HIDDEN": hidden, "MIXES": int(gates.shape[1] > hidden + streams)}
-    common.launch(_write, grid, h, y, gates, out, **sizes, BLOCK_D=block_d)
+    launch(_write, grid, h, y, gates, out, **sizes, BLOCK_D=block_d)
     return out

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.layers import Paged
+from archzoo.layers import Paged, launch
 from archzoo_deepseek.kernels import common
 from archzoo_deepseek.kernels.common import dot, entries, padded, tile_lengths, wait
 
@@ -72,7 +72,7 @@ def rotate(
 ) -> Tensor:
     out, heads, block_d = x.new_empty(x.shape), x.shape[1] // head_dim, padded(head_dim)
     block_h = min(triton.next_power_of_2(heads), max(1024 // block_d, 1))
-    common.launch(
+    launch(
         _rotate,
         (len(x), triton.cdiv(heads, block_h)),
         *(x, table, out, *norm),
@@ -143,7 +143,7 @@ def lightning_scores(
     block_h = max(triton.next_power_of_2(heads), 2 if keys.prefills else 16)
     columns = min(128, (32 << 10) // (block_d * q.itemsize))
     rows = max(columns // block_h, 1) if keys.prefills else 1
-    common.launch(
+    launch(
         _lightning_scores,
         common.score_grid(keys, rows),
         *(q, weights, scores, scores.stride(0), *keys[:4]),
