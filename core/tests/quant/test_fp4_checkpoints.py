@@ -6,6 +6,8 @@ import torch
 import archzoo
 import quantised_models as write
 from archzoo import ArchzooError, ArchzooWarning
+from archzoo.checkpoint.source import Source
+from archzoo.convert import convert
 from archzoo.kernels.reference.elementwise import dense
 from archzoo.layers.module import held_bytes
 from archzoo.quant.quantiser import parse_quantize
@@ -96,7 +98,9 @@ def test_modelopts_names_with_fp8_attention_and_memory_near_the_file(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, MIXTRAL], ids=["dense", "experts"])
 def test_what_modelopt_itself_exports(tmp_path, keys):
-    quantization = pytest.importorskip("modelopt.torch.quantization")
+    quantization = pytest.importorskip(
+        "modelopt.torch.quantization", reason="needs `pip install nvidia-modelopt`"
+    )
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
@@ -147,6 +151,25 @@ def test_ranks_read_their_own_rows_and_columns(tmp_path, in_one_stack, ranks):
         reference = stacked(tmp_path) if in_one_stack else saved(tmp_path, *modelopt(), **MIXTRAL)
     logits = everywhere(Threads(), ranks, tmp_path, lambda model: model.logits([tokens(12)])[0])
     close(logits, logits_of(reference, tokens(12)))
+
+
+@pytest.mark.parametrize("in_one_stack", [False, True])
+@pytest.mark.sample(1)
+def test_a_converted_copy_is_read_and_released_whole_but_not_updated(tmp_path, in_one_stack):
+    first, copy = tmp_path / "first", tmp_path / "copy"
+    reference = stacked(first) if in_one_stack else saved(first, *modelopt(), **MIXTRAL)
+    convert(Source(first), copy, None, "auto", 1 << 30)
+    experts = "model.layers.0.mlp.experts.gate_up_proj"
+    with archzoo.load(copy, "cpu") as model:
+        for name in f"{Q}.weight", experts:
+            torch.testing.assert_close(model.get_weight(name), reference.state_dict()[name])
+        with pytest.raises(ArchzooError, match="is quantised in this model"):
+            model.update_weights({experts: reference.state_dict()[experts]})
+        packed = module_of(model).blocks[0].mlp.gate_up.weight
+        model.release_weights()
+        held = packed.codes, packed.scales, packed.row_scales
+        assert [tensor.untyped_storage().nbytes() for tensor in held] == [0] * 3
+        assert_logits_match(model, reference)
 
 
 def test_deepseeks_fp4_experts_as_transformers_dequantises_them(tmp_path):

@@ -49,7 +49,7 @@ class Weights:
         shared = self.embed_and_head.shared_storages()
         for module in *self._model.base.modules(), *self._model.running.modules():
             for weight in own_weights(module).values():
-                held = (weight.codes, weight.scales) if isinstance(weight, Packed) else (weight,)
+                held = weight.tensors if isinstance(weight, Packed) else (weight,)
                 yield from (t for t in held if id(t.untyped_storage()) not in shared)
 
     def update(self, named_tensors: NamedTensors) -> None:

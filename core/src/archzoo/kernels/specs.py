@@ -54,9 +54,13 @@ class Packed:
         return self.shape[-1] // self.scales.shape[-1]
 
     @property
-    def nbytes(self) -> int:
+    def tensors(self) -> tuple[Tensor, ...]:
         held = self.codes, self.scales, self.zeros, self.order, self.row_scales
-        return sum(tensor.nbytes for tensor in held if tensor is not None)
+        return tuple(tensor for tensor in held if tensor is not None)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
 
     def __getitem__(self, index: int | slice | Tensor) -> "Packed":
         """Some rows, or some matrices of a stack."""
