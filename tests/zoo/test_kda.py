@@ -112,6 +112,7 @@ def test_the_published_shape_has_transformers_parameter_count():
             {"partial_rotary_factor": 0.5, "rope_scaling": {"type": "yarn"}},
             "partial",
         ),
+        ("bailing_hybrid", {"architectures": ["BailingMoeV2_5ForCausalLM"]}, "Ling 2.5"),
         ("bailing_hybrid", {"no_kda_lora": False}, "no_kda_lora"),
         ("bailing_hybrid", {"use_mla_nope": True}, "use_mla_nope"),
         (

@@ -96,3 +96,14 @@ def test_every_option_in_prefill_and_decode_and_under_tp(tmp_path):
 def test_refused(options, cause):
     with pytest.raises(archzoo.ArchzooError, match=cause):
         Gated(HEADS, **options)
+
+
+def test_a_gate_of_another_width_is_refused(tmp_path):
+    class Wrong(DeepseekV3Config):
+        def attention(self, i):
+            return Gated(HEADS + 1)
+
+    kit.write(tmp_path, {"model_type": "deepseek_v3"} | KEYS)
+    plugin = replace(DEEPSEEK_V3, config=Wrong, weights=weights)
+    with pytest.raises(archzoo.ArchzooError, match="gate must be a Stream of width 4 or 80, not 5"):
+        kit.load(tmp_path, plugin=plugin, random_weights=True).logits([kit.ids()])

@@ -26,7 +26,7 @@ def recurrence(streams, state, weights):
     return torch.stack(rows).float(), state.float()
 
 
-def agree(rig, sequences, heads, size, lower_bound=None):
+def agree(rig, sequences, heads, size, lower_bound=None, deterministic=False):
     """Padding rows and unwritten slots hold NaN. Decays range from very slow to e^-1000 a token."""
     from archzoo_kimi.kernels import Weights, delta_rule
 
@@ -42,7 +42,7 @@ def agree(rig, sequences, heads, size, lower_bound=None):
     dt_bias = rig.random(heads * size, scale=4, dtype=torch.float32) - 2
     weights = Weights(a_log, dt_bias, lower_bound, rig.random(size, scale=0.3) + 1, 1e-3)
     before, start, untouched = pool.clone(), 0, set(range(SLOTS))
-    y = delta_rule(*streams, pool, StateBatch(*indices, *shape[2:4]), weights)
+    y = delta_rule(*streams, pool, StateBatch(*indices, *shape[2:4], deterministic), weights)
     for count, source, target in (*sequences[0], *sequences[1]):
         rows = slice(start, start := start + count)
         old = before[source] if source >= 0 else torch.zeros_like(pool[0])
@@ -59,6 +59,11 @@ def agree(rig, sequences, heads, size, lower_bound=None):
 )
 def test_the_delta_rule_with_a_decay_for_each_channel(rig, batch, lower_bound):
     agree(rig, BATCHES[batch], 3, 24, lower_bound)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_heads_wider_than_a_block_of_channels(rig, deterministic):
+    agree(rig, ([(1, 0, 0)], [(19, 1, 5), (2, -1, 7)]), 1, 40, deterministic=deterministic)
 
 
 @pytest.mark.gpu

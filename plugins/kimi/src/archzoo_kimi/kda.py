@@ -116,7 +116,7 @@ class KDA(Module):
         super().__init__()
         if head_dim > MAX_HEAD_DIM:
             raise Unsupported(f"a KDA head's size can be 1 to {MAX_HEAD_DIM}, not {head_dim}")
-        each, self.rank = Heads(heads, head_dim), rank
+        each, self.heads, self.rank = Heads(heads, head_dim), heads, rank
         self.qkv = ColumnLinear(hidden, dict.fromkeys("qkv", each.width), heads=[each] * 3)
         channels = {f"{part}_conv": each.width for part in "qkv"}
         self.conv = CausalConv(channels, taps, act=act, heads=[each] * 3)
@@ -134,5 +134,5 @@ class KDA(Module):
         if self.rank is None:
             f, g, b = x, x, self.b(x)
         else:
-            f, g, b = map(x.like, self.low(x).tensor().tensor_split([self.rank, 2 * self.rank], 1))
+            f, g, b = self.low(x).split(self.rank, self.rank, self.heads)
         return self.o(self.rule(self.conv(self.qkv(x)), self.f(f), self.g(g), b))

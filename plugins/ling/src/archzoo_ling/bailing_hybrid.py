@@ -52,6 +52,12 @@ class BailingHybridConfig(DeepseekV3Config, ListedMoeConfig):
     moe_router_enable_expert_bias: Literal[True] = True
 
     @model_validator(mode="after")
+    def _is_not_ling_2(self) -> Self:
+        if (name := "BailingMoeV2_5ForCausalLM") in (self.architectures or ()):
+            raise ValueError(f"{name} (Ling 2.5) has another linear attention; only Ling 3 is read")
+        return self
+
+    @model_validator(mode="after")
     def _rotates_all_of_the_rope_part(self) -> Self:
         """`partial_rotary_factor` is that part's share of head_dim. transformers ignores it."""
         if self.rope.partial != 1 and self.rope.kind != "default":
