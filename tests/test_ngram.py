@@ -1,5 +1,6 @@
 """Proposals from a request's own text."""
 
+import gc
 import json
 import random
 from array import array
@@ -17,7 +18,7 @@ from archzoo import Sampling
 from archzoo.cli.main import app
 from archzoo.engine.speculative.ngram import NgramIndex
 from draft_models import acceptance, insistent, poison, prompts_of, rounds_of
-from engine_watch import assert_idle, steps_of
+from engine_watch import assert_idle, steps_of, under_way
 from tensor_ranks import Threads, everywhere
 from tiny_models import assert_greedy
 
@@ -39,8 +40,11 @@ def shared_suffix(tokens, end):
 @given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=12), min_size=1, max_size=12))
 def test_the_index_finds_what_a_search_of_the_whole_text_does(pieces):
     index, tokens = NgramIndex(), array("i")
-    for piece in pieces:
+    for number, piece in enumerate(pieces):
         tokens.extend(piece)
+        if number % 4 == 1:  # as for two samples of one prompt
+            index, other = index.fork(), index.fork()
+            other.update(tokens[: -len(piece)] + array("i", piece[::-1]))
         index.update(tokens)
         matches = {end: shared_suffix(tokens, end) for end in range(1, len(tokens))}
         longest = max(matches.values(), default=0)
@@ -75,6 +79,20 @@ def test_a_new_token_costs_the_same_in_a_long_text():
         tokens.append(draw.randrange(8))
         index.update(tokens)
     assert tokens.reads < 100 * 60
+
+
+def test_the_samples_of_a_prompt_share_its_index_until_they_end(saved):
+    with load(saved, draft="ngram") as model:
+        proposer = model._engine.loop.proposer
+        with under_way(model, prompts_of(200, 100), n=4, temperature=1.0) as (sequences, step):
+            for _ in range(3):
+                step()
+            own = [len(proposer._indices[seq]._ends) for seq in sequences]
+            assert len(proposer._prompts) == 2 and len(own) == 8 and max(own) < 20
+        del sequences, step
+        model.generate([[1]], 1)
+        gc.collect()
+        assert not proposer._prompts and not proposer._indices
 
 
 @pytest.mark.parametrize("overlap", [False, True], ids=["sequential", "overlapped"])

@@ -103,6 +103,17 @@ def command(folder, *options):
 
 
 @pytest.mark.slow
+def test_the_command_takes_a_draft_and_a_stop_string_cuts_a_round(saved):
+    name, held = str(saved[0]), {"structured_outputs": {"regex": "(ab){5}c(ab){6}"}}
+    with command(name, "--draft", "ngram") as (_, client):
+        stream = client.completions.create(
+            model=name, prompt="abab", temperature=0, stop="c", stream=True, extra_body=held
+        )
+        pieces = [chunk.choices[0].text for chunk in stream]
+    assert "".join(pieces) == "ab" * 5 and "baba" in pieces
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", ["1", "2"])
 def test_the_command_serves_and_sigterm_lets_running_requests_finish(saved, model, ranks):
     name = str(saved[0])

@@ -1,8 +1,10 @@
 """Speculation for models with recurrent state, whose rejected proposals must leave no trace."""
 
 import os
+import random
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from archzoo import testing
 from archzoo.engine.kv_cache.state_slots import StateSlots
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 from draft_models import acceptance, insistent, poison
-from engine_watch import PAGE, assert_idle, steps_of
+from engine_watch import PAGE, assert_idle, steps_of, under_way
 from tensor_ranks import Threads, everywhere
 from zoo import kit
 
@@ -98,6 +100,42 @@ def test_a_state_inside_a_round_is_saved_for_the_prefix_cache(saved):
             with steps_of(model) as rows:
                 assert_same(model.generate(longer, 4, **HOT), alone.generate(longer, 4, **HOT))
             assert rows[0] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("saved", ["lfm2"], indirect=True)
+@pytest.mark.parametrize("kind", ["model", "ngram"])
+def test_requests_come_stop_and_are_aborted_while_rounds_and_plain_steps_take_turns(saved, kind):
+    """Later prompts go on from the states that earlier answers have saved."""
+    draw, started = random.Random(0), []
+    options = HOT | {"logit_bias": dict.fromkeys((1, 2, 3), 50), "frequency_penalty": 0.1}
+    draft = saved[1] if kind == "model" else kind
+    with load(saved[0], draft, cache_tokens=160, max_batch_tokens=14) as model:
+        loop = model._engine.loop
+        loop.overlap = loop.backoff.enabled = True
+        with ExitStack() as calls:
+            for turn in range(16):
+                prompts = prompts_of(14 + turn % 5)
+                prompts += [seq.tokens.tolist() for seq in started[-3:-2] if len(seq.tokens) < 60]
+                own = options | {"max_new_tokens": 24, "seed": turn}
+                if turn % 3 == 2:
+                    own |= {"stop_token_ids": [3], "min_new_tokens": 12}
+                sequences, step = calls.enter_context(under_way(model, prompts, **own))
+                started += sequences
+                for credit, steps in (-9, draw.choice([2, 5, 9])), (9, draw.randint(2, 5)):
+                    loop.backoff._credit = credit
+                    for _ in range(steps):
+                        step()
+                    if turn % 4 == 3:
+                        draw.choice(started[-3:]).done = True
+        assert_idle(model)
+        stats = model.stats()
+    assert stats.preemptions and stats.cached_prompt_tokens
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens
+    with load(saved[0]) as alone:
+        for seq in (seq for seq in started if seq.generated):
+            [scores] = alone.score([seq.tokens.tolist()], seq.prompt_length)
+            kit.assert_close(torch.tensor(seq.logprobs), scores.logprobs)
 
 
 @pytest.mark.slow

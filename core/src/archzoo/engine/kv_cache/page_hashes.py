@@ -26,7 +26,11 @@ class PageHasher:
         return hashes[index]
 
     def of_state(self, seq: SequenceState, index: int) -> bytes:
-        """The hash of the recurrent state after that page, which no later token has a part in."""
+        """The hash of the recurrent state after that page.
+
+        It leaves out the next token, which may be unread when the state is saved. A draft's own
+        state may so have seen another one, and that can only cost some proposals.
+        """
         return self._digest(seq, index, 0) if self.lookahead else self.of(seq, index)
 
     def must_recompute(self, seq: SequenceState) -> bool:

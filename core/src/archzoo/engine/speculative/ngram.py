@@ -1,8 +1,9 @@
 """Proposals from a request's own text: what followed its latest tokens when they last occurred."""
 
 from collections.abc import Sequence
+from copy import copy
 from itertools import count, cycle, islice, takewhile
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
@@ -21,12 +22,21 @@ _PROVEN_MATCH = 6
 class NgramIndex:
     """Follows a text that only grows, at a constant cost for each token."""
 
-    def __init__(self) -> None:
+    def __init__(self, prompt: Sequence[int] = ()) -> None:
+        self._prompt = prompt
+        self._parent: NgramIndex | None = None
         self._ends: dict[int, int] = {}
         """By its hash, where each n-gram last ended. A collision only loses a match."""
         self._length = self._source = 0
         self.matched = 0
         """How many of the text's last tokens are also those before `_source`; 0 or at least 2."""
+        self.update(prompt)
+
+    def fork(self) -> "NgramIndex":
+        """An index that goes on from here, and shares this one, which must not grow any more."""
+        child = copy(self)
+        child._parent, child._ends = self, {}
+        return child
 
     def update(self, tokens: Sequence[int]) -> None:
         before, length = self._length, len(tokens)
@@ -43,7 +53,7 @@ class NgramIndex:
         else:
             self._source = self.matched = 0
         for size in _SIZES:
-            if self.matched < size and (end := self._ends.get(hash(tuple(tokens[-size:])))):
+            if self.matched < size and (end := self._last_end(hash(tuple(tokens[-size:])))):
                 most = min(end, _MAX_MATCH)
                 same = next((i for i in range(most) if tokens[end + ~i] != tokens[~i]), most)
                 if same >= size:
@@ -53,6 +63,9 @@ class NgramIndex:
         """A match near the end means that the text repeats, and so does the result."""
         return list(islice(cycle(tokens[self._source : self._source + depth]), depth))
 
+    def _last_end(self, gram: int) -> int | None:
+        return self._ends.get(gram) or (self._parent._last_end(gram) if self._parent else None)
+
 
 class NgramProposer(Proposer):
     """A longer match gets more proposals."""
@@ -60,6 +73,8 @@ class NgramProposer(Proposer):
     def __init__(self, scheduler: Scheduler, runner: Runner, depth: int) -> None:
         super().__init__(scheduler, runner, depth)
         self._indices: WeakKeyDictionary[SequenceState, NgramIndex] = WeakKeyDictionary()
+        self._prompts: WeakValueDictionary[int, NgramIndex] = WeakValueDictionary()
+        """By the `id` of the prompt, which it keeps alive. The samples of a prompt share it."""
 
     def offers(self, sequences: Sequence[SequenceState]) -> Depths:
         return self._offers(sequences, 1)
@@ -88,6 +103,9 @@ class NgramProposer(Proposer):
 
     def _index(self, seq: SequenceState) -> NgramIndex:
         if (index := self._indices.get(seq)) is None:
-            index = self._indices[seq] = NgramIndex()
+            prompt = seq.request.prompt
+            shared = self._prompts.get(id(prompt)) or NgramIndex(prompt)
+            self._prompts[id(prompt)] = shared
+            index = self._indices[seq] = shared.fork()
         index.update(seq.tokens)
         return index
