@@ -7,11 +7,12 @@ from archzoo_gemma.gemma2 import GEMMA2
 from archzoo_gemma.gemma3 import GEMMA3
 from archzoo_gemma.gemma4 import GEMMA4
 from archzoo_gemma.gemma4_unified import GEMMA4_UNIFIED
+from archzoo_gemma.vaultgemma import VAULTGEMMA
 
 
 @hookimpl
 def archzoo_architectures() -> list[Architecture]:
-    return [GEMMA, GEMMA2, GEMMA3, GEMMA4, GEMMA4_UNIFIED]
+    return [GEMMA, GEMMA2, GEMMA3, GEMMA4, GEMMA4_UNIFIED, VAULTGEMMA]
 
 
 @hookimpl

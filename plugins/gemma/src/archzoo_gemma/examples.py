@@ -64,3 +64,27 @@ EXPERTS = {
 
 GEMMA4_UNIFIED = [TWO_HEAD_SIZES | K_AS_V | UNTIED, TWO_HEAD_SIZES | SHARED_KV]
 GEMMA4 = [TWO_HEAD_SIZES | K_AS_V | UNTIED | EXPERTS, TWO_HEAD_SIZES | SHARED_KV | PER_LAYER]
+
+VAULTGEMMA = GEMMA2
+
+ALTUP = TINY | {
+    "head_dim": 16,
+    "sliding_window": 8,
+    "vocab_size_per_layer_input": 90,
+    "hidden_size_per_layer_input": 16,
+    "laurel_rank": 16,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA3N_TEXT = [
+    ALTUP
+    | OLD_ROPES
+    | {
+        "num_hidden_layers": 3,
+        "num_kv_shared_layers": 1,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "activation_sparsity_pattern": [0.6, 0.0, 0.0],
+    },
+    ALTUP
+    | UNTIED
+    | {"num_kv_shared_layers": 0, "altup_num_inputs": 3, "altup_correct_scale": False},
+]

@@ -48,3 +48,30 @@ HY_V4 = [
     | {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]}
     | {"hc_mult": 3, "hc_magnitude": 1.2},
 ]
+
+DENSE: dict[str, object] = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "rope_theta": 100.0,
+}
+LATENT = DENSE | {
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+}
+YOUTU = [LATENT, LATENT | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}]
+
+V1 = DENSE | {"num_key_value_heads": 2, "head_dim": 16}
+ALPHA = {"rope_scaling": {"type": "dynamic", "factor": 1.0, "alpha": 10.0}, "attention_bias": True}
+HUNYUAN_V1_DENSE = [V1, V1 | ALPHA]
+
+HUNYUAN_V1_MOE = [
+    V1 | {"num_experts": 6, "moe_topk": 2},
+    V1 | ALPHA | {"num_experts": 6, "moe_topk": 3},
+]

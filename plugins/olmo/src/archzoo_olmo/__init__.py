@@ -1,9 +1,10 @@
-"""Ai2's OLMo and FlexOlmo architectures."""
+"""Ai2's OLMo, FlexOlmo and OLMo Hybrid architectures."""
 
 from archzoo import Architecture, hookimpl
+from archzoo_olmo.flex_olmo import FLEX_OLMO
 from archzoo_olmo.olmo import OLMO
 
 
 @hookimpl
 def archzoo_architectures() -> list[Architecture]:
-    return [OLMO]
+    return [OLMO, FLEX_OLMO]

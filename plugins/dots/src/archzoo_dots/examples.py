@@ -1,0 +1,22 @@
+"""Tiny configs for conformance. Their constants are small enough to matter within 48 tokens."""
+
+TINY: dict[str, object] = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rope_theta": 100.0,
+}
+
+EXPERTS = TINY | {
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 6,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 2,
+}
+DOTS1 = [
+    EXPERTS | {"first_k_dense_replace": 1, "norm_topk_prob": True, "routed_scaling_factor": 2.5},
+    EXPERTS | {"max_window_layers": 1, "sliding_window": 8, "n_group": 3, "topk_group": 2},
+]
