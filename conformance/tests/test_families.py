@@ -42,6 +42,8 @@ def weight_of(part, block):
 @pytest.mark.sample(8)
 @pytest.mark.parametrize("name", archzoo.architectures())
 def test_a_spoilt_weight_is_placed(name):
+    if name == "gemma3n_text":
+        pytest.skip("the reference stacks its streams before the batch, so it cannot be traced")
     architecture = archzoo.architectures()[name]
     with TinyCheckpoint(architecture, architecture.examples[-1], seed=0) as tiny:
         blocks = testing.module_of(tiny.load(PLAIN)).blocks

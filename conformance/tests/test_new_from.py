@@ -9,34 +9,13 @@ from dataclasses import replace
 from importlib import import_module
 
 import pytest
-import transformers
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-)
 
 import archzoo
 from archzoo import testing
 from archzoo_conformance.oracles import library
 from archzoo_conformance.scaffold.port import excerpt, family
 from archzoo_conformance.tiny_checkpoint import MAX_PARAMETERS, full_config
-
-# Of audio, images or bytes, or no causal model of its own.
-NOT_TEXT_DECODERS = r"moshi|musicgen.*|emu3|git|xlnet|cpmant|blt|.*_assistant|bert-generation"
-
-
-def text_decoders():
-    def is_one(name):
-        config = transformers.CONFIG_MAPPING[name]
-        return not (
-            name in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-            or "text_config" in config.sub_configs
-            or getattr(config, "is_encoder_decoder", False)
-            or hasattr(config, "decoder_layers")
-            or re.fullmatch(NOT_TEXT_DECODERS, name)
-        )
-
-    return list(filter(is_one, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+from zoo.decoders import text_decoders
 
 
 @pytest.fixture

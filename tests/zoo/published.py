@@ -174,6 +174,14 @@ KEYS = {
     "falcon_mamba": ("FalconMambaForCausalLM", BARE),
     "flex_olmo": ("FlexOlmoForCausalLM", PLAIN),
     "flint": ("FlintForCausalLM", HEADS | SHARED | WINDOWS | {"mlp_only_layers": [0]}),
+    "gemma3n_text": (
+        "Gemma3nForCausalLM",
+        HEADS
+        | WINDOWS
+        | {"intermediate_size": [96, 96], "activation_sparsity_pattern": [0.95, 0.0]}
+        | {"vocab_size_per_layer_input": 90, "hidden_size_per_layer_input": 16}
+        | {"laurel_rank": 16, "num_kv_shared_layers": 0, "rope_local_base_freq": 50.0},
+    ),
     "gpt_neo": (
         "GPTNeoForCausalLM",
         {
@@ -310,4 +318,8 @@ KEYS = {
         {"vocab_size": 97, "d_model": 64, "ffn_dim": 96, "num_layers": 2, "attention_heads": 4},
     ),
     "youtu": ("YoutuForCausalLM", LATENT),
+    "zaya": (
+        "ZayaForCausalLM",
+        SIZES | {"head_dim": 16, "moe_intermediate_size": 32, "router_hidden_size": 32},
+    ),
 }

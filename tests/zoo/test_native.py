@@ -467,8 +467,7 @@ PUBLISHED = {
         },
     ),
 }
-SHIPPED = kit.shipped()
-PUBLISHED |= {name: entry for name, entry in published.KEYS.items() if name in SHIPPED}
+PUBLISHED |= published.KEYS
 # What the published values mean, spelt out for releases of transformers that misread them.
 MEANT = {
     "gemma": {"hidden_act": "gelu_pytorch_tanh"},

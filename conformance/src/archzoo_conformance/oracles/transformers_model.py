@@ -117,6 +117,7 @@ class TransformersOracle(Oracle):
 
         with library.quiet(), ExitStack() as stack:
             stack.callback(cast, self.model, None)
+            stack.callback(_restore, self.model, dict(self.model.named_buffers()))
             for code in self._selecting_code:  # `topk` leaves the order of equal scores undefined
                 stable = partial(code.select_topk_indices, deterministic=True)
                 stack.enter_context(patch.object(code, "select_topk_indices", stable))
@@ -198,3 +199,11 @@ def _first(values: Any) -> Tensor:
     if isinstance(values, Tensor):
         return values
     return next(value for value in values if isinstance(value, Tensor))
+
+
+def _restore(model: nn.Module, buffers: dict[str, Tensor]) -> None:
+    """Some models, such as CTRL, round a buffer to the dtype of a run, for good."""
+    for name, now in list(model.named_buffers()):
+        if name in buffers and buffers[name].dtype != now.dtype:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, buffers[name])

@@ -52,7 +52,8 @@ class AltUp(Module):
         """Fp32 [tokens, streams, hidden]."""
         streams = h.tensor().unflatten(1, self.router.shape)
         mix = self._coefficients(h.like(streams[:, 0]), self.prediction)
-        return streams + mix.unflatten(1, self.correction.shape) @ streams.float()
+        predicted: Tensor = streams + mix.unflatten(1, self.correction.shape) @ streams.float()
+        return predicted
 
     def correct(self, predicted: Tensor, computed: Stream) -> Tensor:
         shares = self._coefficients(computed, self.correction) + 1

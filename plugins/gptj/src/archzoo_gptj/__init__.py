@@ -3,9 +3,10 @@
 from archzoo import Architecture, hookimpl
 from archzoo_gptj.codegen import CODEGEN
 from archzoo_gptj.gpt_neox import GPT_NEOX
+from archzoo_gptj.gpt_neox_japanese import GPT_NEOX_JAPANESE
 from archzoo_gptj.gptj import GPTJ
 
 
 @hookimpl
 def archzoo_architectures() -> list[Architecture]:
-    return [GPT_NEOX, GPTJ, CODEGEN]
+    return [GPT_NEOX, GPTJ, CODEGEN, GPT_NEOX_JAPANESE]

@@ -1,4 +1,4 @@
-"""Ai2's OLMo, FlexOlmo and OLMo Hybrid architectures."""
+"""Ai2's OLMo and FlexOlmo architectures."""
 
 from archzoo import Architecture, hookimpl
 from archzoo_olmo.flex_olmo import FLEX_OLMO

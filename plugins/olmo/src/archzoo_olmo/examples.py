@@ -14,11 +14,3 @@ OLMO = [TINY, TINY | {"clip_qkv": 1.5, "attention_bias": True}]
 
 EXPERTS = TINY | {"num_experts": 6, "num_experts_per_tok": 3}
 FLEX_OLMO = [EXPERTS, EXPERTS | {"norm_topk_prob": True, "attention_bias": True}]
-
-DELTA = {"linear_num_key_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 24}
-OLMO_HYBRID = [
-    TINY,
-    TINY
-    | DELTA
-    | {"layer_types": ["full_attention", "linear_attention"], "linear_allow_neg_eigval": False},
-]
