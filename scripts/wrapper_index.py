@@ -37,6 +37,7 @@ SAME_AS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 """Language models that are another family with M-RoPE, and the keys that they fix."""
 DIFFERS: dict[str, dict[str, Any]] = {
+    "aya_vision": {"scales": ["cohere"]},
     "cohere2_vision": {"overrides": {"logit_scale": 1.0}},
     "exaone4_5": {"aliases": ["exaone4_5_text"]},
     "fuyu": {"flat": True},

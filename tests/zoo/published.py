@@ -171,7 +171,7 @@ KEYS = {
             "ssm_multipliers": [0.35, 0.25, 0.35, 0.5, 0.35],
         },
     ),
-    "falcon_mamba": ("FalconMambaForCausalLM", BARE),
+    "falcon_mamba": ("FalconMambaForCausalLM", BARE | {"expand": 16, "intermediate_size": 128}),
     "flex_olmo": ("FlexOlmoForCausalLM", PLAIN),
     "flint": ("FlintForCausalLM", HEADS | SHARED | WINDOWS | {"mlp_only_layers": [0]}),
     "gemma3n_text": (
@@ -256,7 +256,7 @@ KEYS = {
             "moe_topk": 3,
         },
     ),
-    "mamba": ("MambaForCausalLM", BARE),
+    "mamba": ("MambaForCausalLM", BARE | {"expand": 2, "intermediate_size": 96}),
     "mamba2": (
         "Mamba2ForCausalLM",
         BARE | {"num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 8, "chunk_size": 16},

@@ -658,3 +658,32 @@ def test_old_gpt2_files_lack_the_prefix_and_hold_masks(tmp_path, model_type):
     kit.assert_gives(tmp_path, kit.forward(reference, kit.ids()))
     with pytest.raises(archzoo.ArchzooError, match="64 positions"):
         kit.load(tmp_path, max_length=65)
+
+
+@pytest.mark.parametrize("keys", [{"n_embd": 512}, {"head_dim": 16}])
+def test_codegen_is_not_taken_for_codegen2_by_its_sizes_or_another_head_dim(tmp_path, keys):
+    reference = build("codegen", **keys)
+    reference.save_pretrained(tmp_path)
+    kit.assert_gives(tmp_path, kit.forward(reference, kit.ids()))
+
+
+def test_rwkv_rescales_before_a_projection_overflows_float16(tmp_path):
+    reference = build("rwkv", num_hidden_layers=6, rescale_every=1)
+    last = reference.rwkv.blocks[-1]
+    for linear in last.attention.output, last.feed_forward.value:
+        linear.weight.mul_(2**16)
+    reference.save_pretrained(tmp_path)
+    expected = kit.forward(reference, kit.ids())
+    with kit.load(tmp_path, dtype="float16") as model:
+        torch.testing.assert_close(model.logits([kit.ids()])[0], expected, atol=0.05, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["bloom", "falcon_mamba", "mamba", "mamba2"])
+def test_max_length_may_pass_the_default_where_no_limit_is_stated(tmp_path, model_type):
+    reference, tokens = build(model_type), kit.ids(2060)
+    reference.save_pretrained(tmp_path)
+    with kit.load(tmp_path, max_length=None, cache_tokens=4096) as model:
+        assert model.max_length == 2048
+    with kit.load(tmp_path, max_length=4096, cache_tokens=4096) as model:
+        kit.assert_close(model.logits([tokens])[0], kit.forward(reference, tokens))

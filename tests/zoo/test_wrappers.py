@@ -109,7 +109,13 @@ def test_as_saved_and_as_held_in_memory(tmp_path, name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "family"),
-    [("llava", "qwen2"), ("llava", "gemma"), ("llava_next", "granite"), ("internvl", "qwen3_moe")],
+    [
+        ("llava", "qwen2"),
+        ("llava", "gemma"),
+        ("llava_next", "granite"),
+        ("aya_vision", "cohere"),
+        ("internvl", "qwen3_moe"),
+    ],
 )
 def test_around_another_family(tmp_path, name, family):
     model, raw = build(name, tiny_text(name, family))
@@ -137,6 +143,16 @@ def read(folder, name, text, **keys):
     )
 
 
+def own_code(family, name):
+    code = {"AutoModelForCausalLM": f"modeling.{name}"}
+    return {"model_type": family, "architectures": [name], "auto_map": code}
+
+
+def test_a_language_model_with_code_of_its_own_loads_if_a_plugin_has_its_class(tmp_path):
+    text = tiny_text("kimi_k25") | own_code("kimi_k2", "DeepseekV3ForCausalLM")
+    assert read(tmp_path, "kimi_k25", text).architecture.model_type == "deepseek_v3"
+
+
 @pytest.mark.parametrize(
     ("name", "text", "keys", "message"),
     [
@@ -145,6 +161,7 @@ def read(folder, name, text, **keys):
         ("llava", {"model_type": "gemma2"}, {}, "gemma2 scales, caps"),
         ("llava", {}, {"architectures": ["OtterForCausalLM"]}, "no architecture matches"),
         ("llava", None, {}, "no architecture matches"),
+        ("llava", own_code("llama", "OtterForCausalLM"), {}, "Otter.*code of its own"),
         ("blip-2", {"model_type": "t5"}, {}, "no architecture matches"),
         ("otter", {"model_type": "llama"}, {}, "llama, is installed.*not known"),
     ],

@@ -238,3 +238,14 @@ def test_a_name_that_the_index_lacks_is_still_found(monkeypatch, folder):
     short = plugin_index.entries()["llama"]._replace(model_types=[])
     monkeypatch.setitem(plugin_index.entries(), "llama", short)
     assert chosen(folder, "llama", None).plugin == "llama"
+
+
+def test_a_class_with_code_of_its_own_that_the_index_lacks_is_found(monkeypatch, site, folder):
+    install(site, "otter", PLUGIN.format("[replace(LLAMA, entry_class=OtterForCausalLM)]"))
+    stale = plugin_index.entries()["llama"]._replace(model_types=[], classes=[])
+    real = plugin_index.describing
+    monkeypatch.setattr(
+        plugin_index, "describing", lambda name, at: stale if name == "otter" else real(name, at)
+    )
+    edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "own.OtterForCausalLM"})
+    assert chosen(folder, "llama", ["OtterForCausalLM"]).plugin == "otter"

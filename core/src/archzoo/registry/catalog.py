@@ -144,8 +144,11 @@ class Catalog(Mapping[str, Architecture]):
         family = wrapper.family(raw)
         if family is None or (stems and stems.isdisjoint(map(_stem, wrapper.classes))):
             raise NoMatch(f"no architecture matches {wanted}")
+        names: dict[str, Any] = {"model_type": family}
+        if isinstance(text := raw.get(wrappers.SECTION), Mapping) and text.get("auto_map"):
+            names |= {name: text.get(name) for name in ("architectures", "auto_map")}
         try:
-            return self._by_names({"model_type": family})
+            return self._by_names(names)
         except NoMatch:
             raise NoMatch(f"no architecture matches {wanted}") from None
 

@@ -13,7 +13,7 @@ import pluggy
 from archzoo.errors import BadRequest
 from archzoo.registry import plugin_index
 from archzoo.registry.architecture import Architecture, Draft
-from archzoo.registry.catalog import Catalog, NoMatch
+from archzoo.registry.catalog import Catalog, NoMatch, UnknownArchitecture
 from archzoo.registry.chat_format import ChatFormat
 from archzoo.registry.reader import Reader
 
@@ -138,11 +138,11 @@ def architectures() -> Catalog:
 
 
 def choose(raw: Mapping[str, Any], plugin: str | None, model: Sequence[str]) -> Architecture:
-    """The architecture for a config, from the plugins that may claim it. An error asks them all."""
+    """The architecture for a config, from the plugins that may claim it, or else from all."""
     with _plugins.lock:
         _plugins.discover(lambda entry: entry.may_claim(raw))
         some = _plugins.catalog()
-    with suppress(NoMatch):
+    with suppress(NoMatch, UnknownArchitecture):
         if plugin is None:
             return some._match(raw)
     return architectures()._choose(raw, plugin, model)

@@ -1,7 +1,25 @@
 """CodeGen: GPT-J, with q, v and k stored as one, in four groups."""
 
-from archzoo import Architecture, Stored, WeightMap
+from typing import Self
+
+from pydantic import model_validator
+
+from archzoo import Architecture, Stored, Unsupported, WeightMap
 from archzoo_gptj import examples, gptj
+
+
+class CodeGenConfig(gptj.GPTJConfig):
+    head_dim: int | None = None
+    """It sets no size, but is all that tells the checkpoints with eight groups apart."""
+
+    @model_validator(mode="after")
+    def _check_groups(self) -> Self:
+        if self.head_dim in (128, 256):
+            raise Unsupported(
+                f"config.json: head_dim={self.head_dim} marks CodeGen2-1B and CodeGen2-3.7B, "
+                "which store q, v and k in eight groups; only CodeGen's four are supported"
+            )
+        return self
 
 
 class CodeGenForCausalLM(gptj.GPTJForCausalLM):
@@ -22,7 +40,7 @@ WEIGHTS = WeightMap(
 
 CODEGEN = Architecture(
     entry_class=CodeGenForCausalLM,
-    config=gptj.GPTJConfig,
+    config=CodeGenConfig,
     weights=WEIGHTS,
     model_type="codegen",
     examples=examples.CODEGEN,

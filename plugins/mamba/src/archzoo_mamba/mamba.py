@@ -17,6 +17,7 @@ class MambaConfig(Config):
     num_hidden_layers: int = 32
     state_size: PositiveInt = 16
     expand: PositiveInt = 2
+    intermediate_size: PositiveInt | None = None
     conv_kernel: int = 4
     time_step_rank: PositiveInt | Literal["auto"] = "auto"
     hidden_act: str = "silu"
@@ -28,7 +29,7 @@ class MambaConfig(Config):
     def mixer(self, norm: Callable[[int], Module] | None = None) -> Module:
         return Mamba(
             self.hidden_size,
-            self.expand * self.hidden_size,
+            self.intermediate_size or self.expand * self.hidden_size,
             state_size=self.state_size,
             rank=self.time_step_rank,
             taps=self.conv_kernel,

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pydantic import model_validator
 from torch import nn
 
-from archzoo import Architecture, CausalLM, Config, Module, Stream, WeightMap, key
+from archzoo import Architecture, CausalLM, Config, Module, Stream, Unsupported, WeightMap, key
 from archzoo.layers import MLP, Attention, Embedding, Head, LayerNorm
 from archzoo_opt import examples
 
@@ -29,7 +29,10 @@ class OPTConfig(Config):
     @model_validator(mode="after")
     def _check_width(self) -> Self:
         if self.word_embed_proj_dim not in (None, self.hidden_size):
-            raise ValueError("word_embed_proj_dim must equal hidden_size")
+            raise Unsupported(
+                f"config.json: word_embed_proj_dim={self.word_embed_proj_dim}: an embedding "
+                "whose width is not hidden_size, as in OPT-350M, is not supported"
+            )
         return self
 
 

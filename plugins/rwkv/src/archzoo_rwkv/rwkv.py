@@ -33,8 +33,9 @@ class Mixed(Module):
 
 
 class TimeMix(Module):
-    def __init__(self, hidden: int, width: int) -> None:
+    def __init__(self, hidden: int, width: int, scale: float) -> None:
         super().__init__()
+        self.scale = scale
         self.previous = PreviousToken(hidden)
         self.key, self.value, self.receptance = (Mixed(hidden, width) for _ in range(3))
         self.wkv = WKV(width)
@@ -42,12 +43,14 @@ class TimeMix(Module):
 
     def forward(self, x: Stream) -> Stream:
         pair = x, self.previous(x)
-        return self.output(self.wkv(self.key(*pair), self.value(*pair), self.receptance(*pair)))
+        average = self.wkv(self.key(*pair), self.value(*pair), self.receptance(*pair))
+        return self.output(self.scale * average)
 
 
 class ChannelMix(Module):
-    def __init__(self, hidden: int, width: int) -> None:
+    def __init__(self, hidden: int, width: int, scale: float) -> None:
         super().__init__()
+        self.scale = scale
         self.previous = PreviousToken(hidden)
         self.key = Mixed(hidden, width, "relu2")
         self.receptance = Mixed(hidden, hidden, "sigmoid")
@@ -55,25 +58,26 @@ class ChannelMix(Module):
 
     def forward(self, x: Stream) -> Stream:
         pair = x, self.previous(x)
-        return self.value(self.key(*pair)) * self.receptance(*pair)
+        return self.value(self.scale * self.key(*pair)) * self.receptance(*pair)
 
 
 class RwkvBlock(Module):
     def __init__(self, c: RwkvConfig, i: int) -> None:
         super().__init__()
         d, eps, every = c.hidden_size, c.layer_norm_epsilon, c.rescale_every
+        # It scales the input of each last projection, whose output could overflow float16.
+        scale = 0.5 ** (i // every) if every > 0 else 1.0
         self.pre_norm = None if i else LayerNorm(d, eps)
         self.attn_norm = LayerNorm(d, eps)
-        self.attn = TimeMix(d, c.attention_hidden_size or d)
+        self.attn = TimeMix(d, c.attention_hidden_size or d, scale)
         self.mlp_norm = LayerNorm(d, eps)
-        self.mlp = ChannelMix(d, c.intermediate_size or 4 * d)
-        self.scale = 0.5 ** (i // every) if every > 0 else 1.0
+        self.mlp = ChannelMix(d, c.intermediate_size or 4 * d, scale)
         self.rescale = 0.5 if every > 0 and i and i % every == 0 else 1.0
 
     def forward(self, h: Stream) -> Stream:
         h = h * self.rescale if self.pre_norm is None else self.pre_norm(h)
-        h = h + self.scale * self.attn(self.attn_norm(h))
-        return h + self.scale * self.mlp(self.mlp_norm(h))
+        h = h + self.attn(self.attn_norm(h))
+        return h + self.mlp(self.mlp_norm(h))
 
 
 class RwkvForCausalLM(CausalLM):
