@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import save_file
@@ -152,11 +152,8 @@ class _OnTwin(_Library):
         return seen[0].flatten(2)
 
     def _head(self, h: Tensor) -> Tensor:
-        logits: Tensor
         if not self._wide:
-            logits = self._model.get_output_embeddings()(h)
-            return logits
-        last = self._model.get_decoder().layers[-1]
+            return cast(Tensor, self._model.get_output_embeddings()(h))
+        last, ids = self._model.get_decoder().layers[-1], torch.zeros(1, 1, dtype=torch.long)
         with last.register_forward_hook(lambda *call: h.view_as(call[2])):
-            logits = self._model(torch.zeros(1, 1, dtype=torch.long), use_cache=False).logits
-        return logits
+            return cast(Tensor, self._model(ids, use_cache=False).logits)

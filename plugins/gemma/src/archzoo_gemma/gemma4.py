@@ -89,7 +89,7 @@ class Gemma4Experts(Experts):
         super().__init__(d, width, router, act=c.hidden_activation)
         self.router_norm = RMSNorm(d, c.rms_norm_eps)
 
-    def forward(self, x: Stream, route: Stream | None = None) -> Stream:
+    def forward(self, x: Stream, route: Stream | Routing | None = None) -> Stream:
         return super().forward(x, self.router_norm(route))
 
 
