@@ -1,6 +1,7 @@
 """Settings for every test in the repository."""
 
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -66,3 +67,10 @@ def local_ranks():
 
     with LocalRanks(4) as ranks:
         yield ranks
+
+
+@pytest.fixture(autouse=True)
+def transformers_own_rope():
+    """Importing auto_round replaces the default RoPE of every family in transformers."""
+    if rope := sys.modules.get("transformers.modeling_rope_utils"):
+        rope.ROPE_INIT_FUNCTIONS.pop("default", None)

@@ -76,6 +76,7 @@ def test_a_kernel_is_held_to_its_scan(name, results, monkeypatch):
     pytest.importorskip("triton")
     kernel, reason = KERNELS[name]
     monkeypatch.setattr(SelectiveScan, "kernel", kernel)
+    monkeypatch.setattr(SelectiveScan, "deterministic_kernel", False)
     monkeypatch.delattr(GroupedRMSNorm, "kernel")
     found = next(results(nemotron(), "kernels"))
     assert found.status == ("passed" if reason is None else "failed"), found

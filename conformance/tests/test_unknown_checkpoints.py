@@ -10,10 +10,11 @@ import archzoo
 
 @pytest.fixture
 def only_llama(monkeypatch):
-    """Whatever else is installed by now."""
+    """Whatever else is installed or shipped by now."""
     found = archzoo.architectures()
     catalog = type(found)([found["llama"]], {})
     monkeypatch.setattr("archzoo.loader.blueprint.choose", catalog._choose)
+    monkeypatch.setattr("archzoo.registry.unknown.shipped", lambda raw: [])
 
 
 def test_the_suggested_check_shows_that_tensor_names_prove_nothing(only_llama, checkpoint, command):

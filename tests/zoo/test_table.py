@@ -26,7 +26,7 @@ def test_its_first_example_prefills_and_decodes(name):
     assert [result.status for result in results] == ["passed", "passed"], results
 
 
-@pytest.mark.sample(*kit.REPRESENTATIVES)
+@pytest.mark.sample("llama", "lfm2", "gpt2")
 @pytest.mark.parametrize("name", kit.shipped())
 def test_it_conforms_and_its_row_is_current(name):
     architecture = kit.shipped()[name]
