@@ -76,11 +76,11 @@ class LongcatFlashConfig(DeepseekV3Config):
     mla_scale_kv_lora: Literal[True] = True
     zero_expert_type: Literal["identity"] = "identity"
     router_bias: Literal[False] = False
-    head_dim: int | None = None
+    head_dim: int = 64
 
     @model_validator(mode="after")
     def _check_rope_width(self) -> Self:
-        if self.head_dim not in (None, self.qk_rope_head_dim):
+        if self.head_dim != self.qk_rope_head_dim:
             raise ValueError("head_dim must equal qk_rope_head_dim")
         return self
 
