@@ -1,6 +1,5 @@
 """An adapter for each request, against PEFT."""
 
-import os
 from dataclasses import replace
 
 import pytest
@@ -8,13 +7,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import archzoo
-import tiny_models
 from archzoo import BadRequest, Sampling, Unsupported
 from archzoo.api import lora
 from archzoo.layers import MLP, ColumnLinear, Embedding, Head
 from archzoo.testing import module_of
 from engine_watch import steps_of, under_way
-from peft_adapters import train
+from peft_adapters import adapters_of, share_a_batch_on_ranks, train
 from tiny_models import assert_greedy, assert_logits_match, close, logits_of, tokens
 from zoo import kit
 from zoo.test_activations import saved
@@ -26,15 +24,6 @@ TARGETS = {
     "qwen2_moe": ["q_proj", "k_proj", "shared_expert_gate"],
     "qwen3_next": r".*(_attn\.(\w+_proj|in_proj_\w+))",
 }
-
-
-def adapters_of(folder, base, targets="all-linear"):
-    """With other ranks and targets."""
-    return {
-        None: base,
-        "a": train(folder / "a", base, target_modules=targets),
-        "b": train(folder / "b", base, target_modules=["v_proj", "o_proj"], r=20, use_rslora=True),
-    }
 
 
 def assert_share_a_batch(model, references):
@@ -271,19 +260,7 @@ def test_deterministic_results_do_not_depend_on_the_others_adapters(checkpoint, 
             assert model.generate([PROMPT], **GREEDY, adapter="a") == alone
 
 
-def on_ranks(checkpoint, folder, options):
-    references = adapters_of(folder / str(os.getpid()), tiny_models.build())
-    with archzoo.load(checkpoint, "cpu", cache_tokens=512, **options) as model:
-        for name in "ab":
-            model.add_adapter(name, references[name])
-        sampling = [Sampling(**GREEDY, adapter=name) for name in references]
-        completions = model.generate([PROMPT] * 3, sampling=sampling)
-    for completion, reference in zip(completions, references.values(), strict=True):
-        assert_greedy(completion, reference)
-    return True
-
-
 @pytest.mark.slow
 def test_on_ranks(checkpoint, tmp_path, local_ranks):
     options = {"tensor_parallel": 2, "pipeline_parallel": 2}
-    assert all(local_ranks.run(on_ranks, checkpoint, tmp_path, options, count=4))
+    assert all(local_ranks.run(share_a_batch_on_ranks, checkpoint, tmp_path, options, count=4))
