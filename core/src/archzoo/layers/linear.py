@@ -86,30 +86,36 @@ class Linear(Module):
         tensor, norm = x._as_input()
         if self.lora is None:
             return backend.in_proj(tensor, self.weight, self.bias, norm, act, fp32)
-        if self.dora_scale is None and not fp32:
-            return self._lora_parts(x._step, tensor, norm, act, split=False)[0]
-        y = self._with_lora(x._step, tensor, norm, fp32)
+        if fp32:
+            y = backend.in_proj(tensor, self.weight, self._bias_before_dora, norm, fp32=True)
+            low = self.lora.project(x._step, tensor, norm)
+            y = y + backend.in_proj(low, self.lora.up, fp32=True)
+        elif self.dora_scale is None:
+            return self._with_lora(x._step, tensor, norm, act)[0]
+        else:
+            y = self._with_lora(x._step, tensor, norm)[0]
         if self.dora_scale is not None:
             y = self._with_dora(y, self.dora_scale)
         return y if act is None else backend.activate(y, act)
 
-    def _lora_parts(
-        self, step: Step, x: Tensor, norm: Norm | None, act: Act | None, split: bool
-    ) -> Tensor:
-        """As `Backend.lora_proj`. With DoRA, the bias is still to be added."""
-        assert self.lora is not None
-        bias = self.bias if self.dora_scale is None else None
-        update = LoraUpdate(self.lora.project(step, x, norm), self.lora.up)
-        return step.backend.lora_proj(x, self.weight, bias, norm, act, update, split)
+    @property
+    def _bias_before_dora(self) -> Tensor | None:
+        """With DoRA, `_with_dora` adds the bias instead."""
+        return self.bias if self.dora_scale is None else None
 
-    def _with_lora(self, step: Step, x: Tensor, norm: Norm | None, fp32: bool) -> Tensor:
-        """The projection plus the LoRA update. With DoRA, the bias is still to be added."""
-        if not fp32:
-            return self._lora_parts(step, x, norm, None, split=False)[0]
+    def _with_lora(
+        self,
+        step: Step,
+        x: Tensor,
+        norm: Norm | None = None,
+        act: Act | None = None,
+        split: bool = False,
+    ) -> Tensor:
+        """The projection plus the LoRA update, as `Backend.lora_proj` gives it."""
         assert self.lora is not None
-        backend, bias = step.backend, self.bias if self.dora_scale is None else None
-        y = backend.in_proj(x, self.weight, bias, norm, fp32=True)
-        return y + backend.in_proj(self.lora.project(step, x, norm), self.lora.up, fp32=True)
+        update = LoraUpdate(self.lora.project(step, x, norm), self.lora.up)
+        bias = self._bias_before_dora
+        return step.backend.lora_proj(x, self.weight, bias, norm, act, update, split)
 
     def _with_dora(self, y: Tensor, scale: Tensor) -> Tensor:
         scaled = y * scale
@@ -182,13 +188,13 @@ class RowLinear(Linear):
         return Product(step, (x.shape[0], self.outputs), run)
 
     def _adapted_out_proj(self, step: Step, x: Tensor, add: Add | None) -> Tensor:
-        parts = self._lora_parts(step, x, None, None, split=True)
+        parts = self._with_lora(step, x, split=True)
         return parts if add is None else step.backend.add_norm(parts, x.dtype, None, add, None)[0]
 
     def _partial(self, x: Stream, partition: Partition) -> Stream:
         backend, shard = x._step.backend, local_columns(x, partition)
         if self.dora_scale is not None:
-            y = summed(x._step, partition.group, self._with_lora(x._step, shard, None, False))
+            y = summed(x._step, partition.group, self._with_lora(x._step, shard)[0])
             return x.like(self._with_dora(y, self.dora_scale))
         terms = [Term(partial(backend.out_proj, shard, self.weight, self._local_bias()))]
         if self.lora is not None:

@@ -89,8 +89,9 @@ class Runner:
     def launch(self, plan: Plan) -> Launched:
         """Queue the forward pass, the sampling, and the copy of the tokens to the host."""
         chunks, sampler = plan.chunks, self.sampler
-        sites = self._graph_splits(plan)
-        eager = not sites and any(chunk.seq.eager for chunk in chunks)
+        has_host_code = any(chunk.seq.eager for chunk in chunks)
+        sites = self._graph_splits(plan) if has_host_code else frozenset()
+        eager = has_host_code and not sites
         inputs = self._send_target(plan, eager)
         mode = sampler.prepare(chunks)
         fill_bitmask = sampler.start_bitmask() if mode.masks else None
@@ -176,9 +177,9 @@ class Runner:
 
         Only decoding is split: a prompt's shape seldom returns with the same sites.
         """
-        special = [chunk.seq for chunk in plan.chunks if chunk.seq.eager]
         if plan.prefills or self.coordinator.pipeline.size > 1:
             return frozenset()
+        special = [chunk.seq for chunk in plan.decodes if chunk.seq.eager]
         if any(seq.request.consumer or seq.request.probes or not seq.generated for seq in special):
             return frozenset()
         return frozenset(site for seq in special for site in seq.request.hooks)
