@@ -13,7 +13,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 SNAPSHOT = Path(__file__).with_suffix(".txt")
-MODULES = "archzoo", "archzoo.layers", "archzoo_conformance"
+MODULES = "archzoo", "archzoo.layers", "archzoo.layers.triton", "archzoo_conformance"
 INTERNAL = re.compile(r"\.(extra_repr|spec|(Model|Stream|QKNorm)\.__init__)\(")
 """Reachable, but only ever called by core."""
 SPECIAL = re.compile(r"__(init|call|enter|exit|r?add|r?mul|sub|neg|truediv)__")
@@ -61,8 +61,8 @@ def describe():
                     f"{path}({', '.join(b.__name__ for b in bases if b.__name__ in exported)})"
                 )
                 lines.update(f"{path}.{member}" for member in members(value))
-            elif inspect.isfunction(value):
-                lines.add(path + signature(value))
+            elif inspect.isfunction(function := getattr(value, "fn", value)):  # or Triton's
+                lines.add(path + signature(function))
             else:
                 lines.add(f"{path} = {value}" if isinstance(value, int) else path)
     return sorted(line for line in lines if not INTERNAL.search(line))

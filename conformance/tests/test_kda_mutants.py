@@ -7,11 +7,11 @@ import torch
 
 import archzoo
 from archzoo.kernels.reference.backend import TorchBackend
-from archzoo_kimi.kda import ChannelDeltaRule
+from archzoo_kimi.kda import DeltaRule
 
 
 def decaying(edit):
-    return ChannelDeltaRule, "log_decay", lambda right, *args: edit(right(*args))
+    return DeltaRule, "log_decay", lambda right, *args: edit(right(*args))
 
 
 def attending(edit):

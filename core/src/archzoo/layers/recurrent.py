@@ -32,6 +32,13 @@ from archzoo.layers.stream import Step, Stream, expect
 MAX_TAPS = 16
 
 
+class _StateIndices(NamedTuple):
+    row_starts: Tensor
+    states_in: Tensor
+    states_out: Tensor
+    decoding: Tensor
+
+
 class StateBatch(NamedTuple):
     """A step's sequences, for `Recurrent.kernel`. The tensors are int32, on the device.
 
@@ -54,6 +61,11 @@ class StateBatch(NamedTuple):
     """Whether any sequence may follow those that decode."""
     deterministic: bool = False
     """Whether the result must have the same bits however the sequences are chunked and batched."""
+
+    @property
+    def indices(self) -> _StateIndices:
+        """The four tensors, as one argument of a kernel that calls `archzoo.layers.triton`."""
+        return _StateIndices(*self[:4])
 
 
 class Recurrent(StateLayer, Shardable):

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from archzoo.layers.triton import softplus
+
 BLOCK = 1024
 
 
@@ -13,12 +15,6 @@ def xielu(x: Tensor, alpha_p: Tensor, alpha_n: Tensor, beta: Tensor, eps: Tensor
     rows, width = x.shape
     _xielu[rows, triton.cdiv(width, BLOCK)](x, y, alpha_p, alpha_n, beta, eps, width, BLOCK)
     return y
-
-
-@triton.jit  # type: ignore[untyped-decorator]
-def _softplus(pointer: tl.tensor) -> tl.tensor:
-    value = tl.load(pointer).to(tl.float32)
-    return tl.maximum(value, 0.0) + tl.log(1 + tl.exp(-tl.abs(value)))
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -36,6 +32,8 @@ def _xielu(
     places = tl.program_id(0).to(tl.int64) * width + columns
     x = tl.load(xs + places, mask=columns < width, other=0.0).to(tl.float32)
     beta = tl.load(betas).to(tl.float32)
-    above = _softplus(alpha_p) * x * x
-    below = (beta + _softplus(alpha_n)) * (tl.exp(tl.minimum(x, tl.load(eps))) - 1 - x)
+    above = softplus(tl.load(alpha_p).to(tl.float32)) * x * x
+    below = (beta + softplus(tl.load(alpha_n).to(tl.float32))) * (
+        tl.exp(tl.minimum(x, tl.load(eps))) - 1 - x
+    )
     tl.store(ys + places, tl.where(x > 0, above, below) + beta * x, mask=columns < width)

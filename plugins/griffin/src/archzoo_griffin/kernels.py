@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.layers import StateBatch
+from archzoo.layers.triton import load_sequence, load_state, store_state
 
 BLOCK = 128
 
@@ -14,16 +15,13 @@ def rglru(
     x: Tensor, i: Tensor, r: Tensor, first: Tensor, rates: Tensor, pool: Tensor, batch: StateBatch
 ) -> Tensor:
     inputs = [tensor.contiguous() for tensor in (x, i, r, first)]
-    out, indices = (
-        torch.empty_like(inputs[0]),
-        (batch.row_starts, batch.states_in, batch.states_out),
-    )
+    out = torch.empty_like(inputs[0])
     grid = triton.cdiv(len(rates), BLOCK), len(batch.states_in)
-    _rglru[grid](*inputs, rates, pool, out, *indices, len(rates), BLOCK)
+    _rglru[grid](*inputs, rates, pool, out, batch.indices, len(rates), BLOCK)
     return out
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _rglru(
     xs: tl.tensor,
     input_gates: tl.tensor,
@@ -32,17 +30,14 @@ def _rglru(
     rates: tl.tensor,
     pool: tl.tensor,
     out: tl.tensor,
-    row_starts: tl.tensor,
-    states_in: tl.tensor,
-    states_out: tl.tensor,
+    indices: tl.tuple,
     C: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     sequence, channel = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    row, end = tl.load(row_starts + sequence).to(tl.int64), tl.load(row_starts + sequence + 1)
-    source, target = tl.load(states_in + sequence), tl.load(states_out + sequence)
+    row, end, source, target = load_sequence(indices, sequence)
     inside = (channel < C) & (row < end)
-    state = tl.load(pool + source.to(tl.int64) * C + channel, inside & (source >= 0), 0.0)
+    state = load_state(pool + channel, source, C, inside)
     rate = tl.load(rates + channel, inside, 0.0)
     while row < end:
         place = row * C + channel
@@ -54,5 +49,4 @@ def _rglru(
         state = kept * state + i * x * share
         tl.store(out + place, state, inside)
         row += 1
-    tl.debug_barrier()  # the target may be the source
-    tl.store(pool + target.to(tl.int64) * C + channel, state, inside & (target >= 0))
+    store_state(pool + channel, target, C, state, inside)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.layers import Routing, StateBatch, launch
+from archzoo.layers.triton import load_sequence, pdl_sync, pdl_trigger, pdl_wait, store_state
 
 _TILE = 16
 """Rows. No state is longer, so only a sequence's first tile reads it."""
@@ -29,9 +30,7 @@ def _short_conv(
     pool: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
-    row_starts: tl.tensor,
-    states_in: tl.tensor,
-    states_out: tl.tensor,
+    indices: tl.tuple,
     sequences: tl.tensor,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -44,28 +43,25 @@ def _short_conv(
     PDL: tl.constexpr,
 ) -> None:
     """Sequence s has the tiles from number `row_starts[s] // TILE + s`, or in decoding, tile s."""
-    if PDL:
-        tl.extra.cuda.gdc_launch_dependents()
+    pdl_trigger(PDL)
     sequence, first = tl.program_id(0), tl.full((), 0, tl.int32)
     if TILE > 1:
         s = tl.arange(0, SEQUENCES)
-        tiles = tl.load(row_starts + s, mask=s < sequences, other=0) // TILE + s
+        tiles = tl.load(indices.row_starts + s, mask=s < sequences, other=0) // TILE + s
         reached = (s < sequences) & (tiles <= tl.program_id(0))
         sequence = tl.max(tl.where(reached, s, 0))
         first = (tl.program_id(0) - tl.max(tl.where(reached, tiles, 0))) * TILE
-    start = tl.load(row_starts + sequence).to(tl.int64)
-    count = tl.load(row_starts + sequence + 1) - start
-    source, target = tl.load(states_in + sequence), tl.load(states_out + sequence)
+    start, end, source, target = load_sequence(indices, sequence)
+    count = end - start
     c = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     weights = ()
     for lag in tl.static_range(TAPS):
         tap = lag if HEAD_DIM > 0 else TAPS - 1 - lag
         weights += (tl.load(weight + c * TAPS + tap, mask=c < CHANNELS, other=0.0),)
-    if PDL:
-        tl.extra.cuda.gdc_wait()
+    pdl_wait(PDL)
     if first < count:
         x += start * WIDTH
-        past = pool + (source.to(tl.int64) * CHANNELS + c + 1) * (TAPS - 1)
+        past = pool + (source * CHANNELS + c + 1) * (TAPS - 1)
         t = first + tl.arange(0, TILE)[:, None].to(tl.int64)
         valid = (c < CHANNELS) & (t < count)
         y = tl.load(x + t * WIDTH + c, mask=valid, other=0.0).to(tl.float32)
@@ -77,11 +73,10 @@ def _short_conv(
             y += w * _history(x + (t - lag) * WIDTH + c, past, t - lag, valid, source >= 0)
         tl.store(out + (start + t) * CHANNELS + c, scale * y, mask=valid)
         i = tl.arange(0, BLOCK_STATE)[:, None]
-        keeps = (c < CHANNELS) & (i < TAPS - 1) & (first == 0) & (target >= 0)
+        keeps = (c < CHANNELS) & (i < TAPS - 1) & (first == 0)
         at = count - (TAPS - 1) + i
         last = _history(x + at * WIDTH + c, past, at, keeps, source >= 0)
-        tl.debug_barrier()  # the target may be the source
-        tl.store(pool + (target.to(tl.int64) * CHANNELS + c) * (TAPS - 1) + i, last, mask=keeps)
+        store_state(pool + c * (TAPS - 1) + i, target, CHANNELS * (TAPS - 1), last, keeps)
 
 
 @triton.jit(do_not_specialize=["lines"])
@@ -97,9 +92,7 @@ def _distance_bias(
     PDL: tl.constexpr,
 ) -> None:
     """A line is one head of one token. The product is bound by its writes."""
-    if PDL:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
+    pdl_sync(PDL)
     m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -127,9 +120,7 @@ def _route(
     PDL: tl.constexpr,
 ) -> None:
     """One token. The ids are distinct and in range even in a padding row, which may hold NaN."""
-    if PDL:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
+    pdl_sync(PDL)
     row, e = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     z = tl.load(logits + row * (ROUTED + SHARED) + e, mask=e < ROUTED + SHARED, other=0.0)
     score = tl.sigmoid(z) + tl.load(bias + e, mask=e < ROUTED, other=0.0)
@@ -166,9 +157,7 @@ def _l2_clip(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    if PDL:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
+    pdl_sync(PDL)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     d = tl.arange(0, BLOCK)[None, :]
     row, column = tl.program_id(0).to(tl.int64) * (HEADS * SIZE), head * SIZE + d
@@ -194,12 +183,10 @@ def _depth_attention(
     PDL: tl.constexpr,
 ) -> None:
     """An online softmax over one token's sums, for one query."""
-    if PDL:
-        tl.extra.cuda.gdc_launch_dependents()
+    pdl_trigger(PDL)
     row, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     query = tl.load(queries + tl.program_id(1) * HIDDEN + d, mask=d < HIDDEN, other=0.0)
-    if PDL:
-        tl.extra.cuda.gdc_wait()
+    pdl_wait(PDL)
     best, total = tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.float32)
     mixed = tl.zeros((BLOCK,), tl.float32)
     for j in tl.static_range(SAVED + 1):
@@ -225,7 +212,7 @@ def short_conv(
         _short_conv,
         (sequences + len(rows) // _TILE * tiled, triton.cdiv(channels, block)),
         *(rows.contiguous(), weight, pool, out, float(scale)),
-        *(batch.row_starts, batch.states_in, batch.states_out, sequences),
+        *(batch.indices, sequences),
         WIDTH=rows.shape[1],
         CHANNELS=channels,
         TAPS=taps,

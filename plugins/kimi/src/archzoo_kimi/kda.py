@@ -1,6 +1,7 @@
 """Kimi Delta Attention (KDA), for any family that has it: a delta rule that decays by channel."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -22,49 +23,69 @@ L2_EPS = 1e-6
 _CHUNK = 16
 
 
-class ChannelDeltaRule(Recurrent):
-    """From [q | k | v], f, g and b to `norm(q @ S / sqrt(size)) * sigmoid(g)`, for each head.
+class DeltaRule(Recurrent):
+    """From [q | k | v], f, g and b to `norm(q @ S / sqrt(key size)) * gate(g)`, for each head.
 
-    q and k are scaled to length one. Each row of the state S decays by its own channel of
-    `exp(-exp(A_log) * softplus(f + dt_bias))`, or with a `lower_bound`, of
-    `exp(lower_bound * sigmoid(exp(A_log) * (f + dt_bias)))`. Then `k @ S` moves towards v by
-    `sigmoid(b)`. `gain` is the RMSNorm's weight.
+    q and k are scaled to length one, and consecutive heads may share them. The state S decays by
+    `exp(-exp(A_log) * softplus(f + dt_bias))`, or with a `lower_bound`, by
+    `exp(lower_bound * sigmoid(exp(A_log) * (f + dt_bias)))`: `by_channel`, each row by its own f.
+    Then `k @ S` moves towards v by `strength * sigmoid(b)`. `gain` is the RMSNorm's weight.
     """
 
     keep_fp32 = "A_log", "dt_bias"
     deterministic_kernel = True
 
     def __init__(
-        self, heads: Heads, eps: float, lower_bound: float | None, a_shape: Sequence[int]
+        self,
+        keys: Heads,
+        values: Heads,
+        eps: float,
+        *,
+        by_channel: bool = True,
+        lower_bound: float | None = None,
+        strength: float = 1.0,
+        gate: Literal["sigmoid", "silu"] = "sigmoid",
+        a_shape: Sequence[int] = (),
     ) -> None:
-        super().__init__((heads.count, heads.size, heads.size))
-        self.eps, self.lower_bound = eps, lower_bound
-        self.A_log = nn.Parameter(torch.empty(*a_shape))
-        self.dt_bias = nn.Parameter(torch.empty(heads.width))
-        self.gain = nn.Parameter(torch.empty(heads.size))
-        each = Heads(heads.count)
+        super().__init__((values.count, keys.size, values.size))
+        if (size := max(keys.size, values.size)) > MAX_HEAD_DIM:
+            raise Unsupported(f"a delta-rule head's size can be 1 to {MAX_HEAD_DIM}, not {size}")
+        if values.count % keys.count:
+            raise Unsupported(
+                f"{values.count} delta-rule heads cannot share {keys.count} key heads"
+            )
+        self.eps, self.lower_bound, self.strength, self.gate = eps, lower_bound, strength, gate
+        each, decays = Heads(values.count), Heads(values.count, keys.size if by_channel else 1)
+        self.A_log = nn.Parameter(torch.empty(*a_shape or [each.count]))
+        self.dt_bias = nn.Parameter(torch.empty(decays.width))
+        self.gain = nn.Parameter(torch.empty(values.size))
         self.sharding = Sharding(
-            inputs=[[heads] * 3, [heads], [heads], [each]],
-            output=[heads],
+            inputs=[[keys, keys, values], [decays], [values], [each]],
+            output=[values],
             states=[each],
-            parameters={"A_log": each, "dt_bias": heads},
+            parameters={"A_log": each, "dt_bias": decays},
         )
 
     def scan(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        *streams, state = tensors
-        qkv, f, g, b = (x.float().unflatten(1, (-1, x.shape[1] // len(state))) for x in streams)
-        q, k, v = qkv.view(len(qkv), 3, *state.shape[:2]).unbind(1)
-        q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS) for x in (q, k))
-        values = q * q.shape[-1] ** -0.5, k, v, b.sigmoid(), self.log_decay(f)
+        qkv, *streams, state = tensors
+        heads, key_size, value_size = state.shape
+        qk, v = qkv.float().tensor_split([-heads * value_size], 1)
+        v, f, g, b = (x.float().unflatten(1, (heads, -1)) for x in (v, *streams))
+        qk = qk.unflatten(1, (-1, key_size))
+        qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + L2_EPS)
+        q, k = qk.repeat_interleave(2 * heads // qk.shape[1], 1).chunk(2, 1)
+        values = q * key_size**-0.5, k, v, self.strength * b.sigmoid(), self.log_decay(f)
         outputs = []
         for chunk in zip(*(x.transpose(0, 1).split(_CHUNK, 1) for x in values), strict=True):
             output, state = _one_chunk(state, *chunk)
             outputs.append(output.transpose(0, 1))
         y = F.rms_norm(torch.cat(outputs), self.gain.shape, self.gain.float(), self.eps)
-        return (y * g.sigmoid()).flatten(1).to(tensors[0].dtype), state
+        return (y * (F.silu(g) if self.gate == "silu" else g.sigmoid())).flatten(1).to(
+            qkv.dtype
+        ), state
 
     def log_decay(self, f: Tensor) -> Tensor:
-        """From f [tokens, heads, size]."""
+        """From f [tokens, heads, key size or 1]."""
         rate, x = self.A_log.exp().view(-1, 1), f + self.dt_bias.view(f.shape[1:])
         if self.lower_bound is None:
             return -rate * F.softplus(x)
@@ -75,7 +96,8 @@ class ChannelDeltaRule(Recurrent):
     ) -> Tensor:
         from archzoo_kimi.kernels import Weights, delta_rule  # Triton may be absent
 
-        weights = Weights(self.A_log, self.dt_bias, self.lower_bound, self.gain, self.eps)
+        decay = self.A_log, self.dt_bias, self.lower_bound
+        weights = Weights(*decay, self.gain, self.eps, self.strength, self.gate)
         return delta_rule(qkv, f, g, b, pool, batch, weights)
 
 
@@ -114,8 +136,6 @@ class KDA(Module):
         a_shape: Sequence[int] = (),
     ) -> None:
         super().__init__()
-        if head_dim > MAX_HEAD_DIM:
-            raise Unsupported(f"a KDA head's size can be 1 to {MAX_HEAD_DIM}, not {head_dim}")
         each, self.heads, self.rank = Heads(heads, head_dim), heads, rank
         self.qkv = ColumnLinear(hidden, dict.fromkeys("qkv", each.width), heads=[each] * 3)
         channels = {f"{part}_conv": each.width for part in "qkv"}
@@ -127,7 +147,7 @@ class KDA(Module):
             self.low = ColumnLinear(hidden, low, heads=[Heads(1, 2 * rank + heads)])
         self.f = ColumnLinear(rank or hidden, each.width, heads=[each])
         self.g = ColumnLinear(rank or hidden, each.width, heads=[each])
-        self.rule = ChannelDeltaRule(each, eps, lower_bound, a_shape or [heads])
+        self.rule = DeltaRule(each, each, eps, lower_bound=lower_bound, a_shape=a_shape)
         self.o = RowLinear(each.width, hidden)
 
     def forward(self, x: Stream) -> Stream:

@@ -5,7 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archzoo.layers import StateBatch
+from archzoo.layers import StateBatch, launch
+from archzoo.layers.triton import (
+    load_sequence,
+    load_state,
+    pdl_trigger,
+    pdl_wait,
+    softplus,
+    store_state,
+)
 
 BLOCK_CHANNELS = 32
 
@@ -22,23 +30,15 @@ def channel_scan(
     batch: StateBatch,
 ) -> Tensor:
     inputs = [tensor.contiguous() for tensor in (x, z, dt, b, c)]
-    out, (channels, size) = torch.empty_like(inputs[0]), a_log.shape
-    indices = batch.row_starts, batch.states_in, batch.states_out
-    grid = triton.cdiv(channels, BLOCK_CHANNELS), len(batch.states_in)
-    constants = channels, size, BLOCK_CHANNELS, triton.next_power_of_2(size)
-    _scan[grid](*inputs, a_log, d, pool, out, *indices, *constants)
+    out, (_, channels, size) = torch.empty_like(inputs[0]), pool.shape
+    heads = b.shape[1] // size
+    grid = triton.cdiv(channels // heads, BLOCK_CHANNELS), heads, len(batch.states_in)
+    constants = heads, channels, size, BLOCK_CHANNELS, triton.next_power_of_2(size)
+    launch(_scan, grid, *inputs, a_log, d, pool, out, batch.indices, *constants)
     return out
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _softplus(x: tl.tensor) -> tl.tensor:
-    """The series keeps small steps precise."""
-    e = tl.exp(-tl.abs(x))
-    log1p = tl.where(e < 0.03, e * (1 - e * (0.5 - e * (1 / 3 - e * 0.25))), tl.log(1 + e))
-    return tl.maximum(x, 0.0) + log1p
-
-
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _scan(
     xs: tl.tensor,
     zs: tl.tensor,
@@ -49,32 +49,34 @@ def _scan(
     d: tl.tensor,
     pool: tl.tensor,
     out: tl.tensor,
-    row_starts: tl.tensor,
-    states_in: tl.tensor,
-    states_out: tl.tensor,
+    indices: tl.tuple,
+    HEADS: tl.constexpr,
     C: tl.constexpr,
     N: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    sequence = tl.program_id(1)
-    row, end = tl.load(row_starts + sequence).to(tl.int64), tl.load(row_starts + sequence + 1)
-    source, target = tl.load(states_in + sequence), tl.load(states_out + sequence)
-    channel, n = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_N)
-    place = channel[:, None] * N + n[None, :]
-    inside = (channel < C)[:, None] & (n < N)[None, :] & (row < end)
-    state = tl.load(pool + source.to(tl.int64) * C * N + place, inside & (source >= 0), 0.0)
-    rates = -tl.exp(tl.load(a_log + place, inside, 0.0))
-    skip = tl.load(d + channel, channel < C, 0.0)
+    """A head is a run of channels with a b and a c of its own."""
+    pdl_trigger(PDL)
+    row, end, source, target = load_sequence(indices, tl.program_id(2))
+    head, within = tl.program_id(1), tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
+    channel, real, n = head * (C // HEADS) + within, within < C // HEADS, tl.arange(0, BLOCK_N)
+    place, inside = (
+        channel[:, None] * N + n[None, :],
+        real[:, None] & (n < N)[None, :] & (row < end),
+    )
+    state = load_state(pool + place, source, C * N, inside)
+    rates, skip = -tl.exp(tl.load(a_log + place, inside, 0.0)), tl.load(d + channel, real, 0.0)
+    pdl_wait(PDL)
     while row < end:
-        x = tl.load(xs + row * C + channel, channel < C, 0.0).to(tl.float32)
-        z = tl.load(zs + row * C + channel, channel < C, 0.0).to(tl.float32)
-        step = _softplus(tl.load(dts + row * C + channel, channel < C, 0.0).to(tl.float32))
-        b = tl.load(bs + row * N + n, n < N, 0.0).to(tl.float32)
-        c = tl.load(cs + row * N + n, n < N, 0.0).to(tl.float32)
+        x = tl.load(xs + row * C + channel, real, 0.0).to(tl.float32)
+        z = tl.load(zs + row * C + channel, real, 0.0).to(tl.float32)
+        step = softplus(tl.load(dts + row * C + channel, real, 0.0).to(tl.float32))
+        b = tl.load(bs + (row * HEADS + head) * N + n, n < N, 0.0).to(tl.float32)
+        c = tl.load(cs + (row * HEADS + head) * N + n, n < N, 0.0).to(tl.float32)
         state = state * tl.exp(rates * step[:, None]) + (step * x)[:, None] * b[None, :]
         y = tl.sum(state * c[None, :], 1) + skip * x
-        tl.store(out + row * C + channel, y * z * tl.sigmoid(z), channel < C)
+        tl.store(out + row * C + channel, y * z * tl.sigmoid(z), real)
         row += 1
-    tl.debug_barrier()  # the target may be the source
-    tl.store(pool + target.to(tl.int64) * C * N + place, state, inside & (target >= 0))
+    store_state(pool + place, target, C * N, state, inside)

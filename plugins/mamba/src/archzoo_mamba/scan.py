@@ -25,13 +25,15 @@ class ChannelScan(Recurrent):
     """From x, z, dt, b and c to `silu(z) * (state @ c + D * x)`, with a state for each channel.
 
     A token's time step is `softplus(dt)`. The state decays by `exp(-exp(A_log) * step)` and gains
-    `step * x * b`.
+    `step * x * b`. If b and c are several times the state's size, each is for a run of channels.
     """
 
     keep_fp32 = "A_log", "D"
 
     def __init__(self, channels: int, size: int) -> None:
         super().__init__((channels, size))
+        if size > MAX_STATE_SIZE:
+            raise Unsupported(f"a Mamba state's size can be 1 to {MAX_STATE_SIZE}, not {size}")
         self.A_log = nn.Parameter(torch.empty(channels, size, device="meta"))
         self.D = nn.Parameter(torch.empty(channels, device="meta"))
         each, shared = Heads(channels), Heads(1, size)
@@ -44,13 +46,15 @@ class ChannelScan(Recurrent):
 
     def scan(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         x, z, dt, b, c, state = (tensor.float() for tensor in tensors)
-        rates, rows = -self.A_log.exp(), []
-        for value, step, write, read in zip(
-            x[..., None], F.softplus(dt)[..., None], b, c, strict=True
-        ):
+        state = state.unflatten(0, (b.shape[1] // state.shape[1], -1))
+        values, steps = (t.unflatten(1, (len(state), -1, 1)) for t in (x, F.softplus(dt)))
+        b, c = (t.unflatten(1, (len(state), 1, -1)) for t in (b, c))
+        rates, rows = -self.A_log.exp().view_as(state), []
+        for value, step, write, read in zip(values, steps, b, c, strict=True):
             state = state * (rates * step).exp() + step * value * write
-            rows.append(state @ read)
-        return ((torch.stack(rows) + self.D * x) * F.silu(z)).to(tensors[0].dtype), state
+            rows.append((state @ read.mT).flatten())
+        y = (torch.stack(rows) + self.D.flatten() * x) * F.silu(z)
+        return y.to(tensors[0].dtype), state.flatten(0, 1)
 
     def kernel(
         self,
@@ -84,10 +88,6 @@ class Mamba(Module):
         norm: Callable[[int], Module] | None = None,
     ) -> None:
         super().__init__()
-        if state_size > MAX_STATE_SIZE:
-            raise Unsupported(
-                f"a Mamba state's size can be 1 to {MAX_STATE_SIZE}, not {state_size}"
-            )
         rank = -(-hidden // 16) if rank == "auto" else rank
         self.sizes = rank, state_size, state_size
         self.xz = ColumnLinear(hidden, {"x": channels, "z": channels}, bias=bias)

@@ -5,8 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.layers import Paged, launch
+from archzoo.layers.triton import pdl_sync
 from archzoo_deepseek.kernels import common
-from archzoo_deepseek.kernels.common import dot, entries, padded, tile_lengths, wait
+from archzoo_deepseek.kernels.common import dot, entries, padded, tile_lengths
 
 
 @triton.jit
@@ -31,7 +32,7 @@ def _block_scores(
 ) -> None:
     """A program takes up to `ROWS` rows of one sequence, and one split of its blocks."""
     DIM: tl.constexpr = GEOMETRY[1]
-    wait(PDL)
+    pdl_sync(PDL)
     row, m = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS * BLOCK_H)
     own = tl.where(m % BLOCK_H < HEADS, tile_lengths(page_starts, lengths, m // BLOCK_H, ROWS), 0)
     length, counts = tl.max(own), tl.cdiv(own, KEY_BLOCK)

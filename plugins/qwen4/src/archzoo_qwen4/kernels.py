@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.layers import StateBatch, launch
-from archzoo_deepseek.kernels.common import wait
+from archzoo.layers.triton import load_sequence, pdl_sync, store_state
 
 _COLUMNS = 512
 
@@ -25,7 +25,7 @@ def _stream_norm(
 ) -> None:
     d = tl.arange(0, BLOCK)
     gain = 1 + tl.load(weight + tl.program_id(1) * HIDDEN + d, mask=d < HIDDEN).to(tl.float32)
-    wait(PDL)
+    pdl_sync(PDL)
     at = (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * HIDDEN + d
     y = tl.load(x + at, mask=d < HIDDEN, other=0.0).to(tl.float32)
     tl.store(out + at, y * tl.rsqrt(tl.sum(y * y) / HIDDEN + eps) * gain, mask=d < HIDDEN)
@@ -41,7 +41,7 @@ def _gated_mean(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait(PDL)
+    pdl_sync(PDL)
     row, d = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for stream in tl.static_range(STREAMS):
@@ -62,7 +62,7 @@ def _gated_add(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait(PDL)
+    pdl_sync(PDL)
     row, d = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     line = row * STREAMS + tl.program_id(2)
     share = 2 * tl.sigmoid(tl.load(gates + line).to(tl.float32) / STREAMS)
@@ -82,7 +82,7 @@ def _gated_value(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait(PDL)
+    pdl_sync(PDL)
     row, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     at = (row * tl.num_programs(1) + tl.program_id(1)) * HIDDEN + d
     k = tl.load(keys + at, mask=d < HIDDEN, other=0.0).to(tl.float32)
@@ -92,15 +92,6 @@ def _gated_value(
     gate = tl.sigmoid(tl.where(score > 0, root, tl.where(score < 0, -root, score)))
     v = tl.load(value + row * HIDDEN + d, mask=d < HIDDEN).to(tl.float32)
     tl.store(out + at, gate * v, mask=d < HIDDEN)
-
-
-@triton.jit
-def _sequence(row_starts: tl.tensor, states_in: tl.tensor, states_out: tl.tensor) -> Any:
-    """This program's first row, its number of rows, and the slots that it reads and writes."""
-    s = tl.program_id(0)
-    start, end = tl.load(row_starts + s), tl.load(row_starts + s + 1)
-    source, target = tl.load(states_in + s), tl.load(states_out + s)
-    return start.to(tl.int64), end - start, source.to(tl.int64), target.to(tl.int64)
 
 
 @triton.jit
@@ -121,9 +112,7 @@ def _ngram_hash(
     sizes: tl.tensor,
     offsets: tl.tensor,
     end: tl.tensor,
-    row_starts: tl.tensor,
-    states_in: tl.tensor,
-    states_out: tl.tensor,
+    indices: tl.tuple,
     REACH: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK_REACH: tl.constexpr,
@@ -132,8 +121,9 @@ def _ngram_hash(
     PDL: tl.constexpr,
 ) -> None:
     """A program takes a sequence. Each length of n-gram has `HEADS` heads."""
-    wait(PDL)
-    start, count, source, target = _sequence(row_starts, states_in, states_out)
+    pdl_sync(PDL)
+    start, stop, source, target = load_sequence(indices, tl.program_id(0))
+    count = (stop - start).to(tl.int32)
     ids, past, h = ids + start, pool + (source + 1) * REACH, tl.arange(0, BLOCK_H)[None, :]
     for first in range(0, count, TILE):
         t = first + tl.arange(0, TILE)[:, None]
@@ -147,10 +137,9 @@ def _ngram_hash(
             row = mixed % tl.load(sizes + head, h < HEADS, 1) + tl.load(offsets + head, h < HEADS)
             tl.store(out + (start + t) * (REACH * HEADS) + head, row, (t < count) & (h < HEADS))
     i = tl.arange(0, BLOCK_REACH)
-    keeps = (i < REACH) & (target >= 0)
+    keeps = i < REACH
     last = _id_at(ids, past, count - REACH + i, keeps, source >= 0) + 1
-    tl.debug_barrier()  # the target may be the source
-    tl.store(pool + target * REACH + i, last.to(tl.float32), mask=keeps)
+    store_state(pool + i, target, REACH, last.to(tl.float32), keeps)
 
 
 @triton.jit
@@ -173,9 +162,7 @@ def _dilated_conv(
     pool: tl.tensor,
     out: tl.tensor,
     weight: tl.tensor,
-    row_starts: tl.tensor,
-    states_in: tl.tensor,
-    states_out: tl.tensor,
+    indices: tl.tuple,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     STEP: tl.constexpr,
@@ -186,8 +173,9 @@ def _dilated_conv(
 ) -> None:
     """A program takes `BLOCK` channels of a sequence."""
     REACH: tl.constexpr = (TAPS - 1) * STEP
-    wait(PDL)
-    start, count, source, target = _sequence(row_starts, states_in, states_out)
+    pdl_sync(PDL)
+    start, stop, source, target = load_sequence(indices, tl.program_id(0))
+    count = (stop - start).to(tl.int32)
     c = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     rows, past = x + start * CHANNELS + c, pool + (source + 1) * (REACH * CHANNELS) + c
     for first in range(0, count, TILE):
@@ -198,10 +186,9 @@ def _dilated_conv(
             y += w * _input_at(rows, past, t - REACH + tap * STEP, valid, source >= 0, CHANNELS)
         tl.store(out + (start + t) * CHANNELS + c, y * tl.sigmoid(y), mask=valid)
     i = tl.arange(0, BLOCK_REACH)[:, None]
-    keeps = (i < REACH) & (c < CHANNELS) & (target >= 0)
+    keeps = (i < REACH) & (c < CHANNELS)
     last = _input_at(rows, past, count - REACH + i, keeps, source >= 0, CHANNELS)
-    tl.debug_barrier()
-    tl.store(pool + (target * REACH + i) * CHANNELS + c, last, mask=keeps)
+    store_state(pool + i * CHANNELS + c, target, REACH * CHANNELS, last, keeps)
 
 
 def stream_norm(x: Tensor, weight: Tensor, hidden: int, eps: float) -> Tensor:
@@ -252,7 +239,7 @@ def ngram_hash(
         _ngram_hash,
         (len(batch.states_in),),
         *(ids, pool, out, multipliers, sizes, offsets, end),
-        *(batch.row_starts, batch.states_in, batch.states_out),
+        batch.indices,
         REACH=reach,
         HEADS=len(sizes) // reach,
         BLOCK_REACH=triton.next_power_of_2(reach),
@@ -269,7 +256,7 @@ def dilated_conv(x: Tensor, pool: Tensor, batch: StateBatch, weight: Tensor, ste
     launch(
         _dilated_conv,
         (len(batch.states_in), triton.cdiv(channels, block)),
-        *(x.contiguous(), pool, out, weight, batch.row_starts, batch.states_in, batch.states_out),
+        *(x.contiguous(), pool, out, weight, batch.indices),
         CHANNELS=channels,
         TAPS=weight.shape[-1],
         STEP=step,

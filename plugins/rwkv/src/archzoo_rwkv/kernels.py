@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.layers import StateBatch
+from archzoo.layers.triton import load_sequence, load_state, store_state
 
 BLOCK = 128
 
@@ -14,16 +15,13 @@ def wkv(
     k: Tensor, v: Tensor, r: Tensor, decay: Tensor, first: Tensor, pool: Tensor, batch: StateBatch
 ) -> Tensor:
     inputs = [tensor.contiguous() for tensor in (k, v, r)]
-    out, indices = (
-        torch.empty_like(inputs[0]),
-        (batch.row_starts, batch.states_in, batch.states_out),
-    )
+    out = torch.empty_like(inputs[0])
     grid = triton.cdiv(len(decay), BLOCK), len(batch.states_in)
-    _wkv[grid](*inputs, decay, first, pool, out, *indices, len(decay), BLOCK)
+    _wkv[grid](*inputs, decay, first, pool, out, batch.indices, len(decay), BLOCK)
     return out
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _wkv(
     ks: tl.tensor,
     vs: tl.tensor,
@@ -32,19 +30,16 @@ def _wkv(
     firsts: tl.tensor,
     pool: tl.tensor,
     out: tl.tensor,
-    row_starts: tl.tensor,
-    states_in: tl.tensor,
-    states_out: tl.tensor,
+    indices: tl.tuple,
     C: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     sequence, channel = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    row, end = tl.load(row_starts + sequence).to(tl.int64), tl.load(row_starts + sequence + 1)
-    source, target = tl.load(states_in + sequence), tl.load(states_out + sequence)
+    row, end, source, target = load_sequence(indices, sequence)
     inside = (channel < C) & (row < end)
-    old_at, resumes = pool + (source.to(tl.int64) * C + channel) * 3, inside & (source >= 0)
-    total, weight = tl.load(old_at, resumes, 0.0), tl.load(old_at + 1, resumes, 0.0)
-    exponent = tl.where(weight == 0, -1e38, tl.load(old_at + 2, resumes, 0.0))
+    at = pool + channel * 3
+    total, weight = load_state(at, source, 3 * C, inside), load_state(at + 1, source, 3 * C, inside)
+    exponent = tl.where(weight == 0, -1e38, load_state(at + 2, source, 3 * C, inside))
     decay = tl.exp(tl.load(decays + channel, inside, 0.0))
     first = tl.load(firsts + channel, inside, 0.0)
     while row < end:
@@ -59,8 +54,6 @@ def _wkv(
         old, new = tl.exp(exponent - decay - top), tl.exp(k - top)
         total, weight, exponent = old * total + new * v, old * weight + new, top
         row += 1
-    tl.debug_barrier()  # the target may be the source
-    new_at, keeps = pool + (target.to(tl.int64) * C + channel) * 3, inside & (target >= 0)
-    tl.store(new_at, total, keeps)
-    tl.store(new_at + 1, weight, keeps)
-    tl.store(new_at + 2, exponent, keeps)
+    store_state(at, target, 3 * C, total, inside)
+    store_state(at + 1, target, 3 * C, weight, inside)
+    store_state(at + 2, target, 3 * C, exponent, inside)

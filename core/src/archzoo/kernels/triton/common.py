@@ -26,6 +26,13 @@ def pdl_wait(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def pdl_sync(PDL: tl.constexpr) -> None:
+    """`pdl_trigger` and `pdl_wait`, to begin a kernel that has nothing to load between them."""
+    pdl_trigger(PDL)
+    pdl_wait(PDL)
+
+
+@triton.jit
 def prefetch(
     start: tl.tensor,
     stride: tl.constexpr,
@@ -85,6 +92,18 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def dot_as(a: tl.tensor, b: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """`a @ b` in fp32, as precise as `like`'s dtype. For float16's range it uses TF32."""
+    if like.dtype == tl.bfloat16:
+        y = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16))
+    elif like.dtype == tl.float16:
+        y = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="tf32x3")
+    else:
+        y = tl.dot(a, b, input_precision="ieee")
+    return y
+
+
+@triton.jit
 def norm_stats(
     x: tl.tensor, valid: tl.tensor, eps: tl.tensor, N: tl.constexpr, CENTERED: tl.constexpr
 ) -> Any:
@@ -105,6 +124,14 @@ def tanh(x: tl.tensor) -> tl.tensor:
     square = x * x
     near_zero = x * (1 - square * (1 / 3 - square * (2 / 15 - square * (17 / 315))))
     return tl.where(square < 0.01, near_zero, 2 * tl.sigmoid(2 * x) - 1)
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """`log(1 + exp(x))` of fp32. The series keeps small results, and so slow decays, precise."""
+    e = tl.exp(-tl.abs(x))
+    log1p = tl.where(e < 0.03, e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4))), tl.log(1 + e))
+    return tl.maximum(x, 0.0) + log1p
 
 
 @triton.jit

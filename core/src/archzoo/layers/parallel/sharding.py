@@ -46,7 +46,7 @@ class Sharding:
     states: Sequence[Heads] = ()
     """For each state, its first axis."""
     parameters: Mapping[str, Heads] = field(default_factory=dict)
-    """By name, the first axis that is longer than one. Every rank holds all other parameters."""
+    """By name, a parameter's or buffer's first axis that is longer than one. The rest are whole."""
 
 
 class Shardable(Module):
@@ -103,13 +103,18 @@ class Shardable(Module):
             )
         for heads, size in zip(sharding.states, sizes, strict=True):
             check_width([heads], size, f"the first axis of {layer}'s state")
-        own = dict(self.named_parameters(recurse=False))
+        buffers = dict(self.named_buffers(recurse=False))
+        own = buffers | dict(self.named_parameters(recurse=False))
         for name, heads in sharding.parameters.items():
             if name not in own or not own[name].ndim:
                 raise ArchzooError(f"{layer} has no parameter {name!r} with an axis to shard")
             axis = next((axis for axis, size in enumerate(own[name].shape) if size > 1), 0)
             check_width([heads], own[name].shape[axis], f"the first axis of {layer}.{name}")
-            if (partition := partition_of([heads], sharder)) is not None:
+            if (partition := partition_of([heads], sharder)) is None:
+                continue
+            if name in buffers:
+                setattr(self, name, partition.take(buffers[name], axis))
+            else:
                 sharder.parameter(self, name, partition, axis)
         self._input_partitions = [partition_of(heads, sharder) for heads in sharding.inputs]
         self._output_partition = partition_of(sharding.output, sharder)

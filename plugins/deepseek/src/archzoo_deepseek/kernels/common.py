@@ -1,4 +1,4 @@
-"""What the kernels share: tile sizes, the PDL wait, and reading a `Paged` cache."""
+"""What the kernels share: tile sizes, a matmul, and reading a `Paged` cache."""
 
 import torch
 import triton
@@ -27,14 +27,6 @@ def score_grid(keys: Paged, tile_rows: int) -> tuple[int, int]:
     """A program for each row and split of the keys. The interpreter is fastest with few."""
     rows = len(keys.lengths)
     return rows, max(4, min(1024 * tile_rows // rows, 256)) if keys.pool.is_cuda else 2
-
-
-@triton.jit
-def wait(PDL: tl.constexpr) -> None:
-    """With programmatic dependent launch: let the next kernel start, and wait for the last."""
-    if PDL:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
 
 
 @triton.jit

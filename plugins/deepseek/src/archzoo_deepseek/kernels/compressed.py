@@ -8,9 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.layers import Paged, StateBatch, launch
+from archzoo.layers.triton import load_sequence, pdl_sync
 from archzoo_deepseek import compressed
 from archzoo_deepseek.kernels import common
-from archzoo_deepseek.kernels.common import dot, entries, padded, wait
+from archzoo_deepseek.kernels.common import dot, entries, padded
 
 _EMPTY = tl.constexpr(compressed.EMPTY)
 
@@ -40,9 +41,7 @@ def _pool(
     bias: tl.tensor,
     pool: tl.tensor,
     out: tl.tensor,
-    row_starts: tl.tensor,
-    states_in: tl.tensor,
-    states_out: tl.tensor,
+    indices: tl.tuple,
     SIZE: tl.constexpr,
     RATE: tl.constexpr,
     HALVES: tl.constexpr,
@@ -52,17 +51,16 @@ def _pool(
     """A program takes `BLOCK_D` channels of one sequence, a group at a time."""
     WIDTH: tl.constexpr = HALVES * SIZE
     SLOT: tl.constexpr = (1 + 2 * HALVES) * SIZE
-    wait(PDL)
+    pdl_sync(PDL)
     sequence, first_channel = tl.program_id(0), tl.program_id(1) * BLOCK_D
-    first, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
+    first, end, source, target = load_sequence(indices, sequence)
     if first == end:
         return
-    source, target = tl.load(states_in + sequence), tl.load(states_out + sequence)
     p, d = (
         tl.arange(0, triton.next_power_of_2(RATE))[:, None],
         first_channel + tl.arange(0, BLOCK_D),
     )
-    state, inside = pool + source.to(tl.int64) * SLOT, (p < RATE) & (d[None, :] < SIZE)
+    state, inside = pool + source * SLOT, (p < RATE) & (d[None, :] < SIZE)
     begun = tl.load(state + first_channel, mask=source >= 0, other=0.0).to(tl.int32)
     place, resumes = tl.maximum(begun - 1, 0), (begun > 0) & (d < SIZE)
     weight = tl.load(state + SLOT - 2 * SIZE + d, mask=resumes, other=_EMPTY)
@@ -72,7 +70,7 @@ def _pool(
     own_bias = tl.load(bias + p * WIDTH + WIDTH - SIZE + d[None, :], mask=inside, other=0.0)
     next_bias = tl.load(bias + p * WIDTH + d[None, :], mask=inside, other=0.0)
     for start in tl.range(first - place, end, RATE, num_stages=3):
-        row = (start + p).to(tl.int64)
+        row = start + p
         given, at = inside & (row >= first) & (row < end), x + row * (2 * WIDTH) + d[None, :]
         weight, mean = _absorb(weight, mean, at + WIDTH - SIZE, own_bias, given, WIDTH)
         if HALVES > 1:
@@ -83,7 +81,7 @@ def _pool(
         weight, mean = tl.where(done, next_weight, weight), tl.where(done, next_mean, mean)
         next_weight, next_mean = tl.where(done, _EMPTY, next_weight), tl.where(done, 0.0, next_mean)
     tl.debug_barrier()  # every thread has read the state, which may be in the same slot
-    state, kept = pool + target.to(tl.int64) * SLOT + d, (target >= 0) & (d < SIZE)
+    state, kept = pool + target * SLOT + d, (target >= 0) & (d < SIZE)
     tl.store(state, ((place + end - first) % RATE + 1).to(tl.float32), mask=kept)
     tl.store(state + SLOT - 2 * SIZE, weight, mask=kept)
     tl.store(state + SLOT - SIZE, mean, mask=kept)
@@ -98,7 +96,7 @@ def pool_groups(x: Tensor, bias: Tensor, pool: Tensor, batch: StateBatch) -> Ten
     launch(
         _pool,
         (len(batch.states_in), triton.cdiv(size, block_d)),
-        *(x, bias, pool, out, batch.row_starts, batch.states_in, batch.states_out),
+        *(x, bias, pool, out, batch.indices),
         SIZE=size,
         RATE=rate,
         HALVES=bias.shape[1] // size,
@@ -150,7 +148,7 @@ def _attend(
 ) -> None:
     """A program takes one row, `BLOCK_H` heads and one split. `out` is [rows, heads, splits, D]."""
     DIM: tl.constexpr = GEOMETRY[1]
-    wait(PDL)
+    pdl_sync(PDL)
     row, split = tl.program_id(0).to(tl.int64), tl.program_id(2)
     length = tl.load(lengths + row)
     if length == 0:
@@ -201,7 +199,7 @@ def _merge(
     BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait(PDL)
+    pdl_sync(PDL)
     line, s, d = (
         tl.program_id(0).to(tl.int64),
         tl.arange(0, BLOCK_S)[:, None],

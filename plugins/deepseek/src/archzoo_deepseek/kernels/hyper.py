@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.layers import launch
-from archzoo_deepseek.kernels.common import padded, wait
+from archzoo.layers.triton import pdl_sync
+from archzoo_deepseek.kernels.common import padded
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -24,7 +25,7 @@ def _project(
 ) -> None:
     """For 16 rows and one split of the columns: each gate's sum, and then the sum of squares."""
     PRECISION: tl.constexpr = "ieee" if h.dtype.element_ty == tl.float32 else "tf32x3"
-    wait(PDL)
+    pdl_sync(PDL)
     row, g = tl.program_id(0).to(tl.int64) * 16 + tl.arange(0, 16)[:, None], tl.arange(0, BLOCK_G)
     sums, squares = tl.zeros((16, BLOCK_G), tl.float32), tl.zeros((16, BLOCK_K), tl.float32)
     for start in range(0, SPLIT, BLOCK_K):
@@ -66,7 +67,7 @@ def _read(
 ) -> None:
     """A program mixes some columns of one row. One further program makes the gates for writing."""
     BLOCK_N: tl.constexpr = triton.next_power_of_2(N)
-    wait(PDL)
+    pdl_sync(PDL)
     row, n = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_N)
     s, g = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None], tl.arange(0, BLOCK_G)
     sums = tl.sum(tl.load(partials + (row * SPLITS + s) * BLOCK_G + g[None, :], s < SPLITS, 0.0), 0)
@@ -152,7 +153,7 @@ def _write(
     BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait(PDL)
+    pdl_sync(PDL)
     row, n = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(N))[:, None]
     d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
     gates += row * (HIDDEN + N + N * N * MIXES) + HIDDEN

@@ -7,8 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.layers import Paged, launch
+from archzoo.layers.triton import pdl_sync
 from archzoo_deepseek.kernels import common
-from archzoo_deepseek.kernels.common import dot, entries, padded, tile_lengths, wait
+from archzoo_deepseek.kernels.common import dot, entries, padded, tile_lengths
 
 
 @triton.jit
@@ -31,7 +32,7 @@ def _rotate(
     BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait(PDL)
+    pdl_sync(PDL)
     row, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)[None, :]
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     r = d - FIRST
@@ -109,7 +110,7 @@ def _lightning_scores(
 ) -> None:
     """A program takes up to `ROWS` rows of one sequence, and one split of its keys."""
     DIM: tl.constexpr = GEOMETRY[1]
-    wait(PDL)
+    pdl_sync(PDL)
     row, r = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)
     counts = tile_lengths(page_starts, lengths, r, ROWS) // GEOMETRY[3]
     count = tl.max(counts)

@@ -1,1 +1,1 @@
-"""The short convolution and the gated delta rule."""
+"""The short convolution, the gated delta rule, and reading a step's states."""

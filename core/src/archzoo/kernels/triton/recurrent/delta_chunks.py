@@ -14,7 +14,7 @@ from torch import Tensor
 from archzoo.kernels.batch import Batch
 from archzoo.kernels.reference.recurrent import L2_EPS
 from archzoo.kernels.specs import DeltaRule, cdiv
-from archzoo.kernels.triton.common import pdl_trigger, pdl_wait
+from archzoo.kernels.triton.common import pdl_trigger, pdl_wait, softplus
 from archzoo.kernels.triton.gpu import Gpu, next_power_of_2
 from archzoo.kernels.triton.recurrent.conv import find_tile, tiles
 
@@ -57,11 +57,7 @@ def inverse_l2_norm(squares: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def log_decay(a: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor) -> tl.tensor:
-    """`-exp(a_log) * softplus(a + dt_bias)`. Long memories need log(1 + e) right for a tiny e."""
-    x = a.to(tl.float32) + dt_bias.to(tl.float32)
-    e = tl.exp(-tl.abs(x))
-    tail = tl.where(e < 0.02, e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4))), tl.log(1 + e))
-    return -tl.exp(a_log.to(tl.float32)) * (tl.where(x < 0, 0.0, x) + tail)
+    return -tl.exp(a_log.to(tl.float32)) * softplus(a.to(tl.float32) + dt_bias.to(tl.float32))
 
 
 @triton.jit(do_not_specialize=["sequences"])
