@@ -264,6 +264,21 @@ KEYS = {
     "mellum": ("MellumForCausalLM", TYPED | EXPERTS),
     "minicpm3": ("MiniCPM3ForCausalLM", LATENT | {"dim_model_base": 32}),
     "minicpm5_moe": ("MiniCPM5MoEForCausalLM", HEADS | ROUTED),
+    "minimax": (
+        "MiniMaxForCausalLM",
+        HEADS
+        | {
+            "full_attn_alpha_factor": 3.5565588200778455,
+            "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+            "linear_attn_alpha_factor": 3.5565588200778455,
+            "mlp_alpha_factor": 3.5565588200778455,
+            "num_hidden_layers": 3,
+            "num_local_experts": 5,
+            "postnorm": True,
+            "shared_intermediate_size": 0,
+            "shared_moe_mode": "sigmoid",
+        },
+    ),
     "modernbert-decoder": (
         "ModernBertDecoderForCausalLM",
         OLD
@@ -288,6 +303,17 @@ KEYS = {
     "nanochat": ("NanoChatForCausalLM", PLAIN),
     "nemotron": ("NemotronForCausalLM", PLAIN | {"partial_rotary_factor": 0.5}),
     "olmo": ("OlmoForCausalLM", PLAIN | {"clip_qkv": 2.0}),
+    "olmo_hybrid": (
+        "OlmoHybridForCausalLM",
+        SIZES
+        | {
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_allow_neg_eigval": True,
+            "linear_key_head_dim": 12,
+            "linear_value_head_dim": 24,
+            "rope_parameters": {"rope_theta": None},
+        },
+    ),
     "openai-gpt": ("OpenAIGPTLMHeadModel", SHORT | {"afn": "gelu"}),
     "opt": ("OPTForCausalLM", OLD | {"ffn_dim": 96, "word_embed_proj_dim": 64}),
     "param2moe": ("Param2MoEForCausalLM", SARVAM),
@@ -317,7 +343,28 @@ KEYS = {
         "XGLMForCausalLM",
         {"vocab_size": 97, "d_model": 64, "ffn_dim": 96, "num_layers": 2, "attention_heads": 4},
     ),
+    "xlstm": (
+        "xLSTMForCausalLM",
+        BARE | {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2, "num_heads": 2},
+    ),
     "youtu": ("YoutuForCausalLM", LATENT),
+    "zamba": ("ZambaForCausalLM", SIZES | {"num_hidden_layers": 8, "hidden_size": 32}),
+    "zamba2": (
+        "Zamba2ForCausalLM",
+        OLD
+        | {
+            "adapter_rank": 8,
+            "hidden_size": 32,
+            "layers_block_type": ["mamba", "hybrid", "hybrid", "hybrid"],
+            "mamba_d_state": 16,
+            "mamba_ngroups": 2,
+            "num_hidden_layers": 4,
+            "num_mem_blocks": 2,
+            "rope_theta": 100.0,
+            "use_mem_rope": True,
+            "use_shared_attention_adapter": True,
+        },
+    ),
     "zaya": (
         "ZayaForCausalLM",
         SIZES | {"head_dim": 16, "moe_intermediate_size": 32, "router_hidden_size": 32},

@@ -13,6 +13,19 @@ TINY: dict[str, object] = {
     "rope_theta": 100.0,
 }
 
+_ADDS = {
+    "full_attn_alpha_factor": 1.5,
+    "full_attn_beta_factor": 0.8,
+    "linear_attn_alpha_factor": 1.2,
+    "linear_attn_beta_factor": 0.7,
+    "mlp_alpha_factor": 1.4,
+    "mlp_beta_factor": 0.9,
+}
+MINIMAX = [
+    TINY | {"block_size": 16},
+    TINY | _ADDS | {"layer_types": ["linear_attention", "full_attention"], "sliding_window": 8},
+]
+
 MINIMAX_M2 = [
     TINY | {"rotary_dim": 8},
     TINY | {"partial_rotary_factor": 0.75, "tie_word_embeddings": True},
