@@ -20,6 +20,7 @@ from archzoo.errors import ArchzooError, BadCheckpoint, BadRequest, describe
 from archzoo.layers.module import held_dtype
 from archzoo.loader.bindings import Alternatives, bind
 from archzoo.loader.blueprint import Blueprint
+from archzoo.loader.fill import keep_fp32_routers
 from archzoo.loader.match import TIED, Match, drop_absent_head, is_spare, match
 from archzoo.loader.names import unwrap
 from archzoo.loader.params import ParamSlice
@@ -88,6 +89,7 @@ def _write_model(
             for name, tensor in stored.items()
             if name in names or not is_spare(name, name, ())
         }
+        keep_fp32_routers(matches)
         exact = {t.name for b, t in matches if any(map(_stays_fp32, b.slots))}
         casts = {name: None if t.name in exact else cast for name, t in kept.items()}
         write_shards(folder, ((k, _copy(t, casts[k])) for k, t in kept.items()), shard_size)

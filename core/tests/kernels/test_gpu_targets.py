@@ -114,6 +114,8 @@ def large_steps(backend):
 
 def fp32_products(backend):
     cases.in_proj(backend, 64, 256, 4096, dtype=FP32)
+    for rows in 1, 16, 64, 8192:  # a router that is stored in fp32
+        backend.in_proj(cases.empty(rows, 7168), cases.empty(256, 7168, dtype=FP32), fp32=True)
     cases.in_proj(backend, 64, 256, 4096, "int4", FP32)
     cases.moe(backend, 2, dtype=FP32)
 

@@ -41,6 +41,18 @@ def test_in_proj(rig, rows, width, outputs, norm, bias, act, fp32):
     assert torch.equal(x, before)
 
 
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize(("width", "outputs"), [(7168, 256), (100, 9)])
+def test_a_router_in_fp32_is_not_rounded_to_its_16_bit_inputs(rig, rows, width, outputs):
+    dtype = torch.float16 if rig.dtype == torch.float32 else rig.dtype
+    x, bias = rig.random(rows, width, dtype=dtype), rig.random(outputs, dtype=torch.float32)
+    weight = rig.random(outputs, width, scale=width**-0.5, dtype=torch.float32)
+    exact = x.double() @ weight.double().T + bias
+    for backend in rig.backend, TORCH:
+        logits = backend.in_proj(x, weight, bias, fp32=True)
+        assert (logits - exact).norm() < 2e-5 * exact.norm()
+
+
 @pytest.mark.one_dtype
 @pytest.mark.parametrize("function", ["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"])
 def test_activations(rig, function):

@@ -101,7 +101,10 @@ class Backend(ABC):
         act: Act | None = None,
         fp32: bool = False,
     ) -> Tensor:
-        """An input projection: `act(norm(x) @ weight.T + bias)`, in fp32 if asked."""
+        """An input projection: `act(norm(x) @ weight.T + bias)`, in fp32 if asked.
+
+        If it is asked, the weight and the bias may be fp32 too, whatever `x` is.
+        """
 
     @abstractmethod
     def activate(self, x: Tensor, act: Act) -> Tensor:

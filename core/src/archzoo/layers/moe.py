@@ -20,7 +20,8 @@ from archzoo.layers.stream import Product, Stream, expect
 class Router(Linear):
     """Softmax over all experts, then the best `top_k`; `normalize` rescales those to sum to one.
 
-    For another rule, subclass it and override `choose`.
+    For another rule, subclass it and override `choose`. A weight that the checkpoint stores in
+    fp32 stays in fp32, since to round it would send some tokens to other experts.
     """
 
     _hook: Callable[["Router", Tensor, Stream], Routing] | None = None

@@ -1,6 +1,6 @@
 """Streaming weights into a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from math import prod
 
@@ -15,6 +15,7 @@ from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.embedding import Embedding, Head
 from archzoo.layers.linear import Linear
 from archzoo.layers.module import has_memory, parameter, random_integers
+from archzoo.layers.moe import Router
 from archzoo.layers.norm import Norm
 from archzoo.loader.allocate import allocate
 from archzoo.loader.bindings import Binding
@@ -46,6 +47,7 @@ def load_weights(
         matches = _settle_tie(model, matches)
     if quantiser and any(isinstance(tensor, Quantised) for _, tensor in matches):
         raise BadRequest("this checkpoint is quantised already; load it without quantize")
+    keep_fp32_routers(matches)
     matches = [
         part
         for match in matches
@@ -66,6 +68,15 @@ def load_weights(
             between()
             _fill(binding, tensor, device, dtype, quantiser)
             progress.advance(task, size)
+
+
+def keep_fp32_routers(matches: Iterable[Match]) -> None:
+    """Have each router that is stored in fp32 held in fp32."""
+    for binding, tensor in matches:
+        module, attribute = binding.slots[0].module, binding.slots[0].attribute
+        in_fp32 = tensor.dtype == torch.float32 and not isinstance(tensor, Quantised)
+        if isinstance(module, Router) and attribute == "weight" and in_fp32:
+            module.keep_fp32 = (*module.keep_fp32, "weight", "bias")
 
 
 def randomize(

@@ -28,6 +28,13 @@ from archzoo.kernels.specs import (
     Weight,
 )
 
+_MAX_ROUTER_ROWS = 4096
+"""Up to this size, a result in fp32 is computed in fp32. A head costs too much to upcast."""
+
+
+def _is_fp32(weight: Weight) -> bool:
+    return isinstance(weight, Tensor) and weight.dtype == torch.float32
+
 
 class TorchBackend(Backend):
     name = "torch"
@@ -55,6 +62,9 @@ class TorchBackend(Backend):
         fp32: bool = False,
     ) -> Tensor:
         x = x if norm is None else normalize(x, norm)
+        if fp32 and (weight.shape[0] <= _MAX_ROUTER_ROWS or _is_fp32(weight)):
+            x, weight = x.float(), dense(weight, x.dtype).float()
+            bias = None if bias is None else bias.float()
         x = x if fp32 else through_fp8(x, self.input_group(len(x), weight))
         y = self._product(x, weight, bias)
         y = y if act is None else activate(y, act)

@@ -108,6 +108,8 @@ class TritonBackend(Backend):
         if (run_gemv := self._gemv_for(len(x), weight)) is not None:
             return run_gemv(x, bias=bias, norm=norm, act=act, dtype=dtype)
         x = self._normed(x, norm)
+        if isinstance(weight, Tensor) and weight.dtype != x.dtype:  # a router's, in fp32
+            return gemm.gemm(self.gpu, x, weight, bias, act, dtype)[0]
         group = None if fp32 else self.input_group(len(x), weight)
         return self._matmul(x, group, weight, bias, act, dtype, split=False)[0]
 

@@ -155,6 +155,10 @@ def matmul_tile(
             else:
                 acc += tl.dot(x, tl.trans(w)) * of_x[:, None] * of_w[None, :]
         else:
+            if w.dtype == tl.float32 and x.dtype != tl.float32:  # as two terms, for tensor cores
+                rest = (w - w.to(x.dtype).to(tl.float32)).to(x.dtype)
+                acc = dot(rest, tl.trans(x), acc) if SWAP else dot(x, tl.trans(rest), acc)
+                w = w.to(x.dtype)
             acc = dot(w, tl.trans(x), acc) if SWAP else dot(x, tl.trans(w), acc)
     if SWAP:
         acc = tl.trans(acc)
@@ -280,7 +284,8 @@ def gemm(
     """[parts, tokens, out]. With `split`, there may be several split-K partial sums, in fp32."""
     count, (rows, width) = len(x), weight.shape
     outputs = rows // 2 if act is not None and act.gated else rows
-    tile = tiling(gpu, count, rows, width, x.itemsize, split)
+    itemsize = max(x.itemsize, weight.itemsize if isinstance(weight, Tensor) else 1)
+    tile = tiling(gpu, count, rows, width, itemsize, split)
     if isinstance(weight, Packed) and x_scales is None:
         tile = _for_packed(gpu, tile, weight, count, split)
     block_k = max_block_k(weight, tile.block_k)
