@@ -5,7 +5,7 @@ A family supplies its config's defaults, its attention, and that attention's ten
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -89,6 +89,27 @@ class ListedMoeConfig(DeepseekMoeConfig):
     def has_experts(self, i: int) -> bool:
         types = self.mlp_layer_types
         return i >= self.first_k_dense_replace if types is None else types[i] == "sparse"
+
+
+class QwenKeysConfig(MoeDecoderConfig):
+    """For a family that spells its experts as Qwen-MoE does, and has them in every block."""
+
+    router_class: ClassVar[Callable[..., Router]] = Router
+
+    num_experts: int
+    num_experts_per_tok: int
+    norm_topk_prob: bool = True
+    shared_expert_intermediate_size: int
+
+    def has_experts(self, i: int) -> bool:
+        return True
+
+    def router(self) -> Router:
+        sizes = self.hidden_size, self.num_experts, self.num_experts_per_tok
+        return type(self).router_class(*sizes, normalize=self.norm_topk_prob)
+
+    def shared_width(self) -> int:
+        return self.shared_expert_intermediate_size
 
 
 class DeepseekMoeBlock(Module):

@@ -3,13 +3,19 @@
 from pydantic import NonNegativeInt, PositiveInt
 
 from archzoo import Architecture, WeightMap, WindowedConfig
-from archzoo.layers import Attention, RMSNorm, RopeSpec, Rotary, Router
-from archzoo_deepseek.decoder import ATTENTION, DeepseekMoeForCausalLM, MoeDecoderConfig, weight_map
+from archzoo.layers import Attention, RMSNorm, RopeSpec, Rotary
+from archzoo_deepseek.decoder import ATTENTION, DeepseekMoeForCausalLM, QwenKeysConfig, weight_map
 from archzoo_deepseek.routers import UnbiasedRouter
 from archzoo_flint import examples
 
 
-class FlintConfig(MoeDecoderConfig, WindowedConfig):
+class FlintAttention(Attention):
+    keep_fp32 = ("sinks",)
+
+
+class FlintConfig(QwenKeysConfig, WindowedConfig):
+    router_class = UnbiasedRouter
+
     vocab_size: int = 150144
     hidden_size: int = 2048
     intermediate_size: int = 6144
@@ -23,7 +29,6 @@ class FlintConfig(MoeDecoderConfig, WindowedConfig):
     sliding_window: int = 513
     num_experts: NonNegativeInt = 256
     num_experts_per_tok: int = 6
-    norm_topk_prob: bool = True
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] | None = None
     max_position_embeddings: int = 262144
@@ -34,7 +39,7 @@ class FlintConfig(MoeDecoderConfig, WindowedConfig):
         return not (i < 2 or i % 4 == 1 or i == self.num_hidden_layers - 1)
 
     def attention(self, i: int) -> Attention:
-        return Attention(
+        return FlintAttention(
             self.hidden_size,
             self.num_attention_heads,
             kv_heads=self.num_key_value_heads,
@@ -49,13 +54,6 @@ class FlintConfig(MoeDecoderConfig, WindowedConfig):
     def has_experts(self, i: int) -> bool:
         dense = (0, 1) if self.mlp_only_layers is None else self.mlp_only_layers
         return i not in dense and self.num_experts > 0 and (i + 1) % self.decoder_sparse_step == 0
-
-    def router(self) -> Router:
-        sizes = self.hidden_size, self.num_experts, self.num_experts_per_tok
-        return UnbiasedRouter(*sizes, normalize=self.norm_topk_prob)
-
-    def shared_width(self) -> int:
-        return self.shared_expert_intermediate_size
 
 
 class FlintForCausalLM(DeepseekMoeForCausalLM):

@@ -131,7 +131,8 @@ class Inkling2Block(Module):
         if self.attn_input is not None:
             inputs = self.attn_input(h, self.sums.get(h)).split(*[d] * count)
         normed = [norm(x) for norm, x in zip(self.attn_norms, inputs, strict=True)]
-        y = self.attn_conv(self.attn(*normed * (3 // count)))
+        for_queries, for_keys, for_values = normed if count == 3 else normed * 3
+        y = self.attn_conv(self.attn(for_queries, for_keys, for_values))
         if self.begins:
             earlier = [self.sums.get(h).tensor()[:, : self.saved * d]] if self.saved else []
             rest = h.tensor().new_zeros(h.shape[0], self.sums.width - (self.saved + 1) * d)

@@ -10,7 +10,7 @@ from archzoo_deepseek.decoder import (
     FEED_FORWARD,
     ROUTER,
     DeepseekMoeForCausalLM,
-    MoeDecoderConfig,
+    QwenKeysConfig,
     weight_map,
 )
 from archzoo_deepseek.sandwich import SandwichBlock
@@ -32,7 +32,9 @@ class LogitRouter(Router):
         return Routing(ids, weights / weights.sum(1, keepdim=True) if self.normalize else weights)
 
 
-class Kolibri1Config(MoeDecoderConfig, WindowedConfig):
+class Kolibri1Config(QwenKeysConfig, WindowedConfig):
+    router_class = LogitRouter
+
     vocab_size: int = 128000
     hidden_size: int = 2560
     intermediate_size: int = 0  # no block is dense
@@ -64,16 +66,6 @@ class Kolibri1Config(MoeDecoderConfig, WindowedConfig):
             rotary=Rotary(self.rope) if rotates else None,
             window=self.window(i),
         )
-
-    def has_experts(self, i: int) -> bool:
-        return True
-
-    def router(self) -> Router:
-        sizes = self.hidden_size, self.num_experts, self.num_experts_per_tok
-        return LogitRouter(*sizes, self.norm_topk_prob)
-
-    def shared_width(self) -> int:
-        return self.shared_expert_intermediate_size
 
 
 class Kolibri1ForCausalLM(DeepseekMoeForCausalLM):

@@ -3,8 +3,8 @@
 from typing import Literal
 
 from archzoo import Architecture, ByLayer, Module, Stream, WeightMap
-from archzoo.layers import Attention, GatedDeltaNet, RMSNorm, RopeSpec, Rotary, Router
-from archzoo_deepseek.decoder import ATTENTION, DeepseekMoeForCausalLM, MoeDecoderConfig, weight_map
+from archzoo.layers import Attention, GatedDeltaNet, RMSNorm, RopeSpec, Rotary
+from archzoo_deepseek.decoder import ATTENTION, DeepseekMoeForCausalLM, QwenKeysConfig, weight_map
 from archzoo_lara import examples
 
 Kind = Literal["linear_attention", "sliding_attention", "full_attention"]
@@ -31,7 +31,7 @@ class DeltaNet(Module):
         return self.delta(x)
 
 
-class LaraMiniConfig(MoeDecoderConfig):
+class LaraMiniConfig(QwenKeysConfig):
     vocab_size: int = 151936
     hidden_size: int = 1024
     intermediate_size: int = 0  # no block is dense
@@ -51,7 +51,6 @@ class LaraMiniConfig(MoeDecoderConfig):
     linear_conv_kernel_dim: int = 4
     num_experts: int = 128
     num_experts_per_tok: int = 4
-    norm_topk_prob: bool = True
     max_position_embeddings: int = 131072
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = True
@@ -72,16 +71,6 @@ class LaraMiniConfig(MoeDecoderConfig):
             rotary=Rotary(self.rope) if slides else None,
             window=self.sliding_window if slides else None,
         )
-
-    def has_experts(self, i: int) -> bool:
-        return True
-
-    def router(self) -> Router:
-        sizes = self.hidden_size, self.num_experts, self.num_experts_per_tok
-        return Router(*sizes, normalize=self.norm_topk_prob)
-
-    def shared_width(self) -> int:
-        return self.shared_expert_intermediate_size
 
 
 class LaraMiniForCausalLM(DeepseekMoeForCausalLM):
