@@ -71,23 +71,6 @@ def test_refused(tmp_path, model_type, keys, cause):
         archzoo.load(kit.write(tmp_path, {"model_type": model_type} | keys))
 
 
-@pytest.mark.parametrize(
-    "model_type, keys, cause",
-    [
-        ("bitnet", {"quantization_config": {"quant_method": "bitnet"}}, "bitnet.*wrong results"),
-        ("codegen", {"n_embd": 2048, "head_dim": 128}, "head_dim=128.*CodeGen2-1B"),
-        ("codegen", {"head_dim": 256}, "head_dim=256.*CodeGen2-3.7B"),
-        ("falcon", {"alibi": True}, "alibi"),
-        ("mpt", {"attn_config": {"alibi_bias_max": 16}}, "alibi_bias_max"),
-        ("opt", {"hidden_size": 1024, "word_embed_proj_dim": 512}, "word_embed_proj_dim=512"),
-        ("stablelm", {"qk_layernorm": True}, "qk_layernorm"),
-    ],
-)
-def test_a_published_checkpoint_is_unsupported_and_not_damaged(tmp_path, model_type, keys, cause):
-    with pytest.raises(archzoo.Unsupported, match=rf"^config\.json.*{cause}"):
-        archzoo.load(kit.write(tmp_path, {"model_type": model_type} | keys))
-
-
 @pytest.mark.sample(8)
 @pytest.mark.parametrize("name", kit.shipped())
 def test_no_value_of_any_key_gives_a_traceback(name):

@@ -10,6 +10,7 @@ from archzoo.errors import ArchzooError
 from archzoo.layers.block_inputs import Carry, TokenIds
 from archzoo.layers.classifier import Classifier
 from archzoo.layers.embedding import Embedding, Head
+from archzoo.layers.linear import Linear
 from archzoo.layers.module import Module
 from archzoo.layers.stateful import StatefulLayer
 from archzoo.layers.stream import Stream
@@ -24,7 +25,8 @@ class CausalLM(nn.Module):
 
     `enter` runs on the embedding's output, and `leave` on the last block's, before the final norm.
     With several residual `streams`, blocks pass [tokens, streams * hidden]. Each stream starts as
-    a copy of what `enter` returns, and `leave` must make one of them again.
+    a copy of what `enter` returns, and `leave` must make one of them again. If `enter` is a linear
+    layer, a stream has the width of its outputs, and `leave` must restore the embedding's.
     """
 
     _headless = False
@@ -98,7 +100,8 @@ class CausalLM(nn.Module):
     @property
     def _width(self) -> int:
         """Of the stream between blocks."""
-        return self._streams * self.embed._hidden
+        hidden = self.enter.outputs if isinstance(self.enter, Linear) else self.embed._hidden
+        return self._streams * hidden
 
     def _enter(self, tokens: Stream, hook: Callable[[int, Stream], Stream] | None = None) -> Stream:
         """The first block's input."""

@@ -15,6 +15,7 @@ from archzoo.errors import BadCheckpoint, BadRequest, Unsupported, some
 from archzoo.kernels.reference.elementwise import dense
 from archzoo.kernels.specs import Packed, cdiv
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.norm import Norm
 from archzoo.layers.parallel.partition import Shuffled
 from archzoo.loader.params import ParamSlice, Run, plain_memory, runs, shifted, slices_of
 from archzoo.quant.bits import Window
@@ -288,6 +289,9 @@ def _bind(
         return _in_shards(name, slots[0], stored, heights)
     if "{e}" not in name:
         return [Binding(name, slots, stored, None)]
+    if isinstance(slots[0].module, Norm) and len(shape := slots[0].shape()) == 2:
+        stack = shape[0]  # a gain for each head
+        slots = tuple(replace(slot, stack=stack) for slot in slots)
     if stack is None:
         raise BadRequest(f"weight map: {name} has {{e}}, but {slots[0].name} is no stack")
     return [Binding(name.replace("{e}", str(e)), slots, stored, e) for e in range(stack)]

@@ -36,7 +36,7 @@ WEIGHTS = WeightMap(
         "head": "output_projection",
     },
     blocks="biogpt.layers.{i}",
-    block=opt.WEIGHTS.block,
+    block=opt.BLOCK,
 )
 
 BIOGPT = Architecture(

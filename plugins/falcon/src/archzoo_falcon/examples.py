@@ -12,6 +12,7 @@ FALCON = [
     SIZES,
     SIZES
     | {"multi_query": False, "parallel_attn": False, "bias": True, "tie_word_embeddings": False},
+    SIZES | {"alibi": True, "multi_query": False, "hidden_size": 192, "num_attention_heads": 12},
 ]
 
 HYBRID = SIZES | {

@@ -38,7 +38,8 @@ FOUR_GROUPS: dict[str, object] = {
     "n_positions": 256,
     "rotary_dim": 8,
 }
-CODEGEN = [FOUR_GROUPS, FOUR_GROUPS | {"n_head": 8, "rotary_dim": 4, "n_inner": 96}]
+EIGHT_HEADS = FOUR_GROUPS | {"n_head": 8, "rotary_dim": 4, "n_inner": 96}
+CODEGEN = [FOUR_GROUPS, EIGHT_HEADS, EIGHT_HEADS | {"head_dim": 128}]
 
 JAPANESE: dict[str, object] = {
     "vocab_size": 97,

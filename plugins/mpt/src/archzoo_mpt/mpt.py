@@ -19,6 +19,7 @@ class MptConfig(Config):
     layer_norm_epsilon: float = 1e-5
     clip_qkv: float | None = key(None, "attn_config.clip_qkv")
     softmax_scale: float | None = key(None, "attn_config.softmax_scale")
+    alibi_bias_max: PositiveInt = key(8, "attn_config.alibi_bias_max")
     tie_word_embeddings: bool = True
     # The checkpoints' own code reads these, and transformers assumes these values.
     expansion_ratio: Literal[4] = 4
@@ -27,7 +28,6 @@ class MptConfig(Config):
     norm_type: Literal["low_precision_layernorm", "layernorm"] = "layernorm"
     attn_type: Literal["multihead_attention"] = key("multihead_attention", "attn_config.attn_type")
     alibi: Literal[True] = key(True, "attn_config.alibi")
-    alibi_bias_max: Literal[8] = key(8, "attn_config.alibi_bias_max")
     qk_ln: Literal[False] = key(False, "attn_config.qk_ln")
     prefix_lm: Literal[False] = key(False, "attn_config.prefix_lm")
 
@@ -36,7 +36,7 @@ class MptBlock(Module):
     def __init__(self, c: MptConfig) -> None:
         super().__init__()
         d, heads = c.hidden_size, c.num_attention_heads
-        scoring = Scoring(scale=c.softmax_scale, slopes=slopes(heads))
+        scoring = Scoring(scale=c.softmax_scale, slopes=slopes(heads) ** (c.alibi_bias_max / 8))
         self.attn_norm = LayerNorm(d, c.layer_norm_epsilon, bias=False)
         self.attn = Attention(d, heads, clip=c.clip_qkv or None, scoring=scoring)
         self.mlp_norm = LayerNorm(d, c.layer_norm_epsilon, bias=False)
@@ -74,5 +74,6 @@ MPT = Architecture(
     weights=WEIGHTS,
     model_type="mpt",
     examples=examples.MPT,
+    reference="archzoo_mpt.references:mpt",
     class_names=["MPTForCausalLM"],
 )

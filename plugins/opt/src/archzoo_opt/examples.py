@@ -11,6 +11,7 @@ TINY: dict[str, object] = {
 OPT = [
     TINY,
     TINY | {"do_layer_norm_before": False, "enable_bias": False, "tie_word_embeddings": False},
+    TINY | {"word_embed_proj_dim": 32},
 ]
 
 SINUSOIDAL: dict[str, object] = {

@@ -35,7 +35,7 @@ class XGLMForCausalLM(CausalLM):
 WEIGHTS = WeightMap(
     {"embed": "model.embed_tokens", "norm": "model.layer_norm", "head": "lm_head"},
     blocks="model.layers.{i}",
-    block=opt.WEIGHTS.block,
+    block=opt.BLOCK,
     ignore=["model.embed_positions.weights"],
 )
 

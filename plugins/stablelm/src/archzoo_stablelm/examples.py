@@ -12,5 +12,5 @@ TINY: dict[str, object] = {
 
 STABLELM = [
     TINY | {"use_qkv_bias": True},
-    TINY | {"use_parallel_residual": True, "partial_rotary_factor": 0.5},
+    TINY | {"use_parallel_residual": True, "partial_rotary_factor": 0.5, "qk_layernorm": True},
 ]

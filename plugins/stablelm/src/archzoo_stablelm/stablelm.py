@@ -1,10 +1,9 @@
 """StableLM: Llama with LayerNorms and partial RoPE, and optionally parallel branches."""
 
-from typing import Literal
-
-from archzoo import Architecture, Module, Stream
+from archzoo import Architecture, Module, Stream, WeightMap
 from archzoo.layers import Attention, LayerNorm, RopeSpec, Rotary
-from archzoo_llama.llama import WEIGHTS, LlamaBlock, LlamaConfig, LlamaForCausalLM
+from archzoo_llama import llama
+from archzoo_llama.llama import LlamaBlock, LlamaConfig, LlamaForCausalLM
 from archzoo_stablelm import examples
 
 
@@ -17,17 +16,19 @@ class StableLmConfig(LlamaConfig):
     layer_norm_eps: float = 1e-5
     use_qkv_bias: bool = False
     use_parallel_residual: bool = False
-    qk_layernorm: Literal[False] = False
+    qk_layernorm: bool = False
     rope: RopeSpec = RopeSpec(partial=0.25)
 
     def attention(self, i: int) -> Attention:
         size = self.hidden_size // self.num_attention_heads
+        qk_norm = LayerNorm.per_head(self.layer_norm_eps, bias=False, shared=False)
         return Attention(
             self.hidden_size,
             self.num_attention_heads,
             kv_heads=self.num_key_value_heads,
             bias=self.use_qkv_bias,
             out_bias=False,
+            qk_norm=qk_norm if self.qk_layernorm else None,
             rotary=Rotary(self.rope, width=int(size * (self.rope.partial or 1))),
         )
 
@@ -51,6 +52,12 @@ class StableLmForCausalLM(LlamaForCausalLM):
     def __init__(self, c: StableLmConfig) -> None:
         super().__init__(c, ParallelBlock if c.use_parallel_residual else LlamaBlock)
 
+
+WEIGHTS = WeightMap(
+    llama.WEIGHTS.model,
+    blocks="model.layers.{i}",
+    block={**llama.WEIGHTS.block, "attn.{q,k}_norm": "self_attn.{}_layernorm.norms.{e}"},
+)
 
 STABLELM = Architecture(
     entry_class=StableLmForCausalLM,

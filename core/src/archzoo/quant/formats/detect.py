@@ -5,6 +5,7 @@ from typing import Any
 
 from archzoo.errors import BadCheckpoint, Unsupported
 from archzoo.quant.formats.base import Format
+from archzoo.quant.formats.bitnet import BitNet
 from archzoo.quant.formats.bnb import BitsAndBytes
 from archzoo.quant.formats.compressed import CompressedTensors
 from archzoo.quant.formats.fp8 import Fp8, GptqModelFp8
@@ -28,6 +29,7 @@ _METHODS: dict[str, type[Format]] = {
     "gptq": Gptq,
     "awq": Awq,
     "bitsandbytes": BitsAndBytes,
+    "bitnet": BitNet,
 }
 _AUTO_ROUND: dict[str, tuple[str, str]] = {
     "auto_round:auto_gptq": ("gptq", "gptq"),
@@ -75,12 +77,6 @@ def _format(settings: Any, where: str, default: str | None) -> Format:
     method = settings.get("quant_method") or settings.get("method") or default
     if method is None and settings.keys() - {"mode"} == {"bits", "group_size"}:
         raise Unsupported(f"{where} has quant_method=None, as MLX writes it: {MLX_REFUSAL}")
-    if method == "bitnet":
-        raise Unsupported(
-            f"{where} has quant_method=bitnet, which is not supported, packed or in 16 bits. "
-            "Removing the key gives wrong results: the model needs its weights made ternary and "
-            "its activations rounded to 8 bits"
-        )
     if method == "auto-round":
         method, settings = _from_auto_round(settings, where)
     if not isinstance(method, str) or method.lower() not in _METHODS:
