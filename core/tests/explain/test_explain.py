@@ -17,7 +17,7 @@ from archzoo.engine.kv_cache.page_hashes import PageHasher
 from archzoo.engine.kv_cache.page_tables import PageTables
 from archzoo.engine.scheduler import Scheduler
 from archzoo.explain.report import Placement, explain
-from archzoo.kernels.reference.backend import TorchBackend
+from archzoo.kernels.cpu.backend import CpuBackend
 from archzoo.layers.module import held_bytes
 from archzoo.loader.blueprint import Blueprint
 from archzoo.testing import module_of
@@ -88,7 +88,7 @@ def test_the_schedule_counts_the_calls_of_a_real_step(tmp_path, monkeypatch, fam
         "route",
         "experts",
     ]:
-        monkeypatch.setattr(TorchBackend, name, noting(calls, name, getattr(TorchBackend, name)))
+        monkeypatch.setattr(CpuBackend, name, noting(calls, name, getattr(CpuBackend, name)))
     model.generate([[3]], 1)
     assert found.launches_per_token == len(calls) + calls.count("experts")
     assert [stage.blocks for stage in found.schedule] == [[0, 1], []]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -47,6 +48,14 @@ class Backend(ABC):
     def transposes(self, device: torch.device, dtype: torch.dtype) -> bool:
         """Whether weights [out, in] are best stored column-major, as a CPU's BLAS prefers."""
         return False
+
+    def arrange(self, weight: Packed, dtype: torch.dtype) -> Packed:
+        """A loaded projection's packed weight, in the layout that this backend reads fastest."""
+        return weight
+
+    def without_autograd(self) -> AbstractContextManager[object]:
+        """A context for a forward pass in which no user code runs, so nothing needs autograd."""
+        return nullcontext()
 
     def captures(self, shape: Shape) -> bool:
         """Whether such a step reads only device tensors, so that a CUDA graph can replay it."""

@@ -7,6 +7,7 @@ import torch
 
 from archzoo.errors import BadRequest, Unsupported
 from archzoo.kernels.backend import Backend
+from archzoo.kernels.cpu.backend import CpuBackend
 from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.reference.batch_invariant import BatchInvariantBackend
 
@@ -49,4 +50,4 @@ def select_backend(name: str, device: torch.device, deterministic: bool = False)
         from archzoo.kernels.flashinfer import FlashInferBackend
 
         return FlashInferBackend(device)
-    return TorchBackend()
+    return CpuBackend() if device.type == "cpu" else TorchBackend()

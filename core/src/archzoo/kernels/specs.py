@@ -62,6 +62,10 @@ class Packed:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
 
+    def plain(self) -> "Packed":
+        """In the layout above. `Backend.arrange` may give a subclass that has another."""
+        return self
+
     def __getitem__(self, index: int | slice | Tensor) -> "Packed":
         """Some rows, or some matrices of a stack."""
         zeros, by_row = (None if x is None else x[index] for x in (self.zeros, self.row_scales))

@@ -7,10 +7,12 @@ from torch import Tensor, nn
 
 from archzoo.device import free_bytes
 from archzoo.errors import Unsupported
-from archzoo.kernels.specs import Weight
+from archzoo.kernels.backend import Backend
+from archzoo.kernels.specs import Packed, Weight
 from archzoo.layers.causal_lm import CausalLM
+from archzoo.layers.embedding import Embedding
 from archzoo.layers.linear import Linear
-from archzoo.layers.module import held_dtype, set_weight
+from archzoo.layers.module import has_memory, held_dtype, set_weight
 from archzoo.quant.layout import PackedLayout
 
 Layouts = Mapping[Tensor, PackedLayout]
@@ -80,6 +82,21 @@ def allocate(
         raise _too_large(needed, free or 0, device, dtype, bool(layouts)) from None
     if isinstance(model, CausalLM):
         model._device, model._dtype = device, dtype
+
+
+def arrange(model: nn.Module, backend: Backend, dtype: torch.dtype) -> None:
+    """Give the packed projections the backend's layout, one at a time. A tie is kept."""
+    holders: dict[int, list[Linear | Embedding]] = {}
+    for module in model.modules():
+        if isinstance(module, Linear | Embedding) and isinstance(module.weight, Packed):
+            holders.setdefault(id(module.weight), []).append(module)
+    for modules in holders.values():
+        weight = modules[0].weight
+        assert isinstance(weight, Packed)
+        if has_memory(weight) and any(isinstance(module, Linear) for module in modules):
+            weight = backend.arrange(weight, dtype)
+            for module in modules:
+                set_weight(module, "weight", weight)
 
 
 def _too_large(

@@ -18,6 +18,7 @@ from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.classifier import Classifier
 from archzoo.layers.rotary import Rotary
+from archzoo.loader.allocate import arrange
 from archzoo.loader.bindings import Alternatives, bind
 from archzoo.loader.fill import load_weights, randomize
 from archzoo.loader.match import Match, drop_absent_head, match
@@ -129,6 +130,7 @@ class Blueprint:
                     warn("random weights are not quantised as the config says; pass quantize")
             dtype = dtype or torch.bfloat16
             randomize(module, device, dtype, backend.transposes(device, dtype), quantiser)
+            arrange(module, backend, dtype)
             return {}
         with self.tensors(source, rules) as tensors:
             scales = stored_scales(tensors) if read_scales else {}
@@ -139,6 +141,7 @@ class Blueprint:
             if ranks.size > 1:
                 ranks.agree("load", checkpoint=_sample(matches))
             load_weights(module, matches, device, dtype, transposed, quantiser, ranks.check)
+        arrange(module, backend, dtype)
         return scales
 
 

@@ -63,7 +63,7 @@ def serve_consumers(model: CausalLM, h: Stream, chunks: Sequence[Chunk]) -> None
 
 def _serve(model: CausalLM, h: Stream, kind: str, pieces: list[_Piece]) -> None:
     x = h.like(torch.cat([rows for _, _, rows in pieces]))
-    if kind == "fp32 logits" and not x._step.backend.runs_kernels:
+    if kind == "fp32 logits" and x._step.dtype.itemsize < 4 and not x._step.backend.runs_kernels:
         x = Stream(replace(x._step, backend=WideBackend()), x.shape, x.tensor())
     if kind == "normed":
         result = (x if model.norm is None else model.norm(x)).tensor()

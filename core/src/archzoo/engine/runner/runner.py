@@ -88,7 +88,7 @@ class Runner:
 
     def launch(self, plan: Plan) -> Launched:
         """Queue the forward pass, the sampling, and the copy of the tokens to the host."""
-        chunks, sampler = plan.chunks, self.sampler
+        chunks, sampler, backend = plan.chunks, self.sampler, self.backend
         has_host_code = any(chunk.seq.eager for chunk in chunks)
         sites = self._graph_splits(plan) if has_host_code else frozenset()
         eager = has_host_code and not sites
@@ -99,7 +99,7 @@ class Runner:
             self._routing_log = RoutingLog(self.model, self.buffers.rows, self.device)
 
         def step() -> None:
-            with self.torch_mode:
+            with self.torch_mode, nullcontext() if has_host_code else backend.without_autograd():
                 h = self._forward(inputs, chunks)
                 if h is None or (eager and not any(chunk.seq.generates for chunk in chunks)):
                     return

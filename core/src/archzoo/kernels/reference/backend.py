@@ -1,7 +1,5 @@
 """The reference backend, in plain torch. Every other backend must agree with it."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -61,11 +59,12 @@ class TorchBackend(Backend):
         act: Act | None = None,
         fp32: bool = False,
     ) -> Tensor:
-        x = x if norm is None else normalize(x, norm)
-        if fp32 and (weight.shape[0] <= _MAX_ROUTER_ROWS or _is_fp32(weight)):
+        x = x if norm is None else self._normalize(x, norm)
+        upcasts = fp32 and x.dtype != torch.float32
+        if upcasts and (weight.shape[0] <= _MAX_ROUTER_ROWS or _is_fp32(weight)):
             x, weight = x.float(), dense(weight, x.dtype).float()
             bias = None if bias is None else bias.float()
-        x = x if fp32 else through_fp8(x, self.input_group(len(x), weight))
+        x = x if fp32 else through_fp8(x, self.input_group(x.shape[0], weight))
         y = self._product(x, weight, bias)
         y = y if act is None else activate(y, act)
         return y.float() if fp32 else y
@@ -74,7 +73,7 @@ class TorchBackend(Backend):
         return activate(x, act)
 
     def out_proj(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
-        y = self._product(through_fp8(x, self.input_group(len(x), weight)), weight, bias)
+        y = self._product(through_fp8(x, self.input_group(x.shape[0], weight)), weight, bias)
         return y[None] if add is None else add_to(y, add)
 
     def add_norm(
@@ -86,8 +85,8 @@ class TorchBackend(Backend):
         norm: Norm | None,
     ) -> tuple[Tensor, Tensor | None]:
         y = (parts[0] if len(parts) == 1 else parts.sum(0)).to(dtype)
-        h = add_to(y if branch_norm is None else normalize(y, branch_norm), add)
-        return h, None if norm is None else normalize(h, norm)
+        h = add_to(y if branch_norm is None else self._normalize(y, branch_norm), add)
+        return h, None if norm is None else self._normalize(h, norm)
 
     def rotation(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
         angles = positions[:, None].float() * frequencies
@@ -142,15 +141,15 @@ class TorchBackend(Backend):
         add: Add | None,
         biases: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> Tensor:
-        x = x if norm is None else normalize(x, norm)
-        x = through_fp8(x, self.input_group(len(x), gate_up))
+        x = x if norm is None else self._normalize(x, norm)
+        x = through_fp8(x, self.input_group(x.shape[0], gate_up))
         y = torch.zeros_like(x, dtype=torch.float32)
         for expert in routing.ids[routing.ids >= 0].unique().tolist():
             rows, choice = torch.where(routing.ids == expert)
             first, second = (None if bias is None else bias[expert] for bias in biases)
-            inner = activate(F.linear(x[rows], dense(gate_up[expert], x.dtype), first), act)
-            inner = through_fp8(inner, self.input_group(len(x), down))
-            out = F.linear(inner, dense(down[expert], x.dtype), second)
+            inner = activate(self._product(x[rows], gate_up[expert], first), act)
+            inner = through_fp8(inner, self.input_group(x.shape[0], down))
+            out = self._product(inner, down[expert], second)
             y.index_add_(0, rows, out * routing.weights[rows, choice, None])
         return y[None] if add is None else add_to(y.to(x.dtype), add)
 
@@ -160,13 +159,8 @@ class TorchBackend(Backend):
     def sample(self, logits: Tensor, draw: SamplingBatch, truncate: bool, out: Tensor) -> None:
         out.copy_(sampling.sample(logits, draw, truncate))
 
+    def _normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return normalize(x, norm)
+
     def _product(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-        """`F.linear`, with few rows split by output columns, which a CPU's BLAS threads badly."""
-        matrix = dense(weight, x.dtype)
-        parts = math.gcd(len(matrix), torch.get_num_threads())
-        by_columns = matrix.is_cpu and matrix.stride(0) == 1 and matrix.numel() >= 1 << 16
-        if not by_columns or parts == 1 or len(x) > 64 or self.deterministic:
-            return F.linear(x, matrix, bias)
-        slices = matrix.view(parts, -1, x.shape[1]).mT
-        y = torch.bmm(x.expand(parts, -1, -1), slices).transpose(0, 1).reshape(len(x), -1)
-        return y if bias is None else y + bias
+        return F.linear(x, dense(weight, x.dtype), bias)

@@ -23,6 +23,7 @@ def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
     """The weight as a plain matrix, dequantised if need be."""
     if isinstance(weight, Tensor):
         return weight
+    weight = weight.plain()
     codes = weight.codes
     if weight.bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
