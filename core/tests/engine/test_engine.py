@@ -51,6 +51,15 @@ def test_a_request_inherits_nothing_from_the_last_holder_of_its_page(load):
     assert used.generate([[5]], 4, **GREEDY) == fresh.generate([[5]], 4, **GREEDY)
 
 
+def test_the_requests_that_may_run_longest_start_first(load):
+    model, lengths = load(max_sequences=2), [3, 3, 3, 12]
+    samplings = [Sampling(max_new_tokens=length, ignore_eos=True) for length in lengths]
+    with steps_of(model) as rows:
+        completions = model.generate([[5], [6], [7], [8]], sampling=samplings)
+    assert len(rows) == 12
+    assert [len(completion.token_ids) for completion in completions] == lengths
+
+
 def test_more_requests_than_one_step_holds(load, reference):
     model = load(cache_tokens=8192)
     completions = model.generate([tokens(2, seed) for seed in range(300)], 3, ignore_eos=True)

@@ -257,7 +257,11 @@ def _updates(engine: Engine, jobs: Sequence[Job], client: Client) -> Generator[J
     """Run jobs, and yield each whenever it has changed. This detokenizes outside the lock."""
     by_id = {job.request.id: job for job in jobs if not job.finish_reason}
     yield from (job for job in jobs if job.finish_reason)
-    with closing(engine.outputs([job.request for job in by_id.values()], client)) as outputs:
+    # Those that may run longest start first, so that the call does not end in small batches.
+    requests = sorted(
+        (job.request for job in by_id.values()), key=lambda r: -r.sampling.max_new_tokens
+    )
+    with closing(engine.outputs(requests, client)) as outputs:
         for output in outputs:
             job = by_id[output.id]
             job.take(output)
