@@ -122,6 +122,13 @@ def test_norms_and_adds_are_lazy_and_fuse_into_the_projections():
     assert backend.calls == ["in_proj", "out_proj"] * 2
 
 
+def test_a_sum_of_two_sublayers_fuses_both_adds():
+    backend, h, x = start()
+    (first, a), (second, b) = mlp(h, x), mlp(h, x)
+    torch.testing.assert_close((h + 0.5 * (first + 3 * second)).tensor(), x + 0.5 * (a + 3 * b))
+    assert "add_norm" not in backend.calls
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_resolved_stream_frees_earlier_blocks(fused):
     _, h, _ = start(fused)

@@ -119,6 +119,10 @@ class Backend(ABC):
     def activate(self, x: Tensor, act: Act) -> Tensor:
         """An activation on its own."""
 
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        """`x * y`, as for a gate. `y` may have any strides, and any shape that broadcasts."""
+        return x * y
+
     @abstractmethod
     def out_proj(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
         """An output projection, followed by the residual `add`.

@@ -85,7 +85,7 @@ class Stream:
     def __mul__(self, other: "Stream | Tensor | float") -> "Stream":
         if isinstance(other, int | float):
             return self if other == 1 else Sum(None, self, float(other))
-        return self.like(self.tensor() * _plain(other))
+        return self.like(self._step.backend.multiply(self.tensor(), _plain(other)))
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -227,12 +227,21 @@ class Sum(Stream):
                 return normed
         return super()._normalized(norm)
 
+    def _first_product(self) -> Product | None:
+        """The base, if it is a projection that has not run."""
+        return self.base if isinstance(self.base, Product) and self.base._value is None else None
+
     def _add(self, norm: Norm | None) -> tuple[Tensor, Tensor | None]:
         step, branch, branch_norm = self._step, self.branch, None
         add = Add(None if self.base is None else self.base.tensor(), self.scale)
         pending = branch._value is None
-        if pending and isinstance(branch, Product) and step.backend.fuses(self.shape[0]):
+        fused = pending and step.backend.fuses(self.shape[0])
+        if fused and isinstance(branch, Product):
             result: tuple[Tensor, Tensor | None] = branch.run(add), None
+        elif fused and isinstance(branch, Sum) and (first := branch._first_product()):
+            # As for routed and shared experts: `(h + a) + b` fuses both adds, `h + (a + b)` one.
+            base = Sum(self.base, first, self.scale)
+            result = Sum(base, branch.branch, self.scale * branch.scale)._add(norm)
         else:
             if pending and isinstance(branch, Normed):
                 branch_norm, branch = branch.norm, branch.inner
