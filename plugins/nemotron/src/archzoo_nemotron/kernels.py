@@ -213,22 +213,24 @@ def selective_scan(
     groups = (xbc.shape[1] - heads * p) // (2 * n)
     sizes = {"HEADS": heads, "GROUPS": groups, "P": p, "N": n, "BLOCK_N": block_n}
     if batch.decodes or batch.deterministic:
-        rows = min(block_p, 2048 // block_n)
+        many = sequences >= 8 and not batch.deterministic  # few need small programs to fill the GPU
+        rows, warps = min(block_p, (8192 if many else 2048) // block_n), 8 if many else 4
         grid = triton.cdiv(p, rows), heads, sequences
         starts = batch.row_starts if batch.deterministic else None
-        options = {"BLOCK_P": rows, "num_warps": 4, "enable_fp_fusion": not batch.deterministic}
+        options = {"BLOCK_P": rows, "num_warps": warps, "enable_fp_fusion": not batch.deterministic}
         launch(_decode, grid, *arguments, *indices, starts, **sizes, **options)
     if batch.prefills and not batch.deterministic:
-        rows, narrow = min(block_p, 32), xbc.dtype == torch.bfloat16
+        narrow = xbc.dtype == torch.bfloat16
+        rows = min(block_p, 64, 8192 // block_n) if narrow else min(block_p, 32)
         launch(
             _prefill,
             (triton.cdiv(p, rows), heads, sequences),
             *(*arguments, *indices, batch.row_starts),
             **sizes,
             BLOCK_P=rows,
-            CHUNK=(64 if block_n <= 128 else 32) if narrow else 16,
-            num_warps=4 if block_n <= 64 else 8,
-            num_stages=2 if narrow else 1,  # on Hopper, Triton 3.6 miscompiles 64 tokens at 1
+            CHUNK=32 if narrow else 16,
+            num_warps=4 if narrow or block_n <= 64 else 8,
+            num_stages=2 if narrow else 1,  # on Hopper, Triton 3.6 miscompiles bf16 tiles at 1
         )
     return out
 
