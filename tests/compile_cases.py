@@ -116,13 +116,12 @@ def weight_of(kind, *shape, dtype=BF16):
 
 
 def step(phase, sequences=1):
-    """A padded batch. `phase` is "decode", "cascade", "verify", "prefill" or "long prefill"."""
+    """A padded batch: of "decode", "[large] cascade", "verify" or "[long] prefill"."""
     prefills = {"prefill": [(0, 64)], "long prefill": [(0, 512)]}.get(phase, [])
     decodes = [] if prefills else [(5, 1)] * sequences
     batch, _ = batch_of(torch.device("cpu"), decodes, prefills, padded=True)
-    return replace(
-        batch, shape=batch.shape._replace(chained=phase == "verify", cascade=phase == "cascade")
-    )
+    cascade = {"cascade": "cascade" in phase, "few_groups": phase == "large cascade"}
+    return replace(batch, shape=batch.shape._replace(chained=phase == "verify", **cascade))
 
 
 def in_proj(backend, rows, outputs, width, kind="dense", dtype=BF16, norm=None, act=SWIGLU):

@@ -20,7 +20,7 @@ WEIGHTS = {"weight", "bias", "gamma", "beta", "branch_gamma", "branch_beta", "q_
 WEIGHTS |= {"scales", "zeros", "a_log", "dt_bias", "lora_up"}
 COPIED_IN = {"tokens", "positions", "slots", "decoding", "row_starts", "lengths", "page_starts"}
 COPIED_IN |= {"pages", "temperatures", "seeds_low", "seeds_high", "states_in", "states_out"}
-COPIED_IN |= {"links", "group_starts", "shared_pages"}
+COPIED_IN |= {"links", "group_starts", "group_rows", "shared_pages"}
 ROUTED = {"expert_ids", "expert_weights"}
 ALSO = {"_decode": {"keys", "values"}, "_gemv": ROUTED, "_quant_gemv": ROUTED}
 ALSO |= {"_delta_decode": {"state"}}
@@ -37,6 +37,7 @@ def launch_everything(backend):
     for phase in "decode", "prefill":
         cases.shared_kv(backend, phase, 512, "q")
     cases.attention(backend, "long prefill", 128)
+    cases.attention(backend, "large cascade", 128, sequences=8)
     cases.in_proj(backend, 1024, 8192, 4096)
     for rows in 32, 1024:
         cases.lora(backend, rows, 128)

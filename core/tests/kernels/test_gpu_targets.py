@@ -104,6 +104,7 @@ def large_steps(backend):
     cases.attention(backend, "long prefill", 128)
     cases.attention(backend, "long prefill", 64, FP16, group=7, sinks=cases.empty(56))
     cases.attention(backend, "cascade", 128, sequences=2)
+    cases.attention(backend, "large cascade", 128, sequences=8)
     for rows, outputs in (128, 4096), (128, 6144), (128, 65536):
         cases.in_proj(backend, rows, outputs, 4096, act=None)
     cases.in_proj(backend, 1024, 28672, 4096)

@@ -1,11 +1,18 @@
 """The warp-specialised kernels, which the interpreter cannot run."""
 
+from array import array
+
 import pytest
 import torch
 
+from archzoo.engine.runner.cuda_graphs import pad
+from archzoo.engine.runner.inputs import InputBuffers, shape_of
+from archzoo.engine.runner.shared_prefixes import PrefixGroup
+from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.reference.backend import TorchBackend
-from archzoo.kernels.specs import Act, Add, Packed, PartialRouting
-from attention_cases import check_attention
+from archzoo.kernels.specs import Act, Add, LayerCache, Packed, PartialRouting
+from attention_cases import PAGE, check_attention, first_rows, layer_of
+from engine_watch import sequence_of
 
 pytestmark = pytest.mark.gpu
 TORCH = TorchBackend()
@@ -47,6 +54,41 @@ def test_prefill_with_nan_in_all_padding_and_unused_cache(hopper, layer):
 
 
 @pytest.mark.parametrize(
+    ("layer", "members"),
+    [
+        ({"sizes": (32, 8, 128), "pairs": 64}, {62: 100}),
+        ({"sizes": (7, 1, 64), "sinks": True}, {33: 21, 1: 2, 4: 19, 9: 3, 0: 2}),
+        ({"sizes": (40, 40, 128)}, {3: 130, 5: 9}),
+    ],
+    ids=["one group", "four groups", "more tiles than SMs"],
+)
+def test_cascade(hopper, layer, members):
+    """`members` is each group's size, by its shared pages. The groups' rows are interleaved."""
+    kinds = sorted((i, shared) for shared, count in members.items() for i in range(count))
+    prefixes, chunks = {n: range(sum(m for m in members if m < n), 200)[:n] for n in members}, []
+    for row, (_, shared) in enumerate(kinds):
+        seq = sequence_of(length := shared * PAGE + 1 + row % PAGE)
+        seq.tables = [array("i", [*prefixes[shared], 100 + row])]
+        chunks.append(Chunk(seq, length - 1, length, True))
+    plan, rows = Plan(chunks, []), len(chunks)
+    groups = [PrefixGroup(n, [i for i, k in enumerate(kinds) if k[1] == n]) for n in members if n]
+    shapes = shape_of(plan), pad(shape_of(plan))._replace(cascade=True, few_groups=True)
+    plain, cascade = (
+        InputBuffers(hopper.device, 256, 64, PAGE).send(plan, shape, None, groups).batch
+        for shape in shapes
+    )
+    prep, spec = layer_of(hopper, cascade.shape.rows, **layer)
+    qkv = hopper.random(cascade.shape.rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+    qkv[rows:] = torch.nan
+    memory = hopper.random(2, spec.kv_heads, 256 * PAGE, spec.head_dim)
+    real, cache = hopper.widen(first_rows(prep, rows)), LayerCache(*memory.float())
+    reference = TORCH.attention(qkv[:rows].float(), real, spec, cache, plain)
+    ours = hopper.backend.attention(qkv, prep, spec, LayerCache(*memory), cascade)
+    hopper.check(ours[:rows], reference)
+    assert "_hopper_cascade" in hopper.launched
+
+
+@pytest.mark.parametrize(
     ("rows", "outputs", "width", "act"),
     [
         (40, 8200, 1096, Act("silu", True)),
@@ -73,6 +115,15 @@ def test_gemm(hopper, rows, outputs, width, act):
     assert hopper.launched == {"hopper_gemm"}
 
 
+@pytest.mark.parametrize(("rows", "outputs", "width"), [(20, 2880, 4104), (128, 4096, 14336)])
+def test_gemm_with_split_k(hopper, rows, outputs, width):
+    x, weight = hopper.random(rows, width), hopper.random(outputs, width, scale=width**-0.5)
+    arguments = x, weight, hopper.random(outputs), Add(hopper.random(rows, outputs))
+    hopper.check(hopper.backend.out_proj(*arguments), TORCH.out_proj(*hopper.widen(arguments)))
+    assert len(hopper.backend.out_proj(*arguments[:3], None)) > 1
+    assert hopper.launched == {"hopper_gemm", "_add_norm"}
+
+
 def four_bit(rig, kind, *shape):
     """`kind` is "mxfp4", or int4's group size and whether it has zero points."""
 
@@ -93,6 +144,7 @@ def four_bit(rig, kind, *shape):
     ("rows", "outputs", "width", "kind"),
     [
         (2, 1000, 320, (64, True)),
+        (8, 20000, 2880, "mxfp4"),
         (32, 28672, 1024, (128, True)),
         (50, 4096, 2176, (128, False)),
         (200, 20000, 192, (192, True)),
@@ -130,7 +182,7 @@ def test_a_weight_that_was_dequantised_just_before(hopper):
     assert hopper.launched == {"_dequantise", "hopper_gemm"}
 
 
-@pytest.mark.parametrize("rows", [9, 60, 1500])
+@pytest.mark.parametrize("rows", [9, 30, 60, 1500])
 @pytest.mark.parametrize("kind", ["mxfp4", (64, True)], ids=str)
 def test_experts(hopper, rows, kind):
     """Expert 4 is chosen by nobody, and expert 2 is another rank's."""

@@ -146,3 +146,21 @@ def test_the_rope_table_is_accurate_at_far_positions(rig, shape):
     frequencies = rig.random(*shape).abs()
     ours = rig.backend.rotation(positions, frequencies, 1.2)
     rig.check(ours, TORCH.rotation(positions, frequencies, 1.2))
+
+
+@pytest.mark.parametrize("shape", [(3, 1100), (1, 1100), (1100,), (3, 1), (1,)], ids=str)
+def test_multiply(rig, shape):
+    x, wider = rig.random(3, 1100), rig.random(*shape[:-1], shape[-1] + 7)
+    for y in wider[..., 7:], wider[..., 7:].float():
+        product = rig.backend.multiply(x, y)
+        assert product.dtype == x.dtype
+        rig.check(product, x.float() * y.float())
+
+
+@pytest.mark.parametrize("rows", [2, 7])
+def test_a_router_reads_its_weight_once_for_each_of_a_few_rows(rig, rows):
+    weight, norm = rig.random(40, 1100, scale=1100**-0.5), Norm(rig.random(1100), None, 1e-5)
+    arguments = rig.random(rows, 1100), weight, rig.random(40), norm, None, True
+    logits = rig.backend.in_proj(*arguments)
+    assert logits.dtype == torch.float32
+    rig.check(logits, TORCH.in_proj(*rig.widen(arguments)))

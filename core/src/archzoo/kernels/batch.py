@@ -12,6 +12,7 @@ from torch import Tensor
 
 MAX_SEQUENCES = 256
 """The most sequences in one step."""
+FEW_GROUPS = 4
 
 Array = TypeVar("Array", Tensor, NDArray[np.int32])
 T = TypeVar("T")
@@ -32,6 +33,8 @@ class Shape(NamedTuple):
     """Whether groups of decoding sequences share leading pages, which a backend may read once."""
     state_links: int = 0
     """If chained rows have recurrent state, the most that follow one request's first."""
+    few_groups: bool = False
+    """Whether a cascade has at most `FEW_GROUPS` groups."""
 
 
 @dataclass(frozen=True)

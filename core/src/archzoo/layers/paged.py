@@ -38,10 +38,10 @@ class TokenCache(StatefulLayer):
         self.width, self.every, self.window = width, every, window
 
     def forward(self, x: Stream) -> Stream:
-        step = expect(x, self.width, self)
+        step, rows = expect(x, self.width, self), x.tensor()
         memory: PagedMemory = self._claim(step)
         batch = step.batch.through(memory.table)
-        step.backend.store_rows(x.tensor(), memory.pool, self.every, batch)
+        step.backend.store_rows(rows, memory.pool, self.every, batch)
         return Cached(x, self, memory.pool, batch)
 
     def extra_repr(self) -> str:

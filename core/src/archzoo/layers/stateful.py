@@ -28,6 +28,10 @@ class StatefulLayer(Module):
             raise self._reuse_error("ran twice in one forward pass")
         return step.caches[self._owner]
 
+    def _has_run(self, batch: Batch) -> bool:
+        """In this forward pass. A layer computes its inputs before it claims its cache."""
+        return self in batch._memo
+
     @property
     def _owner(self) -> "StatefulLayer":
         """The layer whose memory it uses."""
@@ -62,7 +66,7 @@ class KVLayer(StatefulLayer):
     def _paged(self, step: Step) -> tuple[LayerCache, Batch]:
         """Its KV cache, and the batch with its KV cache group's page table."""
         cache: LayerCache = self._claim(step)
-        if self._kv_from is not None and self._kv_from not in step.batch._memo:
+        if self._kv_from is not None and not self._kv_from._has_run(step.batch):
             raise ArchzooError(f"{self._path} ran before {self._kv_from._path}, its kv_from")
         return cache, step.batch.through(cache.table)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,14 +15,17 @@ from archzoo.engine.parallel.lockstep import share_failures
 from archzoo.engine.request import Site
 from archzoo.engine.runner import cuda_graphs, hooks, inside_blocks
 from archzoo.engine.runner.inputs import InputBuffers, Inputs, shape_of
+from archzoo.engine.runner.last_rows import LastRowsBackend, worth_skipping
 from archzoo.engine.runner.routing_log import RoutingLog, StepRouting
 from archzoo.engine.runner.sampler import Logprobs, Sampler, SamplerMode, apply_processors
 from archzoo.engine.runner.shared_prefixes import prefix_groups
 from archzoo.engine.scheduler import Chunk, Plan
 from archzoo.kernels.backend import Backend
+from archzoo.kernels.batch import FEW_GROUPS
 from archzoo.kernels.reference.batch_invariant import BatchInvariantBackend, FixedShapes
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.recurrent import Recurrent
+from archzoo.layers.stateful import StatefulLayer
 from archzoo.layers.stream import Step, Stream
 
 
@@ -65,6 +69,7 @@ class Runner:
         self.aux_hidden: hooks.AuxHiddenStates | None = None
         """Set by a proposer that reads the model's hidden states."""
         self._routing_log: RoutingLog | None = None
+        self._writers = [m for m in layers_of(model, StatefulLayer) if m._owner is m]
         invariant = isinstance(backend, BatchInvariantBackend)
         self.torch_mode = FixedShapes() if invariant else nullcontext()
         self._host_tokens = [
@@ -142,7 +147,8 @@ class Runner:
         shape, groups = shape_of(plan), []
         if self.backend.cascades and not shape.chained:
             groups = prefix_groups(plan.decodes, buffers.page_size)
-            shape = shape._replace(cascade=True) if groups else shape
+        if groups:
+            shape = shape._replace(cascade=True, few_groups=len(groups) <= FEW_GROUPS)
         graphed = self.graphs is not None and not (eager or self.eager)
         graphed = graphed and shape.rows <= cuda_graphs.MAX_ROWS and self.backend.captures(shape)
         inputs = buffers.send(plan, cuda_graphs.pad(shape) if graphed else shape, tokens, groups)
@@ -195,12 +201,24 @@ class Runner:
         def forward() -> Stream:
             if any(chunk.seq.skips_prefix_cache for chunk in chunks):
                 return self._forward_with_hooks(inputs, chunks)
-            h: Stream = self.model(self._probed_tokens(inputs, chunks))
-            if any(chunk.seq.eager for chunk in chunks):
+            tokens = self._probed_tokens(inputs, chunks)
+            consumed = any(chunk.seq.eager for chunk in chunks)
+            if not (consumed or self.eager or self.aux_hidden or _is_routed(chunks)):
+                tokens = self._for_last_rows(tokens, inputs)
+            h: Stream = self.model(tokens)
+            if consumed:
                 hooks.serve_consumers(self.model, h, chunks)
             return h
 
         return forward() if self.aux_hidden is None else self.aux_hidden.record(forward)
+
+    def _for_last_rows(self, tokens: Stream, inputs: Inputs) -> Stream:
+        """The same tokens, in a step of which only the rows to sample from are wanted."""
+        step = tokens._step
+        if not worth_skipping(self.backend, step.batch.shape):
+            return tokens
+        backend = LastRowsBackend(self.backend, step.batch, self._writers, inputs.last_rows)
+        return Stream(replace(step, backend=cast(Backend, backend)), tokens.shape, tokens.tensor())
 
     def _forward_with_hooks(self, inputs: Inputs, chunks: list[Chunk]) -> Stream:
         hook = partial(self._apply_hooks, chunks)

@@ -40,13 +40,14 @@ from archzoo.kernels.triton.attention.decode import decode
 from archzoo.kernels.triton.attention.paged_rows import store_rows
 from archzoo.kernels.triton.attention.prefill import prefill
 from archzoo.kernels.triton.attention.qk_prep import prepare_and_store
+from archzoo.kernels.triton.attention.split_kv import SplitResults
 from archzoo.kernels.triton.attention.top_keys import top_keys
 from archzoo.kernels.triton.attention.verify import verify
 from archzoo.kernels.triton.gpu import GLUON_SUPPORTED, Gpu
 from archzoo.kernels.triton.matmul import gemm, lora
 from archzoo.kernels.triton.matmul.dequant import dequantise
 from archzoo.kernels.triton.matmul.fp8_inputs import quantise
-from archzoo.kernels.triton.matmul.gemv import gemv
+from archzoo.kernels.triton.matmul.gemv import beats_gemm, gemv
 from archzoo.kernels.triton.matmul.gemv_quant import fits, quant_gemv
 from archzoo.kernels.triton.moe import experts
 from archzoo.kernels.triton.moe.routing import route, route_groups
@@ -54,6 +55,7 @@ from archzoo.kernels.triton.precompile import precompile
 from archzoo.kernels.triton.recurrent import conv, delta
 
 if GLUON_SUPPORTED:
+    from archzoo.kernels.triton.hopper import cascade as hopper_cascade
     from archzoo.kernels.triton.hopper import experts as hopper_experts
     from archzoo.kernels.triton.hopper import gemm as hopper_gemm
     from archzoo.kernels.triton.hopper import prefill as hopper_prefill
@@ -108,13 +110,22 @@ class TritonBackend(Backend):
         if (run_gemv := self._gemv_for(len(x), weight)) is not None:
             return run_gemv(x, bias=bias, norm=norm, act=act, dtype=dtype)
         x = self._normed(x, norm)
-        if isinstance(weight, Tensor) and weight.dtype != x.dtype:  # a router's, in fp32
-            return gemm.gemm(self.gpu, x, weight, bias, act, dtype)[0]
+        if fp32 and isinstance(weight, Tensor):
+            if beats_gemm(len(x), weight) and not self.gpu.batch_invariant:
+                return gemv(self.gpu, x, weight, bias=bias, act=act, dtype=dtype)
+            if weight.dtype != x.dtype:  # a router's, in fp32
+                return gemm.gemm(self.gpu, x, weight, bias, act, dtype)[0]
         group = None if fp32 else self.input_group(len(x), weight)
         return self._matmul(x, group, weight, bias, act, dtype, split=False)[0]
 
     def activate(self, x: Tensor, act: Act) -> Tensor:
         return elementwise.activate(self.gpu, x, act)
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        """torch's kernel is as fast, but ends the chain of dependent launches."""
+        if not elementwise.multiplies(x, y):
+            return x * y
+        return elementwise.multiply(self.gpu, x, y.expand_as(x))
 
     def out_proj(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
         x, weight, _ = self._for_kernels(x, weight, None)
@@ -186,7 +197,7 @@ class TritonBackend(Backend):
         if shape.chained:
             verify(gpu, queries := store(self._no_decodes), spec, cache, batch, out)
         elif shape.cascade and spec.window is None:
-            shared = attend_shared(gpu, queries := store(batch.device.decoding), spec, cache, batch)
+            shared = self._cascade(queries := store(batch.device.decoding), spec, cache, batch)
             decode(gpu, qkv, prep, spec, cache, batch, out, shared)
         elif shape.decodes:
             decode(gpu, qkv, prep, spec, cache, batch, out)
@@ -314,6 +325,13 @@ class TritonBackend(Backend):
             hopper_prefill.prefill(self.gpu, queries, spec, cache, batch, out)
         else:
             prefill(self.gpu, queries, spec, cache, batch, batch.device.decoding, out)
+
+    def _cascade(
+        self, queries: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batch
+    ) -> SplitResults:
+        if self.gpu.warp_specialises and hopper_cascade.serves(spec, queries, cache, batch):
+            return hopper_cascade.attend_shared(self.gpu, queries, spec, cache, batch)
+        return attend_shared(self.gpu, queries, spec, cache, batch)
 
     def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
         normed = None if norm is None else self.add_norm(x[None], x.dtype, None, Add(), norm)[1]

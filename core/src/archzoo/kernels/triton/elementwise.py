@@ -122,6 +122,13 @@ def _add_norm(
         tl.store(normed + at, h, mask=k < WIDTH)
 
 
+def _add_norm_warps(gpu: Gpu, parts: Tensor, block: int) -> int:
+    """With several parts a thread gets 16 bytes of each. With more, ptxas serialises the loads."""
+    if len(parts) > 1 and not gpu.batch_invariant:
+        return clamp(block * parts.itemsize // 512, 1, 32)
+    return clamp(block // 512, 1, 16)
+
+
 def add_norm(
     gpu: Gpu,
     parts: Tensor,
@@ -147,7 +154,7 @@ def add_norm(
         PARTS=count,
         WIDTH=width,
         BLOCK=block,
-        num_warps=clamp(block // 512, 1, 16),
+        num_warps=_add_norm_warps(gpu, parts, block),
     )
     return parts[0] if summed is None else summed, normed
 
@@ -183,6 +190,41 @@ def activate(gpu: Gpu, x: Tensor, act: Act) -> Tensor:
     out = x.new_empty(len(x), width)
     grid = (len(x) * cdiv(width, 1024),)
     gpu.launch(_activate, grid, x, out, WIDTH=width, **common.act_options(act))
+    return out
+
+
+@triton.jit
+def _multiply(
+    x: tl.tensor,
+    y: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    pdl_trigger(PDL)
+    pdl_wait(PDL)
+    row, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * 1024 + tl.arange(0, 1024)
+    factors = load_upto(y + row * ROW_STRIDE + k * COLUMN_STRIDE, k, WIDTH, 1024).to(tl.float32)
+    values = load_upto(x + row * WIDTH + k, k, WIDTH, 1024).to(tl.float32)
+    tl.store(out + row * WIDTH + k, values * factors, mask=k < WIDTH)
+
+
+def multiplies(x: Tensor, y: Tensor) -> bool:
+    """Whether `multiply` takes them. A variant for each stride must not depend on the row count."""
+    fits = y.ndim <= x.ndim == 2 and all(
+        size in (1, own) for size, own in zip(y.shape[::-1], x.shape[::-1], strict=False)
+    )
+    plain = y.ndim > 0 and y.stride(-1) <= 1 and x.is_contiguous() and x.numel() > 0
+    floats = x.is_floating_point() and y.dtype in (x.dtype, torch.float32)
+    return fits and plain and floats and y.device == x.device
+
+
+def multiply(gpu: Gpu, x: Tensor, y: Tensor) -> Tensor:
+    """For two of one shape. The result has the dtype of `x`."""
+    (rows, width), out = x.shape, torch.empty_like(x)
+    gpu.launch(_multiply, (rows, cdiv(width, 1024)), x, y, out, width, *y.stride())
     return out
 
 

@@ -38,19 +38,25 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def tiling(gpu: Gpu, programs: int, block_d: int, itemsize: int) -> Tiling:
+def tiling(gpu: Gpu, programs: int, block_d: int, itemsize: int, cascade: bool = False) -> Tiling:
     """For this many (sequence, KV head) pairs, and heads padded to `block_d` elements.
 
     A few programs need many warps each to reach full bandwidth; many programs do better with few.
     """
     block_n = clamp(16384 // (block_d * itemsize), 16, 128)
     splits = clamp((2 if programs <= 16 else 3) * gpu.sm_count // programs, 1, 64)
+    if block_d * itemsize == 256 and programs > 3 * gpu.sm_count:
+        # Half the tile lets all programs run in one wave. After a shared prefix they are short.
+        if programs <= 5 * gpu.sm_count:
+            return Tiling(block_n // 2, 1, 2, 3)
+        if cascade:
+            return Tiling(block_n // 2, 1, 1, 2)
     if 2 * gpu.sm_count < programs <= 4 * gpu.sm_count:
         splits = 3  # unsplit, these are one wave, which waits for its longest sequence
     if block_d > 256:  # fewer warps lack the registers for the accumulator
         return Tiling(block_n, splits, 8, 1 if itemsize > 2 else 3 if gpu.large_tiles else 2)
-    paired = programs > gpu.sm_count and block_d >= 128
-    return Tiling(block_n, splits, 2 if programs > 2 * gpu.sm_count else 8 if paired else 4, 3)
+    wide = block_d >= (128 if programs > gpu.sm_count else 256)
+    return Tiling(block_n, splits, 2 if programs > 2 * gpu.sm_count else 8 if wide else 4, 3)
 
 
 @triton.jit
@@ -156,7 +162,7 @@ def _decode(
     if shared_pages is not None:
         oldest = tl.load(shared_pages + row) * PAGE_SIZE
     tiles = tl.maximum(tl.cdiv(position - oldest, BLOCK_N), 1)
-    tiles_per_split = tl.maximum(tl.cdiv(tiles, splits), min_tiles)
+    tiles_per_split = tl.cdiv(tiles, tl.minimum(tl.maximum(tiles // min_tiles, 1), splits))
     used = tl.cdiv(tiles, tiles_per_split)
     if (split >= used) | (row >= tl.load(decoding)):
         if split == 0:  # a launch must not end before the one that it follows
@@ -285,7 +291,7 @@ def decode(
     dims, group = Dims.of(spec), spec.heads // spec.kv_heads
     block_h = min(next_power_of_2(group), 16)
     head_tiles = spec.kv_heads * cdiv(group, block_h)
-    tile = tiling(gpu, sequences * head_tiles, dims.widest, qkv.itemsize)
+    tile = tiling(gpu, sequences * head_tiles, dims.widest, qkv.itemsize, shared is not None)
     splits = tile.splits
     min_tiles = 320 // tile.block_n if sequences * head_tiles > gpu.sm_count else 1
     if batch.shape.uneven:  # many splits for a long sequence, and no more for the short ones

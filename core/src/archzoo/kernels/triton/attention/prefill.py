@@ -37,7 +37,7 @@ def tiling(gpu: Gpu, block_d: int, itemsize: int) -> Tiling:
     if block_d > 256:
         if itemsize > 2:
             return Tiling(16, 16, 8, 1)
-        return Tiling(32, 32, 8, 2) if gpu.large_tiles else Tiling(32, 16, 8, 1)
+        return Tiling(64, 32, 8, 2) if gpu.large_tiles else Tiling(32, 16, 8, 1)
     if itemsize > 2:
         return Tiling(32, 16 if block_d > 128 else 32, 4, 1)
     if block_d > 128:

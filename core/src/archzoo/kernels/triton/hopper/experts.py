@@ -21,6 +21,18 @@ def serves(x: Tensor, gate_up: Weight, down: Weight) -> bool:
     return len(x) > 8 and packed and gate_up.shape[1] == 2 * down.shape[2]
 
 
+def tiling(rows: int, top_k: int, weight: Weight, halves: int) -> gemm.Tiling:
+    """A tile has room for twice the tokens that an expert can expect.
+
+    Dequantising is the bottleneck of a small tile, and more warps on an SM hide its latency.
+    """
+    expected = next_power_of_2(rows) * top_k // weight.shape[0]
+    block_m = 128 if rows > 512 else clamp(next_power_of_2(max(2 * expected, 1)), 8, 128)
+    if block_m > 32:
+        return gemm.tiling_for(block_m, 128, halves, weight)
+    return gemm.tiling_for(block_m, 64, halves, weight)._replace(programs=3 if block_m == 8 else 2)
+
+
 @triton.jit(do_not_specialize=["rows", "block_m"])
 def _sort_tokens(
     x: tl.tensor,
@@ -76,8 +88,8 @@ def grouped_experts(
     """As `moe.experts.grouped_experts`."""
     (rows, top_k), (experts, hidden, width) = routing.ids.shape, down.shape
     pairs = rows * top_k
-    expected = next_power_of_2(rows) * top_k // experts
-    block_m = 128 if rows > 512 else clamp(next_power_of_2(2 * expected), 16, 128)
+    tiles = [tiling(rows, top_k, *each) for each in ((gate_up, 2), (down, 1))]
+    block_m = tiles[0].block_m
     table = routing.ids.new_empty(1 + 3 * min(pairs, pairs // block_m + experts))
     tokens, targets = x.new_empty(pairs, hidden), routing.ids.new_empty(pairs)
     factors = routing.weights.new_empty(pairs)
@@ -97,8 +109,6 @@ def grouped_experts(
     if isinstance(routing, PartialRouting):
         parts.zero_()
     first, second = gemm.Grouping(table), gemm.Grouping(table, targets, factors)
-    tile = gemm.tiling_for(block_m, 128, 2, gate_up)
-    gemm.launch(gpu, tile, inner, tokens, gate_up, biases[0], act, grouping=first, permute=True)
-    tile = gemm.tiling_for(block_m, 128, 1, down)
-    gemm.launch(gpu, tile, parts, inner, down, biases[1], None, grouping=second)
+    gemm.launch(gpu, tiles[0], inner, tokens, gate_up, biases[0], act, grouping=first, permute=True)
+    gemm.launch(gpu, tiles[1], parts, inner, down, biases[1], None, grouping=second)
     return parts

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_init,
@@ -104,20 +105,27 @@ def _pair(factors: gl.tensor, selector: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def multiply(
-    sums: gl.tuple, codes: gl.tuple, x: gl.shared_memory_descriptor, stored: gl.tuple
+    sums: gl.tuple,
+    codes: gl.tuple,
+    x: gl.shared_memory_descriptor,
+    stored: gl.tuple,
+    SPANS: gl.constexpr,
 ) -> Any:
-    """Add a stage's products to `sums`. A span is dequantised while the last one is multiplied."""
+    """Add a stage's first spans to `sums`. One is dequantised while the last is multiplied."""
     BLOCK_N: gl.constexpr = sums[0].shape[0]
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, sums[0].type.layout, 2)
     SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x1c03, -1;"
     MXFP4: gl.constexpr = stored[0][0].dtype == gl.uint16
+    WGMMA: gl.constexpr = sums[0].type.layout.version[0] == 3
     thread = gl.arange(0, 4, gl.SliceLayout(0, _layout(BLOCK_N, 1)))[None, :]
     pending, factors = (), ()
     for half in gl.static_range(len(sums)):
-        pending += (warpgroup_mma_init(sums[half]),)
+        pending += (warpgroup_mma_init(sums[half]) if WGMMA else sums[half],)
         factors += (_factors(stored[half], x.dtype),)
-    for span in gl.static_range(x.shape[1] // SPAN):
+    for span in gl.static_range(SPANS):
         right, issued = x.slice(span * SPAN, SPAN, dim=1).permute((1, 0)), ()
+        if not WGMMA:
+            right = right.load(gl.DotOperandLayout(1, sums[0].type.layout, 2))
         for half in gl.static_range(len(sums)):
             words = codes[half].slice(span * 8, 8, dim=1).load(_layout(BLOCK_N, 2))
             own = gl.inline_asm_elementwise(
@@ -129,11 +137,14 @@ def multiply(
                 scale, bias = _pair(own, 0x1010), _pair(own, 0x3232)
             w = dequant_4bit.as_tile(dequant_4bit.unpack_words(words, scale, bias, x.dtype))
             left = gl.convert_layout(w, OPERAND, assert_trivial=True)
-            issued += (warpgroup_mma(left, right, pending[half], is_async=True),)
+            if WGMMA:
+                issued += (warpgroup_mma(left, right, pending[half], is_async=True),)
+            else:
+                issued += (mma_v2(left, right, pending[half]),)
         pending = issued
     done = ()
     for half in gl.static_range(len(sums)):
-        done += (warpgroup_mma_wait(0, (pending[half],)),)
+        done += (warpgroup_mma_wait(0, (pending[half],)) if WGMMA else pending[half],)
     return done
 
 

@@ -24,7 +24,7 @@ def serves(x: Tensor, weight: Weight, act: Act | None) -> bool:
         return x.itemsize == 1 and weight.group == x.shape[1] and pipeline.takes(weight.codes)
     gated = act is not None and act.gated
     # From 129 to 512 rows it wins alone, but loses to cuBLAS once the GPU is at its power limit.
-    medium = (32 if gated else 64) < len(x) <= 128 and weight.numel() > 1 << 23
+    medium = 16 < len(x) <= 128 and weight.numel() > 1 << 23
     return (medium or (gated and len(x) > 512)) and pipeline.takes(weight)
 
 
@@ -46,10 +46,21 @@ class Tiling(NamedTuple):
     block_k: int
     stage_bytes: int
     splits: int = 1
+    programs: int = 1
+    """For each SM."""
 
     def stages(self, out: torch.dtype) -> int:
         """The rest of the 227 KB is for the epilogue, which takes up to 32 KB to transpose fp32."""
+        if self.programs > 1:
+            epilogue = self.block_m * self.block_n * out.itemsize
+            return ((228 << 10) // self.programs - 2048 - epilogue) // self.stage_bytes
         return min(((194 if out == torch.float32 else 200) << 10) // self.stage_bytes, 8)
+
+    @property
+    def registers(self) -> int | None:
+        """For each thread at the launch, with the producer's warpgroup."""
+        threads = self.programs * (2 * self.block_n + 128)
+        return None if self.programs == 1 else 65536 // threads // 8 * 8
 
 
 def tiling_for(block_m: int, block_n: int, halves: int, weight: Weight) -> Tiling:
@@ -63,13 +74,18 @@ def tiling_for(block_m: int, block_n: int, halves: int, weight: Weight) -> Tilin
 
 def tiling(gpu: Gpu, tokens: int, halves: int, weight: Weight, split: bool) -> Tiling:
     """A tile takes time in proportion to the rows that it reads from L2, or dequantises."""
-    tokens, outputs = clamp(next_power_of_2(tokens), 16, 1024), weight.shape[0] // halves
-    hbm_bound, tallest = 3.4 * outputs * halves / gpu.sm_count, 256 // halves
-    if isinstance(weight, Packed) and weight.bits == 4:
-        hbm_bound, tallest = 0, 128
-        splits = min(gpu.sm_count // cdiv(outputs, 128), weight.shape[1] // 512, 4)
-        if split and splits > 1 and tokens <= 64:  # dequantising needs every SM
-            return tiling_for(tokens, 128, 1, weight)._replace(splits=splits)
+    tokens, (rows, width) = min(next_power_of_2(tokens), 1024), weight.shape
+    outputs, most_splits = rows // halves, clamp(width // 512, 1, 4) if split else 1
+    packed = isinstance(weight, Packed) and weight.bits == 4
+    if packed and tokens <= 32:  # a second program on an SM hides the latency of dequantising
+        tile, tiles = tiling_for(max(tokens, 8), 64, halves, weight), cdiv(outputs, 64)
+        splits = clamp(2 * gpu.sm_count // tiles, 1, most_splits)
+        return tile._replace(splits=splits, programs=1 + (tiles * splits > gpu.sm_count))
+    tokens, block_n = max(tokens, 16), 128 if packed or tokens == 128 else 64
+    splits = min(gpu.sm_count // cdiv(outputs, block_n), most_splits)
+    if splits > 1 and tokens <= (64 if packed else 128):
+        return tiling_for(tokens, block_n, 1, weight)._replace(splits=splits)
+    hbm_bound, tallest = (0, 128) if packed else (3.4 * rows / gpu.sm_count, 256 // halves)
 
     def cost(tile: tuple[int, int]) -> tuple[float, int, int]:
         m, n = tile
@@ -102,11 +118,13 @@ def launch(
     matrix, scales, zeros, group = weight_arguments(weight)
     matrix, block_k, sizes = matrix.flatten(0, -2), tile.block_k, None
     if matrix.dtype == torch.uint8:
-        matrix, block_k, sizes = matrix.view(torch.int32), block_k // 8, (width, group)
+        tail = width % block_k // four_bit.SPAN.value if tile.splits == 1 else 0
+        matrix, block_k, sizes = matrix.view(torch.int32), block_k // 8, (width, group, tail)
     token_tiles = cdiv(count, tile.block_m) if grouping.table is None else len(grouping.table) // 3
+    programs = tile.programs * gpu.sm_count
     gpu.launch(
         hopper_gemm,
-        (min(token_tiles * cdiv(outputs, tile.block_n) * tile.splits, gpu.sm_count),),
+        (min(token_tiles * cdiv(outputs, tile.block_n) * tile.splits, programs),),
         pipeline.descriptor(x, tile.block_m, tile.block_k),
         pipeline.descriptor(matrix, tile.block_n, block_k),
         *(out, bias, x_scales, scales, zeros, *grouping, count, outputs),
@@ -116,6 +134,7 @@ def launch(
         SIZES=sizes,
         STAGES=tile.stages(out.dtype),
         num_warps=tile.block_n // 16,
+        maxnreg=tile.registers,
         launch_pdl=overlap,
     )
 

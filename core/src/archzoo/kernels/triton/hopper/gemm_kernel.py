@@ -26,6 +26,14 @@ from archzoo.kernels.triton.hopper.pipeline import allocate_barriers, allocate_s
 from archzoo.kernels.triton.matmul.dequant_4bit import MXFP4_SHIFT, permute_inputs
 
 
+@gluon.constexpr_function
+def _mma_layout(tokens: int, outputs: int, bits: int) -> Any:
+    """Only 4-bit weights have tiles of 8 tokens, for which `mma.sync` is faster than `wgmma`."""
+    if tokens == 8:
+        return gl.NVMMADistributedLayout([2, 0], [outputs // 16, 1], [16, 8])
+    return gl.NVMMADistributedLayout([3, 0], [outputs // 16, 1], [16, tokens, 256 // bits])
+
+
 @gluon.jit
 def _tile_count(ring: gl.tuple, sizes: gl.tuple, table: gl.tensor) -> gl.tensor:
     token_tiles = gl.cdiv(sizes[0], ring[0].shape[1]) if table is None else gl.load(table)
@@ -117,6 +125,20 @@ def _multiply(sums: gl.tuple, ring: gl.tuple, first: gl.tensor, k_steps: gl.tens
 
 
 @gluon.jit
+def _step_4bit(
+    sums: gl.tuple, ring: gl.tuple, step: gl.tensor, stored: gl.tuple, SPANS: gl.constexpr
+) -> Any:
+    xs, ws, full, empty = ring
+    stage, codes = step % xs.shape[0], ()
+    for half in gl.static_range(len(sums)):
+        codes += (ws.index(stage * len(sums) + half),)
+    wait_for(full, step)
+    sums = four_bit.multiply(sums, codes, xs.index(stage), stored, SPANS)
+    mbarrier.arrive(empty.index(stage))
+    return sums
+
+
+@gluon.jit
 def _multiply_4bit(
     sums: gl.tuple,
     ring: gl.tuple,
@@ -125,22 +147,24 @@ def _multiply_4bit(
     rows: gl.tuple,
     SIZES: gl.constexpr,
 ) -> Any:
-    """As `_multiply`. Scales are loaded a step ahead."""
-    xs, ws, full, empty = ring
+    """As `_multiply`. Scales are loaded a step ahead.
+
+    A last step of only `TAIL` spans follows the loop: as a branch inside it, `wgmma` faults.
+    """
     first, k_steps, first_k = steps
-    STAGES: gl.constexpr = xs.shape[0]
-    HALVES: gl.constexpr = len(sums)
+    BLOCK_N: gl.constexpr = ring[1].shape[1]
+    BLOCK_K: gl.constexpr = ring[0].shape[2]
+    TAIL: gl.constexpr = SIZES[2]
     coming = ()
-    for half in gl.static_range(HALVES):
-        coming += (four_bit.load_scales(tables, rows[half], first_k, ws.shape[1], SIZES),)
-    for step in range(first, first + k_steps):
-        stored, coming, codes, k = coming, (), (), first_k + (step + 1 - first) * xs.shape[2]
-        for half in gl.static_range(HALVES):
-            coming += (four_bit.load_scales(tables, rows[half], k, ws.shape[1], SIZES),)
-            codes += (ws.index(step % STAGES * HALVES + half),)
-        wait_for(full, step)
-        sums = four_bit.multiply(sums, codes, xs.index(step % STAGES), stored)
-        mbarrier.arrive(empty.index(step % STAGES))
+    for half in gl.static_range(len(sums)):
+        coming += (four_bit.load_scales(tables, rows[half], first_k, BLOCK_N, SIZES),)
+    for step in range(first, first + k_steps - min(TAIL, 1)):
+        stored, coming, k = coming, (), first_k + (step + 1 - first) * BLOCK_K
+        for half in gl.static_range(len(sums)):
+            coming += (four_bit.load_scales(tables, rows[half], k, BLOCK_N, SIZES),)
+        sums = _step_4bit(sums, ring, step, stored, BLOCK_K // four_bit.SPAN)
+    if TAIL > 0:
+        sums = _step_4bit(sums, ring, first + k_steps - 1, coming, TAIL)
     return sums
 
 
@@ -199,8 +223,7 @@ def _consume(
     BLOCK_M: gl.constexpr = ring[0].shape[1]
     BLOCK_N: gl.constexpr = ring[1].shape[1]
     HALVES: gl.constexpr = ring[1].shape[0] // ring[0].shape[0]
-    INSTRUCTION: gl.constexpr = [16, BLOCK_M, 256 // ring[0].dtype.primitive_bitwidth]
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [BLOCK_N // 16, 1], INSTRUCTION)
+    MMA: gl.constexpr = _mma_layout(BLOCK_M, BLOCK_N, ring[0].dtype.primitive_bitwidth)
     pdl_wait(True)
     step = 0
     for tile in range(gl.program_id(0), _tile_count(ring, sizes, table), gl.num_programs(0)):

@@ -31,9 +31,12 @@ STAGES = gl.constexpr(2)
 
 def serves(spec: AttentionSpec, queries: Tensor, cache: LayerCache, batch: Batch) -> bool:
     """In a small step, the portable kernel's smaller programs keep more SMs busy."""
+    return batch.shape.rows > 256 and takes(spec, queries, cache, batch)
+
+
+def takes(spec: AttentionSpec, queries: Tensor, cache: LayerCache, batch: Batch) -> bool:
     return (
-        batch.shape.rows > 256
-        and batch.page_size == PAGE
+        batch.page_size == PAGE
         and spec.head_dim in (64, 128)
         and spec.v_dim == spec.head_dim
         and spec.distance_bias is None
@@ -43,6 +46,21 @@ def serves(spec: AttentionSpec, queries: Tensor, cache: LayerCache, batch: Batch
         and cache.keys.dtype == queries.dtype
         and pipeline.takes(cache.keys, cache.values)
     )
+
+
+def page_descriptors(cache: LayerCache) -> list[Any]:
+    """For the keys and the values, as [KV heads * pages, tokens, head size]."""
+    page, size = PAGE.value, cache.keys.shape[2]
+    return [pipeline.descriptor(t.view(-1, page, size), 1, page, size) for t in cache[:2]]
+
+
+@gluon.jit
+def allocate_rings(keys: gl.base_value) -> Any:
+    rings = ()
+    for _ in gl.static_range(2):
+        barriers = allocate_barriers(STAGES, 1), allocate_barriers(STAGES, 2)
+        rings += ((allocate_stages(keys, 2 * STAGES), barriers[0], barriers[1]),)
+    return rings
 
 
 @gluon.jit
@@ -55,7 +73,7 @@ def _past_end(page: gl.tensor, end: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _produce(
+def produce(
     sources: gl.tuple, rings: gl.tuple, pages: gl.tensor, head_start: gl.tensor, end: gl.tensor
 ) -> None:
     for step in range(gl.cdiv(end, 2 * PAGE)):
@@ -146,28 +164,16 @@ def _softmax(
 
 
 @gluon.jit
-def _consume(
-    tensors: gl.tuple, rings: gl.tuple, span: gl.tuple, scale: gl.tensor, SIZES: gl.constexpr
-) -> None:
-    """A line is a (token, query head) pair. `cached` tokens come before the sequence's line 0."""
-    GROUP: gl.constexpr = SIZES[1]
-    HEAD_DIM: gl.constexpr = SIZES[2]
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PAGE, 16])
-    OUTPUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEAD_DIM, 16])
-    queries, out, sinks = tensors[0], tensors[1], tensors[2] if SIZES[3] else None
+def attend(
+    state: gl.tuple, q: gl.tensor, rings: gl.tuple, limits: gl.tuple, scale: gl.tensor
+) -> Any:
+    """The state after all the keys that `produce` brings, with `acc` normalised.
+
+    `limits` are each line's position, the steps that need no mask, and the end of the keys.
+    """
+    OUTPUT: gl.constexpr = state[2].type.layout
     keys, values = rings
-    first_line, count, cached, end = span
-    at, live = _offsets((first_line, count), SIZES)
-    q = gl.convert_layout(gl.load(queries + at, live, 0.0), gl.DotOperandLayout(0, SCORES, 2))
-    line = first_line + gl.arange(0, PAGE, gl.SliceLayout(1, SCORES))
-    unmasked = gl.minimum(cached + first_line // GROUP, end) // (2 * PAGE)
-    limits, steps = (cached + line // GROUP, unmasked, end), gl.cdiv(end, 2 * PAGE)
-    row_max = gl.full((PAGE,), LOWEST, gl.float32, gl.SliceLayout(1, SCORES))
-    row_sum = gl.zeros_like(row_max)
-    if sinks is not None:
-        row_max = gl.maximum(gl.load(sinks + line % GROUP).to(gl.float32) * LOG2_E, LOWEST)
-        row_sum += 1
-    state = row_max, row_sum, gl.zeros((PAGE, HEAD_DIM), gl.float32, OUTPUT)
+    steps = gl.cdiv(limits[2], 2 * PAGE)
     scores = warpgroup_mma_wait(0, _issue_qk(q, keys, 0))
     mbarrier.arrive(keys[2].index(0))
     state, weights = _softmax(state, scores, 0, limits, scale, q.dtype)
@@ -183,6 +189,32 @@ def _consume(
         )
     acc = warpgroup_mma_wait(0, (_issue_pv(weights, values, steps - 1, state[2]),))
     acc *= gl.convert_layout(1 / state[1], gl.SliceLayout(1, OUTPUT))[:, None]
+    return state[0], state[1], acc
+
+
+@gluon.jit
+def _consume(
+    tensors: gl.tuple, rings: gl.tuple, span: gl.tuple, scale: gl.tensor, SIZES: gl.constexpr
+) -> None:
+    """A line is a (token, query head) pair. `cached` tokens come before the sequence's line 0."""
+    GROUP: gl.constexpr = SIZES[1]
+    HEAD_DIM: gl.constexpr = SIZES[2]
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PAGE, 16])
+    OUTPUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEAD_DIM, 16])
+    queries, out, sinks = tensors[0], tensors[1], tensors[2] if SIZES[3] else None
+    first_line, count, cached, end = span
+    at, live = _offsets((first_line, count), SIZES)
+    q = gl.convert_layout(gl.load(queries + at, live, 0.0), gl.DotOperandLayout(0, SCORES, 2))
+    line = first_line + gl.arange(0, PAGE, gl.SliceLayout(1, SCORES))
+    unmasked = gl.minimum(cached + first_line // GROUP, end) // (2 * PAGE)
+    limits = cached + line // GROUP, unmasked, end
+    row_max = gl.full((PAGE,), LOWEST, gl.float32, gl.SliceLayout(1, SCORES))
+    row_sum = gl.zeros_like(row_max)
+    if sinks is not None:
+        row_max = gl.maximum(gl.load(sinks + line % GROUP).to(gl.float32) * LOG2_E, LOWEST)
+        row_sum += 1
+    state = row_max, row_sum, gl.zeros((PAGE, HEAD_DIM), gl.float32, OUTPUT)
+    acc = attend(state, q, rings, limits, scale)[2]
     at, live = _offsets((first_line, count), SIZES)
     gl.store(out + at, gl.convert_layout(acc.to(q.dtype), at.type.layout), live)
 
@@ -214,10 +246,7 @@ def _hopper_prefill(
     s = gl.arange(0, SEQUENCES, gl.BlockedLayout([8], [32], [4], [0]))
     prefills = (s >= gl.load(decoding)) & (s < sequences)
     sequence, tile = find_tile(tile, s, prefills, row_starts, GROUP, 2 * PAGE)
-    rings = ()
-    for _ in gl.static_range(2):
-        barriers = allocate_barriers(STAGES, 1), allocate_barriers(STAGES, 2)
-        rings += ((allocate_stages(keys, 2 * STAGES), barriers[0], barriers[1]),)
+    rings = allocate_rings(keys)
     pdl_wait(PDL)
     if sequence < sequences:
         first_row, length = gl.load(row_starts + sequence), gl.load(lengths + sequence)
@@ -234,7 +263,7 @@ def _hopper_prefill(
             [
                 (_consume, (tensors, rings, (first_line, count, cached, end), scale, SIZES)),
                 (_consume, (tensors, rings, (first_line + PAGE, count, cached, end), scale, SIZES)),
-                (_produce, ((keys, values), rings, own_pages, kv_head * pages_per_head, end)),
+                (produce, ((keys, values), rings, own_pages, kv_head * pages_per_head, end)),
             ],
             [4, 1],  # the warps and the registers of the last two
             [240, 24],
@@ -247,14 +276,10 @@ def prefill(
     """Fill the rows of `out` that do not belong to decoding sequences."""
     indices, shape, page = batch.device, batch.shape, batch.page_size
     group = spec.heads // spec.kv_heads
-    keys, values = (
-        pipeline.descriptor(tensor.view(-1, page, spec.head_dim), 1, page, spec.head_dim)
-        for tensor in (cache.keys, cache.values)
-    )
     gpu.launch(
         _hopper_prefill,
         (((shape.rows * group - 1) // (2 * page) + shape.sequences) * spec.kv_heads,),
-        *(queries, keys, values, cache.keys.shape[1] // page, out, indices.decoding),
+        *(queries, *page_descriptors(cache), cache.keys.shape[1] // page, out, indices.decoding),
         *(indices.row_starts, indices.lengths, indices.page_starts, indices.pages),
         *(shape.sequences, float(spec.scale), spec.sinks),
         HEADS=spec.heads,

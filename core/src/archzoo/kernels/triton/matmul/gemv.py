@@ -36,7 +36,15 @@ def tiling(gpu: Gpu, width: int, routed: bool, activated: bool) -> Tiling:
     whole = next_power_of_2(width)
     # An expert's gate_up must wait for the routing and cannot preload, so it loads whole rows.
     block_k = clamp(whole if routed and activated else whole // 4, min(whole, 512), 2048)
+    if -width % block_k >= 1024:  # half of the last tile would be padding
+        block_k //= 2
     return Tiling(32 if gpu.interpreted else 4, block_k, max(block_k // 256, 1), 8 if routed else 4)
+
+
+def beats_gemm(tokens: int, weight: Tensor) -> bool:
+    """For a router's few outputs, the GEMM has too few tiles and each walks all of K alone."""
+    small = len(weight) <= 512 and tokens <= 128
+    return small and next_power_of_2(tokens) * weight.numel() < 1 << 24
 
 
 @triton.jit
@@ -101,6 +109,8 @@ def _gemv(
     block, choice = tl.program_id(0), tl.program_id(1)
     n = block * OUTPUTS + tl.arange(0, OUTPUTS)
     starts = (0,)
+    if expert_ids is None:  # the grid's columns are tokens
+        x += choice * K
     if MOE_GATE_UP:
         pdl_wait(PDL)
         starts = (tl.load(expert_ids + choice).to(tl.int64) * (2 * N if GATED else N),)
@@ -176,10 +186,14 @@ def gemv(
     routing: Routing | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """With `routing` and `act`, a row for each chosen expert; with `routing` alone, their sum."""
+    """With `routing` and `act`, a row for each chosen expert; with `routing` alone, their sum.
+
+    With neither `routing` nor `add`, `x` may have several rows. Each reads the whole weight.
+    """
     assert norm is None or norm.centered or norm.bias is None, "RMSNorm has no bias"
     rows, width = weight.shape[-2:]
     outputs, columns, summed_experts = moe_grid(rows, act, routing)
+    columns = len(x) if routing is None else columns
     tile = tiling(gpu, width, routing is not None, act is not None)
     preloaded = min(tile.preloaded, cdiv(width, tile.block_k) * summed_experts)
     out = x.new_empty(columns, outputs, dtype=dtype)

@@ -1,0 +1,52 @@
+"""The end of a large prefill runs on the rows to sample from alone, and that changes no logit."""
+
+import pytest
+import torch
+
+import archzoo
+from archzoo.engine.runner import runner
+from archzoo.engine.runner.last_rows import LastRowsBackend
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
+from zoo import kit
+
+OPTIONS = {"logprobs": True, "ignore_eos": True}
+
+
+@pytest.fixture
+def scattered(monkeypatch):
+    """The rows of each matmul that skipped some."""
+    seen, scatter = [], LastRowsBackend._scatter
+    monkeypatch.setattr(
+        LastRowsBackend, "_scatter", lambda self, y: seen.append(len(y)) or scatter(self, y)
+    )
+    return seen
+
+
+def assert_as_with_all_rows(name, lengths, **options):
+    """`logits` wants every row, so it skips none."""
+    family = archzoo.architectures()[name]
+    with (
+        TinyCheckpoint(family, family.examples[0], 0) as tiny,
+        archzoo.load(tiny.folder, dtype="float32", **options) as model,
+    ):
+        prompts = [tiny.tokens(index, length) for index, length in enumerate(lengths)]
+        for prompt, done in zip(prompts, model.generate(prompts, 2, **OPTIONS), strict=True):
+            [logits] = model.logits([[*prompt, done.token_ids[0]]])
+            expected = logits[-2:].log_softmax(1).cpu()[[0, 1], done.token_ids]
+            kit.assert_close(torch.tensor(done.logprobs), expected)
+
+
+@pytest.mark.sample("gemma4_text", "nemotron_h")
+@pytest.mark.parametrize("name", [name for name, a in kit.shipped().items() if a.examples])
+def test_every_family(name, scattered, monkeypatch):
+    monkeypatch.setattr(runner, "worth_skipping", lambda backend, shape: shape.prefills)
+    assert_as_with_all_rows(name, [9, 27, 1, 14], device="cpu", max_batch_tokens=20)
+    assert scattered
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [20, 60], ids=["in a graph", "without one"])
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "gemma4_text"])
+def test_on_a_gpu(name, count, scattered):
+    assert_as_with_all_rows(name, [40] * count, device="cuda", cache_tokens=16384)
+    assert 64 in scattered or count in scattered
