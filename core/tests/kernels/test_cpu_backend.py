@@ -23,11 +23,14 @@ def random():
     return lambda *shape: torch.randn(shape, generator=generator)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3, 6])
+@pytest.mark.parametrize("threads", [1, 3, 6])
 @pytest.mark.parametrize("rows", [0, 1, 7, 65])
-def test_a_weight_stored_by_columns_gives_the_same_product(monkeypatch, random, threads, rows):
+@pytest.mark.parametrize("outputs", [402, 1026])
+def test_a_weight_stored_by_columns_gives_the_same_product(
+    monkeypatch, random, threads, rows, outputs
+):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    x, weight, bias = random(rows, 384), random(402, 384), random(402)
+    x, weight, bias = random(rows, 384), random(outputs, 384), random(outputs)
     wider = torch.cat([random(3, 384), weight]).T.contiguous().T
     for stored in weight, weight.T.contiguous().T, wider[3:]:
         y = CPU.in_proj(x, stored, bias)

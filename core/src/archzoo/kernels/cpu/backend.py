@@ -1,6 +1,5 @@
 """The torch backend on a CPU. Whatever has no faster form here is the reference's."""
 
-import math
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -8,18 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from archzoo.kernels.batch import Batch
-from archzoo.kernels.cpu import attention
+from archzoo.kernels.cpu import attention, split
 from archzoo.kernels.cpu.tiled import Tiled
 from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.kernels.reference.elementwise import dense
 from archzoo.kernels.specs import AttentionSpec, Latent, LayerCache, Norm, Packed, QKPrep, Weight
 
-_SPLIT_ROWS = 64
-"""Up to so many rows, BLAS threads a matmul badly, so each thread gets a part of its own."""
-_SPLIT_WEIGHTS = 1 << 16
-"""A smaller matrix is not worth a second thread."""
-_SPLIT_INPUTS = 128
-"""The fewest inputs in a part of a split-K matmul, so that the partial sums stay small."""
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -63,25 +56,8 @@ class CpuBackend(TorchBackend):
     def _product(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Tiled):
             y = weight.product(x)
-        elif (split := _split_product(x, matrix := dense(weight, x.dtype))) is not None:
-            y = split
+        elif (product := split.product(x, matrix := dense(weight, x.dtype))) is not None:
+            y = product
         else:
             return F.linear(x, matrix, bias)
         return y if bias is None else y.add_(bias)
-
-
-def _split_product(x: Tensor, matrix: Tensor) -> Tensor | None:
-    """`x @ matrix.T` as one part for each thread, if that pays. It needs a column-major matrix."""
-    (outputs, inputs), (stride, step), rows = matrix.shape, matrix.stride(), x.shape[0]
-    if stride != 1 or not 0 < rows <= _SPLIT_ROWS or outputs * inputs < _SPLIT_WEIGHTS:
-        return None
-    threads = torch.get_num_threads()
-    size = inputs // threads
-    if rows == 1 and threads > 1 and size * threads == inputs and size >= _SPLIT_INPUTS:
-        # Split-K: each thread reads one run of memory.
-        slabs = matrix.as_strided((threads, size, outputs), (size * step, step, 1))
-        return torch.bmm(x.view(threads, 1, size), slabs).sum(0)
-    if (parts := math.gcd(outputs, threads)) == 1:
-        return None
-    slices = matrix.view(parts, -1, inputs).mT
-    return torch.bmm(x.expand(parts, -1, -1), slices).transpose(0, 1).reshape(rows, -1)
