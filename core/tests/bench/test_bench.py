@@ -50,7 +50,12 @@ def test_the_offline_lengths_are_fixed():
     assert len(offline.lengths) == 256 and offline.lengths[:2] == ((964, 494), (876, 1011))
 
 
-@pytest.mark.parametrize("name", ["decode", "decode-0", "decode-x", ""])
+def test_a_prompt_of_any_length_is_a_workload():
+    load = workloads.workload("prefill-256")
+    assert (load.lengths, load.figure) == (((256, 1),), "prompt")
+
+
+@pytest.mark.parametrize("name", ["decode", "prefill-0", "decode-0", "decode-x", ""])
 def test_an_unknown_workload_is_refused(name):
     with pytest.raises(ArchzooError, match="first-token"):
         workloads.workload(name)

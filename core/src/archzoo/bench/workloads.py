@@ -67,10 +67,12 @@ def workload(name: str) -> Workload:
         return Workload(name, ((512, 129),) * int(batch[1]), "decode")
     if context := re.fullmatch(r"context-([1-9]\d{0,6})", name):
         return Workload(name, ((int(context[1]), 513),), "decode")
+    if prompt := re.fullmatch(r"prefill-([1-9]\d{0,6})", name):
+        return Workload(name, ((int(prompt[1]), 1),), "prompt")
     names = ", ".join(known.name for known in _NAMED)
     raise ArchzooError(
         f"there is no workload {name!r}; use {names}, context-N to decode after N tokens, "
-        "or decode-N for a batch of N"
+        "prefill-N for one prompt of N, or decode-N for a batch of N"
     )
 
 

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from archzoo.distributed.coordinator import Coordinator
 
 _WORKLOADS = (
-    "first-token, decode-N, decode-long, context-N, prefill, prefill-long, offline, short, "
-    "rollouts, penalties, shared-prefix or mixed. Can be repeated."
+    "first-token, decode-N, decode-long, context-N, prefill, prefill-N, prefill-long, offline, "
+    "short, rollouts, penalties, shared-prefix or mixed. Can be repeated."
 )
 
 
