@@ -189,7 +189,16 @@ def biased(backend, phase, head_dim, value_dim, dtype=BF16, cache=None):
 
 
 def mla(
-    backend, phase, heads, dtype=BF16, cache=None, kind="dense", dims=(128, 64, 128), lora=0, gate=0
+    backend,
+    phase,
+    heads,
+    dtype=BF16,
+    cache=None,
+    kind="dense",
+    dims=(128, 64, 128),
+    lora=0,
+    gate=0,
+    rank=512,
 ):
     """`dims` are a head's NoPE, RoPE and value sizes; by default DeepSeek-V3's.
 
@@ -197,16 +206,16 @@ def mla(
     """
     batch, (nope, rope, value) = step(phase), dims
     rows, outputs = batch.shape.rows, heads * (nope + value)
-    norm, rotation = Norm(empty(512, dtype=dtype), None, 1e-5), empty(rows, rope, dtype=FP32)
-    weight = weight_of(kind, outputs, 512, dtype=dtype)
-    adapter = (empty(lora, 512, dtype=dtype), empty(outputs, lora, dtype=dtype)) if lora else None
+    norm, rotation = Norm(empty(rank, dtype=dtype), None, 1e-5), empty(rows, rope, dtype=FP32)
+    weight = weight_of(kind, outputs, rank, dtype=dtype)
+    adapter = (empty(lora, rank, dtype=dtype), empty(outputs, lora, dtype=dtype)) if lora else None
     spec = Latent(heads, nope, rope, value, 0.1, norm, rotation, True, weight, adapter)
     if gate:
         spec = spec._replace(rotation=None, window=512, sinks=empty(heads, dtype=FP32))
         factors = empty(rows, dtype=FP32), empty(rows, heads * gate, dtype=dtype)
         spec = spec._replace(query_scale=factors[0], gate=factors[1])
-    q, kv = empty(rows, heads * (nope + rope), dtype=dtype), empty(rows, 512 + rope, dtype=dtype)
-    memory = LayerCache(empty(1, 64, 512 + rope, dtype=cache or dtype), None)
+    q, kv = empty(rows, heads * (nope + rope), dtype=dtype), empty(rows, rank + rope, dtype=dtype)
+    memory = LayerCache(empty(1, 64, rank + rope, dtype=cache or dtype), None)
     backend.latent_attention(q, kv, spec, memory, batch)
 
 

@@ -139,7 +139,7 @@ def test_an_fp8_kv_cache_rounds_the_latent_and_the_rope_key(tmp_path):
         ({"n_group": 7}, "256 experts do not form 7"),
         ({"topk_group": 9}, "9 of 8 groups"),
         ({"num_experts_per_tok": 129}, "129 experts within 4 groups of 32"),
-        ({"kv_lora_rank": 1024}, "kv_rank is 1024"),
+        ({"kv_lora_rank": 2048}, "kv_rank is 2048"),
         ({"qk_rope_head_dim": 63}, "RoPE cannot rotate 63"),
     ],
 )

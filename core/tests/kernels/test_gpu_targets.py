@@ -64,6 +64,7 @@ def mla(backend):
     cases.mla(backend, "decode", 32, kind="nvfp4")
     cases.mla(backend, "prefill", 64, dims=WIDEST_MLA, gate=256)
     cases.mla(backend, "decode", 32, dims=(128, 0, 128), gate=1)
+    cases.mla(backend, "prefill", 64, dims=(192, 64, 128), gate=1, rank=1024)
     if backend.gpu.fp8:
         cases.mla(backend, "prefill", 128, cache=FP8, kind="fp8", dims=WIDEST_MLA)
 

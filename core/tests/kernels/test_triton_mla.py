@@ -112,6 +112,13 @@ def test_the_published_sizes(rig, sequences, options):
     check(rig, ([(9, 1)], []) if small else sequences, sizes, interleaved=True, **options)
 
 
+@pytest.mark.parametrize("sequences", [([(2000, 1), (5, 1)], []), ([(70, 1)], [(0, 130)])])
+def test_the_widest_latent(rig, sequences):
+    small = rig.device.type == "cpu"
+    sizes = (1, 16, 16, 16, 1024) if small else (64, 192, 64, 128, 1024)
+    check(rig, ([(9, 1)], []) if small else sequences, sizes, **every_option(512, True, True))
+
+
 def test_a_chain_of_decodes_and_a_prefill_agree_to_the_bit_when_deterministic(rig):
     """In a chain, each row attends to keys that the rows before it store in the same step."""
     prefill, cached = batch_of(rig.device, [], [(30, 4)], padded=False)

@@ -8,6 +8,7 @@ from archzoo.engine.kv_cache.layout import CachePlan
 from archzoo.errors import Unsupported
 from archzoo.kernels.reference.backend import TorchBackend
 from archzoo.layers.stream import Step
+from archzoo.loader.params import slices_of
 from attention_cases import PAGE, PAGES, batch_of
 
 CPU, WIDTH = torch.device("cpu"), 8
@@ -70,6 +71,22 @@ def test_every_pipeline_stage_refuses_a_layer_that_another_also_runs(stage):
     layer = STATEFUL["Attention"]()
     with pytest.raises(Unsupported, match=r"Attention blocks\.0\.parts\.0 is in 2 blocks"):
         model_of(Block(layer), Block(layer))._keep(stage)
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_a_looped_block_has_no_weights_of_its_own_and_gives_what_a_copy_gives(name):
+    block = Block(STATEFUL[name]())
+    looping = model_of(block, layers.looped(block))
+    assert len(list(looping.blocks.parameters())) == len(list(block.parameters()))
+    assert not any(slot.name.startswith("blocks.1") for slot in slices_of(looping))
+    assert torch.equal(
+        forward(looping), forward(model_of(*(Block(STATEFUL[name]()) for _ in "ab")))
+    )
+
+
+def test_a_layer_that_reads_another_s_keys_is_not_looped():
+    with pytest.raises(Unsupported, match="kv_from cannot be looped"):
+        layers.looped(Block(layers.Attention(WIDTH, 2, kv_from=STATEFUL["Attention"]())))
 
 
 def test_a_shared_mlp_and_norm_give_what_copies_give():

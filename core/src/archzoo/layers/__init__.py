@@ -16,6 +16,7 @@ from archzoo.layers.parallel.sharding import Heads, Sharding
 from archzoo.layers.recurrent import CausalConv, GatedDeltaNet, Recurrent, StateBatch
 from archzoo.layers.rope_spec import RopeKeys, RopeSpec
 from archzoo.layers.rotary import Rotary, RotaryTable
+from archzoo.layers.stateful import looped
 
 __all__ = [
     "MLP",
@@ -51,4 +52,5 @@ __all__ = [
     "StateBatch",
     "TokenCache",
     "launch",
+    "looped",
 ]

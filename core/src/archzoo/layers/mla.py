@@ -1,6 +1,6 @@
 """Multi-head latent attention (MLA), as in DeepSeek-V2 and V3."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -16,9 +16,9 @@ from archzoo.layers.parallel.partition import Partition, Sharder, uneven
 from archzoo.layers.parallel.streams import local_columns, sliced
 from archzoo.layers.rotary import Rotary
 from archzoo.layers.stateful import KVLayer
-from archzoo.layers.stream import Stream
+from archzoo.layers.stream import Stream, expect
 
-MAX_RANK, MAX_ROTARY_DIM = 512, 128
+MAX_RANK, MAX_INDEXED_RANK, MAX_ROTARY_DIM = 1024, 512, 128
 
 
 class LatentAttention(KVLayer):
@@ -58,7 +58,7 @@ class LatentAttention(KVLayer):
     ) -> None:
         super().__init__()
         for name, size, least, most in (
-            ("kv_rank", kv_rank, 1, MAX_RANK),
+            ("kv_rank", kv_rank, 1, MAX_RANK if indexer is None else MAX_INDEXED_RANK),
             ("plain_dim", plain_dim, 1, MAX_HEAD_DIM),
             ("rotary_dim", rotary_dim, int(rotary is not None), MAX_ROTARY_DIM),
             ("value_dim", value_dim, 1, MAX_HEAD_DIM),
@@ -99,12 +99,28 @@ class LatentAttention(KVLayer):
         """`gate` multiplies the heads' outputs before `o`: a column for each value or each head."""
         inputs = [x]
         if self.q_rank is None:
-            q, kv = local_columns(self.q(x), self.q._partition), self.kv_a(x).tensor()
+            q, kv = self.q(x), self.kv_a(x).tensor()
         else:
             both = self.qkv_a(x).tensor()
             inputs.append(self.q_norm(x.like(both[:, : self.q_rank])))
-            q = local_columns(self.q_b(inputs[1]), self.q_b._partition)
-            kv = both[:, self.q_rank :]
+            q, kv = self.q_b(inputs[1]), both[:, self.q_rank :]
+        return self.o(self._attend(q, kv, gate, inputs))
+
+    def attend(
+        self, q: Stream, kv: Stream, *, gate: Stream | None = None, index: Sequence[Stream] = ()
+    ) -> Stream:
+        """For a subclass's own `forward`: from the queries and `kv_a`'s output to `o`'s input.
+
+        `index` holds the indexer's arguments.
+        """
+        expect(q, self.heads * (self.plain_dim + self.rotary_dim), self)
+        expect(kv, self.kv_rank + self.rotary_dim, self)
+        return self._attend(q, kv.tensor(), gate, index)
+
+    def _attend(
+        self, x: Stream, kv: Tensor, gate: Stream | None, index: Sequence[Stream]
+    ) -> Stream:
+        q = local_columns(x, (self.q if self.q_rank is None else self.q_b)._partition)
         step, rotary, by_position = x._step, self.rotary, self.query_scale
         spec = Latent(
             q.shape[1] // (self.plain_dim + self.rotary_dim),
@@ -121,12 +137,12 @@ class LatentAttention(KVLayer):
             self.sinks,
             by_position and step.batch.once(by_position, lambda: by_position(x.positions).float()),
             None if gate is None else self._local_gate(gate),
-            None if self.indexer is None else chosen_keys(self.indexer(*inputs), 1),
+            None if self.indexer is None else chosen_keys(self.indexer(*index), 1),
         )
         for probe in step.probes:
             probe(self, lambda: absorb(q, kv, spec)[:3])
         attended = step.backend.latent_attention(q, kv, spec, *self._paged(step))
-        return self.o(sliced(x, attended, self.o._partition))
+        return sliced(x, attended, self.o._partition)
 
     def extra_repr(self) -> str:
         key = f"{self.plain_dim} + {self.rotary_dim} {'rotary' if self.rotary else 'shared'}"

@@ -1,9 +1,10 @@
 """Base classes of layers with a KV cache or recurrent state. The engine owns their memory."""
 
-from typing import Any
+import copy
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from archzoo.errors import ArchzooError, Unsupported
 from archzoo.kernels.batch import Batch
@@ -13,6 +14,7 @@ from archzoo.layers.stream import Step
 
 StateKind = tuple[tuple[int, ...], torch.dtype | None]
 """A shape, and a dtype or None for the model's."""
+M = TypeVar("M", bound=nn.Module)
 
 
 class StatefulLayer(Module):
@@ -41,7 +43,7 @@ class StatefulLayer(Module):
         name = type(self).__name__ + (f" {self._path}" if self._path else "")
         cache = "recurrent state" if isinstance(self, StateLayer) else "KV cache"
         return Unsupported(
-            f"{name} {how}, which would overwrite its {cache}; give each use a layer of its own"
+            f"{name} {how}, which would overwrite its {cache}; pass each later use through looped()"
         )
 
 
@@ -84,3 +86,24 @@ class StateLayer(StatefulLayer):
         """A tensor [slots, *shape] for each of `_states`. Unwritten slots may hold anything."""
         memory: tuple[Tensor, ...] = self._claim(step)
         return memory
+
+
+def looped(module: M) -> M:
+    """Another use of a module: the same weights, with a KV cache and recurrent state of its own.
+
+    Its parts that have neither are the original's own. The weight map covers only the original, so
+    a looped block has no number there.
+    """
+    if isinstance(module, KVLayer) and module._kv_from is not None:
+        raise Unsupported("a layer with kv_from cannot be looped")
+    other = copy.copy(module)
+    own = {k: copy.copy(v) for k, v in vars(module).items() if isinstance(v, dict | list | set)}
+    vars(other).update(own, _looped=True)
+    for name, child in module.named_children():
+        if any(isinstance(inner, StatefulLayer) for inner in child.modules()):
+            setattr(other, name, looped(child))
+    return other
+
+
+def is_looped(module: nn.Module) -> bool:
+    return "_looped" in vars(module)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import accumulate, count, pairwise, takewhile
+from itertools import accumulate, pairwise, takewhile
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from archzoo.kernels.specs import Packed, cdiv
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.norm import Norm
 from archzoo.layers.parallel.partition import Shuffled
+from archzoo.layers.stateful import is_looped
 from archzoo.loader.params import ParamSlice, Run, plain_memory, runs, shifted, slices_of
 from archzoo.quant.bits import Window
 from archzoo.quant.stored import LazyTensor
@@ -226,7 +227,8 @@ def bind(model: CausalLM, weight_map: WeightMap) -> list[Alternatives]:
         by_module.setdefault(slot.name.rpartition(".")[0], {})[slot.attribute] = slot
         by_module[slot.name] = {"": slot}
     found = []
-    for rule in weight_map._rules(len(model.blocks)):
+    blocks = [i for i, block in enumerate(model.blocks) if not is_looped(block)]
+    for rule in weight_map._rules(blocks):
         modules = [name for entry in rule[0] for name in entry.ours]
         for attribute in dict.fromkeys(a for name in modules for a in by_module.get(name, ())):
             found.append(
@@ -255,7 +257,7 @@ def recut(way: list[Binding], held: Mapping[str, LazyTensor]) -> list[Binding]:
     """A table's runs of rows, cut as the checkpoint has them, if they add up."""
     if (pattern := way[0].pattern) is None:
         return way
-    names = takewhile(held.__contains__, (pattern.replace("{s}", str(s)) for s in count()))
+    names = takewhile(held.__contains__, way[0].stored._shard_names(pattern))
     heights = [(held[name].shape or (0,))[0] for name in names]
     if 0 in heights or sum(heights) != way[-1].slots[0].rows.stop:
         return way
@@ -264,10 +266,8 @@ def recut(way: list[Binding], held: Mapping[str, LazyTensor]) -> list[Binding]:
 
 def _in_shards(pattern: str, slot: ParamSlice, stored: Stored, heights: list[int]) -> list[Binding]:
     slots = (replace(slot, rows=slice(*ends)) for ends in pairwise(accumulate(heights, initial=0)))
-    return [
-        Binding(pattern.replace("{s}", str(s)), (run,), stored, None, pattern)
-        for s, run in enumerate(slots)
-    ]
+    pairs = zip(stored._shard_names(pattern), slots, strict=False)
+    return [Binding(name, (run,), stored, None, pattern) for name, run in pairs]
 
 
 def _bind(
@@ -281,10 +281,11 @@ def _bind(
     suffixes = {"weight": stored.weight, "bias": stored.bias, "": ""}
     name = stored.name + suffixes.get(attribute, f".{attribute}")
     if "{s}" in name:
-        if len(slots) > 1 or slots[0].rows != slice(None) or stack or stored.shards < 1:
+        shards = stored.shards if isinstance(stored.shards, int) else len(stored.shards)
+        if len(slots) > 1 or slots[0].rows != slice(None) or stack or shards < 1:
             raise BadRequest(f"weight map: {name} has {{s}}, which is for one whole table")
         rows = slots[0].shape()[0]
-        step = cdiv(rows, stored.shards)
+        step = cdiv(rows, shards)
         heights = [min(step, rows - start) for start in range(0, rows, step)]
         return _in_shards(name, slots[0], stored, heights)
     if "{e}" not in name:

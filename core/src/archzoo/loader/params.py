@@ -12,6 +12,7 @@ from archzoo.layers.linear import Linear
 from archzoo.layers.module import has_memory, integer_range, own_weights
 from archzoo.layers.parallel.partition import ParamShard, Span, param_shards, whole_shape
 from archzoo.layers.recurrent import CausalConv
+from archzoo.layers.stateful import is_looped
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,8 @@ def shifted(run: range, by: int) -> range:
 
 def slices_of(model: nn.Module) -> Iterator[ParamSlice]:
     for path, module in model.named_modules():
+        if is_looped(module):
+            continue
         linear = module if isinstance(module, Linear) else None
         named = {path: slice(None)}
         if isinstance(module, Linear | CausalConv) and module.parts:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, replace
-from itertools import cycle
+from itertools import count, cycle
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -39,9 +39,13 @@ class Stored:
     """Applied to the stored weight, in fp32, as it is loaded."""
     rows: int | None = None
     """The matrix has only its first so many rows. The rest are padding, and load as zeros."""
-    shards: int = 1
+    shards: int | tuple[str, ...] = 1
     """With `{s}` in the name, the table is stored in runs of rows: usually this many, all but the
-    last of one length. Any other runs load too."""
+    last of one length. Any other runs load too. Runs that are not numbered are listed by name."""
+
+    def _shard_names(self, pattern: str) -> Iterator[str]:
+        words = count() if isinstance(self.shards, int) else self.shards
+        return (pattern.replace("{s}", str(word)) for word in words)
 
     @property
     def _as_is(self) -> bool:
@@ -104,19 +108,19 @@ class WeightMap:
         other.ignore, other._renames = (*self.ignore, *towers), renames
         return other
 
-    def _rules(self, blocks: int) -> Iterator[Rule]:
+    def _rules(self, blocks: Sequence[int]) -> Iterator[Rule]:
+        """`blocks` are those of ours that the checkpoint numbers."""
         for rule in self._own_rules(blocks):
             renamed = rule if self._renames else []
             yield [*rule, *([_renamed(entry, self._renames) for entry in way] for way in renamed)]
 
-    def _own_rules(self, blocks: int) -> Iterator[Rule]:
+    def _own_rules(self, blocks: Sequence[int]) -> Iterator[Rule]:
         yield from self._model_rules
         yield _rule("_classifier", "score")  # transformers' name for it in every family
-        for i in range(blocks):
+        for stored, i in enumerate(blocks, self._first_block):
             for rule in self._block_rules:
                 ways = range(max(len(rule), len(self._places)))
                 pairs = [(_nth(self._places, n), _nth(rule, n)) for n in ways]
-                stored = i + self._first_block
                 yield [[_in_block(e, place, i, stored) for e in way] for place, way in pairs]
 
 

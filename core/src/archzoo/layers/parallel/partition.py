@@ -170,8 +170,9 @@ class Sharder:
         """Replace a parameter, if there is one, by this rank's shard. Tied weights stay tied.
 
         `partition` may have several parts only on the first axis, or on the outputs of a stack.
+        The uses of a looped layer each ask for its projections, which are sharded once.
         """
-        if (full := getattr(module, name)) is None:
+        if (full := getattr(module, name)) is None or name in param_shards(module):
             return
         shard, shape = ParamShard(partition, axis % full.ndim), list(full.shape)
         assert shape[axis] == partition.size, (

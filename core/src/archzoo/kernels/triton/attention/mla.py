@@ -32,6 +32,9 @@ class Tiling(NamedTuple):
 
 
 def tiling(gpu: Gpu, spec: Latent, itemsize: int, prefills: bool) -> Tiling:
+    if spec.rank > 512:  # a wider accumulator needs more threads, and its keys more shared memory
+        large = gpu.large_tiles and itemsize == 2
+        return Tiling(32, 32, 8, 2) if large else Tiling(16, 16, 8, 1)
     if itemsize > 2:
         return Tiling(16, 16, 4, 1)
     if gpu.large_tiles and (spec.heads > 32 or prefills or gpu.batch_invariant):
