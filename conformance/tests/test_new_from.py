@@ -42,7 +42,7 @@ def new(command, tmp_path, monkeypatch):
 
 def listed(architecture, config):
     """A pattern for the names of all the tensors that the weight map speaks of."""
-    rules = architecture._weight_map(config)._rules(16)
+    rules = architecture._weight_map(config)._rules(range(16))
     stored = {entry.stored for rule in rules for way in rule for entry in way}
     names = {s.name + end for s in stored for end in ("", s.weight, s.bias)}
     return re.compile("|".join(map(re.escape, names)).replace(r"\{e\}", r"\d+"))
@@ -123,6 +123,34 @@ def test_an_unfinished_port_says_so_and_fails_the_check(new, results):
         assert "starts from qwen3 and does not give" in text
         assert "hidden_act" in text and "mlp.act_fn.alpha_p" in text
     assert "TODO" in made.source and failures(results, made.architecture, "prefill")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "near", "far"),
+    [("jetmoe", "mixtral", "persimmon"), ("dots3_note_text", "deepseek_v3", "hy_v3")],
+)
+def test_the_start_has_the_same_kinds_of_layers(model_type, near, far, new):
+    assert f"starts from {near}" in new(model_type, [near, far]).out
+
+
+@pytest.mark.slow
+def test_a_language_model_that_only_a_wrapper_has(new):
+    """Its fused MLP holds up before gate, as only the names that transformers gives them show."""
+    made = new("molmo2", ["qwen3"])
+    assert made.architecture.model_type == "molmo2_text" and '"mlp.{up,gate}"' in made.source
+    assert made.architecture.names == ("Molmo2ForCausalLM", "Molmo2ForConditionalGeneration")
+
+
+@pytest.mark.slow
+def test_w1_is_the_gate(new):
+    source = new("mistral_large4", ["deepseek_v3"]).source
+    assert '"mlp.{gate,up}": ["experts.{e}.{w1,w3}"' in source
+
+
+@pytest.mark.slow
+def test_a_key_for_training_counts_if_it_moves_the_logits(new):
+    assert "initializer_range" in new("dory", ["llama"]).architecture.config.model_fields
 
 
 @pytest.mark.slow

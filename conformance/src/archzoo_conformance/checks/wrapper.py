@@ -21,6 +21,8 @@ from archzoo_conformance.oracles.transformers_model import TransformersOracle
 from archzoo_conformance.results import Result
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
+_TOWER_WIDTHS = "text_hidden_size", "out_hidden_size", "adapter_out_dim"
+
 
 def cases(examples: variants.Examples) -> variants.Cases:
     architecture = examples[0][1].architecture
@@ -46,13 +48,10 @@ def _loads(tiny: TinyCheckpoint, model_type: str, kind: Any) -> Result:
         raise Skip("only transformers' own class can be put in a wrapper")
     text = tiny.oracle.model
     tied = {"tie_word_embeddings": getattr(text.config, "tie_word_embeddings", False)}
-    section = json.loads(text.config.to_json_string()) | {"architectures": None, "pad_token_id": 0}
+    section = json.loads(text.config.get_text_config().to_json_string())
+    section |= {"architectures": None, "pad_token_id": 0}
     names = {"model_type": model_type, "architectures": [kind.__name__]}
-    towers = {  # some wrappers refuse a tower whose output is not as wide as the text
-        name: {"text_hidden_size": section.get("hidden_size")}
-        for name, tower in kind.config_class.sub_configs.items()
-        if hasattr(tower, "text_hidden_size")
-    }
+    towers = _towers(model_type, section.get("hidden_size"))
     parsed = library.parse_any(names | tied | towers | {"text_config": section})
     config = json.loads(parsed.to_json_string())
     wrapper = _around(text, library.skeleton(parsed, kind))
@@ -77,6 +76,18 @@ def _loads(tiny: TinyCheckpoint, model_type: str, kind: Any) -> Result:
     result.notes += notes
     result.config = config
     return result
+
+
+def _towers(model_type: str, width: int | None) -> dict[str, Any]:
+    """Some wrappers refuse a tower whose output is not as wide as the text."""
+    default = library.parse_any({"model_type": model_type})
+    towers: dict[str, Any] = {name: getattr(default, name, None) for name in default.sub_configs}
+    return {
+        name: {"model_type": tower.model_type, key: width}
+        for name, tower in towers.items()
+        for key in _TOWER_WIDTHS
+        if hasattr(tower, key)
+    }
 
 
 def _around(text: Any, wrapper: Any) -> Any:

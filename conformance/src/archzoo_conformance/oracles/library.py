@@ -25,6 +25,7 @@ from transformers.models.auto.modeling_auto import (
 from transformers.utils import logging
 
 from archzoo_conformance.errors import Mismatch, Missing, Skip, one_line
+from archzoo_conformance.oracles import text_only
 
 VERSION: str = transformers.__version__
 ROPE_TYPES: dict[str, Any] = RopeParameters.__annotations__
@@ -49,11 +50,10 @@ def quiet() -> Iterator[None]:
 
 def has_class(model_type: object) -> bool:
     mapping = transformers.CONFIG_MAPPING
-    return (
-        isinstance(model_type, str)
-        and model_type in mapping
-        and mapping[model_type] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    )
+    if not (isinstance(model_type, str) and model_type in mapping):
+        return False
+    listed = mapping[model_type] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return listed or text_only.causal_class(model_type) is not None
 
 
 def label(model: Any) -> str:
@@ -78,7 +78,8 @@ def causal_class(parsed: Any) -> Any:
     """Or a multimodal model's own class, where it has no other."""
     if not has_class(parsed.model_type) and (found := wrappers([parsed.model_type], ())):
         return found[parsed.model_type]
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(parsed)]
+    listed = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(parsed), None)
+    return listed or text_only.causal_class(parsed.model_type)
 
 
 def parse(config: Mapping[str, Any]) -> Any:
@@ -189,6 +190,8 @@ def skeleton(parsed: Any, kind: Any = None) -> Any:
     """The model on the meta device; by default of the config's causal class."""
     try:
         with torch.device("meta"), no_init_weights():
+            if kind is None and type(parsed) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+                kind = text_only.causal_class(parsed.model_type)
             if kind is None:
                 model = AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
             else:

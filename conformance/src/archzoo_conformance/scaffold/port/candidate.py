@@ -1,5 +1,6 @@
 """A port of a family that starts from the model of one installed family."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -55,7 +56,7 @@ class Candidate:
 
     @cached_property
     def score(self) -> float:
-        """Tensors count most. Then come descent, the names of tensors and keys, and brevity."""
+        """Tensors count most, and the kinds of layers. Then come descent, names and brevity."""
         if (first := self._paired[0]) is None:
             return -1.0
         config, pairs = self.config, first[1].values()
@@ -66,6 +67,7 @@ class Candidate:
         original = "__init__" in vars(self.origin.entry_class)
         return (
             fit
+            - 0.2 * self._strange_layers
             + 0.04 * descent
             + 0.005 * original
             + 0.1 * known
@@ -73,6 +75,14 @@ class Candidate:
             - 2e-5 * len(self.model)
             - 0.01 * len(self.edits)
         )
+
+    @property
+    def _strange_layers(self) -> int:
+        """Where few tensors pair up, their fit cannot tell that a model has the wrong layers."""
+        sample = self.samples[0]
+        norms = {kind for kind in ("LayerNorm", "RMSNorm") if re.search(rf"{kind}[(.]", self.model)}
+        experts = ("Experts(" in self.model) != sample.has_experts
+        return experts + bool(sample.norms and norms - sample.norms)
 
     @cached_property
     def matched(self) -> int:

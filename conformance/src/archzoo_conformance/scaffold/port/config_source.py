@@ -9,7 +9,7 @@ import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from archzoo import ArchzooError, Config
@@ -37,6 +37,7 @@ _SCALED = """\
         return raw | {{"rope_parameters": table}}"""
 _ALWAYS = "max_position_embeddings", "tie_word_embeddings"
 _DERIVED = {
+    "heads": "{KV heads}",
     "KV heads": "{heads}",
     "head size": "{width} // {heads}",
     "MLP width": "4 * {width}",
@@ -66,8 +67,8 @@ class Keys:
             for name, value in own.items()
             if name in reads and not isinstance(value, dict)
         }
-        partial = family.run(examples.configs[0] | {"partial_rotary_factor": 0.5})
-        self.has_partial_rope = partial is not None and partial.differs(examples.runs[0])
+        half = family.run(examples.configs[0] | {"partial_rotary_factor": 0.5})
+        self.has_partial_rope = half is not None and half.differs(examples.runs[0])
         self.used = {
             name: key
             for name, key in found.items()
@@ -304,6 +305,7 @@ class ConfigSource:
 
     def _rope_fields(self, interleaved: bool) -> Iterator[str]:
         table = self._keys.rope
+        rope_field = partial(_rope_field, latent="qk_rope_head_dim" in self._excerpt.fields)
         nested = {kind: own for kind, own in table.items() if isinstance(own, dict)}
         if not nested:
             if table and not self._ropes:
@@ -314,7 +316,7 @@ class ConfigSource:
             if table and self._keys.has_partial_rope:
                 table = {"partial_rotary_factor": 1.0} | table
             for field in self._ropes or ["rope"] * bool(table):
-                yield from _rope_field(field, table, None, interleaved)
+                yield from rope_field(field, table, None, interleaved)
             return
         spare, theirs = dict(nested), self._excerpt.config.model_fields
         for field in self._ropes:
@@ -322,20 +324,20 @@ class ConfigSource:
             kind = next(kind for kind in (*wanted, "full_attention", *nested) if kind in nested)
             assert kind is not None
             spare.pop(kind, None)
-            yield from _rope_field(field, nested[kind], kind, interleaved)
+            yield from rope_field(field, nested[kind], kind, interleaved)
         for kind, own in spare.items():
             yield f"    # TODO: the model does not use the RoPE of {kind} layers yet."
-            yield from _rope_field(
-                f"{kind.removesuffix('_attention')}_rope", own, kind, interleaved
-            )
+            yield from rope_field(f"{kind.removesuffix('_attention')}_rope", own, kind, interleaved)
 
 
 def _rope_field(
-    field: str, table: Mapping[str, Any], layer_type: str | None, interleaved: bool
+    field: str, table: Mapping[str, Any], layer_type: str | None, interleaved: bool, latent: bool
 ) -> Iterator[str]:
+    """With `latent` attention, a partial_rotary_factor only restates the RoPE key's size."""
+    restated = ("partial_rotary_factor",) * (latent and "partial_rotary_factor" in table)
     spec = {
         "theta": None if (theta := table.get("rope_theta")) == RopeSpec().theta else theta,
-        "partial": table.get("partial_rotary_factor"),
+        "partial": None if restated else table.get("partial_rotary_factor"),
         "interleaved": interleaved or None,
     }
     if (kind := table.get("rope_type", "default")) != "default":
@@ -343,10 +345,10 @@ def _rope_field(
             yield f"    # TODO: RopeSpec has no {kind} RoPE. Map it with RopeKeys(kinds=...)."
         yield f"    # TODO: if config.json has no RoPE table, transformers assumes {kind} scaling."
     options = [f"layer_type={literal(layer_type)}"] * bool(layer_type)
-    if own := tuple(name for name in table if name not in _ROPE_KEYS):
-        if layer_type:  # those of a flat table that the reference reads are fields
-            yield f"    # TODO: RopeSpec skips {', '.join(own)}. Read any that matter with key()."
-        options.append(f"inert={literal(own)}")
+    own = tuple(name for name in table if name not in _ROPE_KEYS)
+    if own and layer_type:  # those of a flat table that the reference reads are fields
+        yield f"    # TODO: RopeSpec skips {', '.join(own)}. Read any that matter with key()."
+    options += [f"inert={literal(own + restated)}"] * bool(own + restated)
     annotation = f"Annotated[RopeSpec, RopeKeys({', '.join(options)})]" if options else "RopeSpec"
     arguments = ", ".join(f"{k}={literal(v)}" for k, v in spec.items() if v is not None)
     yield f"    {field}: {annotation} = RopeSpec({arguments})"

@@ -88,7 +88,7 @@ def _guesses(family: Family) -> Iterator[Config]:
     }
     bases = [
         edited({}, sizes | more | lists | rope)
-        for lists in (patterns | indices, patterns, {})
+        for lists in (patterns | indices, *(patterns | {n: [0]} for n in indices), patterns, {})
         for more in ({}, ungrouped, unset, unset | ungrouped)
     ]
     yield from bases
@@ -98,7 +98,7 @@ def _guesses(family: Family) -> Iterator[Config]:
             for kind in keys["layer_types"].value or ()
         }
         yield from (base | {"rope_parameters": tables} for base in bases)
-    for base in bases[4], bases[5], bases[8]:
+    for base in bases[-8], bases[-7], bases[-4]:
         for name, key in keys.items():
             if type(size := base.get(name, key.value)) is int:
                 others = dict.fromkeys((size // 2 or 1, 2 * size, 1, 3 * size, 4 * size))
@@ -205,7 +205,9 @@ def _switched(family: Family, tiny: Config) -> tuple[list[Config], list[Changes]
 
 
 def _is_option(name: str) -> bool:
-    return not (roles.is_for_training(name) or roles.is_not_causal(name) or is_rope(name))
+    """Some families store their weights as multiples of `initializer_range`."""
+    inert = roles.is_for_training(name) and name != "initializer_range"
+    return not (inert or roles.is_not_causal(name) or is_rope(name))
 
 
 def _options(family: Family, run: Run, tiny: Config) -> Iterator[tuple[str, list[Changes]]]:

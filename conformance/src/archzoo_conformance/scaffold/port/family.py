@@ -7,7 +7,7 @@ import re
 import sys
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, get_args
 
 import torch
 import transformers
@@ -32,13 +32,13 @@ class Family:
         """Of a multimodal model, this is its language model."""
         self.model_type = _language_model(model_type)
         self.config_class: Any = transformers.CONFIG_MAPPING[self.model_type]
-        self.model_class = cast(Any, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[self.config_class])
+        self.model_class = library.causal_class(self.default)
         self.prefix: str = self.config_class.__name__.removesuffix("Config").removesuffix("Text")
         self.wrapper: tuple[str, str] | None = None
         """The `model_type` and the class of the multimodal model, if one was asked for."""
         if kind := library.wrappers([model_type], ()).get(model_type):
             self.wrapper = model_type, kind.__name__
-        self.entry: str = self.model_class.__name__
+        self.entry: str = self.model_class.__name__.replace("ConditionalGeneration", "CausalLM")
         """The name of the port's entry class."""
         self.failure = ""
         """Why the last config that was refused was."""
@@ -142,7 +142,8 @@ def _language_model(model_type: str) -> str:
         hint = f" (the closest: {', '.join(close)})" if close else ""
         raise ArchzooError(f"{version} has no model_type {model_type!r:.80}{hint}; {_WITHOUT}")
     if "text_config" in mapping[model_type].sub_configs:
-        model_type = library.parse_any({"model_type": model_type}).get_text_config().model_type
+        text = library.parse_any({"model_type": model_type}).get_text_config()
+        model_type = type(text).model_type  # a wrapper may pass its own name down
     if not library.has_class(model_type):
         raise ArchzooError(f"{version} has no causal language model for {model_type!r}; {_WITHOUT}")
     if mapping[model_type] in transformers.MODEL_FOR_MASKED_LM_MAPPING:

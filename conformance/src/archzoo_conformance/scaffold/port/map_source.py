@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import permutations, takewhile
 from typing import NamedTuple
 
-from archzoo_conformance.scaffold.port.pairing import Modules, Pair
+from archzoo_conformance.scaffold.port.pairing import Modules, Pair, similarity
 from archzoo_conformance.scaffold.port.tensors import Checkpoint, Part, Path
 
 _LINE = 88
@@ -159,6 +159,8 @@ def _converted(
         ours = tuple(_suggested(path.name) for path in new)
     if len(new) not in (1, len(ours)) or first.in_block != new[0].in_block:
         return None
+    if len(old) == 1 < len(new) and exists:  # the names of the pieces show a fused tensor's order
+        ours = max(permutations(ours), key=lambda order: _likeness(order, new))
     before, after = checkpoint.published.parts[old[0]], checkpoint.held.parts[new[0]]
     (way,) = first.ways
     published = Way(tuple(rule.ways[0].names[0] for rule in rules), way.options)
@@ -170,6 +172,10 @@ def _converted(
         options = _options(after, turned != ("transposed" in way.options))
         held = Way(tuple(path.name for path in new), options)
     return Rule(first.in_block, ours, (published, held), exists)
+
+
+def _likeness(ours: Sequence[str], stored: Sequence[Path]) -> float:
+    return sum(similarity(path.name, name) for name, path in zip(ours, stored, strict=True))
 
 
 def _options(part: Part, transposed: bool) -> str:

@@ -20,11 +20,21 @@ _SYNONYMS = {
     r"feed_?forward|ffn|block_sparse_moe|moe": "mlp",
     r"layer_?norm|\bln": "norm",
     r"experts\.fc1": "experts.gate_up",
+    r"input_linear": "experts.gate_up",
+    r"output_linear": "experts.down",
+    r"router\.layer": "gate",
     r"^fc": "mlp.fc",
     r"fc_?1|fc_in|c_fc": "up",
     r"fc_?2|fc_out": "down",
     r"query_key_value|wqkv": "qkv",
-    r"out_proj": "o",
+    r"out_proj|attn_out$": "o",
+    r"att_proj": "qkv",
+    r"(mlp\.)?ff_proj": "mlp.gate_up",
+    r"(mlp\.)?ff_out": "mlp.down",
+    r"\bw1\b": "gate",
+    r"\bw3\b": "up",
+    r"\bw2\b": "down",
+    r"^share_expert": "mlp.shared_experts",
     r"_proj": "",
 }
 _ALIKE, _VERY_ALIKE = 0.4, 0.8
@@ -97,7 +107,7 @@ def pair(modules: Modules, stored: Layout, own: Names, others: Names) -> dict[Pa
                 continue
             known = path.name in own.get(ours, ())
             hints = (*own.get(ours, ()), ours[0] + "".join(n.rpartition(".")[2] for n in ours[1:]))
-            score = max(_similarity(path.name, hint) for hint in hints)
+            score = max(similarity(path.name, hint) for hint in hints)
             seen = any(_same_name(path, name) for name in others.get(ours, ()))
             together = part.blocks == modules.parts[paths[0]].blocks
             alike = score >= (_ALIKE if part.shape == shape else _VERY_ALIKE)
@@ -140,7 +150,7 @@ def _within_block(tensor: str) -> str:
 
 
 @cache
-def _similarity(name: str, other: str) -> float:
+def similarity(name: str, other: str) -> float:
     return SequenceMatcher(None, _plain(name), _plain(other)).ratio()
 
 

@@ -1,5 +1,6 @@
 """A family's examples as checkpoints, with the logits that transformers gives for them."""
 
+import re
 import warnings
 from functools import cached_property
 from pathlib import Path
@@ -33,6 +34,7 @@ class Sample:
         model = family.build(parsed)
         kinds = {type(module).__name__ for module in model.modules()}
         self.norms = {kind for kind in ("LayerNorm", "RMSNorm") if any(kind in k for k in kinds)}
+        self.has_experts = any(re.search("Expert|MoE$|MoeBlock", kind) for kind in kinds)
         save_file(library.saved(model), folder / "model.safetensors")
         self._model = model
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 Shapes = Mapping[str, tuple[int, ...]]
+_TOWER = re.compile(r"vision|visual|image|audio")
 _EXPERT = re.compile(r"(?<=experts\.)(\d+)(?=\.)")
 
 
@@ -40,8 +41,9 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, shapes: Shapes, blocks: str | None = None) -> "Layout":
-        """By default, the blocks are the numbered modules that hold the most tensors."""
-        numbered = Counter(m[1] for name in shapes if (m := re.match(r"(.*?)\.\d+\.", name)))
+        """By default, the blocks are the numbered modules, of no tower, with the most tensors."""
+        text = (name for name in shapes if not _TOWER.search(name))
+        numbered = Counter(m[1] for name in text if (m := re.match(r"(.*?)\.\d+\.", name)))
         prefix = blocks or max(numbered, key=numbered.__getitem__, default="model.layers")
         layout, biases = cls(f"{prefix}.{{i}}", {}), []
         for name, shape in shapes.items():
