@@ -54,7 +54,6 @@ DIFFERS: dict[str, dict[str, Any]] = {
 REFUSED = {
     "mllama": ("llama", "some of its blocks attend to images, and its embedding has more rows"),
     "paligemma": ("gemma", "its prompt is a prefix with bidirectional attention"),
-    "phi4_multimodal": ("phi3", "its projections are stored with an adapter for each modality"),
     "shieldgemma2": ("gemma3_text", "it classifies images"),
 }
 COMPLETED: dict[str, dict[str, Any]] = {

@@ -83,6 +83,8 @@ SARVAM = (
     }
 )
 IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 96}
+INDEXED = {"index_topk": 9, "index_n_heads": 24, "index_head_dim": 16}  # few heads tie at zero
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 
 KEYS = {
     "afmoe": (
@@ -97,6 +99,10 @@ KEYS = {
     "arcee": ("ArceeForCausalLM", HEADS),
     "aria_text": ("AriaTextForCausalLM", PLAIN | {"moe_num_experts": 5, "moe_topk": 3}),
     "axk1": ("AXK1ForCausalLM", LATENT | ROUTED | {"n_group": 3, "topk_group": 2}),
+    "axk2": (
+        "AXK2ForCausalLM",
+        LATENT | ROUTED | INDEXED | {"rope_scaling": YARN | {"type": "yarn"}},
+    ),
     "bamba": ("BambaForCausalLM", MAMBA2 | {"attn_layer_indices": [1]}),
     "beam": (
         "BeamForCausalLM",
@@ -133,9 +139,46 @@ KEYS = {
         },
     ),
     "diffllama": ("DiffLlamaForCausalLM", PLAIN | {"head_dim": 8}),
+    "doge": (
+        "DogeForCausalLM",
+        PLAIN | {"keep_window_size": 64, "rope_scaling": {"rope_type": "dynamic", "factor": 4.0}},
+    ),
+    "dory": (
+        "DoryForCausalLM",
+        TYPED
+        | {
+            "num_hidden_layers": 8,
+            "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"] * 2,
+            "n_input_layers": 2,
+            "n_recurrent_layers": 4,
+            "n_output_layers": 2,
+            "n_recurrent_loops": 3,
+            "initializer_range": 0.7,
+            "ngpt_alpha_init": 0.3,
+        },
+    ),
     "dots1": (
         "Dots1ForCausalLM",
         PLAIN | ROUTED | {"sliding_window": None, "norm_topk_prob": True},
+    ),
+    "dots3_note_text": (
+        "Dots3NoteForCausalLM",
+        LATENT
+        | ROUTED
+        | INDEXED
+        | {
+            "num_hidden_layers": 3,
+            "moe_shared_expert_intermediate_size": 40,
+            "sliding_window_size": 7,
+            "swa_num_attention_heads": 2,
+            "swa_num_key_value_heads": 2,
+            "swa_q_lora_rank": 16,
+            "swa_kv_lora_rank": 40,
+            "swa_head_dim": 28,
+            "swa_qk_nope_head_dim": 24,
+            "swa_v_head_dim": 12,
+            "swa_rope_theta": 30.0,
+        },
     ),
     "ergo": (
         "ErgoForCausalLM",
@@ -218,7 +261,36 @@ KEYS = {
             "use_mamba_kernels": False,
         },
     ),
+    "jetmoe": (
+        "JetMoeForCausalLM",
+        BARE
+        | {
+            "intermediate_size": 40,
+            "num_key_value_heads": 2,
+            "kv_channels": 16,
+            "rms_norm_eps": 1e-5,
+        },
+    ),
     "kolibri1": ("Kolibri1ForCausalLM", HEADS | SHARED | WINDOWS),
+    "kolibri1_1": (
+        "Kolibri1_1ForCausalLM",
+        HEADS
+        | SHARED
+        | {
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", *["indexed_attention"] * 3],
+            "sliding_window": 7,
+            "index_layers": [1, 3],
+            "kv_source_layers": [0, 1, 2, 1],
+            "mlp_only_intermediate_size": 80,
+            "index_topk": 4,
+            "index_pool_size": 16,
+            "index_compression": 4,
+            "index_num_heads": 2,
+            "index_num_local_tokens": 3,
+            "index_num_sink_tokens": 1,
+        },
+    ),
     "laguna": ("LagunaForCausalLM", TYPED | SHARED | {"num_attention_heads_per_layer": [6, 4]}),
     "lara_mini": (
         "LaraMiniForCausalLM",
@@ -319,6 +391,27 @@ KEYS = {
     "param2moe": ("Param2MoEForCausalLM", SARVAM),
     "persimmon": ("PersimmonForCausalLM", OLD | {"intermediate_size": 96, "rope_theta": 100.0}),
     "phi": ("PhiForCausalLM", PLAIN | {"num_key_value_heads": None, "partial_rotary_factor": 0.4}),
+    "phi4_multimodal": (
+        "Phi4MultimodalForCausalLM",
+        PLAIN
+        | {
+            "partial_rotary_factor": 0.75,
+            "original_max_position_embeddings": 48,
+            "rope_scaling": {
+                "type": "longrope",
+                "short_factor": [1.5] * 6,
+                "long_factor": [3.0] * 6,
+            },
+            "vision_config": TOWER | {"num_hidden_layers": 1, "image_size": 28, "crop_size": 28},
+            "audio_config": TOWER
+            | {
+                "num_blocks": 1,
+                "nemo_conv_channels": 16,
+                "ext_pw_out_channel": 16,
+                "depthwise_separable_out_channel": 16,
+            },
+        },
+    ),
     "recurrent_gemma": (
         "RecurrentGemmaForCausalLM",
         PLAIN | {"num_hidden_layers": 3, "attention_window_size": 7, "num_key_value_heads": 1},
@@ -370,3 +463,69 @@ KEYS = {
         SIZES | {"head_dim": 16, "moe_intermediate_size": 32, "router_hidden_size": 32},
     ),
 }
+
+MUSE = HEADS | {"num_hidden_layers": 5, "sliding_window": 7, "qk_scale_factor": 1.2}
+WRAPPED = {
+    "glm5_next_text": (
+        "glm5_next",
+        SIZES
+        | ROUTED
+        | INDEXED
+        | {
+            "num_hidden_layers": 4,
+            "num_key_value_heads": 4,
+            "q_lora_rank": 24,
+            "kv_lora_rank": 16,
+            "qk_nope_head_dim": 12,
+            "v_head_dim": 20,
+            "index_kpool": 3,
+            "swiglu_limit": 1.0,
+            "linear_attn_config": {"num_heads": 2, "head_dim": 16, "gate_lower_bound": None},
+        },
+    ),
+    "mistral_large4_text": (
+        "mistral_large4",
+        LATENT
+        | ROUTED
+        | INDEXED
+        | {
+            "num_hidden_layers": 4,
+            "no_rope_layer_interval": 2,
+            "kv_source_layers": [0, 1, 0, 1],
+            "index_topk_pattern": "FFSF",
+        },
+    ),
+    "molmo2_text": (
+        "molmo2",
+        HEADS | {"additional_vocab_size": 5, "qkv_bias": True, "layer_norm_eps": 1e-3},
+    ),
+    "molmo3_text": ("molmo3", HEADS),
+    "muse_glimmer_text": ("muse_glimmer", MUSE),
+    "muse_spark_text": ("muse_spark", MUSE | TOP | {"num_local_experts": 6, "moe_hidden_size": 40}),
+    "step3p5": (
+        "step3p7",
+        BARE
+        | {
+            "intermediate_size": 96,
+            "head_dim": 16,
+            "num_attention_heads": 4,
+            "num_attention_groups": 2,
+            "attention_other_setting": {"num_attention_heads": 6},
+            "num_nextn_predict_layers": 1,
+            "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
+            "sliding_window": 7,
+            "rope_theta": [900.0, 100.0, 100.0],
+            "partial_rotary_factors": [0.5, 1.0, 1.0],
+            "rope_scaling": LLAMA3,
+            "moe_layers_enum": "1",
+            "moe_num_experts": 6,
+            "moe_top_k": 3,
+            "moe_intermediate_size": 24,
+            "share_expert_dim": 40,
+            "moe_router_scaling_factor": 3.0,
+            "swiglu_limits": [0, 1, 0],
+            "swiglu_limits_shared": [0, 2, 0],
+        },
+    ),
+}
+"""Language models that transformers has only inside a wrapper: that wrapper, and the keys."""

@@ -1,4 +1,4 @@
-"""Each text decoder of the pinned transformers is shipped, or is listed in the docs."""
+"""Each text decoder of the pinned transformers is shipped, or is listed in the docs as left out."""
 
 import re
 
@@ -18,7 +18,7 @@ def listed(heading):
 def test_what_is_not_shipped_is_listed_once():
     shipped = {name for a in kit.shipped().values() for name in (a.model_type, *a.model_types)}
     missing = sorted(set(text_decoders()) - shipped)
-    assert sorted(listed("Not yet ported") + listed("Left out")) == missing
+    assert sorted(listed("Left out")) == missing
 
 
 def test_at_most_five_are_left_out():

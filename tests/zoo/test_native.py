@@ -139,6 +139,10 @@ INKLING2 = INKLINGS | {
     "rel_l2_clip_threshold": 2.0,
     "use_value_norm_no_gamma": True,
 }
+INKLING2_LOOP = INKLING2 | {
+    "num_hidden_layers": 6,
+    "loop_config": {"core_start": 2, "core_end": 6, "num_passes": 2, "gate_rank": 8},
+}
 
 # Each model's keys as they were published, with small values: (class name, keys).
 PUBLISHED = {
@@ -377,6 +381,7 @@ PUBLISHED = {
     ),
     "inkling_text": ("InklingForCausalLM", INKLING),
     "inkling2_text": ("Inkling2ForCausalLM", INKLING2),
+    "inkling2_loop_text": ("Inkling2LoopForCausalLM", INKLING2_LOOP),
     "qwen4_text": ("Qwen4ForCausalLM", QWEN4),
     "qwen4_moe_text": ("Qwen4MoeForCausalLM", QWEN4_MOE),
     "qwen4_exp_text": ("Qwen4ExpForCausalLM", QWEN4_MOE),
@@ -486,7 +491,8 @@ def publish(folder, model_type, **changes):
 
 
 def test_every_family_without_a_reference_of_its_own_is_here():
-    assert {a.model_type for a in kit.shipped().values() if a.reference is None} <= set(PUBLISHED)
+    native = {a.model_type for a in kit.shipped().values() if a.reference is None}
+    assert native <= {*PUBLISHED, *published.WRAPPED}
 
 
 @pytest.mark.sample(16)

@@ -15,7 +15,7 @@ import archzoo
 from archzoo.checkpoint.source import Source
 from archzoo.loader.blueprint import Blueprint
 from archzoo.registry import wrappers
-from zoo import kit
+from zoo import kit, published
 
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 script = SimpleNamespace(**runpy.run_path(str(kit.ROOT / "scripts/wrapper_index.py")))
@@ -30,6 +30,7 @@ BESIDE = {
     },
     "fun_asr_nano": {"adaptor_config": {"hidden_size": 64, "intermediate_size": 16}},
     "llava_onevision1_5": {"vision_config": {"out_hidden_size": 64}},
+    "muse_spark": {"audio_config": {"out_hidden_size": 64}},
     "ovis2": {"hidden_size": 64, "vocab_size": 97},
 }
 """Sizes that must agree with the language model's."""
@@ -104,6 +105,26 @@ def test_as_saved_and_as_held_in_memory(tmp_path, name):
     assert_loads(tmp_path, raw, tensors_of(model, as_saved=True), expected)
     saved = json.loads(model.config.to_json_string())
     assert_loads(tmp_path, saved, tensors_of(model, as_saved=False), expected)
+
+
+@pytest.mark.sample("step3p5")
+@pytest.mark.parametrize("family", published.WRAPPED)
+def test_a_language_model_that_only_its_wrapper_has(tmp_path, family):
+    name, text = published.WRAPPED[family]
+    model, raw = build(name, text | {"model_type": family, "pad_token_id": 0})
+    expected = text_logits(model)
+    kit.assert_gives(kit.write(tmp_path, raw, tensors_of(model, as_saved=True)), expected)
+    saved = json.loads(model.config.to_json_string())
+    assert_loads(tmp_path, saved, tensors_of(model, as_saved=False), expected)
+
+
+@pytest.mark.slow
+def test_every_wrapper_of_a_shipped_family_is_loaded_or_refused_by_name():
+    families = {name for a in kit.shipped().values() for name in (a.model_type, *a.model_types)}
+    unknown = [name for name in script.classes() if name not in {*families, *wrappers.entries()}]
+    held = {name: transformers.CONFIG_MAPPING[name] for name in unknown if "assistant" not in name}
+    texts = {n: c().text_config for n, c in held.items() if "text_config" in c.sub_configs}
+    assert [name for name, text in texts.items() if text.model_type in families] == []
 
 
 @pytest.mark.slow

@@ -58,3 +58,12 @@ GLM_MOE_DSA = [
     _INDEXED | {"num_hidden_layers": 4, "index_topk_freq": 2, "tie_word_embeddings": True},
     _INDEXED | {"num_hidden_layers": 3, "index_topk_pattern": "FSF", "attention_bias": True},
 ]
+
+_NEXT = {name: value for name, value in _LATENT.items() if "rope" not in name}
+_NEXT |= {"index_topk": 8, "index_kpool": 4, "index_n_heads": 3, "index_head_dim": 12}
+_NEXT |= {"linear_num_heads": 2, "linear_head_dim": 16, "swiglu_limit": 1.5, "hc_mult": 2}
+_NEXT |= {"hc_sinkhorn_iters": 3, "mlp_layer_types": ["dense", "sparse"]}
+GLM5_NEXT = [
+    _NEXT | {"layer_types": ["linear_attention", "indexed_attention"]},
+    _NEXT | {"layer_types": ["indexed_attention"] * 2, "indexer_types": ["full", "shared"]},
+]

@@ -73,7 +73,7 @@ class SharingIndexer(DsaIndexer):
 class Reuse(Module):
     chosen: Carry
 
-    def forward(self, x: Stream, latent: Stream) -> Stream:
+    def forward(self, x: Stream, *more: Stream) -> Stream:
         return self.chosen.get(x)
 
 

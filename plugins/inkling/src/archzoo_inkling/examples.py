@@ -38,3 +38,15 @@ INKLING2 = [
         "final_logit_softcapping": 4.0,
     }
 ]
+INKLING2_LOOP = [
+    INKLING2[0]
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["hybrid_sliding", "hybrid", "hybrid_sliding", "hybrid_sliding"],
+        "n_layers_per_attn_res_block": 1,
+        "loop_layer_index_start": 1,
+        "loop_layer_index_end": 3,
+        "loop_num_passes": 2,
+        "loop_gate_rank": 12,
+    }
+]

@@ -1,5 +1,7 @@
 """Inkling 2's language model: each sub-layer attends to the sums of earlier groups of blocks."""
 
+from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import Literal
 
 import torch
@@ -53,6 +55,9 @@ class Inkling2Config(BaseConfig):
     def saved(self, blocks: int) -> int:
         """How many sums this many blocks have put aside. The first is the embedding."""
         return -(-blocks // self.n_layers_per_attn_res_block)
+
+    def blocks(self, sums: Carry) -> list[Module]:
+        return [Inkling2Block(self, sums, i) for i in range(self.num_hidden_layers)]
 
     def conv(self, heads: Heads, dynamic: bool = False) -> ShortConv:
         terms = max(self.conv_kernel_size, 0) * (1 + dynamic) + 1
@@ -125,20 +130,23 @@ class Inkling2Block(Module):
         self.mlp = Experts(d, c.moe_intermediate_size, router, act=act)
         self.mlp_conv = c.conv(Heads(1, d))
 
-    def forward(self, h: Stream) -> Stream:
+    def forward(self, h: Stream, edits: Sequence[Callable[[Stream], Stream]] = ()) -> Stream:
+        """`edits` are for the inputs of the queries, the keys, the values and the MLP."""
         d, count = h.shape[1], len(self.attn_norms)
         inputs = [h] * count
         if self.attn_input is not None:
             inputs = self.attn_input(h, self.sums.get(h)).split(*[d] * count)
-        normed = [norm(x) for norm, x in zip(self.attn_norms, inputs, strict=True)]
-        for_queries, for_keys, for_values = normed if count == 3 else normed * 3
+        inputs = [edit(x) for edit, x in zip(edits[:3], cycle(inputs))] or inputs
+        normed = [norm(x) for norm, x in zip(cycle(self.attn_norms), inputs)]
+        for_queries, for_keys, for_values = normed if len(normed) == 3 else normed * 3
         y = self.attn_conv(self.attn(for_queries, for_keys, for_values))
         if self.begins:
             earlier = [self.sums.get(h).tensor()[:, : self.saved * d]] if self.saved else []
             rest = h.tensor().new_zeros(h.shape[0], self.sums.width - (self.saved + 1) * d)
             self.sums.put(h.like(torch.cat([*earlier, h.tensor(), rest], 1)))
         h = y if self.begins else h + y
-        return h + self.mlp_conv(self.mlp(self.mlp_norm(self.mlp_input(h, self.sums.get(h)))))
+        x = self.mlp_input(h, self.sums.get(h))
+        return h + self.mlp_conv(self.mlp(self.mlp_norm(edits[3](x) if edits else x)))
 
 
 class FinalInput(Module):
@@ -159,7 +167,7 @@ class Inkling2ForCausalLM(CausalLM):
         super().__init__(
             embed=Embedding(rows, d),
             enter=RMSNorm(d, c.rms_norm_eps),
-            blocks=[Inkling2Block(c, sums, i) for i in range(c.num_hidden_layers)],
+            blocks=c.blocks(sums),
             leave=FinalInput(c, sums),
             norm=RMSNorm(d, c.rms_norm_eps),
             head=Head(d, c.unpadded_vocab_size, padded_to=rows, soft_cap=cap),

@@ -1,5 +1,6 @@
 """Weight maps. Published checkpoints interleave the rows of gate and up."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from archzoo import Stored, WeightMap
@@ -65,8 +66,11 @@ def mtp(dense: int, width: int) -> WeightMap:
     )
 
 
-def inkling2(c: BaseConfig, width: int, vocab: int) -> WeightMap:
-    """As published, and as transformers holds it. It takes an expert's width and the logits'."""
+def inkling2(c: BaseConfig, width: int, vocab: int, places: Sequence[int] = ()) -> WeightMap:
+    """As published, and as transformers holds it. It takes an expert's width and the logits'.
+
+    `places` has each stored block's place in the model, where looped blocks lie between them.
+    """
     model: dict[str, Any] = {
         "embed": ["model.llm.embed", "model.embed_tokens"],
         "enter": ["model.llm.embed_norm", "model.embed_tokens.embed_norm"],
@@ -74,9 +78,9 @@ def inkling2(c: BaseConfig, width: int, vocab: int) -> WeightMap:
         "norm": ["model.llm.norm", "model.norm"],
         "head": ["model.llm.unembed", Stored("lm_head", rows=vocab)],
     }
-    for i in range(c.num_hidden_layers):
+    for i, place in enumerate(places or range(c.num_hidden_layers)):
         model |= {
-            f"blocks.{i}.{ours}": theirs for ours, theirs in _by_block(i, c.slides(i)).items()
+            f"blocks.{place}.{ours}": theirs for ours, theirs in _by_block(i, c.slides(i)).items()
         }
     bias = "self_attn.relative_position_bias"
     return WeightMap(

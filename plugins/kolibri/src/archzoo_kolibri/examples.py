@@ -18,3 +18,18 @@ KOLIBRI1 = [
     TINY | {"layer_types": ["sliding_attention", "full_attention"]},
     TINY | {"norm_topk_prob": True},
 ]
+KOLIBRI1_1 = [
+    TINY
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["indexed_attention", "sliding_attention", "indexed_attention"],
+        "mlp_only_layers": [0],
+        "mlp_only_intermediate_size": 96,
+        "index_topk": 5,
+        "index_pool_size": 20,
+        "index_compression": 4,
+        "index_num_heads": 2,
+        "index_num_local_tokens": 3,
+        "index_num_sink_tokens": 2,
+    }
+]

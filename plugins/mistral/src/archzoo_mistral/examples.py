@@ -37,3 +37,18 @@ MISTRAL4 = [
     LATENT,
     LATENT | {"first_k_dense_replace": 1, "q_lora_rank": None, "norm_topk_prob": False},
 ]
+
+_LARGE = {name: LATENT[name] for name in LATENT if name not in ("q_lora_rank", "rope_parameters")}
+_LARGE |= {"index_topk": 6, "index_n_heads": 3, "index_head_dim": 12}
+MISTRAL_LARGE4 = [
+    _LARGE | {"no_rope_layers": [1, 0], "final_logit_softcapping": 4.0},
+    _LARGE
+    | {
+        "num_hidden_layers": 3,
+        "kv_source_layers": [0, 0, 0],
+        "indexer_types": ["full", "shared", "full"],
+        "attention_bias": True,
+        "routed_scaling_factor": 1.5,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
+    },
+]

@@ -1,5 +1,7 @@
 """Tiny configs for conformance. Their constants are small enough to matter within 48 tokens."""
 
+from archzoo_llama.examples import PHI3
+
 TINY: dict[str, object] = {
     "vocab_size": 97,
     "hidden_size": 64,
@@ -35,3 +37,5 @@ PHIMOE = [
         "rope_scaling": LONGROPE,
     },
 ]
+
+PHI4_MULTIMODAL = [PHI3[0], PHI3[2]]
