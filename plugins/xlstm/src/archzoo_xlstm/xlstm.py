@@ -1,9 +1,9 @@
 """xLSTM: pre-norm blocks of a matrix LSTM and a gated MLP."""
 
-from typing import Literal
+from typing import Literal, Self
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import nn
 
 from archzoo import Architecture, CausalLM, Config, Module, Stream, Unsupported, WeightMap, key
@@ -15,6 +15,7 @@ from archzoo_xlstm.mlstm import MatrixMemory
 class xLSTMConfig(Config):
     vocab_size: int = 50304
     hidden_size: int = key(4096, "hidden_size", "embedding_dim")
+    embedding_dim: int | None = None
     num_hidden_layers: int = 32
     num_blocks: PositiveInt | None = None
     num_heads: PositiveInt = 8
@@ -29,6 +30,13 @@ class xLSTMConfig(Config):
     output_logit_soft_cap: float = 30.0
     weight_mode: Literal["single", "fused"] = "single"
     add_out_norm: Literal[True] = True
+    inference_state_dtype: Literal["float32"] = "float32"
+
+    @model_validator(mode="after")
+    def _one_width(self) -> Self:
+        if self.embedding_dim not in (None, self.hidden_size):
+            raise ValueError("embedding_dim must equal hidden_size")
+        return self
 
     def heads(self, factor: str) -> Heads:
         width = int(self.hidden_size * getattr(self, factor))
@@ -91,29 +99,22 @@ class xLSTMForCausalLM(CausalLM):
         )
 
 
-PROJECTIONS = {
-    "single": {
-        "lstm.{q,k,v,ogate}": "mlstm_layer.{q,k,v,ogate_preact}",
-        "lstm.{igate,fgate}": "mlstm_layer.{}_preact",
-        "mlp.{gate,up}": "ffn.{proj_up_gate,proj_up}",
-    },
-    "fused": {
-        "lstm.{q,k,v,ogate}": "mlstm_layer.qkv_opreact",
-        "lstm.{igate,fgate}": "mlstm_layer.ifgate_preact",
-        "mlp.{gate,up}": "ffn.proj_up_gate_z",
-    },
-}
-
-
 def weights(c: xLSTMConfig) -> WeightMap:
+    def layouts(single: str, fused: str) -> list[str]:
+        return [fused, single] if c.weight_mode == "fused" else [single, fused]
+
     return WeightMap(
         {"embed": "backbone.embeddings", "norm": "backbone.out_norm", "head": "lm_head"},
         blocks="backbone.blocks.{i}",
         block={
-            **PROJECTIONS[c.weight_mode],
             "lstm_norm.{weight,shift}": "norm_mlstm.{weight,bias}",
+            "lstm.{q,k,v,ogate}": layouts(
+                "mlstm_layer.{q,k,v,ogate_preact}", "mlstm_layer.qkv_opreact"
+            ),
+            "lstm.{igate,fgate}": layouts("mlstm_layer.{}_preact", "mlstm_layer.ifgate_preact"),
             "lstm.{memory,out}": "mlstm_layer.{multihead_norm,out_proj}",
             "mlp_norm.{weight,shift}": "norm_ffn.{weight,bias}",
+            "mlp.{gate,up}": layouts("ffn.{proj_up_gate,proj_up}", "ffn.proj_up_gate_z"),
             "mlp.down": "ffn.proj_down",
         },
     )

@@ -32,7 +32,9 @@ class SharingConfig(Config):
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
     attention_head_dim: PositiveInt | None = key(None, "head_dim", "attention_head_dim")
-    layers_block_type: ByLayer[Literal["mamba", "linear_attention", "hybrid"]] = None
+    layers_block_type: ByLayer[Literal["mamba", "linear_attention", "hybrid"]] = key(
+        None, "layer_types"
+    )
     mamba_d_conv: int = 4
     mamba_expand: PositiveInt = 2
     max_position_embeddings: int = 4096
