@@ -12,15 +12,23 @@ import triton.language as tl
 from torch import Tensor
 
 from archzoo.layers import StateBatch, launch
+from archzoo.layers.triton import (
+    dot_as,
+    is_decoding,
+    load_decode,
+    load_sequence,
+    load_state,
+    pdl_sync,
+    pdl_trigger,
+    pdl_wait,
+    softplus,
+    store_state,
+)
 
 
 @triton.jit
 def _time_step(dt: tl.tensor, bias: tl.tensor, low: tl.tensor, high: tl.tensor) -> Any:
-    """`softplus(dt + bias)`, clamped. The series keeps small steps precise."""
-    x = dt.to(tl.float32) + bias
-    e = tl.exp(-tl.abs(x))
-    log1p = tl.where(e < 0.03, e * (1 - e * (0.5 - e * (1 / 3 - e * 0.25))), tl.log(1 + e))
-    return tl.minimum(tl.maximum(tl.maximum(x, 0.0) + log1p, low), high)
+    return tl.minimum(tl.maximum(softplus(dt.to(tl.float32) + bias), low), high)
 
 
 @triton.jit
@@ -34,40 +42,26 @@ def _decode(
     d: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
-    states_in: tl.tensor,
-    states_out: tl.tensor,
-    decoding: tl.tensor,
-    row_starts: tl.tensor,
+    indices: tl.tuple,
     HEADS: tl.constexpr,
     GROUPS: tl.constexpr,
     P: tl.constexpr,
     N: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    DETERMINISTIC: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program holds `BLOCK_P` rows of one head's state, [P, N].
-
-    With `row_starts` it takes a prefill too, row by row, so that chunks cannot change a bit.
-    """
-    if PDL:
-        tl.extra.cuda.gdc_launch_dependents()
-    head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
-    first, end, live = sequence, sequence + 1, sequence < tl.load(decoding)
-    if row_starts is not None:
-        first = tl.load(row_starts + sequence).to(tl.int64)
-        end = tl.load(row_starts + sequence + 1).to(tl.int64)
-        live = first < end
-    source, target = tl.load(states_in + sequence), tl.load(states_out + sequence)
+    """A program holds `BLOCK_P` rows of one head's state, [P, N]."""
+    pdl_trigger(PDL)
+    head = tl.program_id(1)
+    live, first, end, source, target = load_decode(indices, tl.program_id(2), DETERMINISTIC)
     p = tl.program_id(0) * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
     n = tl.arange(0, BLOCK_N)[None, :]
     state_at, inside = pool + (head * P + p) * N + n, (p < P) & (n < N)
-    SLOT: tl.constexpr = HEADS * P * N
-    resumes = inside & live & (source >= 0)
-    state = tl.load(state_at + source.to(tl.int64) * SLOT, mask=resumes, other=0.0)
+    state = load_state(state_at, source, HEADS * P * N, inside & live)
     rate, bias, skip = -tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head), tl.load(d + head)
-    if PDL:
-        tl.extra.cuda.gdc_wait()
+    pdl_wait(PDL)
     if live:
         for row in range(first, end):
             x_at = xbc + row * (HEADS * P + 2 * GROUPS * N)
@@ -81,20 +75,7 @@ def _decode(
             state = state * tl.exp(rate * step) + (step * x) * b
             y = tl.sum(state * c, 1)[:, None] + skip * x
             tl.store(out + (row * HEADS + head) * P + p, y * z * tl.sigmoid(z), mask=p < P)
-        tl.debug_barrier()  # the target may be the source
-        tl.store(state_at + target.to(tl.int64) * SLOT, state, mask=inside & (target >= 0))
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, like: tl.tensor) -> Any:
-    """On tensor cores if `like` has 16 bits. float16 lacks a state's range, so it takes TF32."""
-    if like.dtype == tl.bfloat16:
-        y = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16))
-    elif like.dtype == tl.float16:
-        y = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="tf32x3")
-    else:
-        y = tl.dot(a, b, input_precision="ieee")
-    return y
+        store_state(state_at, target, HEADS * P * N, state, inside)
 
 
 @triton.jit
@@ -108,10 +89,7 @@ def _prefill(
     d: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
-    states_in: tl.tensor,
-    states_out: tl.tensor,
-    decoding: tl.tensor,
-    row_starts: tl.tensor,
+    indices: tl.tuple,
     HEADS: tl.constexpr,
     GROUPS: tl.constexpr,
     P: tl.constexpr,
@@ -125,22 +103,18 @@ def _prefill(
 
     Within a chunk, outputs are attention from c to b, weighted by the decay between the tokens.
     """
-    if PDL:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
+    pdl_sync(PDL)
     head, sequence = tl.program_id(1), tl.program_id(2)
-    start, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
-    if (sequence < tl.load(decoding)) | (start == end):
+    start, end, source, target = load_sequence(indices, sequence)
+    if is_decoding(indices, sequence) | (start == end):
         return
-    source, target = tl.load(states_in + sequence), tl.load(states_out + sequence)
     p = tl.program_id(0) * BLOCK_P + tl.arange(0, BLOCK_P)[None, :]
     n, t = tl.arange(0, BLOCK_N), tl.arange(0, CHUNK)
     state_at, inside = pool + (head * P + p) * N + n[:, None], (p < P) & (n[:, None] < N)
-    SLOT: tl.constexpr = HEADS * P * N
-    state = tl.load(state_at + source.to(tl.int64) * SLOT, mask=inside & (source >= 0), other=0.0)
+    state = load_state(state_at, source, HEADS * P * N, inside)
     rate, bias, skip = -tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head), tl.load(d + head)
     for first in range(start, end, CHUNK):
-        row, real = (first + t).to(tl.int64), first + t < end
+        row, real = first + t, first + t < end
         x_at = xbc + row[:, None] * (HEADS * P + 2 * GROUPS * N)
         b_at = x_at + HEADS * P + head // (HEADS // GROUPS) * N + n[None, :]
         z_at = zdt + row * (HEADS * P + HEADS)
@@ -160,14 +134,13 @@ def _prefill(
         between = (coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :])
         between = tl.exp(tl.where(t[:, None] >= t[None, :], between, -float("inf")))
 
-        scores = _dot(c, tl.trans(b), x) * between * step[None, :]
-        y = _dot(c, state, x) * tl.exp(coarse)[:, None] + _dot(scores, x, x)
+        scores = dot_as(c, tl.trans(b), x) * between * step[None, :]
+        y = dot_as(c, state, x) * tl.exp(coarse)[:, None] + dot_as(scores, x, x)
         y += skip * x.to(tl.float32)
         tl.store(out + (row[:, None] * HEADS + head) * P + p, y * z * tl.sigmoid(z), mask=has_p)
         added = x.to(tl.float32) * (step * tl.exp((total - running).to(tl.float32)))[:, None]
-        state = state * tl.exp(total.to(tl.float32)) + _dot(tl.trans(b), added, x)
-    tl.debug_barrier()  # the target may be the source
-    tl.store(state_at + target.to(tl.int64) * SLOT, state, mask=inside & (target >= 0))
+        state = state * tl.exp(total.to(tl.float32)) + dot_as(tl.trans(b), added, x)
+    store_state(state_at, target, HEADS * P * N, state, inside)
 
 
 @triton.jit
@@ -182,13 +155,11 @@ def _grouped_rms_norm(
     PDL: tl.constexpr,
 ) -> None:
     """A program normalises one group of one row."""
-    if PDL:
-        tl.extra.cuda.gdc_launch_dependents()
+    pdl_trigger(PDL)
     k = tl.arange(0, BLOCK)
     at = tl.program_id(0).to(tl.int64) * SIZE + k
     gain = tl.load(weight + tl.program_id(0) % GROUPS * SIZE + k, mask=k < SIZE).to(tl.float32)
-    if PDL:
-        tl.extra.cuda.gdc_wait()
+    pdl_wait(PDL)
     values = tl.load(x + at, mask=k < SIZE, other=0.0).to(tl.float32)
     rstd = tl.rsqrt(tl.sum(values * values) / SIZE + eps)
     tl.store(out + at, values * rstd * gain, mask=k < SIZE)
@@ -208,7 +179,6 @@ def selective_scan(
     out, sequences = xbc.new_empty(len(xbc), heads * p), len(batch.states_in)
     low, high = (min(float(bound), torch.finfo(torch.float32).max) for bound in limit)
     arguments = xbc.contiguous(), zdt.contiguous(), pool, out, a_log, dt_bias, d, low, high
-    indices = batch.states_in, batch.states_out, batch.decoding
     block_p, block_n = (max(triton.next_power_of_2(size), 16) for size in (p, n))
     groups = (xbc.shape[1] - heads * p) // (2 * n)
     sizes = {"HEADS": heads, "GROUPS": groups, "P": p, "N": n, "BLOCK_N": block_n}
@@ -216,16 +186,16 @@ def selective_scan(
         many = sequences >= 8 and not batch.deterministic  # few need small programs to fill the GPU
         rows, warps = min(block_p, (8192 if many else 2048) // block_n), 8 if many else 4
         grid = triton.cdiv(p, rows), heads, sequences
-        starts = batch.row_starts if batch.deterministic else None
         options = {"BLOCK_P": rows, "num_warps": warps, "enable_fp_fusion": not batch.deterministic}
-        launch(_decode, grid, *arguments, *indices, starts, **sizes, **options)
+        options["DETERMINISTIC"] = batch.deterministic
+        launch(_decode, grid, *arguments, batch.indices, **sizes, **options)
     if batch.prefills and not batch.deterministic:
         narrow = xbc.dtype == torch.bfloat16
         rows = min(block_p, 64, 8192 // block_n) if narrow else min(block_p, 32)
         launch(
             _prefill,
             (triton.cdiv(p, rows), heads, sequences),
-            *(*arguments, *indices, batch.row_starts),
+            *(*arguments, batch.indices),
             **sizes,
             BLOCK_P=rows,
             CHUNK=32 if narrow else 16,
