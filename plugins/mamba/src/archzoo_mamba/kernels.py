@@ -16,6 +16,8 @@ from archzoo.layers.triton import (
 )
 
 BLOCK_CHANNELS = 32
+PREFILL_ROWS = 8
+"""Rows that are loaded together, so that the scan waits for memory once for all of them."""
 
 
 def channel_scan(
@@ -34,7 +36,8 @@ def channel_scan(
     heads = b.shape[1] // size
     grid = triton.cdiv(channels // heads, BLOCK_CHANNELS), heads, len(batch.states_in)
     constants = heads, channels, size, BLOCK_CHANNELS, triton.next_power_of_2(size)
-    launch(_scan, grid, *inputs, a_log, d, pool, out, batch.indices, *constants)
+    rows = PREFILL_ROWS if batch.prefills else 1
+    launch(_scan, grid, *inputs, a_log, d, pool, out, batch.indices, *constants, rows)
     return out
 
 
@@ -55,28 +58,34 @@ def _scan(
     N: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    ROWS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A head is a run of channels with a b and a c of its own."""
     pdl_trigger(PDL)
-    row, end, source, target = load_sequence(indices, tl.program_id(2))
-    head, within = tl.program_id(1), tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
-    channel, real, n = head * (C // HEADS) + within, within < C // HEADS, tl.arange(0, BLOCK_N)
-    place, inside = (
-        channel[:, None] * N + n[None, :],
-        real[:, None] & (n < N)[None, :] & (row < end),
-    )
+    first, end, source, target = load_sequence(indices, tl.program_id(2))
+    within = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)[:, None]
+    head, n = tl.program_id(1), tl.arange(0, BLOCK_N)[None, :]
+    channel, real = head * (C // HEADS) + within, within < C // HEADS
+    place, inside = channel * N + n, real & (n < N) & (first < end)
     state = load_state(pool + place, source, C * N, inside)
     rates, skip = -tl.exp(tl.load(a_log + place, inside, 0.0)), tl.load(d + channel, real, 0.0)
     pdl_wait(PDL)
-    while row < end:
-        x = tl.load(xs + row * C + channel, real, 0.0).to(tl.float32)
-        z = tl.load(zs + row * C + channel, real, 0.0).to(tl.float32)
-        step = softplus(tl.load(dts + row * C + channel, real, 0.0).to(tl.float32))
-        b = tl.load(bs + (row * HEADS + head) * N + n, n < N, 0.0).to(tl.float32)
-        c = tl.load(cs + (row * HEADS + head) * N + n, n < N, 0.0).to(tl.float32)
-        state = state * tl.exp(rates * step[:, None]) + (step * x)[:, None] * b[None, :]
-        y = tl.sum(state * c[None, :], 1) + skip * x
-        tl.store(out + row * C + channel, y * z * tl.sigmoid(z), real)
-        row += 1
+    while first < end:
+        loaded = ()
+        for i in tl.static_range(ROWS):
+            row = tl.minimum(first + i, end - 1)
+            x = tl.load(xs + row * C + channel, real, 0.0).to(tl.float32)
+            z = tl.load(zs + row * C + channel, real, 0.0).to(tl.float32)
+            dt = tl.load(dts + row * C + channel, real, 0.0).to(tl.float32)
+            b = tl.load(bs + (row * HEADS + head) * N + n, n < N, 0.0).to(tl.float32)
+            c = tl.load(cs + (row * HEADS + head) * N + n, n < N, 0.0).to(tl.float32)
+            loaded += ((x, z, dt, b, c),)
+        for i in tl.static_range(ROWS):
+            x, z, dt, b, c = loaded[i]
+            step = tl.where(first + i < end, softplus(dt), 0.0)
+            state = state * tl.exp(rates * step) + (step * x) * b
+            y = (tl.sum(state * c, 1, keep_dims=True) + skip * x) * z * tl.sigmoid(z)
+            tl.store(out + (first + i) * C + channel, y, real & (first + i < end))
+        first += ROWS
     store_state(pool + place, target, C * N, state, inside)
