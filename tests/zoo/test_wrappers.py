@@ -158,6 +158,26 @@ def test_qwen3_vl_with_its_published_transposed_experts(tmp_path):
     assert_loads(tmp_path, raw, tensors, text_logits(model))
 
 
+@pytest.mark.slow
+def test_gemma_3n_without_its_vision_tower_which_needs_timm(tmp_path):
+    from_config = transformers.AutoModel.from_config
+
+    def unless_vision(config):
+        is_vision = config.model_type == "gemma3n_vision"
+        return torch.nn.Linear(1, 1) if is_vision else from_config(config)
+
+    towers = {
+        f"{kind}_config": {"hidden_size": 16, "vocab_offset": offset, "vocab_size": 8}
+        for kind, offset in (("vision", 97), ("audio", 105))
+    }
+    with mock.patch.object(transformers.AutoModel, "from_config", unless_vision):
+        text = archzoo.architectures()["gemma3n_text"].examples[0] | {"model_type": "gemma3n_text"}
+        model, raw = build("gemma3n", text, **towers)
+    for embedder in model.model.embed_vision, model.model.embed_audio:
+        embedder.to_empty(device="cpu")  # their results are computed, and then not chosen
+    assert_loads(tmp_path, raw, tensors_of(model, as_saved=True), text_logits(model))
+
+
 def read(folder, name, text, **keys):
     return Blueprint.read(
         Source(kit.write(folder, {"model_type": name, "text_config": text} | keys)), None
