@@ -118,6 +118,7 @@ class TransformersOracle(Oracle):
         with library.quiet(), ExitStack() as stack:
             stack.callback(cast, self.model, None)
             stack.callback(_restore, self.model, dict(self.model.named_buffers()))
+            _round_buffers(self.model, dtype)
             for code in self._selecting_code:  # `topk` leaves the order of equal scores undefined
                 stable = partial(code.select_topk_indices, deterministic=True)
                 stack.enter_context(patch.object(code, "select_topk_indices", stable))
@@ -199,6 +200,14 @@ def _first(values: Any) -> Tensor:
     if isinstance(values, Tensor):
         return values
     return next(value for value in values if isinstance(value, Tensor))
+
+
+def _round_buffers(model: nn.Module, dtype: torch.dtype) -> None:
+    """GPT-1's mask and XGLM's positions are made in the weights' dtype, and must have it."""
+    for name, buffer in list(model.named_buffers()):
+        if name.endswith((".attn.bias", ".embed_positions.weights")) and buffer.is_floating_point():
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, buffer.to(dtype))
 
 
 def _restore(model: nn.Module, buffers: dict[str, Tensor]) -> None:
