@@ -68,5 +68,6 @@ PHI = Architecture(
     config=PhiConfig,
     weights=WEIGHTS,
     model_type="phi",
+    checked_on=["microsoft/phi-1_5"],
     examples=examples.PHI,
 )
