@@ -94,16 +94,24 @@ def test_what_has_no_kernel_stays_plain(monkeypatch):
     assert CPU.arrange(plain, torch.float32) is plain
 
 
-@pytest.mark.parametrize(("model_type", "name"), [("llama", "int8"), ("mixtral", "int4-32")])
+LATENT = {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32, "v_head_dim": 16}
+LATENT |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "head_dim": 8}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "config"),
+    [("llama", "int8", {}), ("mixtral", "int4-32", {}), ("deepseek_v3", "int8", LATENT)],
+)
 def test_a_model_with_tiles_gives_the_logits_of_one_without(
-    tmp_path, monkeypatch, model_type, name
+    tmp_path, monkeypatch, model_type, name, config
 ):
-    tiny_models.save(tmp_path, model_type=model_type, hidden_size=64, intermediate_size=128)
+    sizes = {"hidden_size": 64, "intermediate_size": 128}
+    tiny_models.save(tmp_path, model_type=model_type, **sizes, **config)
     found = []
     for least in 1 << 30, 0:
         monkeypatch.setattr(tiled, "MIN_WEIGHTS", least)
         with archzoo.load(tmp_path, "cpu", quantize=name) as model:
-            weight = model._engine.runner.model.blocks[0].attn.qkv.weight
+            weight = model._engine.runner.model.blocks[0].attn.o.weight
             assert isinstance(weight, Tiled) == (not least)
             found.append(model.logits([[3]]) + model.logits([list(range(3, 20))]))
     torch.testing.assert_close(*found)
