@@ -45,12 +45,12 @@ def tiling(gpu: Gpu, programs: int, block_d: int, itemsize: int, cascade: bool =
     """
     block_n = clamp(16384 // (block_d * itemsize), 16, 128)
     splits = clamp((2 if programs <= 16 else 3) * gpu.sm_count // programs, 1, 64)
-    if block_d * itemsize == 256 and programs > 3 * gpu.sm_count:
-        # Half the tile lets all programs run in one wave. After a shared prefix they are short.
-        if programs <= 5 * gpu.sm_count:
-            return Tiling(block_n // 2, 1, 2, 3)
+    if block_d * itemsize == 256 and programs > 2 * gpu.sm_count:
+        # With half the tile, more programs run at once. After a shared prefix, they are short.
         if cascade:
-            return Tiling(block_n // 2, 1, 1, 2)
+            return Tiling(block_n // 2, max(6 * gpu.sm_count // programs, 1), 1, 2)
+        if programs <= 5 * gpu.sm_count:
+            return Tiling(block_n // 2, 5 * gpu.sm_count // programs, 2, 3)
     if 2 * gpu.sm_count < programs <= 4 * gpu.sm_count:
         splits = 3  # unsplit, these are one wave, which waits for its longest sequence
     if block_d > 256:  # fewer warps lack the registers for the accumulator
