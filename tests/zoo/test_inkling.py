@@ -14,12 +14,13 @@ from archzoo.engine.kv_cache.page_tables import PageTables
 from archzoo.kernels.specs import Packed
 from tensor_ranks import Threads, everywhere
 from zoo import kit
-from zoo.test_native import INKLING, INKLING2, build
+from zoo.test_native import INKLING, INKLING2, INKLING2_LOOP, build
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 WRAPPERS = {
     "inkling_text": ("inkling_mm_model", "InklingForConditionalGeneration", INKLING),
     "inkling2_text": ("inkling2", "Inkling2ForConditionalGeneration", INKLING2),
+    "inkling2_loop_text": ("inkling2_loop", "Inkling2LoopForConditionalGeneration", INKLING2_LOOP),
 }
 MXFP8 = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [1, 32]}
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
@@ -73,7 +74,13 @@ def quantised(tensors, storage):
 @pytest.mark.sample("inkling_text-NVFP4")
 @pytest.mark.parametrize(
     ("model_type", "storage"),
-    [("inkling2_text", "mixed"), ("inkling2_text", "MXFP8"), ("inkling_text", "NVFP4")],
+    [
+        ("inkling2_text", "mixed"),
+        ("inkling2_text", "MXFP8"),
+        ("inkling_text", "NVFP4"),
+        ("inkling2_loop_text", "mixed"),
+        ("inkling2_loop_text", "MXFP8"),
+    ],
 )
 def test_as_published_with_packed_experts(tmp_path, model_type, storage):
     reference = build(model_type)
@@ -87,7 +94,8 @@ def test_as_published_with_packed_experts(tmp_path, model_type, storage):
             else:
                 experts.down_proj.copy_(weight)
     stored |= {f"model.{part}.0.weight": torch.ones(1) for part in ("visual", "audio", "mtp")}
-    config["quantization_config"] = MXFP8 if storage == "MXFP8" else NVFP4
+    if model_type != "inkling2_loop_text":  # transformers reads that one's without being told
+        config["quantization_config"] = MXFP8 if storage == "MXFP8" else NVFP4
     expected = kit.forward(reference, kit.ids())
     kit.assert_gives(kit.write(tmp_path, config, stored), expected)
     module = testing.module_of(kit.load(tmp_path))

@@ -57,12 +57,21 @@ def stated_format(config: Mapping[str, Any], section: str | None) -> Format | No
 def side_format(
     tensors: Mapping[str, LazyTensor], read: Callable[[str], dict[str, Any] | None]
 ) -> Format | None:
-    """What older tools say in a file of their own. It is sought only if there may be codes."""
+    """What older tools say in a file of their own, sought if there may be codes, or the tensors."""
     if any(tensor.dtype is None and len(tensor.shape) in (2, 3) for tensor in tensors.values()):
         for name, method in _SIDE_FILES.items():
             if settings := read(name):
                 return _format(settings, name, method)
-    return None
+    return ModelOpt(quant_algo=None) if any(_is_marked(name, tensors) for name in tensors) else None
+
+
+def _is_marked(name: str, tensors: Mapping[str, LazyTensor]) -> bool:
+    """Whether this is a stack in NVFP4 or MXFP8 whose companions leave no doubt of that."""
+    codes, scale = tensors[name], tensors.get(f"{name}_scale")
+    if scale is None or len(codes.shape) != 3:
+        return False
+    is_mxfp8 = (codes.dtype_name, scale.dtype_name) == ("F8_E4M3", "U8")
+    return is_mxfp8 or f"{name}_outer_scale_denominator" in tensors
 
 
 def _format(settings: Any, where: str, default: str | None) -> Format:
