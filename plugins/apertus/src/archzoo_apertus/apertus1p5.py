@@ -3,9 +3,10 @@
 from pydantic import PositiveInt
 
 from archzoo import Architecture, CausalLM, Unsupported
-from archzoo.layers import Embedding, Head, RMSNorm
+from archzoo.layers import Embedding, Head
 from archzoo_apertus import examples
-from archzoo_apertus.apertus import WEIGHTS, ApertusBlock, ApertusConfig
+from archzoo_apertus.apertus import WEIGHTS, ApertusConfig
+from archzoo_llama.llama import LlamaBlock
 
 
 class Apertus1p5TextConfig(ApertusConfig):
@@ -22,8 +23,8 @@ class Apertus1p5TextForCausalLM(CausalLM):
             )
         super().__init__(
             embed=Embedding(c.vocab_size, d),
-            blocks=[ApertusBlock(c) for _ in range(c.num_hidden_layers)],
-            norm=RMSNorm(d, c.rms_norm_eps),
+            blocks=[LlamaBlock(c, i) for i in range(c.num_hidden_layers)],
+            norm=c.norm(),
             head=Head(d, outputs, tied=c.tie_word_embeddings),
         )
 

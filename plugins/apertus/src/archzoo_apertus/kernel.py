@@ -33,7 +33,6 @@ def _xielu(
     x = tl.load(xs + places, mask=columns < width, other=0.0).to(tl.float32)
     beta = tl.load(betas).to(tl.float32)
     above = softplus(tl.load(alpha_p).to(tl.float32)) * x * x
-    below = (beta + softplus(tl.load(alpha_n).to(tl.float32))) * (
-        tl.exp(tl.minimum(x, tl.load(eps))) - 1 - x
-    )
+    slope = beta + softplus(tl.load(alpha_n).to(tl.float32))
+    below = slope * (tl.exp(tl.minimum(x, tl.load(eps))) - 1 - x)
     tl.store(ys + places, tl.where(x > 0, above, below) + beta * x, mask=columns < width)
