@@ -80,9 +80,8 @@ class DeltaRule(Recurrent):
             output, state = _one_chunk(state, *chunk)
             outputs.append(output.transpose(0, 1))
         y = F.rms_norm(torch.cat(outputs), self.gain.shape, self.gain.float(), self.eps)
-        return (y * (F.silu(g) if self.gate == "silu" else g.sigmoid())).flatten(1).to(
-            qkv.dtype
-        ), state
+        gate = F.silu(g) if self.gate == "silu" else g.sigmoid()
+        return (y * gate).flatten(1).to(qkv.dtype), state
 
     def log_decay(self, f: Tensor) -> Tensor:
         """From f [tokens, heads, key size or 1]."""

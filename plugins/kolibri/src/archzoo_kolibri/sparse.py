@@ -41,9 +41,8 @@ class EachHeadNorm(Op):
 
     def reference(self, *tensors: Tensor) -> Tensor:
         x = tensors[0].unflatten(1, (-1, len(self.weight)))
-        return (F.rms_norm(x.float(), x.shape[2:], eps=self.eps).to(x.dtype) * self.weight).flatten(
-            1
-        )
+        normed = F.rms_norm(x.float(), x.shape[2:], eps=self.eps).to(x.dtype)
+        return (normed * self.weight).flatten(1)
 
 
 class BlockMean(Pool):

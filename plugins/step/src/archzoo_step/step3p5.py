@@ -141,11 +141,8 @@ class Step3p5Block(Module):
         self.shared = mlp if sparse else None
         self.mlp = None
         if sparse:
-            sizes, scale = (
-                (d, c.n_routed_experts, c.num_experts_per_tok),
-                c.moe_router_scaling_factor,
-            )
-            router = SigmoidRouter(*sizes, normalize=True, scale=scale)
+            sizes = d, c.n_routed_experts, c.num_experts_per_tok
+            router = SigmoidRouter(*sizes, normalize=True, scale=c.moe_router_scaling_factor)
             act = _activation(c.swiglu_limits, i)
             self.mlp = Experts(d, c.moe_intermediate_size, router, act=act)
 
