@@ -98,7 +98,7 @@ class Rotary(Module):
         settings |= {name: buffer.tolist() for name, buffer in self.named_buffers()}
         # The repr of a learned or a long tensor does not tell it from another.
         opaque = [*self.parameters(), *(v for v in settings.values() if isinstance(v, Tensor))]
-        self._key: tuple[object, object] = type(self), id(self) if opaque else repr(settings)
+        self._key: tuple[object, object] = type(self), object() if opaque else repr(settings)
 
     def _rotation(self, step: Step, delay: int = 0) -> Tensor:
         def compute() -> Tensor:

@@ -38,11 +38,12 @@ class LearnedRotary(Rotary):
 class LogScale(Op):
     """Multiplies each head by `scale * log(position + 1) + shift`."""
 
-    def __init__(self, heads: Heads) -> None:
+    def __init__(self, heads: Heads, sharded: bool) -> None:
         super().__init__()
         self.scale, self.shift = (nn.Parameter(torch.empty(heads.count)) for _ in range(2))
-        split = dict.fromkeys(("scale", "shift"), Heads(heads.count))
-        self.sharding = Sharding(inputs=[[heads], [Heads(1)]], output=[heads], parameters=split)
+        if sharded:
+            split = dict.fromkeys(("scale", "shift"), Heads(heads.count))
+            self.sharding = Sharding(inputs=[[heads], [Heads(1)]], output=[heads], parameters=split)
 
     def forward(self, x: Stream, *more: Stream) -> Stream:
         return super().forward(x, x.like(x.positions[:, None].log1p()))
@@ -63,7 +64,7 @@ class Large4Indexer(Module):
         super().__init__()
         self.q_norm, self.q = LayerNorm(hidden, INDEX_EPS), ColumnLinear(hidden, heads.width)
         self.k, self.k_norm = ColumnLinear(hidden, heads.size), LayerNorm(heads.size, INDEX_EPS)
-        self.q_scale, self.weights = LogScale(heads), ColumnLinear(hidden, heads.count)
+        self.q_scale, self.weights = LogScale(heads, False), ColumnLinear(hidden, heads.count)
         self.rotate = None if table is None else Rotate(table, heads.size)
         self.keys = TokenCache(heads.size)
         self.choose = LightningIndexer(top_k, heads.count, heads.size)
@@ -81,7 +82,7 @@ class Large4Indexer(Module):
 class Large4Attention(LatentAttention):
     def __init__(self, hidden: int, heads: int, **options: Any) -> None:
         super().__init__(hidden, heads, **options)
-        self.q_scale = LogScale(Heads(heads, self.plain_dim + self.rotary_dim))
+        self.q_scale = LogScale(Heads(heads, self.plain_dim + self.rotary_dim), True)
         self.shared: Carry | None = None
 
     def read_from(self, source: "Large4Attention") -> None:

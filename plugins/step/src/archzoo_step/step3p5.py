@@ -105,7 +105,9 @@ def _rope_tables(raw: dict[str, Any]) -> dict[str, dict[str, Any]]:
                 pairs = zip(value, types or ["full_attention"] * len(value), strict=False)
                 value, *others = [item for item, own in pairs if own == kind] or [None]
                 if any(other != value for other in others):
-                    raise ValueError(f"{name} must be the same for all layers of one type")
+                    raise ValueError(
+                        f"{name} must be the same for layers of one of the layer_types"
+                    )
             table[entry] = value
     if not isinstance(scaling := raw.get("rope_scaling") or {}, dict):
         raise ValueError(f"rope_scaling must be an object or null, not {scaling!r}")
