@@ -1,5 +1,9 @@
 """CTRL: pre-norm blocks with ReLUs, a scaled embedding, sinusoidal positions and a head bias."""
 
+from typing import Self
+
+from pydantic import model_validator
+
 from archzoo import Architecture, CausalLM, Config, Module, Stream, WeightMap, key
 from archzoo.layers import MLP, Attention, Embedding, Head, LayerNorm
 from archzoo_ctrl import examples
@@ -15,6 +19,14 @@ class CTRLConfig(Config):
     max_position_embeddings: int = key(256, "max_position_embeddings", "n_positions")
     layer_norm_epsilon: float = 1e-6
     tie_word_embeddings: bool = True
+
+    @model_validator(mode="after")
+    def _heads_fill_the_width(self) -> Self:
+        if self.hidden_size % max(self.num_attention_heads, 1):
+            raise ValueError(
+                f"n_head={self.num_attention_heads} must divide n_embd={self.hidden_size}"
+            )
+        return self
 
 
 class CTRLBlock(Module):

@@ -1,6 +1,6 @@
 """Mistral Small 4: DeepSeek-V3 with a softmax router, and Ministral 3's growing queries."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, FiniteFloat, PositiveInt, model_validator
 from torch import Tensor
@@ -12,8 +12,9 @@ from archzoo_deepseek.decoder import DeepseekMoeForCausalLM
 from archzoo_mistral import examples
 
 _BETA, _LENGTH = "llama_4_scaling_beta", "original_max_position_embeddings"
+_SHARE = "partial_rotary_factor"
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 128.0, _LENGTH: 8192, _BETA: 0.1}
-_KEYS = RopeKeys(partial=None, inert=(_BETA, "max_position_embeddings", "partial_rotary_factor"))
+_KEYS = RopeKeys(partial=None, inert=(_BETA, "max_position_embeddings", _SHARE))
 
 
 class Mistral4Config(deepseek_v3.DeepseekV3Config):
@@ -35,6 +36,16 @@ class Mistral4Config(deepseek_v3.DeepseekV3Config):
     rope: Annotated[RopeSpec, _KEYS] = RopeSpec()
     beta: FiniteFloat = key(0.0, f"rope_scaling.{_BETA}", f"rope_parameters.{_BETA}")
     stated_length: PositiveInt = key(8192, f"rope_scaling.{_LENGTH}", f"rope_parameters.{_LENGTH}")
+    rotated: FiniteFloat | None = key(
+        None, f"rope_scaling.{_SHARE}", f"rope_parameters.{_SHARE}", _SHARE
+    )
+
+    @model_validator(mode="after")
+    def _rotates_the_rope_part(self) -> Self:
+        size, head = self.qk_rope_head_dim, self.qk_nope_head_dim + self.qk_rope_head_dim
+        if self.rotated is not None and abs(head * self.rotated - size) >= 1:
+            raise ValueError(f"{_SHARE}={self.rotated} must be qk_rope_head_dim's share of a head")
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -45,7 +56,9 @@ class Mistral4Config(deepseek_v3.DeepseekV3Config):
         return raw | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
 
     def query_scale(self, positions: Tensor) -> Tensor:
-        return 1 + self.beta * (positions // self.stated_length).float().log1p()
+        scaled = self.rope.kind in ("yarn", "llama3", "longrope")
+        length = self.rope.original_length if scaled else None
+        return 1 + self.beta * (positions // (length or self.stated_length)).float().log1p()
 
     def attention(self, i: int) -> LatentAttention:
         layer = deepseek_v3.DeepseekV3Config.attention(self, i)
