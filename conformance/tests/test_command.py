@@ -20,7 +20,9 @@ from archzoo_conformance.comparison import PLAIN
 from archzoo_conformance.reports import html
 from archzoo_conformance.results import Report
 from archzoo_conformance.scenarios import Scenario
+from wrong_plugins import ignoring
 
+GPT2 = {"vocab_size": 97, "n_embd": 48, "n_layer": 2, "n_head": 4}
 QUICK = "--device", "cpu", "--backend", "torch", "--dtype", "fp32", "--check", "prefill"
 HOSTILE = "<script>document.title='run'</script>[bold red]x[/] \x1b[31m"
 
@@ -40,7 +42,7 @@ def narrow(model, config):
 
 @pytest.mark.slow
 def test_a_whole_plugin_passes_and_says_what_it_skipped():
-    """In a process of its own: it forks, and Hypothesis draws on the modules that are loaded."""
+    """In a process of its own, since it forks."""
     words = "check", "--plugin", "gpt2", "--device", "cpu", "--backend", "torch", "--json"
     ran = subprocess.run([sys.executable, "-m", "archzoo", *words], stdout=subprocess.PIPE)
     report = json.loads(ran.stdout)
@@ -110,6 +112,26 @@ def test_a_plugin_that_raises_fails_and_stops_nothing(command, family, registere
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 def test_a_plugin_that_kills_its_process_fails(command, family, registered):
     registered([slip(family("llama"), lambda *_: os._exit(1)), family("qwen2")])
+    ran = command("check", "--plugin", "script", *QUICK, "--jobs", 2)
+    assert ran.status == 1 and "a process died" in ran.out
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_processes_that_share_an_architecture_report_what_one_does(command, family, registered):
+    registered(ignoring(family("gpt2", examples=[GPT2]), "scale_attn_weights"))
+    words = "check", "--plugin", "script", "--device", "cpu", "--backend", "torch", "--json"
+    alone, shared = (command(*words, "--jobs", jobs) for jobs in (1, 3))
+    assert alone.status == shared.status == 1 and shared.json == alone.json
+    assert {"prefill", "keys", "drawn"} < {r["check"] for r in alone.json["subjects"][0]["results"]}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_a_share_that_kills_its_process_fails(command, family, registered):
+    def die(model, config):
+        model.blocks[0].forward = lambda h: os._exit(1)
+
+    registered(slip(family("llama"), die))
     ran = command("check", "--plugin", "script", *QUICK, "--jobs", 2)
     assert ran.status == 1 and "a process died" in ran.out
 

@@ -22,7 +22,8 @@ from archzoo.layers import (
     RMSNorm,
     RowLinear,
 )
-from archzoo_conformance import Plain
+from archzoo_conformance import Plain, random_weights
+from archzoo_conformance.keys import runs
 from archzoo_conformance.results import Subject
 from wrong_plugins import defaulting, ignoring, plain, reading, rebuilt
 
@@ -270,6 +271,30 @@ def without_section(architecture):
     return replace(architecture, config=type("Flat", (architecture.config,), {"section": None}))
 
 
+def overriding(architecture, **methods):
+    config = architecture.config
+    return replace(
+        architecture, config=type("Wrong", (config,), {"__module__": __name__} | methods)
+    )
+
+
+def kv_of_the_first_of_its_kind(c, i, earlier):
+    own = list(earlier)[: max(c.num_hidden_layers - c.num_kv_shared_layers, 0)]
+    return super(type(c), c).attention(i, own[::-1])
+
+
+def fixed_epsilon_in_the_mtp_layer(architecture):
+    def edit(model, c):
+        model.state_norm.eps = architecture.config.model_fields["rms_norm_eps"].default
+
+    return replace(architecture, mtp=rebuilt(architecture.mtp, edit))
+
+
+def first_of_a_list(value):
+    return value[0] if isinstance(value, list) else value
+
+
+ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
 ONE_GROUP = {"n_group": 1, "topk_group": 1}
 MISTAKES = {
     "n_group and topk_group ignored": (
@@ -415,10 +440,47 @@ MISTAKES = {
         "keys",
         "must name the key, here scale_attn_by_inverse_layer_idx",
     ),
+    "a refusal that has the value by chance": (
+        lambda: with_field(shipped("bamba", attn_layer_indices=[]), head_dim=(int, 4096)),
+        "keys",
+        "it can be 1 to",
+    ),
     "a crash behind a switch": (
         lambda: rebuilt(shipped("gpt2"), a_typo_behind_a_switch),
         "keys",
         "AttributeError",
+    ),
+    "a constant built into the MTP layer": (
+        lambda: fixed_epsilon_in_the_mtp_layer(shipped("glm4_moe")),
+        "draft",
+        "other constants",
+    ),
+    "a number for each layer taken for one number": (
+        lambda: misreading(shipped("hunyuan_v1_moe"), "moe_topk", first_of_a_list),
+        "keys",
+        "moe_topk=[",
+    ),
+    "a name taken for a switch": (
+        lambda: misreading(shipped("laguna"), "gating", bool),
+        "keys",
+        "gating=",
+    ),
+    "a list of layers taken for a count of dense ones": (
+        lambda: misreading(shipped("laguna"), "mlp_layer_types", lambda it: it and sorted(it)),
+        "keys",
+        "mlp_layer_types=",
+    ),
+    "a layer pattern counted from 0": (
+        lambda: overriding(shipped("mimo_v2_flash"), slides=lambda c, i: i > 0 and i % 6 != 0),
+        "depth",
+        "13 blocks",
+    ),
+    "KV shared from the first layer of a kind, in Gemma 3n": (
+        lambda: overriding(
+            shipped("gemma3n_text", layer_types=ALTERNATING), attention=kv_of_the_first_of_its_kind
+        ),
+        "depth",
+        "13 blocks",
     ),
     "its wrapper's config unread": (lambda: without_section(shipped("gemma3_text")), "wrapper", ""),
     "its wrapper's model_type unclaimed": (
@@ -497,3 +559,22 @@ def test_the_verdict_lists_the_keys_in_every_form(command, registered, tmp_path)
     for heading, names in zip(headings, keys.values(), strict=True):
         assert f"keys {heading}: {', '.join(names)}\n" in ran.out
         assert f'keys {heading}</dt><dd class="config">{", ".join(names)}</dd>' in page
+
+
+@pytest.mark.slow
+def test_a_change_that_the_weights_hide_is_judged_on_others(results, monkeypatch):
+    def with_blind_heads(plan, seed, shapes=None):
+        tensors = right(plan, seed, shapes)
+        return {name: t * ("c_attn.weight" not in name) for name, t in tensors.items()}
+
+    right = random_weights.weights
+    monkeypatch.setattr(random_weights, "weights", with_blind_heads)
+    wrong = ignoring(shipped("gpt2"), "scale_attn_weights")
+    (failure,) = (result for result in results(wrong, "keys") if result.status == "failed")
+    assert failure.key == "scale_attn_weights" and "others were drawn" in failure.notes[-1]
+
+
+def test_a_reference_that_the_search_cannot_run_is_no_pass(results, monkeypatch):
+    monkeypatch.setattr(runs, "native_run", lambda *_: 1 / 0)
+    (found,) = results(shipped("gpt2"), "keys")
+    assert found.status == "failed" and "no key is proven" in found.reason

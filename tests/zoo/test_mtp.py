@@ -91,7 +91,7 @@ def test_proposals_are_right_after_overlapped_steps_and_from_the_prefix_cache(na
                     step()
             assert 2 < len(rounds) < 9
             for known, rows in list(rounds.items())[:3]:
-                tokens = Tokens((*seq.tokens[:known], *rows[:-1].argmax(-1).tolist()), known)
+                tokens = Tokens((*known, *rows[:-1].argmax(-1).tolist()), len(known))
                 kit.assert_close(rows, both.oracle.logits(tokens))
         assert model.stats().cached_prompt_tokens == 16
 

@@ -1,16 +1,18 @@
 """One scenario of one model against its reference."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from archzoo import Model, testing
-from archzoo_conformance import router_ties, tolerance
+from archzoo import Model
+from archzoo_conformance import tolerance
 from archzoo_conformance.errors import Skip, one_line
 from archzoo_conformance.localise import localise
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.results import Result
+from archzoo_conformance.router_ties import match_ties
 from archzoo_conformance.scenarios import Scenario
 
 
@@ -42,16 +44,10 @@ def compare(model: Model, oracle: Oracle, scenario: Scenario, trace: bool | None
             result.reason = f"the model has {found} logits a token, and the reference {wanted}"
             return result
         judged = tolerance.judge(logits, oracle, scenario.sequences, model.dtype)
-        chooses = testing.routers(model) or testing.indexers(model)
-        if not judged[1].holds and model.dtype == torch.float32 and chooses:
-            expected = torch.cat([oracle.logits(tokens) for tokens in scenario.sequences])
-            logits, swaps = router_ties.match_ties(model, scenario, expected)
-            if swaps:
-                judged = tolerance.judge(logits, oracle, scenario.sequences, model.dtype)
-                rivals = "experts or keys" if testing.indexers(model) else "experts"
-                result.notes.append(
-                    f"{swaps} ties between {rivals} were broken as in the reference"
-                )
+        if not judged[1].holds and model.dtype == torch.float32:
+            distance = partial(tolerance.total_error, oracle, scenario.sequences)
+            logits, result.notes = match_ties(model, logits, partial(scenario.run, model), distance)
+            judged = tolerance.judge(logits, oracle, scenario.sequences, model.dtype)
         result.measures, result.verdict, result.by_position = judged
         result.status = result.verdict.status
     result.notes += oracle.notes

@@ -1,11 +1,12 @@
 """A tiny checkpoint of a draft, which is judged by the logits that the engine proposes from."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from archzoo import testing
+from archzoo import Model, testing
 from archzoo_conformance import random_weights, tolerance
 from archzoo_conformance.comparison import Target
 from archzoo_conformance.draft_target import TARGET
@@ -14,39 +15,51 @@ from archzoo_conformance.oracles.draft import PROPOSALS, DraftOracle
 from archzoo_conformance.oracles.mtp import mtp_oracle
 from archzoo_conformance.references import PlainDraft
 from archzoo_conformance.results import Result
+from archzoo_conformance.router_ties import match_ties
 from archzoo_conformance.scenarios import Scenario, Tokens
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 _NEW_TOKENS = 8
-_MANY = 8
-"""From this many prompts on, only the first round of each is compared."""
+_Rounds = tuple[list[Tokens], list[Tensor]]
+"""For each round, the tokens that it began with and proposed, and the logits of its proposals."""
 
 
 class _Proposing(TinyCheckpoint):
     def compare(self, target: Target, scenario: Scenario, trace: bool | None = None) -> Result:
         """Each sequence but its last tokens is a prompt, from which the engine goes on."""
-        model, sequences, logits = self.load(target, scenario), [], []
-        new, kept = (_NEW_TOKENS, None) if len(scenario.sequences) < _MANY else (PROPOSALS + 2, 1)
-        for tokens in scenario.sequences:
-            prompt = tokens.ids[: max(2, len(tokens.ids) - _NEW_TOKENS)]
-            with testing.draft_logits(model) as rounds:
-                (answer,) = model.generate([prompt], new, ignore_eos=True)
-            for known, rows in list(rounds.items())[:kept]:
-                context = (*prompt, *answer.token_ids)[:known]
-                sequences.append(Tokens((*context, *rows[:-1].argmax(-1).tolist()), known))
-                logits.append(rows.cpu())
-        if not logits:
-            raise Mismatch("the engine proposed no token from the draft")
-        measures, verdict, _ = tolerance.judge(logits, self.oracle, sequences, target.dtype)
-        found: dict[str, Any] = {"measures": measures, "verdict": verdict}
+        model, oracle, notes = self.load(target, scenario), self.oracle, list[str]()
+        sequences, logits = rounds = _propose(model, scenario)
+        measures, verdict, _ = tolerance.judge(logits, oracle, sequences, target.dtype)
         if not verdict.holds and target.dtype == torch.float32:
+            again = partial(_propose, model, scenario)
+            (sequences, logits), notes = match_ties(
+                model, rounds, again, lambda found: tolerance.total_error(oracle, *found)
+            )
+            measures, verdict, _ = tolerance.judge(logits, oracle, sequences, target.dtype)
             errors = [
-                tolerance.largest_errors(rows, self.oracle.logits(tokens))[0]
+                tolerance.largest_errors(rows, oracle.logits(tokens))[0]
                 for rows, tokens in zip(logits, sequences, strict=True)
             ]
-            if max(errors) <= verdict.bound:
-                found["notes"] = ["each round's first proposal is right: look at carry()"]
-        return Result(status=verdict.status, reference=self.oracle.name, **found)
+            if not verdict.holds and max(errors) <= verdict.bound:
+                notes.append("each round's first proposal is right: look at carry()")
+        found: dict[str, Any] = {"measures": measures, "verdict": verdict, "notes": notes}
+        return Result(status=verdict.status, reference=oracle.name, **found)
+
+
+def _propose(model: Model, scenario: Scenario) -> _Rounds:
+    """Every round of a request that runs alone, and the first of each in a batch."""
+    sequences, logits = [], []
+    for batch in scenario.batches:
+        prompts = [tokens.ids[: max(2, len(tokens.ids) - _NEW_TOKENS)] for tokens in batch]
+        new = _NEW_TOKENS + len(batch) - 1  # no round begins until the last prompt is through
+        with testing.draft_logits(model, first_only=len(batch) > 1) as rounds:
+            model.generate(prompts, new, ignore_eos=True)
+        for context, rows in rounds.items():
+            sequences.append(Tokens((*context, *rows[:-1].argmax(-1).tolist()), len(context)))
+            logits.append(rows.cpu())
+    if not logits:
+        raise Mismatch("the engine proposed no token from the draft")
+    return sequences, logits
 
 
 class DraftCheckpoint(_Proposing):

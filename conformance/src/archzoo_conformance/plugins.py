@@ -1,27 +1,28 @@
 """Checking installed plugins."""
 
 import gc
-import multiprocessing
 import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
 from functools import partial
-from signal import SIG_DFL, SIGINT, signal
 
 import torch
 from pydantic import ValidationError
 
 from archzoo import Architecture, ArchzooError, ArchzooWarning, testing
 from archzoo.testing import describe
-from archzoo_conformance import checks, suite
+from archzoo_conformance import checks, suite, workers
 from archzoo_conformance.checks.case import Case
+from archzoo_conformance.oracles import library
 from archzoo_conformance.results import Result, Subject
 
 Progress = Callable[[int, int, str], None]
 """Told how many parts are done, of how many, and what is running."""
+_SHARES = 8
+"""More processes for one architecture only wait for its search."""
 
 
 def choose(
@@ -59,28 +60,33 @@ def check(
     jobs: int | None,
     progress: Progress,
 ) -> list[Subject]:
-    """Tiny models gain nothing from threads, so on a CPU each core takes an architecture."""
+    """Tiny models gain nothing from threads. So on a CPU each core takes an architecture, or if
+    there are fewer of them than cores, a share of each one's cases."""
     found, broken = choose(plugin, names)
     forks = sys.platform == "linux" and options.targets[0].device.type == "cpu"
-    jobs = min(jobs or len(os.sched_getaffinity(0)), len(found)) if forks else 1
+    jobs = (jobs or min(len(os.sched_getaffinity(0)), max(len(found), _SHARES))) if forks else 1
     torch.set_num_threads(1)
     gc.freeze()  # or each collection would walk all of torch and transformers
+    gc.set_threshold(20_000)
     subjects: list[Subject] = []
-    if jobs > 1:
-        fork, die_on_interrupt = multiprocessing.get_context("fork"), (SIGINT, SIG_DFL)
-        with ProcessPoolExecutor(jobs, fork, signal, die_on_interrupt) as pool:
+
+    def add(name: str, result: Callable[[], Subject]) -> None:
+        progress(len(subjects), len(found), name)
+        try:
+            subjects.append(result())
+        except BrokenProcessPool:
+            why = "a process died; --jobs 1 shows which architecture kills it"
+            subjects.append(_failed(name, found[name].plugin, "process", why))
+
+    if 1 < jobs <= len(found):
+        with workers.pool(jobs) as pool:
             futures = {name: pool.submit(_subject, plugin, name, options) for name in found}
             for name, future in futures.items():
-                progress(len(subjects), len(found), name)
-                try:
-                    subjects.append(future.result())
-                except BrokenProcessPool:
-                    why = "a process died; --jobs 1 shows which architecture kills it"
-                    subjects.append(_failed(name, found[name].plugin, "process", why))
+                add(name, future.result)
     else:
         for name in found:
             tell = partial(progress, len(subjects), len(found))
-            subjects.append(_subject(plugin, name, options, tell))
+            add(name, partial(_subject, plugin, name, replace(options, jobs=jobs), tell))
     return subjects + [_failed(name, name, "import", why) for name, why in broken.items()]
 
 
@@ -96,7 +102,7 @@ def _subject(
     subject = Subject(name=name, plugin=architecture.plugin)
     tell(name)
     # A plugin's warnings are for the owners of real checkpoints, not for edited examples.
-    with warnings.catch_warnings(action="ignore", category=ArchzooWarning):
+    with warnings.catch_warnings(action="ignore", category=ArchzooWarning), library.no_logs():
         for result in suite.run(name, architecture, options):
             subject.results.append(result)
             tell(f"{name}: {result.check}")

@@ -39,6 +39,10 @@ def weights(
     # A tied head is as small as the embedding; the final norm makes up for it.
     epsilons = [module.eps for module in plan.module.modules() if isinstance(module, _NORMS)]
     embedding = max(_EMBEDDING, max(epsilons, default=0) ** 0.5 / 2)
+    if plan.module.norm is None and (head.tied or plan.module.leave is None):
+        # With none, the logits would be too small to judge. And without norms before its first
+        # layers, their biases would drown the tokens, and leave attention uniform.
+        embedding = head.inputs**-0.5
     tensors = {}
     for name, shape in (shapes or {name: role.shape for name, role in roles.items()}).items():
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))

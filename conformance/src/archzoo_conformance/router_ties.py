@@ -1,37 +1,50 @@
 """Ties between experts or keys, which fp32 rounding may break either way and neither wrongly."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from archzoo import Model, testing
 from archzoo.layers import Indexer
-from archzoo_conformance import tolerance
-from archzoo_conformance.scenarios import Scenario
 
 MARGIN = 1e-4
 """Between the ranks of the last expert, group or key chosen and the first left out."""
 _TRIES = 6
 
+T = TypeVar("T")
 _Place = tuple[int, int]
 """Which use of a router or an indexer, and which of its rows."""
 
 
-def match_ties(model: Model, scenario: Scenario, expected: Tensor) -> tuple[list[Tensor], int]:
-    """The logits with ties broken as the reference broke them, and how many that changed.
+def match_ties(
+    model: Model, first: T, attempt: Callable[[], T], distance: Callable[[T], float]
+) -> tuple[T, list[str]]:
+    """What `attempt` gives with ties broken as the reference broke them, and a note if any was.
 
-    Nothing is forgiven: these logits are held to the same bound, at every position.
+    `first` is what it gave before, and `distance` a sum of its errors. Nothing is forgiven: the
+    result is held to the same bound, at every position.
     """
+    if not (testing.routers(model) or testing.indexers(model)):
+        return first, []
     swaps: list[_Place] = []
-    logits, ties = _run(model, scenario, swaps)
-    for place in sorted(sorted(ties, key=ties.__getitem__)[:_TRIES]):
-        other, _ = _run(model, scenario, [*swaps, place])
-        if _distance(other, expected) < 0.99 * _distance(logits, expected):
-            logits = other
-            swaps.append(place)
-    return logits, len(swaps)
+    best, ties = _run(model, attempt, swaps)
+    while len(swaps) < _TRIES:  # a swap changes what follows it, and so which ties there are
+        least = distance(best)
+        for place in sorted(ties.keys() - swaps, key=lambda at: (ties[at], at))[:_TRIES]:
+            other, its_ties = _run(model, attempt, [*swaps, place])
+            if distance(other) < 0.99 * least:
+                best, ties = other, its_ties
+                swaps.append(place)
+                break
+        else:
+            break
+    if not swaps:
+        return first, []
+    rivals = "experts or keys" if testing.indexers(model) else "experts"
+    return best, [f"{len(swaps)} ties between {rivals} were broken as in the reference"]
 
 
 def competing(indexer: Indexer, scores: Tensor, counts: Tensor) -> Tensor:
@@ -41,8 +54,8 @@ def competing(indexer: Indexer, scores: Tensor, counts: Tensor) -> Tensor:
 
 
 def _run(
-    model: Model, scenario: Scenario, swaps: Sequence[_Place]
-) -> tuple[list[Tensor], dict[_Place, float]]:
+    model: Model, attempt: Callable[[], T], swaps: Sequence[_Place]
+) -> tuple[T, dict[_Place, float]]:
     ties: dict[_Place, float] = {}
     uses = count()
 
@@ -70,8 +83,4 @@ def _run(
         return edit(ranked.flatten(0, 1), indexer.top_k, ordered=True).view_as(scores)
 
     with testing.edit_routing(model, edit), testing.edit_key_scores(model, edit_keys):
-        return scenario.run(model), ties
-
-
-def _distance(logits: list[Tensor], expected: Tensor) -> float:
-    return tolerance.largest_errors(torch.cat(logits), expected).sum().item()
+        return attempt(), ties

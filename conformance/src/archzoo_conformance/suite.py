@@ -2,17 +2,18 @@
 
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from archzoo import Architecture, ArchzooError, Draft, testing
 from archzoo.testing import LocalRanks
-from archzoo_conformance import checks
+from archzoo_conformance import checks, workers
 from archzoo_conformance.checks import (
     defaults,
     depth,
@@ -36,6 +37,7 @@ from archzoo_conformance.multi_rank import MultiRankCheckpoint, Split
 from archzoo_conformance.results import Result
 from archzoo_conformance.scenarios import Tokens
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
+from archzoo_conformance.workers import Part
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 _Cases = Callable[[Search], variants.Cases]
@@ -49,6 +51,15 @@ _CONFIG_CHECKS: dict[str, _Cases] = {
     "deterministic": lambda search: deterministic.cases(search.examples),
     "quantised": lambda search: quantised.cases(search.examples),
 }
+_SEARCHING = "defaults", "keys", "depth"
+_Case = tuple[str, Target, Callable[[], Result]]
+
+
+class _Stage(NamedTuple):
+    check: str
+    parts: Iterator[Part]
+    searches: bool = True
+    """Whether it needs the search for keys."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,8 @@ class Options:
     split: Split = field(default_factory=Split)
     ranks: LocalRanks | None = None
     """The processes for a split. Only the engine checks run on them."""
+    jobs: int = 1
+    """Above 1, this many forked processes share the cases."""
 
     @staticmethod
     def available(
@@ -94,12 +107,36 @@ def run(name: str, architecture: Architecture, options: Options) -> Iterator[Res
     with ExitStack() as stack:
         suite = _Suite(name, architecture, options)
         yield from suite.build(stack)
-        if suite.examples:
-            yield from suite.engine()
-            yield from suite.draft()
-            yield from suite.kernels()
-            yield from suite.config()
-            yield from suite.drawn()
+        if suite.examples and options.jobs > 1:
+            yield from _in_parallel(suite.stages(), options.jobs)
+        elif suite.examples:
+            for stage in suite.stages():
+                for part in stage.parts:
+                    yield from part()
+
+
+def _in_parallel(stages: Sequence[_Stage], jobs: int) -> Iterator[Result]:
+    """This process searches for keys while others run what needs no search. Then new ones, which
+    inherit what it found, run the rest. The results come in the same order as from one process."""
+
+    def listed(searching: bool) -> dict[tuple[int, int], Part]:
+        return {
+            (number, index): part
+            for number, stage in enumerate(stages)
+            if stage.searches == searching
+            for index, part in enumerate(stage.parts)
+        }
+
+    early = listed(searching=False)
+    with workers.started(list(early.values()), jobs) as futures:
+        late, found = listed(searching=True), dict(zip(early, futures, strict=True))
+        wait(futures)
+    # Drawn cases are one long part, which should not be left to the end.
+    order = sorted(late, key=lambda place: stages[place[0]].check != "drawn")
+    with workers.started([late[place] for place in order], jobs) as futures:
+        found |= zip(order, futures, strict=True)
+        for place in sorted(found):
+            yield from found[place].result()
 
 
 class _Suite:
@@ -146,12 +183,35 @@ class _Suite:
         for (label, result), check in product(obstacles.items(), self._only):
             yield self._labelled(result, check, label)
 
-    def engine(self) -> Iterator[Result]:
-        if not (chosen := self._among(checks.ENGINE)):
-            return
-        for (label, tiny), target in product(self.examples, self.options.targets):
+    def stages(self) -> list[_Stage]:
+        """In the order of the report. Nothing is listed or run until it is asked for."""
+        search, targets = self.search, self.options.targets
+        drafts = (partial(self._draft, *example) for example in self.examples)
+        stages = [
+            _Stage("draft", drafts, searches=False),
+            _Stage("draft", self._cases("draft", draft.with_other_options(search, targets))),
+            _Stage("kernels", self._cases("kernels", kernels.cases(search, targets))),
+            *(
+                _Stage(check, self._cases(check, self._config_cases(check)), check in _SEARCHING)
+                for check in checks.CONFIG
+            ),
+            _Stage("drawn", self._drawn_parts()),
+        ]
+        chosen = [stage for stage in stages if stage.check in self._only]
+        return [_Stage("engine", self._engine_parts(), searches=False), *chosen]
+
+    def _engine_parts(self) -> Iterator[Part]:
+        if self._among(checks.ENGINE):
+            yield from (partial(self._engine, *example) for example in self.examples)
+            yield lambda: [
+                Result(check="backends", status="skipped", backend=backend, reason=why)
+                for backend, why in self.options.absent.items()
+            ]
+
+    def _engine(self, label: str, tiny: TinyCheckpoint) -> Iterator[Result]:
+        for target in self.options.targets:
             brief = target.backend == "torch" and target.dtype != torch.float32
-            for check in chosen:
+            for check in self._among(checks.ENGINE):
                 if brief and not self.options.thorough and check not in ("prefill", "decode"):
                     continue
                 trace = (self.options.trace and check == "prefill") or None
@@ -159,56 +219,47 @@ class _Suite:
                 result.config = tiny.config
                 yield self._labelled(result, check, label, target)
             tiny.unload()
-        for backend, why in self.options.absent.items():
-            yield Result(check="backends", status="skipped", backend=backend, reason=why)
 
-    def draft(self) -> Iterator[Result]:
-        if "draft" not in self._only:
-            return
-        for (label, tiny), target in product(self.examples, self.options.targets):
-            for name, case in draft.cases(label, tiny, target):
-                result = outcome(case)
-                result.config = tiny.config
-                yield self._labelled(result, "draft", name, target)
-            tiny.unload()
+    def _draft(self, label: str, tiny: TinyCheckpoint) -> Iterator[Result]:
+        for name, target, case in draft.cases(label, tiny, self.options.targets):
+            result = outcome(case)
+            result.config = tiny.config
+            yield self._labelled(result, "draft", name, target)
 
-    def kernels(self) -> Iterator[Result]:
-        if "kernels" not in self._only:
-            return
+    def _config_cases(self, check: str) -> Iterator[_Case]:
+        for label, case in _CONFIG_CHECKS[check](self.search):
+            yield label, PLAIN, case
+
+    def _cases(self, check: str, cases: Iterator[_Case]) -> Iterator[Part]:
+        def run(label: str, target: Target | None, case: Callable[[], Result]) -> list[Result]:
+            return [self._labelled(outcome(case), check, label, target)]
+
         try:
-            for label, target, case in kernels.cases(self.search, self.options.targets):
-                yield self._labelled(outcome(case), "kernels", label, target)
-        except Exception as error:  # as below
-            yield self._labelled(Result(status="failed", reason=one_line(error)), "kernels", "")
+            for case in cases:
+                yield partial(run, *case)
+        except Exception as error:  # in listing the cases, which runs the plugin's code too
+            yield partial(run, "", None, partial(Result, status="failed", reason=one_line(error)))
 
-    def config(self) -> Iterator[Result]:
-        for check in self._among(checks.CONFIG):
-            try:
-                for label, case in _CONFIG_CHECKS[check](self.search):
-                    yield self._labelled(outcome(case), check, label, PLAIN)
-            except Exception as error:  # in listing the cases, which runs the plugin's code too
-                yield self._labelled(Result(status="failed", reason=one_line(error)), check, "")
-
-    def drawn(self) -> Iterator[Result]:
-        options, examples = self.options, [tiny for _, tiny in self.examples]
-        if "drawn" not in self._only:
-            return
+    def _drawn_parts(self) -> Iterator[Part]:
+        options = self.options
         exact = [target for target in options.targets if target.dtype == torch.float32]
-        if not exact or not (options.budget or options.replay):
+        if exact and (options.budget or options.replay):
+            yield from (partial(self._drawn, target) for target in exact)
+        else:
             why = "the budget is 0" if exact else "drawn cases are too short to judge in 16 bits"
-            yield Result(check="drawn", status="skipped", reason=why)
-            return
-        for target in exact:
-            if (case := options.replay) is not None:
-                result = case.run(examples[0], target)
-            else:
-                from archzoo_conformance.checks import drawn  # Hypothesis is slow to import
+            yield lambda: [Result(check="drawn", status="skipped", reason=why)]
 
-                try:
-                    result, case = drawn.find_failure(self.search, target, options.budget)
-                except Exception as error:  # as above
-                    result = Result(status="failed", reason=one_line(error))
-            yield self._labelled(result, "drawn", result.case, target, case)
+    def _drawn(self, target: Target) -> Iterator[Result]:
+        if (case := self.options.replay) is not None:
+            result = case.run(self.examples[0][1], target)
+        else:
+            from archzoo_conformance.checks import drawn  # Hypothesis is slow to import
+
+            try:
+                result, case = drawn.find_failure(self.search, target, self.options.budget)
+            except Exception as error:  # the search runs the plugin's code
+                result = Result(status="failed", reason=one_line(error))
+        yield self._labelled(result, "drawn", result.case, target, case)
 
     def _among(self, group: Sequence[str]) -> list[str]:
         return [check for check in group if check in self._only]

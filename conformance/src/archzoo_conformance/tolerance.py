@@ -50,6 +50,11 @@ def largest_errors(logits: Tensor, expected: Tensor) -> Tensor:
     return (logits - expected).abs().amax(-1).nan_to_num(torch.inf, torch.inf)
 
 
+def total_error(oracle: Oracle, sequences: Sequence[Tokens], logits: Sequence[Tensor]) -> float:
+    expected = torch.cat([oracle.logits(tokens) for tokens in sequences])
+    return largest_errors(torch.cat(list(logits)), expected).sum().item()
+
+
 def rounded(oracle: Oracle, sequences: Sequence[Tokens], dtype: torch.dtype) -> Tensor:
     """The reference's logits in the control dtype."""
     try:

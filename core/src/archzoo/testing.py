@@ -4,7 +4,7 @@ These names are not part of the stable interface: they change together with `arc
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +25,7 @@ from archzoo.engine.build import build_engine
 from archzoo.engine.options import EngineOptions
 from archzoo.engine.scheduler import Chunk
 from archzoo.engine.speculative.loop import Speculative
+from archzoo.engine.speculative.models import ModelProposer
 from archzoo.errors import ArchzooError, describe, some
 from archzoo.kernels.reference.routing import route as route_groups
 from archzoo.kernels.select import NAMES as BACKENDS
@@ -181,12 +182,20 @@ def module_of(model: Model) -> CausalLM:
 
 
 def routers(model: Model) -> list[Router]:
-    return [m for m in module_of(model).modules() if isinstance(m, Router)]
+    """A draft's too."""
+    return [m for _, m in _named_modules(model) if isinstance(m, Router)]
 
 
 def indexers(model: Model) -> dict[Indexer, str]:
-    """With their names."""
-    return {m: name for name, m in module_of(model).named_modules() if isinstance(m, Indexer)}
+    """With their names. A draft's too."""
+    return {m: name for name, m in _named_modules(model) if isinstance(m, Indexer)}
+
+
+def _named_modules(model: Model) -> Iterator[tuple[str, nn.Module]]:
+    yield from module_of(model).named_modules()
+    loop = model._engine.loop
+    if isinstance(loop, Speculative) and isinstance(loop.proposer, ModelProposer):
+        yield from loop.proposer.draft.module.named_modules(prefix="draft")
 
 
 def page_size(model: Model) -> int:
@@ -253,12 +262,14 @@ def observe(model: Model, on_step: Callable[[list[Rows]], object]) -> Iterator[N
 
 
 @contextmanager
-def draft_logits(model: Model) -> Iterator[dict[int, Tensor]]:
-    """For one request to a model with a `DraftLM`: each round's logits, a row for each proposal.
+def draft_logits(model: Model, first_only: bool = False) -> Iterator[dict[tuple[int, ...], Tensor]]:
+    """For a model with a `DraftLM`: the logits of each round, with a row for each proposal.
 
-    A round is listed under the number of tokens that the sequence had as it began.
+    They are listed under the tokens that the sequence had as the round began. With `first_only`,
+    a sequence ends with its first round.
     """
-    runner, rounds, by_index = model._engine.runner, dict[int, Tensor](), dict[int, Tensor]()
+    runner, by_index = model._engine.runner, dict[int, Tensor]()
+    rounds: dict[tuple[int, ...], Tensor] = {}
     sample = runner.sampler.sample
 
     def sampling(logits: Tensor, batch: Any, mode: Any, offset: int = 0) -> None:
@@ -266,9 +277,11 @@ def draft_logits(model: Model) -> Iterator[dict[int, Tensor]]:
         sample(logits, batch, mode, offset)
 
     def on_step(chunks: list[Chunk]) -> None:
-        if len(chunks) > 1:
-            seq = chunks[0].seq
-            rounds[len(seq.tokens)] = torch.stack([by_index[index] for index in seq.unread])
+        for seq, rows in Counter(chunk.seq for chunk in chunks).items():
+            if rows > 1:
+                rounds[tuple(seq.tokens)] = torch.stack([by_index[index] for index in seq.unread])
+                if first_only:
+                    seq.limit = len(seq.tokens) + 1
 
     runner.observers.append(on_step)
     try:

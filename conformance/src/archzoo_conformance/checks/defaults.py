@@ -27,6 +27,7 @@ _BLOCKS = 41
 
 def cases(search: Search) -> variants.Cases:
     yield from _deletions(search.examples)
+    yield from _table_without_a_base(*search.examples[0])
     if search.base.native is not None:
         yield "the family's default config", partial(_default_config, search.base)
     elif _has_every_default(search.base):
@@ -44,6 +45,17 @@ def _deletions(examples: variants.Examples) -> variants.Cases:
             if key not in seen and _can_go(tiny, key, value, config):
                 yield f"{label} without {key}", partial(variants.compare, tiny, config)
             seen.add(key)
+
+
+def _table_without_a_base(label: str, tiny: TinyCheckpoint) -> variants.Cases:
+    """Given no RoPE table, a family may take one of its own, whose base hides the default."""
+    table = tiny.is_native and getattr(tiny.native, "rope_parameters", None)
+    stated = tiny.config.get("rope_parameters") or tiny.config.get("rope_scaling")
+    if table and "rope_theta" in table and table.get("rope_type") != "default" and not stated:
+        config = edited(tiny.config, {"rope_parameters": json.loads(json.dumps(table))})
+        unstated = "rope_theta", "rope_scaling", "rope_parameters.rope_theta"
+        config = edited(config, dict.fromkeys(unstated, DELETED))
+        yield f"{label} with its RoPE table but no base", partial(variants.compare, tiny, config)
 
 
 def _can_go(tiny: TinyCheckpoint, key: str, value: Any, without: Config) -> bool:

@@ -1,7 +1,7 @@
 """Rules that show only in a deep model or a long sequence, and options that meet each other."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -51,7 +51,9 @@ def cases(search: Search) -> variants.Cases:
         break
 
 
-def combined(search: Search, blocks: int) -> Iterator[tuple[str, Context]]:
+def combined(
+    search: Search, blocks: int, accepts: Callable[[Config], bool] = bool
+) -> Iterator[tuple[str, Context]]:
     """With as many options changed at once as both sides accept. A switch may turn off what a
     number is for, so switches and lists change only in the second."""
     findings = [f for f in search.outcome.findings if is_option(search, f)]
@@ -65,7 +67,10 @@ def combined(search: Search, blocks: int) -> Iterator[tuple[str, Context]]:
         one_each = {finding.key: finding for finding in chosen}.values()
         changes = [_at_depth(search, finding, count) for finding in one_each]
         changes.sort(key=len)  # so that a change does not undo another's companions
-        yield label, search.with_most(root, changes, lambda c: not search.is_refused(c))
+        yield (
+            label,
+            search.with_most(root, changes, lambda c: not search.is_refused(c) and accepts(c)),
+        )
 
 
 def _is_deep(search: Search, context: Context) -> bool:
@@ -91,8 +96,11 @@ def _rules(search: Search, blocks: int) -> Iterator[tuple[str, Context]]:
 
 
 def _smaller(search: Search) -> Changes:
-    sizes = ((f.key, f.options[0][f.key], search.run(f.context)) for f in search.widths())
-    return {name: new for name, new, run in sizes if (run.keys[name].value or 0) > 4 * new}
+    sizes = (
+        (f.key, search.run(f.context).keys[f.key].value, f.options[0][f.key])
+        for f in search.widths()
+    )
+    return {name: new for name, old, new in sizes if isinstance(old, int) and old > 4 * new}
 
 
 def _are_indices(items: list[Any], blocks: int) -> bool:

@@ -3,9 +3,11 @@
 import re
 from contextlib import suppress
 from typing import Any
+from unittest.mock import patch
 
 import hypothesis
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
 from archzoo import testing
 from archzoo_conformance.checks import depth
@@ -52,7 +54,10 @@ def find_failure(search: Search, target: Target, budget: int) -> tuple[Result, C
             failures.append(case)
             raise _Found
 
-    with suppress(_Found):
+    # Hypothesis would parse each module that is imported from outside site-packages, and draw its
+    # constants. That takes seconds, and a seed's cases would depend on what is imported.
+    no_constants = patch.object(providers, "is_local_module_file", lambda _: False, create=True)
+    with no_constants, suppress(_Found):
         holds()
     if failures:  # Hypothesis ends by running the smallest once more
         return failures[-1].run(examples[0], target), failures[-1]

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from archzoo import testing
 from archzoo_conformance import tolerance
 from archzoo_conformance.comparison import Target, with_resampling
 from archzoo_conformance.results import Result, Verdict
+from archzoo_conformance.router_ties import match_ties
 from archzoo_conformance.scenarios import Scenario, Tokens
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
@@ -98,22 +100,29 @@ def _greedy(tiny: TinyCheckpoint, target: Target, sources: Sequence[_Sequences])
 
     Near ties may fall either way, so a token counts by how far it is from the reference's best.
     """
-    sequences, chosen = [], []
-    for seq in sources:
-        prompt = seq(0, seq.page + _GREEDY_TOKENS // 2, _GREEDY_TOKENS - 1)
-        start, count = prompt.ids[: prompt.prompt], len(prompt.ids) - prompt.first
-        new = tiny.greedy(target, start, count)
-        sequences.append(Tokens((*start, *new[:-1]), len(start)))
-        chosen += new
-    expected = torch.cat([tiny.oracle.logits(tokens) for tokens in sequences])
-    regrets = expected.amax(-1) - expected[range(len(chosen)), chosen]
+
+    def generate() -> tuple[list[Tokens], Tensor]:
+        sequences, chosen = [], []
+        for seq in sources:
+            prompt = seq(0, seq.page + _GREEDY_TOKENS // 2, _GREEDY_TOKENS - 1)
+            start, count = prompt.ids[: prompt.prompt], len(prompt.ids) - prompt.first
+            new = tiny.greedy(target, start, count)
+            sequences.append(Tokens((*start, *new[:-1]), len(start)))
+            chosen += new
+        expected = torch.cat([tiny.oracle.logits(tokens) for tokens in sequences])
+        return sequences, expected.amax(-1) - expected[range(len(chosen)), chosen]
+
+    (sequences, regrets), notes = generate(), list[str]()
     if target.dtype == torch.float32:
-        verdict = Verdict(
-            measure="max_regret", value=regrets.max().item(), bound=2 * tolerance.FP32_BOUND
-        )
+        if regrets.max() > (bound := 2 * tolerance.FP32_BOUND):
+            (_, regrets), notes = match_ties(
+                tiny.load(target), (sequences, regrets), generate, lambda x: x[1].sum().item()
+            )
+        verdict = Verdict(measure="max_regret", value=regrets.max().item(), bound=bound)
     else:
+        expected = torch.cat([tiny.oracle.logits(tokens) for tokens in sequences])
         own = tolerance.rounded(tiny.oracle, sequences, target.dtype)
         gap = tolerance.largest_errors(own, expected).median().item()
         bound = 2 * tolerance.HALF_FACTOR * gap
         verdict = Verdict(measure="median_regret", value=regrets.median().item(), bound=bound)
-    return Result(status=verdict.status, verdict=verdict, reference=tiny.oracle.name)
+    return Result(status=verdict.status, verdict=verdict, reference=tiny.oracle.name, notes=notes)

@@ -3,13 +3,11 @@
 The rest of the model runs in torch, so this needs no GPU: Triton's interpreter runs the kernels.
 """
 
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +16,7 @@ from archzoo import Model, Stream, testing
 from archzoo.layers import Indexer, PagedOp, Recurrent
 from archzoo_conformance import router_ties, tolerance
 from archzoo_conformance.checks import depth, state_kernels
+from archzoo_conformance.checks.interpreter import interpreted
 from archzoo_conformance.comparison import Target
 from archzoo_conformance.errors import Skip
 from archzoo_conformance.keys.edits import Config
@@ -72,7 +71,7 @@ def _compare(base: TinyCheckpoint, config: Config, target: Target) -> Result:
             raise Skip("no module with a kernel runs in this config")
         with (
             testing.plugin_kernels(model),
-            _interpreted(target.device),
+            interpreted(target.device),
             state_kernels.padded(_with_kernels(testing.module_of(model))),
         ):
             found, logits = _run(model, scenario, expected)
@@ -123,28 +122,3 @@ def _run(
             if not isinstance(module, Indexer):
                 hooks.enter_context(module.register_forward_hook(partial(note, name)))
         return calls, torch.cat(scenario.run(model))
-
-
-@contextmanager
-def _interpreted(device: torch.device) -> Iterator[None]:
-    """As under TRITON_INTERPRET=1, which counts only if it was set before a kernel was imported."""
-    with ExitStack() as stack:
-        if device.type == "cpu":
-            from triton.runtime.interpreter import InterpretedFunction, _patch_lang
-            from triton.runtime.jit import JITFunction
-
-            def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-                return InterpretedFunction(kernel.fn).run(*args, **kwargs)
-
-            def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-                # Triton's own functions, such as tl.cumsum, import the language as tl.core.
-                scope = _patch_lang(function.fn)
-                try:
-                    return InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
-                finally:
-                    scope.restore()
-
-            stack.enter_context(patch.multiple(JITFunction, run=run, __call__=call))
-            # NumPy warns of the NaN in padding rows.
-            stack.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))
-        yield

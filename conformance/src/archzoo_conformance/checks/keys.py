@@ -4,22 +4,30 @@ import json
 import re
 from functools import partial
 
+from torch import Tensor
+
 from archzoo import ArchzooError, testing
+from archzoo_conformance import tolerance
 from archzoo_conformance.checks import variants
 from archzoo_conformance.errors import Skip, one_line
 from archzoo_conformance.keys.contexts import Context, Finding
 from archzoo_conformance.keys.edits import DELETED, Config, describe, leaves
+from archzoo_conformance.keys.runs import Weights
 from archzoo_conformance.keys.search import Search, is_rope_key
 from archzoo_conformance.results import Result
-from archzoo_conformance.tiny_checkpoint import Refused, full_config
+from archzoo_conformance.scenarios import Scenario
+from archzoo_conformance.tiny_checkpoint import Refused, TinyCheckpoint, full_config
+
+_SHOWN = 4 * tolerance.FP32_BOUND
+"""A change that moves no logit by this much might be ignored, and still pass."""
 
 
 def cases(search: Search) -> variants.Cases:
     outcome, judge = search.outcome, _Judge(search)
     if not search.roots:
         error = search.runs.attempt(search.base.config)
-        reason = f"the search for keys cannot run the reference: {error}"
-        yield "", partial(Result, status="skipped", reason=reason)
+        reason = f"no key is proven, since the search cannot run the reference: {error}"
+        yield "", partial(Result, status="failed", reason=reason)
     for finding in [*outcome.findings, *_aliases(search)]:
         yield _label(finding), partial(judge.follows, finding)
     for finding in outcome.inert:
@@ -36,6 +44,7 @@ class _Judge:
     def __init__(self, search: Search) -> None:
         self._search = search
         self._verdicts: dict[str, Result | Refused | Skip] = {}
+        self._logits: dict[str, Tensor] = {}
 
     def follows(self, finding: Finding) -> Result:
         """It must be right both before and after the change, or it may have one value built in."""
@@ -47,7 +56,11 @@ class _Judge:
             return before.model_copy(update={"key": finding.key, "proof": "failed"})
         else:
             for context in self._search.moving(finding):
-                if isinstance(verdict := self._verdict(context), Result):
+                verdict = self._verdict(context)
+                passed = isinstance(verdict, Result) and verdict.status == "passed"
+                if passed and self._is_hidden(finding.context, context):
+                    verdict = self._verdict(context, on_other_weights=True)
+                if isinstance(verdict, Result):
                     proof = "followed" if verdict.status == "passed" else "failed"
                     return verdict.model_copy(update={"key": finding.key, "proof": proof})
                 declined.append((context, verdict))
@@ -72,18 +85,44 @@ class _Judge:
         notes = [*verdict.notes, f"in this config, the reference ignores {finding.key}"]
         return verdict.model_copy(update={"key": finding.key, "proof": "failed", "notes": notes})
 
-    def _verdict(self, context: Context) -> Result | Refused | Skip:
-        if (key := json.dumps(context.config, sort_keys=True)) not in self._verdicts:
+    def _is_hidden(self, before: Context, after: Context) -> bool:
+        """Whether the change is too small to judge on the checkpoint's weights."""
+        first, second = (self._logits.get(_key(context)) for context in (before, after))
+        if first is None or second is None or first.shape != second.shape:
+            return False
+        return bool(tolerance.largest_errors(first, second).max() < _SHOWN)
+
+    def _verdict(self, context: Context, on_other_weights: bool = False) -> Result | Refused | Skip:
+        """The other weights are drawn like the search's, on which the change has shown."""
+        key, base, tensors = _key(context) + " again" * on_other_weights, self._search.base, None
+
+        def scenario(tiny: TinyCheckpoint) -> Scenario:
+            prefill = variants.one_prefill(tiny)
+            self._logits[key] = tiny.oracle.logits(prefill.sequences[0])
+            return prefill
+
+        if key not in self._verdicts:
             try:
-                result = variants.compare(self._search.base, context.config, known_valid=True)
+                if on_other_weights:
+                    with base.variant(context.config) as tiny:
+                        tensors = Weights().like(tiny.tensors)
+                result = variants.compare(
+                    base, context.config, tensors, make_scenario=scenario, known_valid=True
+                )
             except (Refused, Skip) as declined:
                 self._verdicts[key] = declined.with_traceback(None)
                 return declined
             except Exception as error:  # the plugin's code, on a config that the reference runs
                 result = Result(status="failed", reason=one_line(error), config=context.config)
             result.case = str(context)
+            if on_other_weights:
+                result.notes.append("the usual weights hide this change, so others were drawn")
             self._verdicts[key] = result
         return self._verdicts[key]
+
+
+def _key(context: Context) -> str:
+    return json.dumps(context.config, sort_keys=True)
 
 
 def _limit(search: Search, finding: Finding) -> Result:
@@ -136,8 +175,10 @@ def _plugin_reads(search: Search, finding: Finding) -> bool:
 
 
 def _names_a_change(message: str, context: Context) -> bool:
-    """A changed key, or its value: core's layers know only values."""
+    """A changed key, or its value: core's layers know only values. Any message may say 1 or 2."""
     words = set()
     for key, value in leaves(context.changes):
-        words |= {*key.split("."), *map(str, value if isinstance(value, list) else [value])}
+        items = value if isinstance(value, list) else [value]
+        telling = (x for x in items if isinstance(x, str | float) or (type(x) is int and x > 2))
+        words |= {*key.split("."), *map(str, telling)}
     return any(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", message) for word in words)

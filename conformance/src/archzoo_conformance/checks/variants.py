@@ -41,7 +41,10 @@ def compare(
     """
     with ExitStack() as stack:
         try:
-            tiny = stack.enter_context(base.variant(config, tensors, **limits))
+            if config is base.config and tensors is None and not limits:
+                stack.callback((tiny := base).unload)
+            else:
+                tiny = stack.enter_context(base.variant(config, tensors, **limits))
             scenario = make_scenario(tiny)
             for tokens in scenario.sequences:
                 if not tiny.oracle.logits(tokens).amax(-1).isfinite().all():

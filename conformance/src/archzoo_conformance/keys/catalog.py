@@ -65,11 +65,15 @@ def _walk(
     fields = {canonical.get(f.name, f.name): f for f in dataclasses.fields(parsed)}
     keywords = _keywords(kind)
     given = {canonical.get(name, name) for name in stated}
-    # Any other attribute that it has, it worked out for itself. A stated head_dim overrules that.
-    given.add("head_dim")
+    # Any other attribute that it has, it worked out for itself. These two can still be stated.
+    given |= {"head_dim", "rope_parameters"}
     asked = [n for n in _children(reads, prefix) if n in given or not hasattr(parsed, n)]
     for name in dict.fromkeys([*fields, *keywords, *asked]):
-        if name in _COMMON or name.startswith("_") or name == "per_layer_config":
+        if (
+            name in _COMMON
+            or (name.startswith("_") and name not in fields)
+            or name == "per_layer_config"
+        ):
             continue
         hint, default = "", keywords.get(name, source.attributes.get(name, MISSING))
         if name in fields:
@@ -89,6 +93,8 @@ def _walk(
             value = list(value) if isinstance(value, tuple) else value
             aliases = tuple(prefix + alias for alias, to in canonical.items() if to == name)
             strings = _strings(source, name, value, hint)
+            if "str" in hint and isinstance(value, int | float):
+                strings += _documented(kind, name)
             yield prefix + name, Key(value, default, hint, strings, aliases)
 
 
@@ -125,6 +131,12 @@ def _elsewhere(parsed: Any, names: list[str]) -> Any:
 def _children(reads: Reads, prefix: str) -> list[str]:
     names = (key.removeprefix(prefix) for key in reads if key.startswith(prefix))
     return [name for name in names if "." not in name]
+
+
+def _documented(kind: Any, name: str) -> tuple[str, ...]:
+    """The strings that a key's docstring quotes. The code may know one only as "any other"."""
+    entry = re.search(rf"^\s*{name} \((.*?)(?=^\s*\w+ \(|\Z)", kind.__doc__ or "", re.M | re.S)
+    return tuple(re.findall(r'"([\w-]+)"', entry[1])) if entry else ()
 
 
 def _strings(source: Source, name: str, value: Any, hint: str) -> tuple[str, ...]:

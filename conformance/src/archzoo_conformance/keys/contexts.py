@@ -1,5 +1,6 @@
 """Changing an example so that the reference still accepts it."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,6 +44,7 @@ class Contexts:
     def __init__(self, examples: Sequence[tuple[str, TinyCheckpoint]]) -> None:
         self.examples, self.base = examples, examples[0][1]
         self.runs = Runs(self.base)
+        self._refused: dict[str, bool] = {}
 
     @cached_property
     def roots(self) -> list[Context]:
@@ -93,12 +95,13 @@ class Contexts:
 
     def is_refused(self, config: Config) -> bool:
         """By the plugin. A crash is no refusal, and is left for a case to report."""
-        architecture = self.base.architecture
-        try:
-            testing.blueprint(architecture, full_config(architecture, config))
-        except Exception as error:
-            return isinstance(error, ArchzooError)
-        return False
+        if (key := json.dumps(config, sort_keys=True)) not in self._refused:
+            architecture, self._refused[key] = self.base.architecture, False
+            try:
+                testing.blueprint(architecture, full_config(architecture, config))
+            except Exception as error:
+                self._refused[key] = isinstance(error, ArchzooError)
+        return self._refused[key]
 
     def deeper(self, context: Context, blocks: int) -> Context:
         """With this many blocks if the reference takes that, and otherwise as it is."""

@@ -73,7 +73,8 @@ def _recording_class(base: Any, prefix: str) -> type:
             _note(prefix + base.attribute_map.get(name, name))
         return base.__getattribute__(config, name)
 
-    return type(base.__name__, (base,), {"__getattribute__": read, "__module__": base.__module__})
+    members = {"__getattribute__": read, "__module__": base.__module__, "_unrecorded": base}
+    return type(base.__name__, (base,), members)
 
 
 def _note(key: str, default: Any = MISSING) -> None:

@@ -8,7 +8,7 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod, sqrt
 from typing import Any, NamedTuple
 
@@ -74,6 +74,12 @@ class Weights(dict[tuple[str, tuple[int, ...]], Tensor]):
             self[key] = values
         return values
 
+    def like(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: self[name, tuple(t.shape)].to(t.dtype) if t.is_floating_point() else t
+            for name, t in tensors.items()
+        }
+
 
 @lru_cache(1)
 def _memory(architecture: Architecture) -> dict[str, Run | str]:
@@ -88,10 +94,13 @@ class Runs:
         self._base = base
         self._runs = _memory(base.architecture)
         self._weights = Weights()
-        vocabulary = min(_VOCABULARY, testing.vocabulary(base.plan))
-        self._tokens = Tokens(tuple(i % vocabulary for i in _ids(base.room(SHORT))))
         self.accepted: set[str] = set()
         """The valid configs that this search has asked for, as JSON."""
+
+    @cached_property
+    def _tokens(self) -> Tokens:
+        vocabulary = min(_VOCABULARY, testing.vocabulary(self._base.plan))
+        return Tokens(tuple(i % vocabulary for i in _ids(self._base.room(SHORT))))
 
     def __call__(self, config: Config) -> Run | None:
         """None if the reference refuses the config, fails on it, or is no longer tiny."""

@@ -5,8 +5,8 @@
    window, and the layers that have it). If that moves the logits, the fewest changes that still do
    make a new config to start from.
 3. So does any change after which the reference reads keys that it had not read before.
-4. What is left is tried in a deeper model, beside each change that mattered, with other sizes, and
-   in pairs.
+4. What is left is tried in a deeper model, beside each change that mattered and beside all changed
+   integers, with other sizes, and in pairs.
 5. A change that the plugin refuses is tried again wherever another key mattered.
 """
 
@@ -26,6 +26,8 @@ from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 _DEEPER = 7
 """Blocks: more than the usual periods of layer patterns."""
 _GUESSES = 4
+_SWITCHES_STAY_ON = 2
+"""In this guess, since turning one off may undo what the other changes do."""
 _MOST_RUNS = 600
 """Once the reference has accepted this many configs, the open keys count as never mattering."""
 _NOT_FOR_LOGITS = re.compile(
@@ -65,6 +67,7 @@ class Search(Contexts):
             self._explore(self.roots)
             self._explore([self.deeper(self.bare(first), _DEEPER), self.deeper(first, _DEEPER)])
             self._explore(self._beside_findings())
+            self._explore(self._beside_all_numbers())
             self._explore(self._with_other_sizes())
             self._in_pairs(first)
             self._outcome.findings[:0] = self._where_accepted()
@@ -185,6 +188,8 @@ class Search(Contexts):
         """With a guess for each open key. Lists join only the last, as they overrule the rest."""
         chosen = {}
         for name in self._pending(context):
+            if guess == _SWITCHES_STAY_ON and self.run(context).keys[name].value is True:
+                continue
             guesses = values.guesses(name, self.run(context))
             if guesses and (guess == _GUESSES - 1 or not _is_list(guesses[0])):
                 chosen[name] = guesses[guess % 3 % len(guesses)]
@@ -220,6 +225,15 @@ class Search(Contexts):
             if not self.is_size(finding):
                 found.append(next(self.moving(finding)))
         return list(filter(self._opens_up, found))
+
+    def _beside_all_numbers(self) -> list[Context]:
+        """A key may need two that each matter alone, as a pattern needs its layers and a window."""
+        first = {f.key: f for f in reversed(self._outcome.findings) if f.context is self.roots[0]}
+        numbers = [f for f in first.values() if type(f.options[0].get(f.key)) is int]
+        changes = [f.options[0] for f in numbers if not (self.is_size(f) or is_rope(f))]
+        if len(changes) < 2:
+            return []
+        return list(filter(self._opens_up, [self.with_most(self.bare(self.roots[0]), changes)]))
 
     def _with_other_sizes(self) -> list[Context]:
         """An example's sizes may leave a key no room, as heads of two values do the RoPE base."""

@@ -58,6 +58,7 @@ def options(name: str, run: Run) -> list[Options]:
     if key.value is None and not key.hint and name.endswith(("_dim", "_size")):
         key = key._replace(hint="int")
     groups = _unset(key, depth(run)) if key.value is None else _others(key)
+    groups += _of_another_type(key, depth(run))
     if key.value is not None and "None" in key.hint and not name.startswith("rope_parameters."):
         groups.append([None])
     return [[{name: value} for value in group] for group in groups if group]
@@ -105,6 +106,19 @@ def _others(key: Key) -> list[list[Any]]:
     if isinstance(value, str):
         return _strings(value, key.strings)
     return _lists(value, key.strings) if isinstance(value, list) else []
+
+
+def _of_another_type(key: Key, layers: int) -> list[list[Any]]:
+    """A key may take a number or one for each layer, or a name in place of a number or a switch."""
+    value, kinds = key.value, set(re.findall(r"\w+", re.sub(r"\[.*?\]+", "", key.hint)))
+    groups: list[list[Any]] = []
+    if type(value) in (int, float) and "list" in kinds:
+        groups.append([[value] * (layers - 1) + [other] for other in _others(key)[0][:3]])
+    if isinstance(value, list) and value and kinds & {"int", "float"}:
+        groups.append(_others(Key(value[-1]))[0][:3])
+    if isinstance(value, int | float) and "str" in kinds:
+        groups += [[string] for string in list(dict.fromkeys(key.strings))[:_MOST_STRINGS]]
+    return groups
 
 
 def _unset(key: Key, layers: int) -> list[list[Any]]:

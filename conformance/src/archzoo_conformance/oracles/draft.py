@@ -1,6 +1,7 @@
 """A draft's reference."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from functools import cached_property
 
@@ -23,11 +24,17 @@ class DraftOracle(Oracle):
     """
 
     def __init__(
-        self, draft: PlainDraft, name: str, notes: list[str], states: HiddenStates | None = None
+        self,
+        draft: PlainDraft,
+        name: str,
+        notes: list[str],
+        states: HiddenStates | None = None,
+        running: Callable[[torch.dtype], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        """Without `states`, the suite makes a target."""
+        """Without `states`, the suite makes a target. `running` is entered for each round."""
         super().__init__()
         self._draft, self.name, self.notes, self._states = draft, name, notes, states
+        self._running = running
 
     @cached_property
     def target(self) -> TargetWeights:
@@ -43,8 +50,9 @@ class DraftOracle(Oracle):
             draft.target_embedding = self.target.embedding.to(dtype)
         known = tokens.prompt or max(2, len(tokens.ids) - PROPOSALS + 1)
         states, rows = draft.read(hidden_states(tokens.ids[: known - 1], dtype)), []
-        for end in range(known, len(tokens.ids) + 1):
-            h = draft.step(torch.tensor(tokens.ids[1:end]), states)[-1:]
-            states = torch.cat([states, draft.carry(h)])
-            rows.append(draft.head(h))
-        return torch.cat(rows)
+        with self._running(dtype):
+            for end in range(known, len(tokens.ids) + 1):
+                h = draft.step(torch.tensor(tokens.ids[1:end]), states)[-1:]
+                states = torch.cat([states, draft.carry(h)])
+                rows.append(h)
+            return draft.head(torch.cat(rows))

@@ -36,12 +36,21 @@ _EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 @contextmanager
 def quiet() -> Iterator[None]:
     """Silence transformers, and leave the caller's random numbers as they were."""
+    with no_logs(), warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        yield
+
+
+@contextmanager
+def no_logs() -> Iterator[None]:
+    """A change of level visits every logger in the process, so only the outermost use makes one."""
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    if verbosity == logging.log_levels["critical"] and not bars:
+        yield
+        return
     logging.set_verbosity(logging.log_levels["critical"])
     logging.disable_progress_bar()
     try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-            yield
+        yield
     finally:
         logging.set_verbosity(verbosity)
         if bars:
@@ -78,7 +87,8 @@ def causal_class(parsed: Any) -> Any:
     """Or a multimodal model's own class, where it has no other."""
     if not has_class(parsed.model_type) and (found := wrappers([parsed.model_type], ())):
         return found[parsed.model_type]
-    listed = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(parsed), None)
+    kind = getattr(parsed, "_unrecorded", type(parsed))
+    listed = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
     return listed or text_only.causal_class(parsed.model_type)
 
 

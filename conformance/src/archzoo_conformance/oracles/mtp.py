@@ -2,10 +2,11 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
@@ -41,7 +42,8 @@ def mtp_oracle(
         name = f"plain torch {family.mtp.reference}"
     else:
         raise Mismatch("an MTP layer's reference must be a Twin or a PlainDraft")
-    return DraftOracle(given, name, [], partial(_hidden_states, model))
+    running = given.running if isinstance(given, _Library) else nullcontext
+    return DraftOracle(given, name, [], cache(partial(_hidden_states, model)), running)
 
 
 def _hidden_states(model: Oracle, ids: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
@@ -62,16 +64,15 @@ class _Library(PlainDraft):
         return hidden_states[-2 if self._wide else -1]
 
     def step(self, ids: Tensor, states: Tensor) -> Tensor:
-        return self._run(partial(self._step, ids[None], states[None]))
+        return self._step(ids[None], states[None])[0]
 
     def head(self, h: Tensor) -> Tensor:
-        return self._run(partial(self._head, h[None]))
+        return self._head(h[None])[0]
 
-    def _run(self, function: Callable[[], Tensor]) -> Tensor:
-        if self.dtype != torch.float32:  # this settles which parameters must stay in fp32
-            self._oracle.logits(Tokens((0,)), self.dtype)
-        with self._oracle.running(self.dtype):
-            return function()[0]
+    def running(self, dtype: torch.dtype) -> AbstractContextManager[None]:
+        if dtype != torch.float32:  # this settles which parameters must stay in fp32
+            self._oracle.logits(Tokens((0,)), dtype)
+        return self._oracle.running(dtype)
 
     @abstractmethod
     def _step(self, ids: Tensor, states: Tensor) -> Tensor: ...
@@ -154,6 +155,6 @@ class _OnTwin(_Library):
     def _head(self, h: Tensor) -> Tensor:
         if not self._wide:
             return cast(Tensor, self._model.get_output_embeddings()(h))
-        last, ids = self._model.get_decoder().layers[-1], torch.zeros(1, 1, dtype=torch.long)
+        last, ids = self._model.get_decoder().layers[-1], h.new_zeros(h.shape[:2]).long()
         with last.register_forward_hook(lambda *call: h.view_as(call[2])):
             return cast(Tensor, self._model(ids, use_cache=False).logits)

@@ -116,7 +116,7 @@ class TransformersOracle(Oracle):
             return torch.promote_types(dtype, torch.float32) if parameter in self._fp32 else dtype
 
         with library.quiet(), ExitStack() as stack:
-            stack.callback(cast, self.model, None)
+            stack.callback(self._as_stored)
             stack.callback(_restore, self.model, dict(self.model.named_buffers()))
             _round_buffers(self.model, dtype)
             for code in self._selecting_code:  # `topk` leaves the order of equal scores undefined
@@ -133,6 +133,10 @@ class TransformersOracle(Oracle):
                 self.model(torch.zeros(1, 1, dtype=torch.long), use_cache=False)
             yield
 
+    def _as_stored(self) -> None:
+        for parameter, stored in self._stored.items():
+            parameter.data = stored
+
     @cached_property
     def _selecting_code(self) -> list[Any]:
         """The Python modules in which an indexer chooses keys."""
@@ -148,6 +152,10 @@ class TransformersOracle(Oracle):
             if isinstance(module, nn.ModuleList) and len(module) == count and not in_tower:
                 return list(module)
         raise Skip(f"cannot find the blocks of {type(self.model).__name__}")
+
+    @cached_property
+    def _traced(self) -> list[tuple[Part, str, nn.Module]]:
+        return list(_parts(self.model, "", self._blocks))
 
     def _attach(self, recorder: Recorder, hooks: ExitStack) -> None:
         def begin(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -166,7 +174,7 @@ class TransformersOracle(Oracle):
             return h if isinstance(output, Tensor) else (h, *output[1:])
 
         blocks = self._blocks
-        for part, name, module in _parts(self.model, "", blocks):
+        for part, name, module in self._traced:
             hooks.enter_context(module.register_forward_pre_hook(begin, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(partial(end, part, name)))
         hooks.enter_context(blocks[0].register_forward_pre_hook(enter, with_kwargs=True))
