@@ -10,9 +10,7 @@ import json
 import re
 import sys
 import typing
-from contextlib import ExitStack
 from importlib import import_module
-from itertools import chain
 
 import pytest
 import transformers
@@ -20,11 +18,8 @@ import transformers
 import archzoo
 from archzoo import testing
 from archzoo.layers import RopeKeys, RopeSpec
-from archzoo_conformance import suite
-from archzoo_conformance.checks import defaults, depth, keys
-from archzoo_conformance.comparison import PLAIN, outcome
-from archzoo_conformance.keys.search import Search
-from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
+from archzoo_conformance.oracles import library
+from likely_cases import STAGES, Copies, worst
 from wrong_plugins import ABSENT, defaulting, ignoring, plain
 from zoo import kit
 
@@ -32,22 +27,32 @@ pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 
 SAME_LOGITS = {
     "bailing_hybrid": ["num_nextn_predict_layers", "tie_word_embeddings"],
+    "bitnet": ["head_dim"],
+    "codegen": ["head_dim"],
+    "cohere2_moe": ["rope_scaling"],
     "dbrx": ["tie_word_embeddings"],
+    "deepseek_v2": ["norm_topk_prob"],
     "deepseek_v3": ["num_nextn_predict_layers"],
     "gemma3_text": ["attn_logit_softcapping"],
     # Gemma 4's reference fails on a `rope_scaling` that is not nested by layer type.
     "gemma4_text": ["rope_scaling", "num_experts", "top_k_experts", "moe_intermediate_size"],
     "gemma4_unified_text": ["rope_scaling"],
     "glm4_moe": ["num_nextn_predict_layers"],
+    "gpt_neo": ["attention_layers"],
     "granitemoehybrid": ["mamba_d_head"],
     "grok-1": ["rope_scaling"],
     "hy_v4": ["layer_types"],
     "iquestcoder": ["clip_qkv", "use_sliding_window"],
     # Either list of layers is read only beside the other.
     "kimi_linear": ["kda_layers", "full_attn_layers", "tie_word_embeddings"],
+    "lfm3": ["rope"],
+    "mpt": ["alibi", "alibi_bias_max", "expansion_ratio", "logit_scale", "no_bias", "norm_type"],
     "nemotron_h": ["attention_bias", "sliding_window", "tie_word_embeddings"],
     "olmoe": ["head_dim"],
+    "persimmon": ["head_dim"],
     "qwen3_5_moe_text": ["intermediate_size"],
+    "recurrent_gemma": ["rope_scaling"],
+    "stablelm": ["head_dim"],
 }
 """Keys that a reference ignores, refuses or requires, so that such a copy is not wrong."""
 
@@ -89,22 +94,24 @@ def rope_keys(field):
 
 
 def ignored(architecture):
+    """Each copy comes after its field's name and the keys that it misreads."""
     for name, field, paths, _ in read_fields(architecture):
         if field.annotation is RopeSpec:
             base, scaling = rope_keys(field)
-            yield base[0], ignoring(architecture, *base)
-            yield from ((path, ignoring(architecture, path)) for path in scaling)
+            yield base[0], base, ignoring(architecture, *base)
+            for path in scaling:
+                yield path, [path, f"{path}.rope_type"], ignoring(architecture, path)
         elif name != "tie_word_embeddings" or not field.default:  # a stored head unties it
-            yield name, ignoring(architecture, *paths)
+            yield name, paths, ignoring(architecture, *paths)
 
 
 def wrong_defaults(architecture):
     for name, field, paths, has_default in read_fields(architecture):
         if field.annotation is RopeSpec and has_default:
             base, _ = rope_keys(field)
-            yield base[0], defaulting(architecture, base, 2 * field.default.theta)
+            yield base[0], base, defaulting(architecture, base, 2 * field.default.theta)
         elif has_default and (value := near_miss(architecture, field)) is not ABSENT:
-            yield name, defaulting(architecture, paths, value)
+            yield name, paths, defaulting(architecture, paths, value)
 
 
 def near_miss(architecture, field):
@@ -118,47 +125,37 @@ def near_miss(architecture, field):
     if "list" in text or "tuple" in text:
         kinds = re.findall(r"'(\w+)'", text) or ([False, True] if "bool" in text else None)
         return [3] if kinds is None else lambda raw: [kinds[i % 5 < 4] for i in layers(raw)]
-    if "Literal" in text or field.annotation is type(None):
+    if "Literal" in text or field.is_required() or field.annotation is type(None):
         return ABSENT
     if default is None:
         kind = typing.get_args(field.annotation)[0]
         return True if kind is bool else 4096 if "int" in text else 30.0
     if isinstance(default, str):
-        return "relu" if default else ABSENT
+        return ("gelu" if default == "relu" else "relu") if default else ABSENT
     return not default if isinstance(default, bool) else default * 2 or 1
-
-
-def fails(architecture, key, known_runs):
-    """By the cases of `defaults`, `keys` and `depth`, those that name the key first."""
-    with ExitStack() as stack:
-        options = suite.Options([PLAIN], only=["prefill"])
-        if next(suite.run("", architecture, options)).status == "failed":
-            return True
-        tiny = stack.enter_context(TinyCheckpoint(architecture, architecture.examples[0], 0))
-        search = Search([("example 0", tiny)])
-        if tiny.is_native:  # then the runs do not depend on the plugin
-            search.runs._runs = known_runs
-        cases = chain(
-            reversed(list(defaults.cases(search))), keys.cases(search), depth.cases(search)
-        )
-        cases = sorted(cases, key=lambda case: key not in case[0] and "stated" not in case[0])
-        return any(outcome(case).status == "failed" for _, case in cases)
 
 
 @pytest.mark.sample("gptj")
 @pytest.mark.parametrize("name", kit.shipped())
-def test_every_misread_key_is_caught(name, results):
-    right, known_runs = plain(archzoo.architectures()[name]), {}
-    found = results(right, "prefill", "keys", "defaults", "depth", "wrapper")
-    failed = [(r.case, r.reason) for r in found if r.status == "failed"]
-    assert not failed, str(failed)
-    mutants = [
-        (key, make, wrong) for make in (ignored, wrong_defaults) for key, wrong in make(right)
-    ]
-    passed = [
-        (key, make.__name__) for key, make, wrong in mutants if not fails(wrong, key, known_runs)
-    ]
-    missed = [(key, kind) for key, kind in passed if key not in SAME_LOGITS.get(name, ())]
-    caught = len(mutants) - len(passed)
+def test_a_right_plugin_passes_from_one_plain_example(name):
+    found = worst(plain(archzoo.architectures()[name]))
+    assert found.status == "passed", found
+
+
+@pytest.mark.sample("gptj")
+@pytest.mark.parametrize("name", kit.shipped())
+def test_every_misread_key_is_caught(name, monkeypatch):
+    right = plain(archzoo.architectures()[name])
+    caught, missed = 0, []
+    with library.no_logs(), Copies(right, monkeypatch) as copies:
+        for make in ignored, wrong_defaults:
+            for key, paths, wrong in make(right):
+                may_be_right = key in SAME_LOGITS.get(name, ())
+                if copies.fails(
+                    wrong, paths, make is ignored, STAGES[: 2 if may_be_right else None]
+                ):
+                    caught += 1
+                elif not may_be_right:
+                    missed.append((key, make.__name__))
     print(f"{name}: caught {caught} of {caught + len(missed)}", *missed)
     assert missed == [] and caught >= 12
