@@ -123,7 +123,9 @@ def _cases(tiny, stage, paths, same_on_example):
     if stage == "whole":
         search = Search([("example 0", tiny)])
         every = (case for check in (keys, defaults, depth) for case in check.cases(search))
-        return (c for c in every if any(word in c[0] for word in (*paths, "default", "past", "no base")))
+        return (
+            c for c in every if any(word in c[0] for word in (*paths, "default", "past", "no base"))
+        )
     search = {"alone": Alone, "until": Until}[stage](tiny, paths)
     judge, findings = keys._Judge(search), search.outcome.findings
     if same_on_example:  # there the copy is the right plugin
