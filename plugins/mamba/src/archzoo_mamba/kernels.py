@@ -42,6 +42,12 @@ def channel_scan(
 
 
 @triton.jit
+def _expm1(x: tl.tensor) -> tl.tensor:
+    """For x up to 0. Near 1, the error of `exp` would add up over a slow channel's many tokens."""
+    return tl.where(x > -0.06, x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24)))), tl.exp(x) - 1)
+
+
+@triton.jit
 def _scan(
     xs: tl.tensor,
     zs: tl.tensor,
@@ -84,7 +90,7 @@ def _scan(
         for i in tl.static_range(ROWS):
             x, z, dt, b, c = loaded[i]
             step = tl.where(first + i < end, softplus(dt), 0.0)
-            state = state * tl.exp(rates * step) + (step * x) * b
+            state += state * _expm1(rates * step) + (step * x) * b
             y = (tl.sum(state * c, 1, keep_dims=True) + skip * x) * z * tl.sigmoid(z)
             tl.store(out + (first + i) * C + channel, y, real & (first + i < end))
         first += ROWS
