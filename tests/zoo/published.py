@@ -441,7 +441,10 @@ KEYS = {
         BARE | {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2, "num_heads": 2},
     ),
     "youtu": ("YoutuForCausalLM", LATENT),
-    "zamba": ("ZambaForCausalLM", SIZES | {"num_hidden_layers": 8, "hidden_size": 32}),
+    "zamba": (
+        "ZambaForCausalLM",
+        SIZES | {"attn_layer_offset": 0, "hidden_size": 32, "num_hidden_layers": 4},
+    ),
     "zamba2": (
         "Zamba2ForCausalLM",
         OLD
