@@ -8,6 +8,8 @@ from transformers.models.phi3 import modeling_phi3
 
 import archzoo
 from archzoo import testing
+from archzoo.checkpoint.source import Source
+from archzoo.explain.report import explain
 from zoo import kit, published
 
 
@@ -58,6 +60,14 @@ def test_a_shared_transformer_is_held_and_saved_once(tmp_path, model_type):
         exported = testing.exported(model, 0)
     assert held == reference.num_parameters()
     assert exported.keys() == load_file(tmp_path / "theirs/model.safetensors").keys()
+
+
+def test_explain_counts_a_shared_layer_in_each_block_that_runs_it(tmp_path):
+    kit.write(tmp_path, {"model_type": "zamba", "num_hidden_layers": 14})
+    schedule = explain(Source(tmp_path), None, "bfloat16", None).schedule
+    [hybrid] = [stage for stage in schedule if "shared.o" in stage.launches]
+    assert hybrid.blocks == [2, 7, 13]
+    assert hybrid.launches.count("shared.o") == 1
 
 
 @pytest.mark.parametrize(

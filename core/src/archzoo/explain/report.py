@@ -197,8 +197,15 @@ def _trace(module: CausalLM, dtype: torch.dtype) -> list[Launch]:
         path = name[block.end() if block else 0 :].removesuffix(".weight")
         owners[weight] = Owner(int(block[1]) if block else None, path)
     recorder = Recorder(owners)
+
+    def begin(index: int, block: torch.nn.Module, *_: object) -> None:
+        recorder.block = index
+        for weight in block.parameters():  # one that blocks share counts towards its latest user
+            if owners[weight].block is not None:
+                owners[weight] = owners[weight]._replace(block=index)
+
     for index, layer in enumerate(module.blocks):
-        layer.register_forward_pre_hook(lambda *_, i=index: setattr(recorder, "block", i))
+        layer.register_forward_pre_hook(partial(begin, index))
         layer.register_forward_hook(lambda *_: setattr(recorder, "block", None))
     batch = recorder.batch()
     step = Step(recorder, batch, layout.CachePlan(module, dtype, 1).allocate(1, 1, _META), dtype)
