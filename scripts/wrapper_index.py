@@ -30,6 +30,7 @@ SAME_AS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen2_5_omni_text": ("qwen2", {}),
     "qwen3_vl_text": ("qwen3", NO_WINDOW),
     "qwen3_vl_moe_text": ("qwen3_moe", NO_WINDOW | {"norm_topk_prob": True}),
+    "qwen3_omni_moe_text": ("qwen3_moe", NO_WINDOW),
     "glm4v_text": ("glm4", {"attention_bias": True, "head_dim": None}),
     "glm_ocr_text": ("glm4", {"attention_bias": False}),
     "glm4v_moe_text": ("glm4_moe", {"use_qk_norm": False}),
@@ -56,6 +57,8 @@ REFUSED = {
     "paligemma": ("gemma", "its prompt is a prefix with bidirectional attention"),
     "shieldgemma2": ("gemma3_text", "it classifies images"),
 }
+SPEAKING = {"qwen2_5_omni": "token2wav", "qwen3_omni_moe": "code2wav"}
+"""Those whose text comes from their thinker, which is a wrapper itself; and their vocoder."""
 COMPLETED: dict[str, dict[str, Any]] = {
     "aya_vision": {"vision_config": {"num_attention_heads": 16}},
     "fast_vlm": {"vision_config": {"model_type": "clip_vision_model"}},
@@ -87,11 +90,22 @@ def entries() -> Iterator[tuple[str, dict[str, Any]]]:
         config = transformers.CONFIG_MAPPING[name]
         if name in REFUSED:
             yield name, {"classes": [kind], "holds": REFUSED[name][0], "refusal": REFUSED[name][1]}
+        elif name in SPEAKING:
+            yield name, around_thinker(name, kind)
         elif "text_config" in config.sub_configs and not name.endswith("_assistant"):
             text = config().text_config.model_type
             family = SAME_AS.get(text, (text,))[0]
             if any(family in claimed and name not in claimed for claimed in plugins):
                 yield name, describe(config, getattr(transformers, kind)) | DIFFERS.get(name, {})
+
+
+def around_thinker(name: str, kind: str) -> dict[str, Any]:
+    thinker = f"{name}_thinker"
+    entry = describe(
+        transformers.CONFIG_MAPPING[thinker], getattr(transformers, classes()[thinker])
+    )
+    towers = ["talker.*", f"{SPEAKING[name]}.*", *(f"thinker.{top}" for top in entry["towers"])]
+    return entry | {"classes": [kind], "within": "thinker_config", "towers": towers}
 
 
 def describe(config: Any, kind: Any) -> dict[str, Any]:
@@ -136,7 +150,7 @@ def declared(model_type: str) -> dict[str, Any]:
 
 def language_model(model: Any) -> Any:
     """The outermost module that has the text's config: a decoder, or a whole causal LM."""
-    text = model.config.text_config
+    text = model.config.get_text_config()
     inner = (m for m in model.modules() if isinstance(m, transformers.PreTrainedModel))
     return next(module for module in inner if module.config is text)
 

@@ -50,6 +50,8 @@ def tiny_text(name, family=None):
         text |= {"num_experts": 6, "n_routed_experts": 6}
         sections = [2, 1, 1] if family == "glm4_moe" else [4, 2, 2]
         text["rope_scaling"] = {"rope_type": "default", "mrope_section": sections}
+        if "qwen3_omni" in name:  # as published; it is about the sections, not about the pairs
+            text["rope_scaling"]["interleaved"] = True
         family = entry.aliases[0]
     return {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | text | {"model_type": family}
 
@@ -59,13 +61,16 @@ def build(name, text, **keys):
     kind = getattr(transformers, script.classes()[name])
     raw = {"model_type": name, "architectures": [kind.__name__], "text_config": text}
     raw = script.COMPLETED.get(name, {}) | BESIDE.get(name, {}) | raw | keys
+    if name in script.SPEAKING:
+        raw |= {"thinker_config": {"text_config": raw.pop("text_config")}}
+        raw |= {"enable_audio_output": False}
     config = transformers.CONFIG_MAPPING[name].from_dict(copy.deepcopy(raw))
     with torch.device("meta"):
         model = kind._from_config(config, attn_implementation="eager", dtype=torch.float32)
     empty = script.language_model(model)
     (place,) = (path for path, module in model.named_modules() if module is empty)
     model.set_submodule(place, type(empty)(empty.config).float())
-    if (head := getattr(model, "lm_head", None)) is not None:
+    if (head := getattr(getattr(model, "thinker", model), "lm_head", None)) is not None:
         head.to_empty(device="cpu")
     model.tie_weights()
     generator = torch.Generator().manual_seed(0)
@@ -88,6 +93,7 @@ def tensors_of(model, as_saved):
 def text_logits(model):
     if model.config.model_type in NEEDS_AN_IMAGE:
         model = model.language_model
+    model = getattr(model, "thinker", model)
     with mock.patch.object(transformers.PreTrainedModel, "device", torch.device("cpu")):
         return model(input_ids=torch.tensor([kit.ids()]), use_cache=False).logits[0]
 

@@ -8,7 +8,7 @@ from archzoo.errors import BadCheckpoint
 
 _WRAPPER = r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module|_module)\."
 _WRAPPERS = re.compile(rf"^(module\.|pretrained_model\.|{_WRAPPER})+|(?<=\.)({_WRAPPER})+")
-_LANGUAGE_MODEL = re.compile(r"^(model\.)?(language|text)_model\.")
+_LANGUAGE_MODEL = re.compile(r"^(thinker\.)?((model\.)?(language|text)_model\.)?")
 
 
 class _Named(Protocol):

@@ -14,7 +14,7 @@ from archzoo.layers.embedding import Head
 
 SECTION = "text_config"
 _TIE = "tie_word_embeddings"
-_MROPE = "mrope_section", "mrope_interleaved"
+_MROPE = "mrope_section", "mrope_interleaved", "interleaved"
 
 
 class Wrapper(NamedTuple):
@@ -30,6 +30,8 @@ class Wrapper(NamedTuple):
     """Other names by which configs mean that family."""
     flat: bool = False
     """The language model's keys may lie beside the wrapper's own."""
+    within: str | None = None
+    """The key that holds another wrapper's config, in which the language model's lies."""
     tied: bool = False
     """Its default for `tie_word_embeddings`."""
     defaults: Mapping[str, Any] = {}
@@ -48,7 +50,7 @@ class Wrapper(NamedTuple):
 
     def family(self, raw: Mapping[str, Any]) -> str | None:
         """None if the config does not describe a language model."""
-        if not isinstance(text := raw.get(SECTION), Mapping):
+        if not isinstance(text := self._inner(raw).get(SECTION), Mapping):
             return self.holds if self.flat else None
         stated = text.get("model_type")
         usual = self.fixed or not isinstance(stated, str) or stated in self.aliases
@@ -56,18 +58,23 @@ class Wrapper(NamedTuple):
 
     def language_model(self, raw: Mapping[str, Any]) -> dict[str, Any]:
         """The config of the language model alone, under the wrapper's names."""
-        text = raw[SECTION] if isinstance(raw.get(SECTION), Mapping) else raw
+        inner = self._inner(raw)
+        text = inner[SECTION] if isinstance(inner.get(SECTION), Mapping) else inner
         own = {**self.defaults, **text}
         if self.family(raw) == self.holds:
             own |= self.overrides
-        if raw.get(_TIE, self.tied):
+        if inner.get(_TIE, self.tied):
             own[_TIE] = True
-        elif _TIE in raw:
+        elif _TIE in inner:
             own.setdefault(_TIE, False)
         for name in ("rope_parameters", "rope_scaling") if self.mrope else ():
             if isinstance(table := own.get(name), Mapping):
                 own[name] = {k: v for k, v in table.items() if k not in _MROPE and v != "mrope"}
         return own | {name: raw.get(name) for name in ("model_type", "architectures")}
+
+    def _inner(self, raw: Mapping[str, Any]) -> Mapping[str, Any]:
+        inner = raw if self.within is None else raw.get(self.within)
+        return inner if isinstance(inner, Mapping) else {}
 
     def check_head(self, family: str, head: Head) -> None:
         """A wrapper has a head of its own, written for the family that it usually holds."""
