@@ -143,6 +143,13 @@ def test_a_language_model_that_only_a_wrapper_has(new):
 
 
 @pytest.mark.slow
+def test_a_layer_with_a_kernel_is_imported_and_its_plugin_required(new):
+    made = new("axk2", ["deepseek_v32", "deepseek_v3"])
+    assert "from archzoo_deepseek.indexer import LightningIndexer" in made.source
+    assert '"archzoo-deepseek"]' in (made.folder / "pyproject.toml").read_text()
+
+
+@pytest.mark.slow
 def test_w1_is_the_gate(new):
     source = new("mistral_large4", ["deepseek_v3"]).source
     assert '"mlp.{gate,up}": ["experts.{e}.{w1,w3}"' in source
@@ -260,4 +267,4 @@ def test_most_installed_families_can_be_started_from():
             assert excerpt.ENTRY in excerpt.Excerpt(item, packages, ()).definitions[-1]
         except excerpt.Entangled:
             entangled.append(item.model_type)
-    assert len(entangled) < len(found) / 4, entangled
+    assert len(entangled) < len(found) / 10, entangled

@@ -64,6 +64,7 @@ def new(
         "module": "_".join(["archzoo", *words]).lower(),
         "Class": "".join(word[0].upper() + word[1:] for word in words),
         "version": archzoo.__version__.rpartition(".")[0],
+        "requires": "",
     }
     try:
         if folder.exists() and any(folder.iterdir()):
@@ -108,6 +109,7 @@ def _ported(source: str, values: dict[str, str]) -> tuple[dict[str, str], list[s
     values = values | {
         "model_type": made.model_type,
         "Class": made.prefix,
+        "requires": "".join(f', "{name}"' for name in made.requires),
         "findings": _wrapped([" ".join(made.findings)]),
         "todo": _wrapped([*todo, "- Whatever `archzoo check` then finds"], "  "),
     }

@@ -5,6 +5,7 @@
 source, with the new family's config (`config_source`) and tensors (`pairing`, `map_source`).
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -30,6 +31,12 @@ class Port:
     findings: list[str]
     """What was measured, in sentences."""
     todo: list[str]
+
+    @property
+    def requires(self) -> list[str]:
+        """The distributions of the plugins from which it imports."""
+        modules = re.findall(r"^from (archzoo_\w+)\.(?!examples )", self.sources["model.py"], re.M)
+        return sorted({module.replace("_", "-") for module in modules})
 
 
 def port(model_type: str, module: str, installed: Mapping[str, Architecture]) -> Port:

@@ -294,7 +294,9 @@ class ConfigSource:
         if key in self._fields:
             return self._fields[key]
         name = last_name(key)
-        if name != key and name in self._keys.used:
+        if name != key and any(
+            last_name(other) == name for other in self._keys.used.keys() - {key}
+        ):
             name = key.replace(".", "_")
         methods = re.findall(r"def (\w+)", "".join(self._excerpt.methods))
         constants = (field for field in self.choices if roles.role_of(field).name != "activation")

@@ -40,7 +40,9 @@ class Excerpt:
     def __init__(
         self, architecture: Architecture, packages: frozenset[str], edits: Sequence[Edit]
     ) -> None:
-        """What comes from `packages` is copied, after `edits`. Anything else is imported."""
+        """What comes from `packages` is copied, after `edits`. Anything else is imported, and
+        so is a layer that has a kernel.
+        """
         self.config = architecture.config
         self.imports: set[str] = set()
         self.fields: dict[str, None] = {}
@@ -70,6 +72,8 @@ class Excerpt:
             self._renamed[name] = CONFIG
         elif isinstance(node, ast.ImportFrom | ast.Import):
             self._import(module, node, name)
+        elif isinstance(value, type) and hasattr(value, "kernel"):  # it stays with its kernels
+            self.imports.add(f"from {module.__name__} import {name}")
         elif name not in self._copied:
             self._copied[name] = node, ""
             text = self._resolved(module, _text(parsed, node), set())
