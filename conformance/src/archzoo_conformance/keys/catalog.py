@@ -124,7 +124,9 @@ def _keywords(kind: Any) -> dict[str, Any]:
 
 def _elsewhere(parsed: Any, names: list[str]) -> Any:
     table = dict(vars(parsed).get("rope_parameters") or {})
-    found = (table.get(names[0]), *(getattr(parsed, name, None) for name in names))
+    held = vars(parsed)  # as an attribute, a key that varies by layer raises an error
+    values = (held[name] if name in held else getattr(parsed, name, None) for name in names)
+    found = (table.get(names[0]), *values)
     return next((value for value in found if value is not None), None)
 
 
