@@ -155,18 +155,22 @@ def _bisect(
     """The highest threshold that keeps `need`, and at least `low`.
 
     A pivot within some hundreds of logits of it ends the search. That is often the first, the top.
+    The next few come from Newton's method, with the logits just below a pivot for the slope.
     """
-    high, pivot = top, top
+    high, pivot, scans = top, top, 0
     while low < high:
         amount, least, near, rest = _scan(logits, pivot, softmax, VOCAB, BLOCK)
+        nearby = tl.sum(_amount(near, near > rest, softmax))
         if amount >= need:
             low = least
-        elif amount + tl.sum(_amount(near, near > rest, softmax)) >= need:
+        elif amount + nearby >= need:
             low = tl.maximum(low, _bisect_registers(near, need - amount, rest, softmax))
             high = low
         else:
             high = rest
-        pivot = _middle(low, high)
+        scans += 1
+        pivot = tl.minimum(pivot - (need - amount - nearby / 2) * (pivot - rest) / nearby, high)
+        pivot = tl.where((scans < 8) & (pivot > low), pivot, _middle(low, high))
     return low
 
 

@@ -45,12 +45,9 @@ def tiling(gpu: Gpu, programs: int, block_d: int, itemsize: int, cascade: bool =
     """
     block_n = clamp(16384 // (block_d * itemsize), 16, 128)
     splits = clamp((2 if programs <= 16 else 3) * gpu.sm_count // programs, 1, 64)
-    if block_d * itemsize == 256 and programs > 2 * gpu.sm_count:
-        # With half the tile, more programs run at once. After a shared prefix, they are short.
-        if cascade:
-            return Tiling(block_n // 2, max(6 * gpu.sm_count // programs, 1), 1, 2)
-        if programs <= 5 * gpu.sm_count:
-            return Tiling(block_n // 2, 5 * gpu.sm_count // programs, 2, 3)
+    if cascade and block_d * itemsize == 256 and programs > 2 * gpu.sm_count:
+        # Programs are short after a shared prefix, and with half the tile all run at once.
+        return Tiling(block_n // 2, max(6 * gpu.sm_count // programs, 1), 1, 2)
     if 2 * gpu.sm_count < programs <= 4 * gpu.sm_count:
         splits = 3  # unsplit, these are one wave, which waits for its longest sequence
     if block_d > 256:  # fewer warps lack the registers for the accumulator
@@ -151,7 +148,8 @@ def _decode(
     HEAD_TILES: tl.constexpr = triton.cdiv(GROUP, BLOCK_H)
     BLOCK_M: tl.constexpr = max(BLOCK_H, 16)
     pdl_trigger(PDL)
-    head_tile, split, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    # Splits are the slowest axis, so that those with no keys do not hold up the others.
+    head_tile, row, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     kv_head = head_tile // HEAD_TILES
     first_head = head_tile // HEAD_TILES * GROUP + head_tile % HEAD_TILES * BLOCK_H
     heads = tl.minimum(BLOCK_H, GROUP - head_tile % HEAD_TILES * BLOCK_H)
@@ -301,7 +299,7 @@ def decode(
     scratch = qkv.new_empty(scratch_rows, 2 * dims.block_v, dtype=torch.float32)
     gpu.launch(
         _decode,
-        (head_tiles, splits, sequences),
+        (head_tiles, sequences, splits),
         *(qkv, *cache_arguments(cache), out, scratch, gpu.counters, indices.decoding),
         *(indices.lengths, indices.slots, indices.page_starts, indices.pages, splits, min_tiles),
         *((None,) * 4 if shared is None else (indices.shared_pages, *shared)),

@@ -13,12 +13,9 @@ from archzoo.kernels.triton.moe.experts import group_by_expert
 
 
 def serves(x: Tensor, gate_up: Weight, down: Weight) -> bool:
-    """On 16-bit weights, or with very few tokens, the portable kernel is as fast.
-
-    Ungated experts run there too.
-    """
+    """On 16-bit weights the portable kernel is as fast. Ungated experts run there too."""
     packed = all(isinstance(w, Packed) and four_bit.takes(w, x.dtype) for w in (gate_up, down))
-    return len(x) > 8 and packed and gate_up.shape[1] == 2 * down.shape[2]
+    return packed and gate_up.shape[1] == 2 * down.shape[2]
 
 
 def tiling(rows: int, top_k: int, weight: Weight, halves: int) -> gemm.Tiling:

@@ -24,7 +24,7 @@ def serves(x: Tensor, weight: Weight, act: Act | None) -> bool:
         return x.itemsize == 1 and weight.group == x.shape[1] and pipeline.takes(weight.codes)
     gated = act is not None and act.gated
     # From 129 to 512 rows it wins alone, but loses to cuBLAS once the GPU is at its power limit.
-    medium = 16 < len(x) <= 128 and weight.numel() > 1 << 23
+    medium = len(x) <= 128 and weight.numel() > 1 << 23
     return (medium or (gated and len(x) > 512)) and pipeline.takes(weight)
 
 
