@@ -41,7 +41,7 @@ def assert_as_with_all_rows(name, lengths, **options):
 def test_every_family(name, scattered, monkeypatch):
     monkeypatch.setattr(runner, "worth_skipping", lambda backend, shape: shape.prefills)
     assert_as_with_all_rows(name, [9, 27, 1, 14], device="cpu", max_batch_tokens=20)
-    assert scattered
+    assert bool(scattered) != name.startswith("inkling")  # its blocks end in a convolution
 
 
 @pytest.mark.gpu

@@ -44,11 +44,12 @@ def test_the_mtp_layer_is_skipped_and_the_bias_stays_in_fp32(tmp_path, model_typ
         kit.load(kit.write(tmp_path, config | {"num_nextn_predict_layers": 0}))
 
 
-def test_converting_to_16_bits_leaves_the_bias_in_fp32(tmp_path):
+def test_converting_to_16_bits_leaves_the_router_in_fp32(tmp_path):
     _, tensors = saved(tmp_path / "source")
     convert(Source(tmp_path / "source"), tmp_path / "copy", None, "bfloat16", 10**9)
     copied = load_file(tmp_path / "copy/model.safetensors")
-    assert torch.equal(copied.pop(BIAS), tensors[BIAS])
+    for name in (name for name in tensors if ".mlp.gate." in name):
+        assert torch.equal(copied.pop(name), tensors[name])
     assert {tensor.dtype for tensor in copied.values()} == {torch.bfloat16}
 
 

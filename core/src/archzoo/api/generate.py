@@ -284,5 +284,7 @@ def _check_memory(
         if sampling.routed_experts:
             own += 8 * prod(builder.routing_shape) * (len(prompt.ids) + new)
         nbytes += sampling.n * (_SAMPLE_BYTES + own)
+    if nbytes < 1 << 20:  # asking how much is free would show in a first token's latency
+        return
     what = f"{sum(sampling.n for sampling in samplings)} samples"
     check_fits(nbytes, torch.device("cpu"), what, "make several calls, or lower n or top_logprobs")

@@ -97,6 +97,7 @@ class Scheduler:
         self._preempt_for_fairness()
         plan, index, preemptions = Plan([], []), 0, self.stats.preemptions
         budget = min(budget or self.max_batch_tokens, self.max_batch_tokens)
+        only_pages = self.states is None and not any(self.tables.windows)
         while index < len(self.running) and budget:
             seq = self.running[index]
             index += 1
@@ -109,6 +110,9 @@ class Scheduler:
             if self.hasher.recompute_past and self.hasher.must_recompute(seq):
                 index -= 1
                 self._preempt(self.running.pop(index))
+            elif decodes and only_pages and self._within_a_page(seq, length):
+                seq.computed, budget = length, budget - 1
+                plan.decodes.append(Chunk(seq, length - 1, length, True))
             elif chunk := self._grow(seq, 1 if decodes else self._prefill_budget(seq, budget)):
                 (plan.decodes if decodes else plan.prefills).append(chunk)
                 budget -= chunk.end - chunk.start
@@ -128,6 +132,10 @@ class Scheduler:
             self.running = [seq for seq in self.running if seq not in done]
             for seq in done:
                 self._release(seq)
+
+    def _within_a_page(self, seq: SequenceState, length: int) -> bool:
+        """Whether growing to `length` takes no page and completes none, as in most decodes."""
+        return seq.published == length // self.page_size < len(seq.tables[0])
 
     def _prefill_budget(self, seq: SequenceState, budget: int) -> int:
         """A long prompt leaves half of the step to other clients, if there are any."""
