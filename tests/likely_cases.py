@@ -15,6 +15,7 @@ from archzoo import ArchzooError, testing
 from archzoo_conformance import comparison, suite, tiny_checkpoint
 from archzoo_conformance.checks import defaults, depth, engine, keys
 from archzoo_conformance.comparison import PLAIN, outcome
+from archzoo_conformance.keys.edits import last_name
 from archzoo_conformance.keys.runs import Runs
 from archzoo_conformance.keys.search import Outcome, Search
 from archzoo_conformance.oracles.select import Reference
@@ -123,9 +124,8 @@ def _cases(tiny, stage, paths, same_on_example):
     if stage == "whole":
         search = Search([("example 0", tiny)])
         every = (case for check in (keys, defaults, depth) for case in check.cases(search))
-        return (
-            c for c in every if any(word in c[0] for word in (*paths, "default", "past", "no base"))
-        )
+        words = *map(last_name, paths), "default", "past", "no base"
+        return (case for case in every if any(word in case[0] for word in words))
     search = {"alone": Alone, "until": Until}[stage](tiny, paths)
     judge, findings = keys._Judge(search), search.outcome.findings
     if same_on_example:  # there the copy is the right plugin

@@ -26,35 +26,48 @@ from zoo import kit
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 
 SAME_LOGITS = {
-    "bailing_hybrid": ["num_nextn_predict_layers", "tie_word_embeddings"],
+    "bailing_hybrid": ["tie_word_embeddings"],
     "bitnet": ["head_dim"],
     "codegen": ["head_dim"],
     "cohere2_moe": ["rope_scaling"],
     "dbrx": ["tie_word_embeddings"],
     "deepseek_v2": ["norm_topk_prob"],
-    "deepseek_v3": ["num_nextn_predict_layers"],
+    "falcon_mamba": ["intermediate_size"],  # it follows from expand
     "gemma3_text": ["attn_logit_softcapping"],
     # Gemma 4's reference fails on a `rope_scaling` that is not nested by layer type.
     "gemma4_text": ["rope_scaling", "num_experts", "top_k_experts", "moe_intermediate_size"],
     "gemma4_unified_text": ["rope_scaling"],
-    "glm4_moe": ["num_nextn_predict_layers"],
-    "gpt_neo": ["attention_layers"],
+    "gpt_neo": ["attention_layers"],  # it follows from attention_types
     "granitemoehybrid": ["mamba_d_head"],
     "grok-1": ["rope_scaling"],
     "hy_v4": ["layer_types"],
     "iquestcoder": ["clip_qkv", "use_sliding_window"],
     # Either list of layers is read only beside the other.
     "kimi_linear": ["kda_layers", "full_attn_layers", "tie_word_embeddings"],
-    "lfm3": ["rope"],
+    "kolibri1": ["intermediate_size", "layer_types"],  # the near miss is its true pattern
+    # Without a table for a type of layer, such a copy refuses that type by name.
+    "laguna": ["rope_parameters.sliding_attention", "moe_apply_router_weight_on_input"],
+    "lara_mini": ["intermediate_size"],
+    "lfm2_moe": ["num_hidden_layers"],  # the copy refuses any other, by name
+    "mamba": ["intermediate_size"],  # it follows from expand
+    "mellum": ["rope_parameters.sliding_attention", "rope_scaling"],
+    "minicpm5_moe": ["use_gated_attention"],
+    "mistral4": ["topk_group", "rotated"],
+    "modernbert-decoder": ["sliding_window"],  # it follows from local_attention
     "mpt": ["alibi", "alibi_bias_max", "expansion_ratio", "logit_scale", "no_bias", "norm_type"],
     "nemotron_h": ["attention_bias", "sliding_window", "tie_word_embeddings"],
     "olmoe": ["head_dim"],
     "persimmon": ["head_dim"],
+    "phimoe": ["num_experts_per_tok"],
     "qwen3_5_moe_text": ["intermediate_size"],
     "recurrent_gemma": ["rope_scaling"],
+    "solar_open": ["intermediate_size"],
     "stablelm": ["head_dim"],
+    "zaya": ["num_experts_per_tok", "sliding_window"],
 }
-"""Keys that a reference ignores, refuses or requires, so that such a copy is not wrong."""
+"""Keys that a reference ignores, refuses, requires or derives, so that such a copy is not wrong."""
+NO_KEYS = "model_type", "architectures", "rope", "full_rope", "num_nextn_predict_layers"
+"""Two are RoPE fields that a family has switched off, and MTP layers move none of its logits."""
 
 
 def reference_text(architecture):
@@ -82,7 +95,7 @@ def read_fields(architecture):
         has_default = native or re.search(rf'\.get\(\s*"({words})"', text)
         if field.annotation is RopeSpec:
             yield name, field, [], has_default
-        elif named and name not in ("model_type", "architectures"):
+        elif named and name not in NO_KEYS:
             yield name, field, paths, has_default
 
 

@@ -10,6 +10,7 @@ from archzoo import Architecture, ArchzooError, testing
 from archzoo_conformance.checks import depth
 from archzoo_conformance.comparison import Target
 from archzoo_conformance.draft_checkpoint import DraftCheckpoint, MtpCheckpoint
+from archzoo_conformance.errors import Mismatch, Skip, one_line
 from archzoo_conformance.keys.edits import Config
 from archzoo_conformance.keys.search import Search
 from archzoo_conformance.oracles.draft import PROPOSALS
@@ -67,10 +68,17 @@ def _has_layer(architecture: Architecture, config: Config) -> bool:
 
 
 def _mtp_of(base: TinyCheckpoint, config: Config, target: Target) -> Result:
-    with base.variant(config) as tiny:
+    with ExitStack() as stack:
+        tiny = stack.enter_context(base.variant(config))
         batch = [Tokens(tiny.tokens(("draft", n), tiny.room(n))) for n in (SHORT, 23)]
-        with MtpCheckpoint.of(tiny) as whole:
-            return whole.compare(target, Scenario([batch])).model_copy(update={"config": config})
+        try:
+            whole = stack.enter_context(MtpCheckpoint.of(tiny))
+            whole.oracle.logits(batch[-1])
+        except (Skip, Mismatch, ArchzooError):
+            raise
+        except Exception as error:
+            raise Skip(f"the reference cannot run the config: {one_line(error)}") from error
+        return whole.compare(target, Scenario([batch])).model_copy(update={"config": config})
 
 
 def _own(tiny: DraftCheckpoint, target: Target, prompts: list[list[Tokens]]) -> _Cases:

@@ -25,7 +25,8 @@ def cases(examples: Sequence[tuple[str, TinyCheckpoint]]) -> variants.Cases:
         if (names := frozenset(roles)) in seen:
             continue
         seen.add(names)
-        for way in range(1, max(len(ways) for ways in testing.rules(tiny.plan))):
+        first = int(names == tiny.tensors.keys())  # transformers may save another than the first
+        for way in range(first, max(len(ways) for ways in testing.rules(tiny.plan))):
             yield f"{label}, layout {way + 1} of the map", partial(_other_layout, tiny, way)
         if tiny.native is not None and isinstance(oracle := tiny.oracle, TransformersOracle):
             tensors = library.saved(oracle.model, original_format=False)

@@ -33,6 +33,8 @@ class Key(NamedTuple):
     """It is a key of a twin's family, which the plugin's own may not have."""
     certain: bool = True
     """False if only the source suggests that it is a key. Then it is listed only if it matters."""
+    beside: tuple[str, ...] = ()
+    """For a kind of RoPE scaling, the family's own keys of the table, which some may require."""
 
 
 def of_class(parsed: Any, stated: Mapping[str, Any], reads: Reads) -> dict[str, Key]:
@@ -84,7 +86,7 @@ def _walk(
         if value is None and default is not MISSING:
             value = default if stated.get(name, default) is not None else None
         if name == "rope_scaling":
-            yield prefix + name, Key(None)
+            yield prefix + name, Key(None, beside=_own_rope_keys(source))
         elif isinstance(value, PreTrainedConfig):
             yield from _walk(value, f"{prefix}{name}.", stated.get(name) or {}, reads, source)
         elif isinstance(value, dict):
@@ -93,7 +95,10 @@ def _walk(
             value = list(value) if isinstance(value, tuple) else value
             aliases = tuple(prefix + alias for alias, to in canonical.items() if to == name)
             strings = _strings(source, name, value, hint)
-            if "str" in hint and isinstance(value, int | float):
+            items = value if isinstance(value, list) else [value]
+            if "str" in hint and (
+                isinstance(value, int | float) or all(s in items for s in strings)
+            ):
                 strings += _documented(kind, name)
             yield prefix + name, Key(value, default, hint, strings, aliases)
 
@@ -110,7 +115,12 @@ def _table(
             if value is None and (default := reads.get(prefix + name, MISSING)) is not MISSING:
                 value = default
             hint = str(library.ROPE_TYPES.get(name, "")) if "rope" in prefix else ""
-            yield prefix + name, Key(value, MISSING, hint, _strings(source, name, value, hint))
+            key = Key(value, MISSING, hint, _strings(source, name, value, hint))
+            yield prefix + name, key._replace(beside=_own_rope_keys(source))
+
+
+def _own_rope_keys(source: Source) -> tuple[str, ...]:
+    return tuple(name for name in source.of_rope if name not in {*library.ROPE_TYPES, "type"})
 
 
 def _keywords(kind: Any) -> dict[str, Any]:

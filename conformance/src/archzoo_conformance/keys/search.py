@@ -6,7 +6,7 @@
    make a new config to start from.
 3. So does any change after which the reference reads keys that it had not read before.
 4. What is left is tried in a deeper model, beside each change that mattered and beside all changed
-   integers, with other sizes, and in pairs.
+   numbers, with other sizes, and in pairs.
 5. A change that the plugin refuses is tried again wherever another key mattered.
 """
 
@@ -131,7 +131,9 @@ class Search(Contexts):
             self._never_valid.add(name)
         outcome.keys.setdefault(name, before.keys[name])
         for options in values.options(name, before):
-            is_null = options[0].get(name, 0) is None
+            # Null, or a name such as "auto", may stand for the value that the key has anyway.
+            value, is_number = options[0].get(name, 0), type(before.keys[name].value) is int
+            is_null = value is None or (is_number and isinstance(value, str))
             for index, changes in enumerate(options):
                 if (new := self.after(context, changes)) is None:
                     continue
@@ -176,13 +178,19 @@ class Search(Contexts):
             if name in self.run(start := new if len(chosen) > 1 else context).keys:
                 self._alone(start, name)
         if len(self._settled) == settled:
-            for name in chosen:
+            moving = [name for name in chosen if not self._only_allows(context, chosen, name)]
+            for name in moving or chosen:
                 self._found(Finding(name, context, [needed]))
         if len(self._settled) == settled:
             return False
         self._queue.append(new)
         self._derived.append(new)
         return True
+
+    def _only_allows(self, context: Context, chosen: dict[str, Changes], name: str) -> bool:
+        """Whether a change is valid alone, and the others are valid only with it."""
+        rest = {k: v for other, c in chosen.items() if other != name for k, v in c.items()}
+        return bool(rest and self.after(context, chosen[name]) and not self.after(context, rest))
 
     def _all_at_once(self, context: Context, guess: int) -> tuple[Context, dict[str, Changes]]:
         """With a guess for each open key. Lists join only the last, as they overrule the rest."""
@@ -229,11 +237,16 @@ class Search(Contexts):
     def _beside_all_numbers(self) -> list[Context]:
         """A key may need two that each matter alone, as a pattern needs its layers and a window."""
         first = {f.key: f for f in reversed(self._outcome.findings) if f.context is self.roots[0]}
-        numbers = [f for f in first.values() if type(f.options[0].get(f.key)) is int]
-        changes = [f.options[0] for f in numbers if not (self.is_size(f) or is_rope(f))]
+        numbers = [f for f in first.values() if type(f.options[0].get(f.key)) in (int, float)]
+        changes = [f.options[0] for f in numbers if not is_rope(f) and not self._only_resizes(f)]
         if len(changes) < 2:
             return []
         return list(filter(self._opens_up, [self.with_most(self.bare(self.roots[0]), changes)]))
+
+    def _only_resizes(self, finding: Finding) -> bool:
+        before, after = self.run(finding.context), self.run(next(self.moving(finding)))
+        adds_parts = after.shapes.keys() - before.shapes.keys() and not self.is_depth(finding)
+        return self.is_size(finding) and not adds_parts
 
     def _with_other_sizes(self) -> list[Context]:
         """An example's sizes may leave a key no room, as heads of two values do the RoPE base."""
@@ -250,23 +263,29 @@ class Search(Contexts):
 
         found: list[Finding] = []
         for name, first in {f.key: f for f in reversed(self._outcome.findings)}.items():
-            if not is_rope(first) and not is_accepted(first):
-                starts = (c for c in self._starts() if name in self.run(c).keys)
+            own = last_name(name) in self.run(first.context).keys[name].beside
+            if (own or not is_rope(first)) and not is_accepted(first):
+                starts = (c for c in self._starts(scaled=own) if name in self.run(c).keys)
                 others = (Finding(name, context, first.options) for context in starts)
                 found += islice(filter(is_accepted, others), 1)
         return found
 
-    def _starts(self) -> list[Context]:
+    def _starts(self, scaled: bool = False) -> list[Context]:
         """The contexts in which some key has mattered."""
         found = {str(f.context): f.context for f in self._outcome.findings}
-        return [context for context in found.values() if not _is_scaled(context)]
+        return [context for context in found.values() if scaled or not _is_scaled(context)]
 
     def _opens_up(self, context: Context) -> bool:
         """Whether some key that is still open becomes valid here, or matters."""
         if self._is_spent or self.run(context).refused:
             return False
-        changed = (self._all_at_once(context, guess)[0] for guess in (0, 1, _GUESSES - 1))
-        return any(self.run(new).differs(self.run(context)) for new in changed)
+        for guess in 0, 1, _GUESSES - 1:
+            new, chosen = self._all_at_once(context, guess)
+            if self.run(new).differs(self.run(context)):
+                return True
+            if guess == 1 and self._one_more(new, chosen):
+                return True
+        return False
 
     def _in_pairs(self, context: Context) -> None:
         """Sizes that the reference ties to each other change only together."""

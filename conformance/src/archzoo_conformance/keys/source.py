@@ -20,6 +20,8 @@ class Source:
         """The same for `getattr(config, "key", default)`."""
         self.items: dict[str, Any] = {}
         """The same for `anything.get("key", default)`."""
+        self.of_rope: dict[str, None] = {}
+        """The keys in `rope_parameters.get("key")`."""
         self._compared: dict[str, list[str]] = defaultdict(list)
         self.assigned: dict[str, list[str]] = defaultdict(list)
         """For each name, those that it is assigned to."""
@@ -45,6 +47,8 @@ class Source:
                     _note(self.keywords, key, default)
                 elif method == "get":
                     _note(self.items, key, default or [ast.Constant(None)])
+                    if _names(owner) == ["rope_parameters"]:
+                        self.of_rope[key] = None
             case ast.Compare(
                 ast.Constant(str(key)), [ast.In() | ast.NotIn()], [ast.Name("kwargs")]
             ):

@@ -47,14 +47,17 @@ def options(name: str, run: Run) -> list[Options]:
             if table == "rope_parameters" and "." not in field and its.value is not None
             if field and field not in library.ROPE_TYPES
         }
-        return [[{name: own | table} for table in tables]]
+        return [_also_beside(key, name, [{name: own | table} for table in tables])]
     if name == "layer_types" and key.value is None:
         kinds = ["sliding_attention", "full_attention"] * depth(run)
         return [[{name: kinds[: depth(run)]}]]
     if name == "rope_parameters":  # only a plugin's own reference leaves it whole
         return [[{name: {"rope_type": "default", "rope_theta": 1.5}}]]
     if name.endswith(".rope_type"):
-        return _scalings(name.rpartition(".")[0], run)
+        table = name.rpartition(".")[0]
+        return [_also_beside(key, table, group) for group in _scalings(table, run)]
+    if key.value is None and (others := _tables_beside(name, run)):
+        return [[{name: table} for table in others]]
     if key.value is None and not key.hint and name.endswith(("_dim", "_size")):
         key = key._replace(hint="int")
     groups = _unset(key, depth(run)) if key.value is None else _others(key)
@@ -71,8 +74,9 @@ def guesses(name: str, run: Run) -> Options:
     """
     key = run.keys[name]
     if type(key.value) is int and not _is_float(key):
-        other = 2 if key.value == 1 else 1
-        return [{name: other if n == key.value else n} for n in (_shrunk(key.value), 2, 1)]
+        small = {1: (2, 2, 2), 2: (1, 3, 1)}
+        numbers = small.get(key.value, (_shrunk(key.value), 2, 1))
+        return [{name: 1 if n == key.value else n} for n in numbers]
     groups = options(name, run)
     if len(groups) > 1 and all(isinstance(group[0].get(name), str) for group in groups):
         return [group[0] for group in groups]
@@ -214,6 +218,20 @@ def _scalings(table: str, run: Run) -> list[Options]:
         if kind == "yarn":
             groups.append([{table: new | {"mscale": 1.5, "mscale_all_dim": 0.75}}])
     return [group for group in groups if group]
+
+
+def _also_beside(key: Key, table: str, options: Options) -> Options:
+    """The options, and then the same with a number for each of the family's own keys."""
+    own = {name: 1.25 + index / 4 for index, name in enumerate(key.beside)}
+    more = [option | {table: own | option[table]} for option in options]
+    return options + [option for option in more if option not in options]
+
+
+def _tables_beside(name: str, run: Run) -> list[Changes]:
+    """For a layer type that has no RoPE table, those of the other types."""
+    top, _, kind = name.partition(".")
+    tables = run.tables.get(top, {}) if top == "rope_parameters" else {}
+    return [table for table in tables.values() if isinstance(table, dict) and kind in tables]
 
 
 def _factors(pairs: int) -> Changes:
