@@ -396,7 +396,7 @@ MISTAKES = {
     "no default where the reference has a limit": (
         lambda: with_field(shipped("gpt_oss"), swiglu_limit=(float | None, None)),
         "defaults",
-        "None, 1.0], not [1.702, True, 7.0",
+        "act is [1.702, True, None",
     ),
     "a window of 4096 wherever there is none": (
         lambda: rebuilt(shipped("mixtral"), window_or_4096),
