@@ -29,8 +29,14 @@ def interpreted(device: torch.device) -> Iterator[None]:
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         return of(function.fn).rewrite()(*args, **kwargs)
 
+    def patch_tensor(tensor: Any, scope: Any, own: Any = interpreter._patch_lang_tensor) -> None:
+        """Triton 3.6 calls `int` on an array of one value, which recent NumPy refuses."""
+        own(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
     with (
         patch.multiple(JITFunction, run=run, __call__=call),
+        patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
         _without_repeats(interpreter, tl),
         warnings.catch_warnings(action="ignore", category=RuntimeWarning),  # of NaN in padding rows
     ):
