@@ -6,6 +6,8 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from signal import SIG_DFL, SIGINT, signal
 
+import torch
+
 from archzoo_conformance.results import Result
 
 Part = Callable[[], Iterable[Result]]
@@ -31,6 +33,8 @@ def started(parts: Sequence[Part], jobs: int) -> Iterator[list[Future[list[Resul
 
 def _start(start: Callable[[], object]) -> None:
     signal(SIGINT, SIG_DFL)
+    # After a fork torch rebuilds its thread pool, and fails if transformers' threads race to that.
+    torch.set_num_threads(1)
     start()
 
 
