@@ -238,6 +238,7 @@ def small_kernels(backend):
         backend.embed(ids, weight_of(kind, 10, 4096), 1.0, BF16)
     backend.rotation(ids, empty(64, dtype=FP32), 1.0)
     backend.activate(empty(16, 8192), SWIGLU)
+    backend.multiply(empty(16, 4096), empty(16, 1))
     logits = empty(16, 256, dtype=FP32)
     backend.route(logits, 8, True)
     backend.route_groups(logits, Groups(logits[0], 8, 8, 4, True, 2.5))

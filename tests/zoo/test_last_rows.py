@@ -1,11 +1,16 @@
 """The end of a large prefill runs on the rows to sample from alone, and that changes no logit."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 import archzoo
-from archzoo.engine.runner import runner
+from archzoo import testing
 from archzoo.engine.runner.last_rows import LastRowsBackend
+from archzoo.layers import GatedMLP
+from archzoo_conformance import suite
+from archzoo_conformance.comparison import PLAIN
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 from zoo import kit
 
@@ -28,6 +33,7 @@ def assert_as_with_all_rows(name, lengths, **options):
     with (
         TinyCheckpoint(family, family.examples[0], 0) as tiny,
         archzoo.load(tiny.folder, dtype="float32", **options) as model,
+        testing.skipping_rows(model) if model.device.type == "cpu" else nullcontext(),
     ):
         prompts = [tiny.tokens(index, length) for index, length in enumerate(lengths)]
         for prompt, done in zip(prompts, model.generate(prompts, 2, **OPTIONS), strict=True):
@@ -38,10 +44,19 @@ def assert_as_with_all_rows(name, lengths, **options):
 
 @pytest.mark.sample("gemma4_text", "nemotron_h")
 @pytest.mark.parametrize("name", [name for name, a in kit.shipped().items() if a.examples])
-def test_every_family(name, scattered, monkeypatch):
-    monkeypatch.setattr(runner, "worth_skipping", lambda backend, shape: shape.prefills)
+def test_every_family(name, scattered):
     assert_as_with_all_rows(name, [9, 27, 1, 14], device="cpu", max_batch_tokens=20)
     assert bool(scattered) != name.startswith("inkling")  # its blocks end in a convolution
+
+
+def test_a_plugin_that_reorders_its_rows_fails_the_check(monkeypatch):
+    def reversed_inside(self, x, forward=GatedMLP.forward):
+        return x.like(forward(self, x.like(x.tensor().flip(0))).tensor().flip(0))
+
+    monkeypatch.setattr(GatedMLP, "forward", reversed_inside)
+    options = suite.Options([PLAIN], only=["prefill", "greedy"])
+    results = list(suite.run("llama", archzoo.architectures()["llama"], options))
+    assert {result.check for result in results if result.status == "failed"} == {"greedy"}
 
 
 @pytest.mark.gpu

@@ -153,7 +153,8 @@ class TinyCheckpoint:
         return compare(self.load(target, scenario), self.oracle, scenario, trace)
 
     def greedy(self, target: Target, prompt: Sequence[int], count: int) -> list[int]:
-        return self.load(target).generate([prompt], count, ignore_eos=True)[0].token_ids
+        with testing.skipping_rows(model := self.load(target)):
+            return model.generate([prompt], count, ignore_eos=True)[0].token_ids
 
     def unload(self) -> None:
         while self._models:

@@ -226,6 +226,17 @@ def poison_cache(model: Model) -> None:
                 tensor.fill_(torch.nan)
 
 
+@contextmanager
+def skipping_rows(model: Model) -> Iterator[None]:
+    """Have every prefill end on its last rows alone, as a large one does on a GPU."""
+    runner = model._engine.runner
+    usual, runner.min_skipped_rows = runner.min_skipped_rows, 1
+    try:
+        yield
+    finally:
+        runner.min_skipped_rows = usual
+
+
 def reset_prefix_cache(model: Model) -> None:
     model._engine.modify(lambda: None)
 

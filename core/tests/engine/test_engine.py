@@ -1,5 +1,6 @@
 """Whatever the engine does to a request, the result is transformers' for that request alone."""
 
+import asyncio
 import gc
 import sys
 import threading
@@ -51,11 +52,14 @@ def test_a_request_inherits_nothing_from_the_last_holder_of_its_page(load):
     assert used.generate([[5]], 4, **GREEDY) == fresh.generate([[5]], 4, **GREEDY)
 
 
-def test_the_requests_that_may_run_longest_start_first(load):
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_the_requests_that_may_run_longest_start_first(load, asynchronous):
     model, lengths = load(max_sequences=2), [3, 3, 3, 12]
     samplings = [Sampling(max_new_tokens=length, ignore_eos=True) for length in lengths]
     with steps_of(model) as rows:
-        completions = model.generate([[5], [6], [7], [8]], sampling=samplings)
+        generate = model.agenerate if asynchronous else model.generate
+        done = generate([[5], [6], [7], [8]], sampling=samplings)
+        completions = asyncio.run(done) if asynchronous else done
     assert len(rows) == 12
     assert [len(completion.token_ids) for completion in completions] == lengths
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from archzoo.api.calls import Form, jobs_of
 from archzoo.api.engine_thread import Call, EngineThread
-from archzoo.api.generate import Job
+from archzoo.api.generate import Job, longest_first
 from archzoo.api.leader import Leader
 from archzoo.api.prompts import Conversation, Prompt, Prompts, Texts
 from archzoo.api.requests import RequestBuilder
@@ -126,7 +126,7 @@ class AsyncCalls(ABC):
             arguments.pop("prompts"),
         )
         jobs = jobs_of(self._builder, prompts, form, streaming=method == "stream", **arguments)
-        return Work([job.request for job in jobs if not job.finish_reason], lambda: None, jobs)
+        return Work(longest_first(jobs), lambda: None, jobs)
 
     @asynccontextmanager
     async def _running(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from math import prod
+from math import inf, prod
 from typing import TypeVar
 
 import numpy as np
@@ -217,6 +217,19 @@ def max_new_tokens(builder: RequestBuilder, prompt: Input, sampling: Sampling) -
     return min(wanted, builder.max_length - len(prompt.ids))
 
 
+def longest_first(jobs: Sequence[Job]) -> list[Request]:
+    """The requests to run, in an order that keeps the call from ending in small batches.
+
+    Those that were given no limit and may pass the default one stay in their order, at the front.
+    """
+
+    def limit(request: Request) -> float:
+        stated = request.sampling.max_new_tokens
+        return inf if request.max_new_tokens > stated else stated
+
+    return sorted((job.request for job in jobs if not job.finish_reason), key=limit, reverse=True)
+
+
 def as_completed(
     engine: Engine, jobs: Sequence[Job]
 ) -> Generator[tuple[int, Completion], None, None]:
@@ -257,11 +270,7 @@ def _updates(engine: Engine, jobs: Sequence[Job], client: Client) -> Generator[J
     """Run jobs, and yield each whenever it has changed. This detokenizes outside the lock."""
     by_id = {job.request.id: job for job in jobs if not job.finish_reason}
     yield from (job for job in jobs if job.finish_reason)
-    # Those that may run longest start first, so that the call does not end in small batches.
-    requests = sorted(
-        (job.request for job in by_id.values()), key=lambda r: -r.sampling.max_new_tokens
-    )
-    with closing(engine.outputs(requests, client)) as outputs:
+    with closing(engine.outputs(longest_first(jobs), client)) as outputs:
         for output in outputs:
             job = by_id[output.id]
             job.take(output)

@@ -117,6 +117,10 @@ class Recorder(TorchBackend):
         with self._launch(norm and norm.weight, weight, _activation(act), owner=weight):
             return super().in_proj(x, weight, bias, norm, act, fp32)
 
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        with self._launch("multiply"):
+            return super().multiply(x, y)
+
     def out_proj(self, x: Tensor, weight: Weight, bias: Tensor | None, add: Add | None) -> Tensor:
         with self._launch(weight, _describe(add)):
             return super().out_proj(x, weight, bias, add)

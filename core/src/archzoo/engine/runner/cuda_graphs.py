@@ -15,7 +15,7 @@ from archzoo.kernels.specs import cdiv
 
 _log = logging.getLogger(__name__)
 MAX_ROWS = 1024
-"""Past this many rows the GPU is busy for longer than the host takes to launch its kernels."""
+"""Past this many rows, all but a small model's kernels take longer to run than to launch."""
 MAX_PIECEWISE = 64
 """Users choose where steps are split, so only this many piecewise graphs are kept, by LRU."""
 

@@ -6,19 +6,20 @@ shares an earlier one's KV cache.
 """
 
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 from torch import Tensor
 
 from archzoo.kernels.backend import Backend
-from archzoo.kernels.batch import Batch, Shape
+from archzoo.kernels.batch import Batch
 from archzoo.kernels.specs import Act, Add, Norm, Routing, Weight
 from archzoo.layers.stateful import StatefulLayer
 
 
-def worth_skipping(backend: Backend, shape: Shape) -> bool:
-    """A few rows do not pay for the gather and the scatter around each matmul."""
-    return backend.runs_kernels and not backend.deterministic and shape.rows - shape.sequences > 512
+def min_skipped_rows(backend: Backend) -> float:
+    """Fewer do not pay for the gather and the scatter around each matmul."""
+    return 513 if backend.runs_kernels and not backend.deterministic else inf
 
 
 class LastRowsBackend:

@@ -15,7 +15,7 @@ from archzoo.engine.parallel.lockstep import share_failures
 from archzoo.engine.request import Site
 from archzoo.engine.runner import cuda_graphs, hooks, inside_blocks
 from archzoo.engine.runner.inputs import InputBuffers, Inputs, shape_of
-from archzoo.engine.runner.last_rows import LastRowsBackend, worth_skipping
+from archzoo.engine.runner.last_rows import LastRowsBackend, min_skipped_rows
 from archzoo.engine.runner.routing_log import RoutingLog, StepRouting
 from archzoo.engine.runner.sampler import Logprobs, Sampler, SamplerMode, apply_processors
 from archzoo.engine.runner.shared_prefixes import prefix_groups
@@ -69,6 +69,7 @@ class Runner:
         self.aux_hidden: hooks.AuxHiddenStates | None = None
         """Set by a proposer that reads the model's hidden states."""
         self._routing_log: RoutingLog | None = None
+        self.min_skipped_rows = min_skipped_rows(backend)
         self._writers = [m for m in layers_of(model, StatefulLayer) if m._owner is m]
         invariant = isinstance(backend, BatchInvariantBackend)
         self.torch_mode = FixedShapes() if invariant else nullcontext()
@@ -214,8 +215,8 @@ class Runner:
 
     def _for_last_rows(self, tokens: Stream, inputs: Inputs) -> Stream:
         """The same tokens, in a step of which only the rows to sample from are wanted."""
-        step = tokens._step
-        if not worth_skipping(self.backend, step.batch.shape):
+        step, shape = tokens._step, inputs.batch.shape
+        if shape.rows - shape.sequences < self.min_skipped_rows:
             return tokens
         backend = LastRowsBackend(self.backend, step.batch, self._writers, inputs.last_rows)
         return Stream(replace(step, backend=cast(Backend, backend)), tokens.shape, tokens.tensor())
