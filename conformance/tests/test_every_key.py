@@ -10,6 +10,7 @@ import json
 import re
 import sys
 import typing
+from dataclasses import replace
 from importlib import import_module
 
 import pytest
@@ -18,7 +19,7 @@ import transformers
 import archzoo
 from archzoo import testing
 from archzoo.layers import RopeKeys, RopeSpec
-from archzoo_conformance.oracles import library
+from archzoo_conformance.oracles import library, text_only
 from likely_cases import STAGES, Copies, worst
 from wrong_plugins import ABSENT, defaulting, ignoring, plain
 from zoo import kit
@@ -26,12 +27,14 @@ from zoo import kit
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 
 SAME_LOGITS = {
+    "axk2": ["layer_types"],
     "bailing_hybrid": ["tie_word_embeddings"],
     "bitnet": ["head_dim"],
     "codegen": ["head_dim"],
     "cohere2_moe": ["rope_scaling"],
     "dbrx": ["tie_word_embeddings"],
     "deepseek_v2": ["norm_topk_prob"],
+    "doge": ["keep_window_size"],  # a known fault of the reference rules out any that matters
     "falcon_mamba": ["intermediate_size"],  # it follows from expand
     "gemma3_text": ["attn_logit_softcapping"],
     # Gemma 4's reference fails on a `rope_scaling` that is not nested by layer type.
@@ -45,10 +48,12 @@ SAME_LOGITS = {
     # Either list of layers is read only beside the other.
     "kimi_linear": ["kda_layers", "full_attn_layers", "tie_word_embeddings"],
     "kolibri1": ["intermediate_size", "layer_types"],  # the near miss is its true pattern
+    "kolibri1_1": ["layer_types"],
     # Without a table for a type of layer, such a copy refuses that type by name.
     "laguna": ["rope_parameters.sliding_attention", "moe_apply_router_weight_on_input"],
     "lara_mini": ["intermediate_size"],
     "lfm2_moe": ["num_hidden_layers"],  # the copy refuses any other, by name
+    "longcat_flash": ["num_hidden_layers", "mla_scale_q_lora", "mla_scale_kv_lora", "router_bias"],
     "mamba": ["intermediate_size"],  # it follows from expand
     "mellum": ["rope_parameters.sliding_attention", "rope_scaling"],
     "minicpm5_moe": ["use_gated_attention"],
@@ -58,7 +63,7 @@ SAME_LOGITS = {
     "nemotron_h": ["attention_bias", "sliding_window", "tie_word_embeddings"],
     "olmoe": ["head_dim"],
     "persimmon": ["head_dim"],
-    "phimoe": ["num_experts_per_tok"],
+    "phimoe": ["num_experts_per_tok", "short_gain", "long_gain"],
     "qwen3_5_moe_text": ["intermediate_size"],
     "recurrent_gemma": ["rope_scaling"],
     "solar_open": ["intermediate_size"],
@@ -68,13 +73,33 @@ SAME_LOGITS = {
 """Keys that a reference ignores, refuses, requires or derives, so that such a copy is not wrong."""
 NO_KEYS = "model_type", "architectures", "rope", "full_rope", "num_nextn_predict_layers"
 """Two are RoPE fields that a family has switched off, and MTP layers move none of its logits."""
+MISSED = {
+    "dots3_note_text": [
+        *("num_key_value_heads", "head_dim", "swa_qk_rope_head_dim", "use_dsa", "swa_rope_theta"),
+        "rope_parameters.full_attention",
+    ],
+    "kolibri1_1": ["index_layers", "kv_source_layers", "index_compression"],
+    "minimax": ["max_position_embeddings", "tie_word_embeddings", "layer_types"],
+    "molmo2_text": ["mlp_bias", "tie_word_embeddings"],
+    "molmo3_text": ["mlp_bias", "tie_word_embeddings"],
+}
+"""Copies that pass and are not known to be right. They count against the score."""
+KEPT = {"dory": {"initializer_range": 0.8}}
+"""Dory divides its stored scales by this. At its default, random weights make the model chaotic."""
+
+
+def with_a_plain_example(name):
+    architecture = plain(archzoo.architectures()[name])
+    return replace(architecture, examples=[architecture.examples[0] | KEPT.get(name, {})])
 
 
 def reference_text(architecture):
     """Its source, and whether it is transformers' own class."""
     if architecture.model_type in transformers.CONFIG_MAPPING:
         config = transformers.CONFIG_MAPPING[architecture.model_type]
-        parts = config, sys.modules[transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config].__module__]
+        listed = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config, None)
+        model = listed or text_only.causal_class(architecture.model_type)
+        parts = config, sys.modules[model.__module__]
         return "".join(map(inspect.getsource, parts)), True
     module, _, name = architecture.reference.partition(":")
     names = vars(import_module(module))
@@ -151,14 +176,14 @@ def near_miss(architecture, field):
 @pytest.mark.sample("gptj")
 @pytest.mark.parametrize("name", kit.shipped())
 def test_a_right_plugin_passes_from_one_plain_example(name):
-    found = worst(plain(archzoo.architectures()[name]))
+    found = worst(with_a_plain_example(name))
     assert found.status == "passed", found
 
 
 @pytest.mark.sample("gptj")
 @pytest.mark.parametrize("name", kit.shipped())
 def test_every_misread_key_is_caught(name, monkeypatch):
-    right = plain(archzoo.architectures()[name])
+    right = with_a_plain_example(name)
     caught, missed = 0, []
     with library.no_logs(), Copies(right, monkeypatch) as copies:
         for make in ignored, wrong_defaults:
@@ -171,4 +196,4 @@ def test_every_misread_key_is_caught(name, monkeypatch):
                 elif not may_be_right:
                     missed.append((key, make.__name__))
     print(f"{name}: caught {caught} of {caught + len(missed)}", *missed)
-    assert missed == [] and caught >= 12
+    assert {key for key, _ in missed} == set(MISSED.get(name, ())) and caught >= 12

@@ -22,7 +22,7 @@ from archzoo.layers import (
     RMSNorm,
     RowLinear,
 )
-from archzoo_conformance import Plain, random_weights
+from archzoo_conformance import Plain, random_weights, tolerance
 from archzoo_conformance.keys import runs
 from archzoo_conformance.results import Subject
 from wrong_plugins import defaulting, ignoring, plain, reading, rebuilt
@@ -578,3 +578,12 @@ def test_a_reference_that_the_search_cannot_run_is_no_pass(results, monkeypatch)
     monkeypatch.setattr(runs, "native_run", lambda *_: 1 / 0)
     (found,) = results(shipped("gpt2"), "keys")
     assert found.status == "failed" and "no key is proven" in found.reason
+
+
+def test_a_reference_that_rounding_moves_far_proves_nothing(family, results, monkeypatch):
+    right = tolerance.rounded
+    monkeypatch.setattr(tolerance, "rounded", lambda *args: right(*args) + 10)
+    (found,) = results(
+        rebuilt(family("mistral", {"sliding_window": 8}), last_block_sees_all), "prefill"
+    )
+    assert found.status == "skipped" and "too much to judge" in found.reason

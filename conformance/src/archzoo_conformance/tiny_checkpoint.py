@@ -28,6 +28,8 @@ MAX_PARAMETERS = 5_000_000
 SHORT = 48
 """Tokens that are enough to judge a config, since examples have small windows and lengths."""
 _MAX_LENGTH = 256
+_MEANINGLESS = 1e-2
+"""An error in fp32 that proves nothing, even where the reference's rounding allows it."""
 # A family's default ids lie outside a tiny vocabulary.
 _NO_SPECIAL_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 _layouts: dict[object, dict[str, tuple[int, ...]]] = {}
@@ -150,7 +152,12 @@ class TinyCheckpoint:
     def compare(self, target: Target, scenario: Scenario, trace: bool | None = None) -> Result:
         for tokens in scenario.sequences:  # first, so that nothing is run that cannot be judged
             self.oracle.logits(tokens)
-        return compare(self.load(target, scenario), self.oracle, scenario, trace)
+        result = compare(self.load(target, scenario), self.oracle, scenario, trace)
+        verdict, exact = result.verdict, target.dtype == torch.float32
+        if exact and verdict is not None and verdict.holds and verdict.value > _MEANINGLESS:
+            gap = verdict.reference_error
+            raise Skip(f"rounding moves the reference's own logits by {gap:.1g}: too much to judge")
+        return result
 
     def greedy(self, target: Target, prompt: Sequence[int], count: int) -> list[int]:
         with testing.skipping_rows(model := self.load(target)):

@@ -237,11 +237,13 @@ class Search(Contexts):
     def _beside_all_numbers(self) -> list[Context]:
         """A key may need two that each matter alone, as a pattern needs its layers and a window."""
         first = {f.key: f for f in reversed(self._outcome.findings) if f.context is self.roots[0]}
-        numbers = [f for f in first.values() if type(f.options[0].get(f.key)) in (int, float)]
-        changes = [f.options[0] for f in numbers if not is_rope(f) and not self._only_resizes(f)]
-        if len(changes) < 2:
-            return []
-        return list(filter(self._opens_up, [self.with_most(self.bare(self.roots[0]), changes)]))
+        found, root = [], self.bare(self.roots[0])
+        for kinds in (int, float), (int, float, list):  # a list may overrule a number
+            chosen = [f for f in first.values() if type(f.options[0].get(f.key)) in kinds]
+            changes = [f.options[0] for f in chosen if not (is_rope(f) or self._only_resizes(f))]
+            if len(changes) > 1:
+                found.append(self.with_most(root, changes))
+        return list(filter(self._opens_up, found))
 
     def _only_resizes(self, finding: Finding) -> bool:
         before, after = self.run(finding.context), self.run(next(self.moving(finding)))

@@ -211,7 +211,10 @@ def _scalings(table: str, run: Run) -> list[Options]:
         new = {"rope_type": kind} | kept | required
         if kind == "longrope":  # once with its short factors in use, and once with its long ones
             for own in new, new | {"original_max_position_embeddings": _PASSED}:
-                groups.append([{table: own | _factors(pairs)} for pairs in run.rope_pairs])
+                tables = [own | _factors(pairs) for pairs in run.rope_pairs]
+                # A reference may be known to be wrong where the two differ.
+                tables += [t | {"long_factor": t["short_factor"]} for t in tables]
+                groups.append([{table: its} for its in tables])
         elif kind != old.get("rope_type"):
             limit = {length_key(run): _PASSED} if kind == "dynamic" else {}
             groups.append([{table: new, **limit}])
