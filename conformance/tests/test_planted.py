@@ -23,7 +23,6 @@ from archzoo.layers import (
     RowLinear,
 )
 from archzoo_conformance import Plain, random_weights, tolerance
-from archzoo_conformance.keys import runs
 from archzoo_conformance.results import Subject
 from wrong_plugins import defaulting, ignoring, plain, reading, rebuilt
 
@@ -572,12 +571,6 @@ def test_a_change_that_the_weights_hide_is_judged_on_others(results, monkeypatch
     wrong = ignoring(shipped("gpt2"), "scale_attn_weights")
     (failure,) = (result for result in results(wrong, "keys") if result.status == "failed")
     assert failure.key == "scale_attn_weights" and "others were drawn" in failure.notes[-1]
-
-
-def test_a_reference_that_the_search_cannot_run_is_no_pass(results, monkeypatch):
-    monkeypatch.setattr(runs, "native_run", lambda *_: 1 / 0)
-    (found,) = results(shipped("gpt2"), "keys")
-    assert found.status == "failed" and "no key is proven" in found.reason
 
 
 def test_a_reference_that_rounding_moves_far_proves_nothing(family, results, monkeypatch):

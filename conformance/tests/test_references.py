@@ -150,7 +150,7 @@ def test_no_check_passes_without_a_reference(reference, status, reason, own, res
 def test_the_keys_check_says_so_if_it_could_try_none(own, results, monkeypatch):
     monkeypatch.setattr(Weights, "__missing__", lambda self, key: torch.full(key[1], torch.nan))
     (found,) = results(own("Llama"), "keys")
-    assert found.status == "skipped" and "not finite" in found.reason
+    assert found.status == "failed" and "not finite" in found.reason
 
 
 @pytest.mark.slow
