@@ -9,6 +9,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import quantised_models
 from archzoo import CausalLM
+from archzoo.kernels.cpu import backend as cpu_backend
+from archzoo.kernels.cpu.tiled import Tiled
 from archzoo.kernels.reference import backend
 from archzoo.quant import matrix
 from archzoo_conformance import checkpoint as checking
@@ -240,8 +242,11 @@ def test_the_quantised_check_sees_a_layer_that_misreads_packed_weights(
     family, results, monkeypatch
 ):
     assert {result.status for result in results(family("llama"), "quantised")} == {"passed"}
-    dense = backend.dense
-    monkeypatch.setattr(
-        backend, "dense", lambda w, dtype: dense(getattr(w, "codes", w), dtype).float()
-    )
+    dense, direct = backend.dense, Tiled.product
+    for code in backend, cpu_backend:
+        monkeypatch.setattr(
+            code, "dense", lambda w, dtype: dense(getattr(w, "codes", w), dtype).float()
+        )
+    # A CPU reads int8 without `dense`.
+    monkeypatch.setattr(Tiled, "product", lambda weight, x: 2 * direct(weight, x))
     assert {result.status for result in results(family("llama"), "quantised")} == {"failed"}
