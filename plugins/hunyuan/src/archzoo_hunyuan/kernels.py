@@ -18,7 +18,7 @@ def rotate(x: Tensor, table: Tensor, heads: int) -> Tensor:
     return out
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _rotate(
     x: tl.tensor,
     table: tl.tensor,
