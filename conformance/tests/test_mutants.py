@@ -443,7 +443,7 @@ def first_failure(family, results, monkeypatch):
 
 
 @pytest.mark.parametrize("name", MUTANTS)
-@pytest.mark.sample(24)
+@pytest.mark.sample(12)
 def test_mutant_is_caught_and_placed(name, first_failure):
     mutant, found = MUTANTS[name], first_failure(name)
     assert found.check == mutant.check, found

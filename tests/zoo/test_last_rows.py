@@ -32,7 +32,7 @@ def assert_as_with_all_rows(name, lengths, **options):
     family = archzoo.architectures()[name]
     with (
         TinyCheckpoint(family, family.examples[0], 0) as tiny,
-        archzoo.load(tiny.folder, dtype="float32", **options) as model,
+        archzoo.load(tiny.folder, dtype="float32", max_length=64, **options) as model,
         testing.skipping_rows(model) if model.device.type == "cpu" else nullcontext(),
     ):
         prompts = [tiny.tokens(index, length) for index, length in enumerate(lengths)]
@@ -45,7 +45,9 @@ def assert_as_with_all_rows(name, lengths, **options):
 @pytest.mark.sample("gemma4_text", "nemotron_h")
 @pytest.mark.parametrize("name", [name for name, a in kit.shipped().items() if a.examples])
 def test_every_family(name, scattered):
-    assert_as_with_all_rows(name, [9, 27, 1, 14], device="cpu", max_batch_tokens=20)
+    assert_as_with_all_rows(
+        name, [9, 27, 1, 14], device="cpu", max_batch_tokens=20, cache_tokens=512
+    )
     assert bool(scattered) != name.startswith("inkling")  # its blocks end in a convolution
 
 

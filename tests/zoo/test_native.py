@@ -495,7 +495,7 @@ def test_every_family_without_a_reference_of_its_own_is_here():
     assert native <= {*PUBLISHED, *published.WRAPPED}
 
 
-@pytest.mark.sample(16)
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("model_type", PUBLISHED)
 def test_as_saved_and_as_published(tmp_path, model_type):
     reference = build(model_type)

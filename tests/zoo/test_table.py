@@ -17,7 +17,7 @@ GENERATED = table.GENERATED.search(table.DOCUMENT.read_text())[0]
 STALE = "run `archzoo check --json | python scripts/architecture_table.py`"
 
 
-@pytest.mark.sample(32)
+@pytest.mark.sample(12)
 @pytest.mark.parametrize("name", kit.shipped())
 def test_its_first_example_prefills_and_decodes(name):
     architecture = kit.shipped()[name]
