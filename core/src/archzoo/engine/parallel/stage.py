@@ -100,27 +100,29 @@ class StageRunner(Runner):
         launched = super().launch(plan)
         return launched, [] if self._last or has_processors(chunks) else [self._send_on(rows)]
 
-    def _forward(self, inputs: Inputs, chunks: list[Chunk]) -> Stream | None:
-        if any(chunk.seq.skips_prefix_cache for chunk in chunks):
-            h = self._forward_with_hooks(inputs, chunks)
+    def _for_last_rows(self, tokens: Stream, inputs: Inputs) -> Stream:
+        """A stage runs only some of the layers that write the cache, so it skips no rows."""
+        return tokens
+
+    def _forward(self, tokens: Stream, chunks: list[Chunk], has_host_code: bool) -> Stream | None:
+        if has_host_code and any(chunk.seq.skips_prefix_cache for chunk in chunks):
+            h = self._forward_with_hooks(tokens, chunks)
             return h if self._last else None
-        model, tokens = self.model, self.token_stream(inputs)
-        hidden = self._hidden[: tokens.shape[0]]
+        model, hidden = self.model, self._hidden[: tokens.shape[0]]
         h = model._enter(tokens) if self._first else unpack(model, tokens, hidden, self._blocks[0])
         h = model._run(h, self._blocks)
         if not self._last:
             hidden.copy_(pack(model, h))
             return None
         h = model._leave(h)
-        if any(chunk.seq.eager for chunk in chunks):
+        if has_host_code:
             hooks.serve_consumers(model, h, chunks)
         return h
 
-    def _forward_with_hooks(self, inputs: Inputs, chunks: list[Chunk]) -> Stream:
+    def _forward_with_hooks(self, tokens: Stream, chunks: list[Chunk]) -> Stream:
         """At each hook, and between stages, the hidden states are broadcast to every stage."""
         model, pipeline, blocks = self.model, self._pipeline, self._blocks_of(chunks)
-        tokens, holder = self.token_stream(inputs), 0
-        h = tokens
+        h, holder = tokens, 0
         if self._first:
             h = model._enter(tokens, partial(self._apply_hooks, chunks))
         elif hooks.is_hooked(chunks, EMBEDDED):  # every rank takes part in a hook's collectives

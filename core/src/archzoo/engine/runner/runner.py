@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import cast
 
 import torch
@@ -68,7 +68,6 @@ class Runner:
         """Each is told what a forward pass of the model holds, before it runs."""
         self.aux_hidden: hooks.AuxHiddenStates | None = None
         """Set by a proposer that reads the model's hidden states."""
-        self._routing_log: RoutingLog | None = None
         self.min_skipped_rows = min_skipped_rows(backend)
         self._writers = [m for m in layers_of(model, StatefulLayer) if m._owner is m]
         invariant = isinstance(backend, BatchInvariantBackend)
@@ -101,12 +100,16 @@ class Runner:
         inputs = self._send_target(plan, eager)
         mode = sampler.prepare(chunks)
         fill_bitmask = sampler.start_bitmask() if mode.masks else None
-        if (routed := _is_routed(chunks)) and self._routing_log is None:
-            self._routing_log = RoutingLog(self.model, self.buffers.rows, self.device)
+        routed = any(chunk.seq.routing for chunk in chunks)
+        log = self._routing_log if routed else None
+        wants_every_row = has_host_code or routed or self.eager or self.aux_hidden is not None
 
         def step() -> None:
             with self.torch_mode, nullcontext() if has_host_code else backend.without_autograd():
-                h = self._forward(inputs, chunks)
+                tokens = self.token_stream(inputs)
+                tokens = tokens if log is None else log.attach(tokens)
+                tokens = tokens if wants_every_row else self._for_last_rows(tokens, inputs)
+                h = self._forward(tokens, chunks, has_host_code)
                 if h is None or (eager and not any(chunk.seq.generates for chunk in chunks)):
                     return
                 logits = self.model.logits(last_rows(h, inputs))
@@ -125,7 +128,7 @@ class Runner:
         logprobs = self._finish_sampling(chunks, inputs, mode)
         self._host_tokens.reverse()
         self._host_tokens[0].copy_(sampler.sampled, non_blocking=True)
-        routing = self._routing_log.to_host(chunks) if routed and self._routing_log else None
+        routing = None if log is None else log.to_host(chunks)
         event = torch.cuda.current_stream().record_event() if self._on_gpu else None
         return Launched(chunks, self._host_tokens[0], logprobs, event, routing)
 
@@ -134,7 +137,7 @@ class Runner:
         self._synchronize()  # the input buffers allow for two unread passes, and may have had them
         inputs = self._send_target(plan, eager=True)
         with self.torch_mode:
-            self._forward_with_hooks(inputs, plan.chunks)
+            self._forward_with_hooks(self.token_stream(inputs), plan.chunks)
         self._synchronize()
 
     def send(
@@ -174,6 +177,10 @@ class Runner:
         ids = self.backend.resolve_tokens(inputs.tokens, self.sampler.sampled)
         return Stream(self._step(inputs), tuple(ids.shape), ids)
 
+    @cached_property
+    def _routing_log(self) -> RoutingLog:
+        return RoutingLog(self.model, self.buffers.rows, self.device)
+
     def _step(self, inputs: Inputs) -> Step:
         # A fresh memo: what a run computed must be computed again when it is captured.
         batch = replace(inputs.batch, _memo={})
@@ -196,18 +203,14 @@ class Runner:
             observer(plan.chunks)
         return self.send(self.buffers, plan, eager=eager)
 
-    def _forward(self, inputs: Inputs, chunks: list[Chunk]) -> Stream | None:
+    def _forward(self, tokens: Stream, chunks: list[Chunk], has_host_code: bool) -> Stream | None:
         """The stream before the final norm; None where another pipeline stage has it."""
 
         def forward() -> Stream:
-            if any(chunk.seq.skips_prefix_cache for chunk in chunks):
-                return self._forward_with_hooks(inputs, chunks)
-            tokens = self._probed_tokens(inputs, chunks)
-            consumed = any(chunk.seq.eager for chunk in chunks)
-            if not (consumed or self.eager or self.aux_hidden or _is_routed(chunks)):
-                tokens = self._for_last_rows(tokens, inputs)
+            if has_host_code and any(chunk.seq.skips_prefix_cache for chunk in chunks):
+                return self._forward_with_hooks(tokens, chunks)
             h: Stream = self.model(tokens)
-            if consumed:
+            if has_host_code:
                 hooks.serve_consumers(self.model, h, chunks)
             return h
 
@@ -221,17 +224,13 @@ class Runner:
         backend = LastRowsBackend(self.backend, step.batch, self._writers, inputs.last_rows)
         return Stream(replace(step, backend=cast(Backend, backend)), tokens.shape, tokens.tensor())
 
-    def _forward_with_hooks(self, inputs: Inputs, chunks: list[Chunk]) -> Stream:
+    def _forward_with_hooks(self, tokens: Stream, chunks: list[Chunk]) -> Stream:
         hook = partial(self._apply_hooks, chunks)
-        tokens = inside_blocks.with_probes(self._probed_tokens(inputs, chunks), chunks)
+        tokens = inside_blocks.with_probes(tokens, chunks)
         with inside_blocks.sublayer_hooks(self.model, chunks, hook):
             h = self.model._walk(tokens, self._blocks_of(chunks), hook)
         hooks.serve_consumers(self.model, h, chunks)
         return h
-
-    def _probed_tokens(self, inputs: Inputs, chunks: list[Chunk]) -> Stream:
-        tokens, log = self.token_stream(inputs), self._routing_log
-        return log.attach(tokens) if log is not None and _is_routed(chunks) else tokens
 
     def _blocks_of(self, chunks: list[Chunk]) -> range:
         blocks = chunks[0].seq.request.blocks
@@ -270,10 +269,6 @@ class Runner:
     def _synchronize(self) -> None:
         if self._on_gpu:
             torch.cuda.current_stream().synchronize()
-
-
-def _is_routed(chunks: list[Chunk]) -> bool:
-    return any(chunk.seq.routing for chunk in chunks)
 
 
 def last_rows(h: Stream, inputs: Inputs) -> Stream:

@@ -212,7 +212,10 @@ def _multiply(
 
 
 def multiplies(x: Tensor, y: Tensor) -> bool:
-    """Whether `multiply` takes them. A variant for each stride must not depend on the row count."""
+    """Whether `x` is a contiguous matrix of floats, and `y` broadcasts to it in its dtype or fp32.
+
+    The last stride of `y` is 0 or 1: a transpose's is the row count, and would compile again.
+    """
     fits = y.ndim <= x.ndim == 2 and all(
         size in (1, own) for size, own in zip(y.shape[::-1], x.shape[::-1], strict=False)
     )

@@ -18,13 +18,14 @@ def serves(x: Tensor, gate_up: Weight, down: Weight) -> bool:
     return packed and gate_up.shape[1] == 2 * down.shape[2]
 
 
-def tiling(rows: int, top_k: int, weight: Weight, halves: int) -> gemm.Tiling:
-    """A tile has room for twice the tokens that an expert can expect.
+def _tokens_per_tile(rows: int, top_k: int, experts: int) -> int:
+    """Room for twice the tokens that an expert can expect."""
+    expected = next_power_of_2(rows) * top_k // experts
+    return 128 if rows > 512 else clamp(next_power_of_2(max(2 * expected, 1)), 8, 128)
 
-    Dequantising is the bottleneck of a small tile, and more warps on an SM hide its latency.
-    """
-    expected = next_power_of_2(rows) * top_k // weight.shape[0]
-    block_m = 128 if rows > 512 else clamp(next_power_of_2(max(2 * expected, 1)), 8, 128)
+
+def _tiling(block_m: int, halves: int, weight: Weight) -> gemm.Tiling:
+    """Dequantising is the bottleneck of a small tile, and more warps on an SM hide its latency."""
     if block_m > 32:
         return gemm.tiling_for(block_m, 128, halves, weight)
     return gemm.tiling_for(block_m, 64, halves, weight)._replace(programs=3 if block_m == 8 else 2)
@@ -84,9 +85,8 @@ def grouped_experts(
 ) -> Tensor:
     """As `moe.experts.grouped_experts`."""
     (rows, top_k), (experts, hidden, width) = routing.ids.shape, down.shape
-    pairs = rows * top_k
-    tiles = [tiling(rows, top_k, *each) for each in ((gate_up, 2), (down, 1))]
-    block_m = tiles[0].block_m
+    pairs, block_m = rows * top_k, _tokens_per_tile(rows, top_k, experts)
+    tiles = _tiling(block_m, 2, gate_up), _tiling(block_m, 1, down)
     table = routing.ids.new_empty(1 + 3 * min(pairs, pairs // block_m + experts))
     tokens, targets = x.new_empty(pairs, hidden), routing.ids.new_empty(pairs)
     factors = routing.weights.new_empty(pairs)
