@@ -47,6 +47,20 @@ def test_logits_are_those_of_transformers_with_unrounded_activations(tmp_path, l
         assert isinstance(testing.module_of(model).blocks[0].attn.qkv.weight, Packed)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("hidden", [PLAIN["hidden_size"], 256])
+@pytest.mark.parametrize(("linear_class", "mode"), MODES)
+def test_a_gpu_gives_the_logits_of_a_cpu(tmp_path, linear_class, mode, hidden):
+    keys = PLAIN | {"hidden_size": hidden, "intermediate_size": 3 * hidden}
+    with kit.load(publish(tmp_path, linear_class, mode, keys)) as plain:
+        expected = plain.logits([kit.ids()])[0]
+    with archzoo.load(tmp_path, "cuda", "float32", max_length=64, cache_tokens=512) as model:
+        assert isinstance(testing.module_of(model).blocks[0].attn.qkv.weight, Packed)
+        kit.assert_close(model.logits([kit.ids()])[0].cpu(), expected)
+        rows = kit.decoded(model, (kit.ids(), kit.PROMPT))[0]
+        kit.assert_close(rows.cpu(), expected[kit.PROMPT - 1 : -1])
+
+
 @pytest.mark.parametrize(
     ("mode", "keys", "settings", "cause"),
     [
