@@ -76,6 +76,17 @@ def test_graphs_give_the_reference_tokens_with_nan_in_the_unused_cache(
         assert_all_free(engine.scheduler)
 
 
+@pytest.mark.parametrize(("budget", "graphed"), [(8192, [3072]), (3000, [])])
+def test_a_narrow_models_large_prefill_is_a_graph_if_its_padding_fits(saved, budget, graphed):
+    with load(saved, max_batch_tokens=budget) as model:
+        poison_cache(model)
+        for seed, lengths in enumerate([(1500, 1400), (900, 1000, 1050)]):
+            prompts = [tiny_models.tokens(length, length + seed) for length in lengths]
+            assert_greedy(saved[1], model.generate(prompts, 4))
+        shapes = [shape for _, shape in model._engine.runner.graphs.captured]
+    assert [shape.rows for shape in shapes if shape.prefills] == graphed
+
+
 @pytest.mark.parametrize(
     "name",
     [

@@ -56,7 +56,7 @@ def build_engine(
     )
 
     pages = tables.pages_for(min(tables.longest(), options.max_length))
-    buffers = InputBuffers(device, max(rows, cuda_graphs.MAX_ROWS), pages, page_size, groups)
+    buffers = InputBuffers(device, max(rows, cuda_graphs.BASE_ROWS), pages, page_size, groups)
     sampler = Sampler(model, backend, sequences, depth + 1 if draft else 0)
     parts = model, backend, kv_cache, buffers, sampler, coordinator
     loop: Loop

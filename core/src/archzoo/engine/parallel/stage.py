@@ -11,7 +11,7 @@ from torch import Tensor
 
 from archzoo.distributed.coordinator import Coordinator
 from archzoo.distributed.group import Wait
-from archzoo.engine.runner import cuda_graphs, hooks
+from archzoo.engine.runner import hooks
 from archzoo.engine.runner.inputs import Inputs
 from archzoo.engine.runner.runner import Launched, Runner
 from archzoo.engine.runner.sampler import Logprobs, SamplerMode, has_processors
@@ -67,7 +67,7 @@ class StageRunner(Runner):
         self._first, self._last = pipeline.rank == 0, pipeline.rank == pipeline.size - 1
         starts = coordinator.exchange("the stages", self._blocks.start)[:: coordinator.tensor.size]
         self._stage_of = [sum(s <= i for s in starts) - 1 for i in range(len(model.blocks))]
-        self._graph_hidden = self._empty_hidden(cuda_graphs.MAX_ROWS).zero_()
+        self._graph_hidden = self._empty_hidden(self.max_graph_rows).zero_()
         self._hidden = self._graph_hidden
         """Where a step finds its hidden states and leaves them. A larger step has its own."""
         self._events: deque[torch.cuda.Event | None] = deque([None, None])

@@ -14,10 +14,19 @@ from archzoo.kernels.batch import MAX_SEQUENCES, Shape
 from archzoo.kernels.specs import cdiv
 
 _log = logging.getLogger(__name__)
-MAX_ROWS = 1024
-"""Past this many rows, all but a small model's kernels take longer to run than to launch."""
+BASE_ROWS = 1024
+"""Steps of up to this many rows are graphs in a model of any size."""
 MAX_PIECEWISE = 64
 """Users choose where steps are split, so only this many piecewise graphs are kept, by LRU."""
+
+
+def max_rows(width: int, room: int) -> int:
+    """The most rows in a graph: a power of two, within the `room` of the input buffers.
+
+    Past it, kernels take longer to run than to launch. A row's work goes with the width squared.
+    """
+    rows = max(min((1 << 33) // width**2, room), BASE_ROWS)
+    return 1 << (rows.bit_length() - 1)
 
 
 def pad(shape: Shape) -> Shape:
@@ -27,7 +36,8 @@ def pad(shape: Shape) -> Shape:
         step = 16 if rows <= 64 else 32
         rows = 1 << (rows - 1).bit_length() if rows <= 16 else _round_up(rows, step)
         return shape._replace(rows=rows, sequences=rows)
-    rows = max(16, 1 << (rows - 1).bit_length()) if rows <= 64 else _round_up(rows, 64)
+    power = 1 << (rows - 1).bit_length()
+    rows = max(16, power) if rows <= 64 else _round_up(rows, max(64, power // 16))
     sequences = next(size for size in (1, 16, 64, MAX_SEQUENCES) if size >= shape.sequences)
     return shape._replace(rows=rows, sequences=min(sequences, rows))
 

@@ -62,6 +62,7 @@ class Runner:
         self._on_gpu = self.device.type == "cuda"
         capturable = self._on_gpu and coordinator.tensor.captures and self.can_capture(model)
         self.graphs = cuda_graphs.Graphs(self.device) if capturable else None
+        self.max_graph_rows = cuda_graphs.max_rows(model._width, buffers.rows)
         self.eager = False
         """Run every step unpadded and without a graph."""
         self.observers: list[Callable[[list[Chunk]], None]] = []
@@ -154,7 +155,7 @@ class Runner:
         if groups:
             shape = shape._replace(cascade=True, few_groups=len(groups) <= FEW_GROUPS)
         graphed = self.graphs is not None and not (eager or self.eager)
-        graphed = graphed and shape.rows <= cuda_graphs.MAX_ROWS and self.backend.captures(shape)
+        graphed = graphed and shape.rows <= self.max_graph_rows and self.backend.captures(shape)
         inputs = buffers.send(plan, cuda_graphs.pad(shape) if graphed else shape, tokens, groups)
         inputs.batch.max_length = buffers.max_length if graphed else None
         self.backend.prepare(inputs.batch)

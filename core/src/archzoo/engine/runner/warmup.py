@@ -26,7 +26,7 @@ def warm_up_plans(runner: Runner, max_rows: int, max_length: int) -> list[Plan]:
         return [Chunk(seq, 0, length, True) for seq in dummies(runner, count, length)]
 
     plans, rows = [], 1
-    while rows <= cuda_graphs.MAX_ROWS and rows // 2 < max(max_rows, 16):
+    while rows <= cuda_graphs.BASE_ROWS and rows // 2 < max(max_rows, 16):
         if rows <= MAX_SEQUENCES:
             plans.append(Plan(chunks(rows, 1), []))
         if rows >= 16:
