@@ -46,13 +46,12 @@ def _inputs(
     GATED: tl.constexpr,
 ) -> tl.tensor:
     """Rows `t` of a sequence. The negative ones are in its state, which ends at `past`."""
-    at, new = x + t.to(tl.int64) * STRIDE, valid & (t >= 0)
-    values = tl.load(at, mask=new, other=0.0)
+    at = tl.where(t >= 0, x + t.to(tl.int64) * STRIDE, past + t * CHANNELS)
+    values = tl.load(at, mask=valid & ((t >= 0) | resumes), other=0.0)
     if GATED:
-        more = tl.load(at + 2 * CHANNELS, mask=new, other=0.0)
+        more = tl.load(at + 2 * CHANNELS, mask=valid & (t >= 0), other=1.0)
         values = (values.to(tl.float32) * more.to(tl.float32)).to(more.dtype)
-    old = tl.load(past + t * CHANNELS, mask=valid & (t < 0) & resumes, other=0.0)
-    return tl.where(t >= 0, values, old).to(tl.float32)
+    return values.to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["sequences"])
