@@ -99,6 +99,7 @@ def test_cascade(hopper, layer, members):
         (3001, 1000, 328, Act("silu", True, 0.5, limit_after=True)),
         (3001, 1000, 328, Act("silu", True, soft_caps=(0.5, 0.8))),
         (5000, 16384, 1024, Act("silu", True)),
+        (1112, 21504, 4096, Act("relu2")),
     ],
 )
 def test_gemm(hopper, rows, outputs, width, act):

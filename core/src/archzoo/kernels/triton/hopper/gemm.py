@@ -23,9 +23,11 @@ def serves(x: Tensor, weight: Weight, act: Act | None) -> bool:
             return len(x) <= 256 and four_bit.takes(weight, x.dtype)
         return x.itemsize == 1 and weight.group == x.shape[1] and pipeline.takes(weight.codes)
     gated = act is not None and act.gated
+    # Ungated, fusing pays only for a cheap function: with GELU it loses to cuBLAS and a kernel.
+    cheap = act is not None and act.function == "relu2" and len(x) >= 1024
     # From 129 to 512 rows it wins alone, but loses to cuBLAS once the GPU is at its power limit.
     medium = len(x) <= 128 and weight.numel() > 1 << 23
-    return (medium or (gated and len(x) > 512)) and pipeline.takes(weight)
+    return (medium or cheap or (gated and len(x) > 512)) and pipeline.takes(weight)
 
 
 class Grouping(NamedTuple):
