@@ -22,7 +22,7 @@ from archzoo.layers import (
     RMSNorm,
     RowLinear,
 )
-from archzoo_conformance import Plain, random_weights, tolerance
+from archzoo_conformance import Plain, random_weights
 from archzoo_conformance.results import Subject
 from wrong_plugins import defaulting, ignoring, plain, reading, rebuilt
 
@@ -571,12 +571,3 @@ def test_a_change_that_the_weights_hide_is_judged_on_others(results, monkeypatch
     wrong = ignoring(shipped("gpt2"), "scale_attn_weights")
     (failure,) = (result for result in results(wrong, "keys") if result.status == "failed")
     assert failure.key == "scale_attn_weights" and "others were drawn" in failure.notes[-1]
-
-
-def test_a_reference_that_rounding_moves_far_proves_nothing(family, results, monkeypatch):
-    right = tolerance.rounded
-    monkeypatch.setattr(tolerance, "rounded", lambda *args: right(*args) + 10)
-    (found,) = results(
-        rebuilt(family("mistral", {"sliding_window": 8}), last_block_sees_all), "prefill"
-    )
-    assert found.status == "skipped" and "too much to judge" in found.reason

@@ -12,7 +12,7 @@ from archzoo_conformance.errors import Skip, one_line
 from archzoo_conformance.localise import localise
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.results import Result
-from archzoo_conformance.router_ties import match_ties
+from archzoo_conformance.router_ties import can_tie, match_ties
 from archzoo_conformance.scenarios import Scenario
 
 
@@ -44,10 +44,13 @@ def compare(model: Model, oracle: Oracle, scenario: Scenario, trace: bool | None
             result.reason = f"the model has {found} logits a token, and the reference {wanted}"
             return result
         judged = tolerance.judge(logits, oracle, scenario.sequences, model.dtype)
-        if not judged[1].holds and model.dtype == torch.float32:
+        if model.dtype == torch.float32 and not tolerance.is_settled(judged[1]):
             distance = partial(tolerance.total_error, oracle, scenario.sequences)
             logits, result.notes = match_ties(model, logits, partial(scenario.run, model), distance)
-            judged = tolerance.judge(logits, oracle, scenario.sequences, model.dtype)
+            if result.notes:
+                judged = tolerance.judge(logits, oracle, scenario.sequences, model.dtype)
+            if can_tie(model):
+                tolerance.require_meaningful(judged[1])
         result.measures, result.verdict, result.by_position = judged
         result.status = result.verdict.status
     result.notes += oracle.notes

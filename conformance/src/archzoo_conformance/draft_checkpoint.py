@@ -25,12 +25,12 @@ _Rounds = tuple[list[Tokens], list[Tensor]]
 
 
 class _Proposing(TinyCheckpoint):
-    def compare(self, target: Target, scenario: Scenario, trace: bool | None = None) -> Result:
+    def _compare(self, target: Target, scenario: Scenario, trace: bool | None) -> Result:
         """Each sequence but its last tokens is a prompt, from which the engine goes on."""
         model, oracle, notes = self.load(target, scenario), self.oracle, list[str]()
         sequences, logits = rounds = _propose(model, scenario)
         measures, verdict, _ = tolerance.judge(logits, oracle, sequences, target.dtype)
-        if not verdict.holds and target.dtype == torch.float32:
+        if target.dtype == torch.float32 and not tolerance.is_settled(verdict):
             again = partial(_propose, model, scenario)
             (sequences, logits), notes = match_ties(
                 model, rounds, again, lambda found: tolerance.total_error(oracle, *found)

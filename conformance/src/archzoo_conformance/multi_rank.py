@@ -47,7 +47,7 @@ class MultiRankCheckpoint(TinyCheckpoint):
     def greedy(self, target: Target, prompt: Sequence[int], count: int) -> list[int]:
         return self._on_all_ranks(target, Scenario([]), partial(_greedy, prompt, count))
 
-    def compare(self, target: Target, scenario: Scenario, trace: bool | None = None) -> Result:
+    def _compare(self, target: Target, scenario: Scenario, trace: bool | None) -> Result:
         logits, oracle = self._on_all_ranks(target, scenario, scenario.run), self.oracle
         measures, verdict, curve = tolerance.judge(logits, oracle, scenario.sequences, target.dtype)
         found: dict[str, Any] = {"measures": measures, "verdict": verdict, "by_position": curve}

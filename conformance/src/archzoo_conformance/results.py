@@ -33,7 +33,7 @@ class Verdict(_Record):
     value: float
     bound: float
     reference_error: float | None = None
-    """The same figure for the reference itself: in the tested dtype, or fp32 against fp64."""
+    """The same figure for the reference itself: in the tested dtype, or its rounding in fp32."""
 
     @property
     def holds(self) -> bool:

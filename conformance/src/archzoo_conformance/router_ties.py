@@ -19,6 +19,10 @@ _Place = tuple[int, int]
 """Which use of a router or an indexer, and which of its rows."""
 
 
+def can_tie(model: Model) -> bool:
+    return bool(testing.routers(model) or testing.indexers(model))
+
+
 def match_ties(
     model: Model, first: T, attempt: Callable[[], T], distance: Callable[[T], float]
 ) -> tuple[T, list[str]]:
@@ -27,7 +31,7 @@ def match_ties(
     `first` is what it gave before, and `distance` a sum of its errors. Nothing is forgiven: the
     result is held to the same bound, at every position.
     """
-    if not (testing.routers(model) or testing.indexers(model)):
+    if not can_tie(model):
         return first, []
     swaps: list[_Place] = []
     best, ties = _run(model, attempt, swaps)

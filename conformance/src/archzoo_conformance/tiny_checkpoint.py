@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import archzoo
 from archzoo import Architecture, ArchzooError, Draft, Model, testing
-from archzoo_conformance import random_weights
+from archzoo_conformance import random_weights, tolerance
 from archzoo_conformance.comparison import Target, compare
 from archzoo_conformance.errors import Mismatch, Skip, one_line
 from archzoo_conformance.oracles import library
@@ -28,8 +28,6 @@ MAX_PARAMETERS = 5_000_000
 SHORT = 48
 """Tokens that are enough to judge a config, since examples have small windows and lengths."""
 _MAX_LENGTH = 256
-_MEANINGLESS = 1e-2
-"""An error in fp32 that proves nothing, even where the reference's rounding allows it."""
 # A family's default ids lie outside a tiny vocabulary.
 _NO_SPECIAL_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 _layouts: dict[object, dict[str, tuple[int, ...]]] = {}
@@ -93,6 +91,7 @@ class TinyCheckpoint:
 
     @cached_property
     def oracle(self) -> Oracle:
+        self.reference.tie(self.plan.module.head.tied)
         return self.reference.open(self.tensors)
 
     @property
@@ -166,6 +165,11 @@ class TinyCheckpoint:
     def unload(self) -> None:
         while self._models:
             self._models.popitem()[1].close()
+
+    def _compare(self, target: Target, scenario: Scenario, trace: bool | None) -> Result:
+        for tokens in scenario.sequences:  # first, so that nothing is run that cannot be judged
+            self.oracle.logits(tokens)
+        return compare(self.load(target, scenario), self.oracle, scenario, trace)
 
     def _stored(self) -> dict[str, Tensor]:
         return self.tensors

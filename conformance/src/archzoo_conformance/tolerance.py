@@ -1,10 +1,14 @@
 """How far logits are from the reference's, and whether rounding explains it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from math import sqrt
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
+from archzoo_conformance import rounding
 from archzoo_conformance.errors import Skip, one_line
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.results import Curve, Measures, Verdict
@@ -13,9 +17,12 @@ from archzoo_conformance.scenarios import Tokens
 FP32_BOUND = 1e-4
 """On any logit in fp32, unless the reference's own rounding error is of that order."""
 FP32_FACTOR = 4.0
-"""Times the reference's largest gap between fp32 and fp64."""
+"""Times the reference's own rounding error in fp32."""
+MEANINGLESS = 1e-2
+"""An error in fp32 that a changed choice of experts or keys may cause, and any fault too."""
 HALF_FACTOR = 1.5
 """Times the reference's median relative error in the same 16-bit dtype."""
+_RERUNS = 8
 _BANNED = -1e4
 """Logits below this mean "never", whatever their value."""
 
@@ -75,13 +82,11 @@ def judge(
     if dtype == torch.float32:
         verdict = Verdict(measure="max_error", value=found.max_error, bound=FP32_BOUND)
         if not verdict.holds:
-            try:
+            with suppress(Skip):
                 own = rounded(oracle, sequences, dtype)
-            except Skip:
-                pass  # the fixed bound stands
-            else:
-                verdict.reference_error = gap = largest_errors(own, expected).max().item()
-                verdict.bound = max(FP32_BOUND, FP32_FACTOR * gap)
+                verdict = _by_gap(verdict, largest_errors(own, expected).max().item())
+        if not verdict.holds and verdict.value <= MEANINGLESS:
+            verdict = _by_gap(verdict, _gap_of_reruns(oracle, sequences, expected))
     else:
         own = rounded(oracle, sequences, dtype)
         verdict = by_own_error(ours, own, expected)
@@ -91,6 +96,37 @@ def judge(
         own = oracle.logits(tokens, control(dtype))
         curve.reference = points(relative_errors(own, oracle.logits(tokens)))
     return found, verdict, curve
+
+
+def _by_gap(verdict: Verdict, gap: float) -> Verdict:
+    bound = max(FP32_BOUND, FP32_FACTOR * gap)
+    return verdict.model_copy(update={"bound": bound, "reference_error": gap})
+
+
+def _gap_of_reruns(oracle: Oracle, sequences: Sequence[Tokens], expected: Tensor) -> float:
+    """The root mean square of the reference's largest errors when it rounds in other ways.
+
+    Where one place in a model amplifies rounding, the gap to fp64 is a single draw of that error,
+    and is often several times smaller than the next. A rerun that breaks a tie is left out.
+    """
+    gaps = []
+    for seed in range(_RERUNS):
+        with rounding.OtherLastBits(seed):
+            logits = torch.cat([oracle.once(tokens) for tokens in sequences])
+        gaps.append(largest_errors(logits, expected).max().item())
+    squares = [gap**2 for gap in gaps if gap <= MEANINGLESS]
+    return sqrt(fmean(squares)) if squares else 0.0
+
+
+def is_settled(verdict: Verdict) -> bool:
+    """Whether it passes in fp32, and not just since a tie has moved the reference as far."""
+    return verdict.holds and verdict.value <= MEANINGLESS
+
+
+def require_meaningful(verdict: Verdict | None) -> None:
+    if verdict and verdict.measure == "max_error" and verdict.holds and not is_settled(verdict):
+        gap = verdict.reference_error
+        raise Skip(f"rounding moves the reference's own logits by {gap:.1g}: too much to judge")
 
 
 def by_own_error(logits: Tensor, own: Tensor, expected: Tensor) -> Verdict:

@@ -4,15 +4,13 @@ import json
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch.overrides import TorchFunctionMode
 
 import archzoo
 from archzoo import ArchzooWarning, testing
-from archzoo_conformance import tolerance
+from archzoo_conformance import rounding, tolerance
 from archzoo_conformance.checks import variants
 from archzoo_conformance.comparison import compare
 from archzoo_conformance.oracles.transformers_model import TransformersOracle
@@ -22,8 +20,6 @@ from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 _LENGTH, _DECODED = 20, 3
 _PROMPTS, _PROMPT = 12, 6
-_INPUTS = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "addmm": 1}
-"""torch's products, and which argument is the input. The matrix comes next."""
 
 
 def cases(examples: Sequence[tuple[str, TinyCheckpoint]]) -> variants.Cases:
@@ -70,22 +66,10 @@ def _activations(base: TinyCheckpoint) -> Result:
     with _load(base, "fp8", "fp8") as model, _as_rounded(base, model) as tiny:
         ours, oracle = torch.cat(model.logits(prompts)), tiny.oracle
         expected = torch.cat([oracle.logits(Tokens(ids)) for ids in prompts])
-        with _FP8Inputs():
+        with rounding.FP8Inputs():
             own = torch.cat([oracle.once(Tokens(ids)) for ids in prompts])
     verdict = tolerance.by_own_error(ours, own, expected)
     return Result(status=verdict.status, verdict=verdict, reference=oracle.name)
-
-
-class _FP8Inputs(TorchFunctionMode):
-    """Rounds each row that is multiplied by a matrix, or by one of a stack of them."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        at = _INPUTS.get(name := getattr(func, "__name__", ""), len(args))
-        if at + 1 < len(args) and (args[at + 1].ndim == 2 or name == "bmm"):
-            scales = args[at].abs().amax(-1, keepdim=True).clamp(min=1e-20) / 448
-            rounded = (args[at] / scales).to(torch.float8_e4m3fn).to(scales) * scales
-            args = *args[:at], rounded, *args[at + 1 :]
-        return func(*args, **kwargs or {})
 
 
 def _as_rounded(base: TinyCheckpoint, model: archzoo.Model) -> TinyCheckpoint:

@@ -1,0 +1,68 @@
+"""In fp32, rounding never fails a right plugin, and never excuses a wrong one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from archzoo_conformance import tolerance
+from archzoo_conformance.oracles.base import Oracle
+from archzoo_conformance.scenarios import Tokens
+from wrong_plugins import rebuilt
+
+TOKENS = Tokens((0,))
+
+
+class Amplifying(Oracle):
+    """Three matrices, and one logit that is a thousand times a coordinate of the result."""
+
+    def __init__(self, seed, has_fp64):
+        super().__init__()
+        generator = torch.Generator().manual_seed(seed)
+        self.x = torch.randn(1, 64, generator=generator)
+        self.matrices, self.has_fp64 = torch.randn(3, 64, 64, generator=generator) / 8, has_fp64
+
+    def _pass(self, tokens, dtype, recorder=None):
+        if dtype == torch.float64 and not self.has_fp64:
+            raise RuntimeError("float is not double")
+        return self.summed_in(torch.arange(64), dtype)
+
+    def summed_in(self, order, dtype=torch.float32):
+        h = self.x.to(dtype)
+        for matrix in self.matrices.to(dtype):
+            h = F.linear(h[:, order], matrix[:, order])
+        return 1e3 * h[:, :1]
+
+
+@pytest.mark.parametrize("has_fp64", [True, False])
+@pytest.mark.sample("True")
+def test_amplified_rounding_passes_and_a_fault_beside_it_fails(has_fp64, monkeypatch):
+    def failures(fault):
+        ours = ((o.summed_in(order) + fault, o) for o in oracles)
+        return sum(not tolerance.judge([x], o, [TOKENS], torch.float32)[1].holds for x, o in ours)
+
+    oracles = [Amplifying(seed, has_fp64) for seed in range(200)]
+    order = torch.randperm(64, generator=torch.Generator().manual_seed(0))
+    assert failures(0) <= 4 and failures(5e-3) == 200
+    monkeypatch.setattr(tolerance, "_RERUNS", 0)
+    assert failures(0) > 12  # one draw of the reference's error is too few
+
+
+def unscaled(model, config):
+    model.embed.scale = 2.0
+
+
+def test_a_reference_that_rounding_moves_far_proves_nothing(family, results, monkeypatch):
+    right = tolerance.rounded
+    monkeypatch.setattr(tolerance, "rounded", lambda *args: right(*args) + 10)
+    (found,) = results(rebuilt(family("mistral"), unscaled), "prefill")
+    assert found.status == "skipped" and "too much to judge" in found.reason
+
+
+def test_nor_does_it_for_a_checkpoint_with_experts(checkpoint, command, monkeypatch):
+    folder, right = checkpoint(model_type="mixtral"), tolerance.rounded
+    monkeypatch.setattr(tolerance, "rounded", lambda *args: right(*args) + 10)
+    words = "check", folder, "--tokens", 6, "--device", "cpu", "--dtype", "float32"
+    assert command(*words).status == 0
+    other = checkpoint("other", "mixtral", edit=lambda model: model.lm_head.weight.mul_(1.1))
+    ran = command(*words, "--reference", other)
+    assert ran.status == 2 and "too much to judge" in ran.err
