@@ -150,6 +150,25 @@ def test_a_kernel_is_held_to_its_torch_reference(name, launch, with_kernel, resu
         assert reason in next(result for result in found if result.status == "failed").reason
 
 
+@pytest.mark.slow
+def test_of_layers_with_a_kernel_only_exact_repeats_are_not_interpreted(
+    launch, with_kernel, results
+):
+    def twice(eps):
+        def copy(model, config):
+            model.blocks[0].mlp_norm = type(model.blocks[1].mlp_norm)(model.blocks[0].mlp_norm)
+            model.blocks[0].mlp_norm.eps = eps
+
+        calls.clear()
+        built_in = with_kernel(lambda x, y, _: (calls.append(len(x)), launch(x, y, 1e-5)))
+        return next(results(rebuilt(built_in, copy), "kernels")), len(calls)
+
+    calls = []
+    (alike, once), (apart, both) = twice(1e-5), twice(0.1)
+    assert alike.status == "passed" and both == 2 * once
+    assert apart.status == "failed" and "blocks.0.mlp_norm" in apart.reason
+
+
 @pytest.mark.gpu
 def test_a_kernel_is_checked_on_a_gpu_in_every_dtype(launch, with_kernel, results):
     dtypes = torch.float32, torch.bfloat16, torch.float16

@@ -1,12 +1,12 @@
-"""Whether two models that a plugin built are the same, without running either."""
+"""Whether two models or layers that a plugin built are the same, without running either."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-from archzoo import Config
+from archzoo import CausalLM, Config
 from archzoo.layers import PagedAttention
 
 _TORCH = vars(nn.Module()).keys()
@@ -32,8 +32,19 @@ def windows(model: nn.Module) -> set[int]:
     return {layer.window for layer in layers if layer.window is not None}
 
 
+def repeats(layers: Iterable[nn.Module]) -> list[nn.Module]:
+    """Those that differ from a later one in nothing but their weights and their place."""
+    described = {
+        layer: str([fact for fact in _facts(layer, True) if not fact[0].endswith("._path")])
+        for layer in layers
+    }
+    last = {facts: layer for layer, facts in described.items()}
+    return [layer for layer, facts in described.items() if last[facts] is not layer]
+
+
 def _facts(model: nn.Module, configs: bool) -> Iterator[tuple[str, Any]]:
-    yield "the number of blocks", len(model.get_submodule("blocks"))  # type: ignore[arg-type]
+    if isinstance(model, CausalLM):
+        yield "the number of blocks", len(model.blocks)
     for path, module in model.named_modules():
         yield path, type(module).__name__
         own = {name: value for name, value in vars(module).items() if name not in _TORCH}
@@ -44,7 +55,7 @@ def _facts(model: nn.Module, configs: bool) -> Iterator[tuple[str, Any]]:
 
 
 def _settings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Functions and other objects are left out: what they do shows in the logits."""
+    """Of a function, only that there is one. Other objects are left out."""
     if isinstance(value, Tensor):
         constant = not (value.is_meta or isinstance(value, nn.Parameter))
         yield f"the shape of {name}", list(value.shape)
@@ -59,4 +70,4 @@ def _settings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, tuple | list):
         yield name, [fact for item in value for _, fact in _settings("", item)]
     else:
-        yield name, None
+        yield name, "a function" if callable(value) else None

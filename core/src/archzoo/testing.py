@@ -5,8 +5,8 @@ These names are not part of the stable interface: they change together with `arc
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -312,14 +312,20 @@ def always_drafting(model: Model) -> Iterator[None]:
 
 
 @contextmanager
-def plugin_kernels(model: Model) -> Iterator[None]:
-    """A plugin's own kernels run, whatever the backend."""
+def plugin_kernels(model: Model, but: Iterable[nn.Module] = ()) -> Iterator[None]:
+    """A plugin's own kernels run, whatever the backend, except in the modules `but`."""
     backend = model._engine.runner.backend
-    before, backend.runs_kernels = backend.runs_kernels, True
-    try:
+
+    def switch(on: bool, *_: object) -> None:
+        backend.runs_kernels = on
+
+    with ExitStack() as stack:
+        stack.callback(switch, backend.runs_kernels)
+        switch(True)
+        for module in but:
+            stack.enter_context(module.register_forward_pre_hook(partial(switch, False)))
+            stack.enter_context(module.register_forward_hook(partial(switch, True)))
         yield
-    finally:
-        backend.runs_kernels = before
 
 
 class _EditedRouting(TorchFunctionMode):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from archzoo import Model, Stream, testing
 from archzoo.layers import Indexer, PagedOp, Recurrent
-from archzoo_conformance import router_ties, tolerance
+from archzoo_conformance import router_ties, structure, tolerance
 from archzoo_conformance.checks import depth, state_kernels
 from archzoo_conformance.checks.interpreter import interpreted
 from archzoo_conformance.comparison import Target
@@ -62,17 +62,23 @@ def _compare(base: TinyCheckpoint, config: Config, target: Target) -> Result:
         long, short = (tiny.tokens(("kernels", n), tiny.room(n)) for n in (37, 5))
         kernels = _with_kernels(tiny.plan.module).values()
         far = any(isinstance(m, Indexer | PagedOp) for m in kernels)  # decode with many keys
-        decoded = Tokens(long, len(long) - 2) if far else Tokens(long[:9], 7)
-        batches = [Tokens(long), Tokens(short)], [decoded, Tokens(short, 2)]
+        whole, decoded = (long[:9], long) if far else (long, long[:9])
+        batches = (
+            [Tokens(whole), Tokens(short)],
+            [Tokens(decoded, len(decoded) - 2), Tokens(short, 2)],
+        )
         scenario = Scenario([list(batch) for batch in batches])
         model = tiny.load(target, scenario)
         expected, wanted = _run(model, scenario, None)
         if not expected:
             raise Skip("no module with a kernel runs in this config")
+        layers = _with_kernels(testing.module_of(model))
+        # The interpreter is slow, so of layers that are alike it runs one.
+        repeats = structure.repeats(layers.values()) if target.device.type == "cpu" else []
         with (
-            testing.plugin_kernels(model),
+            testing.plugin_kernels(model, but=repeats),
             interpreted(target.device),
-            state_kernels.padded(_with_kernels(testing.module_of(model))),
+            state_kernels.padded(layers),
         ):
             found, logits = _run(model, scenario, expected)
     errors = [
