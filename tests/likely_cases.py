@@ -16,14 +16,15 @@ from archzoo_conformance import comparison, suite, tiny_checkpoint
 from archzoo_conformance.checks import defaults, depth, engine, keys
 from archzoo_conformance.comparison import PLAIN, outcome
 from archzoo_conformance.keys.edits import last_name
+from archzoo_conformance.keys.explorer import Outcome
 from archzoo_conformance.keys.runs import Runs
-from archzoo_conformance.keys.search import Outcome, Search
+from archzoo_conformance.keys.search import Search
 from archzoo_conformance.oracles.select import Reference
 from archzoo_conformance.results import Result
 from archzoo_conformance.scenarios import Tokens
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
-STAGES = "alone", "prefill", "until", "whole"
+STAGES = "alone", "prefill", "until", "whole", "everything"
 """From the cheapest to the dearest."""
 
 
@@ -113,7 +114,9 @@ class Copies:
 
 def worst(architecture):
     """The first failure among the checks that read a config."""
-    options = suite.Options([PLAIN], only=["prefill", "keys", "defaults", "depth", "wrapper"])
+    options = suite.Options(
+        [PLAIN], only=["prefill", "draft", "keys", "defaults", "depth", "wrapper"]
+    )
     failed = (r for r in suite.run("", architecture, options) if r.status == "failed")
     return next(failed, Result(status="passed"))
 
@@ -121,6 +124,8 @@ def worst(architecture):
 def _cases(tiny, stage, paths, same_on_example):
     if stage == "prefill":
         return [("", partial(engine.run, "prefill", tiny, PLAIN))]
+    if stage == "everything":
+        return [("", partial(worst, tiny.architecture))]
     if stage == "whole":
         search = Search([("example 0", tiny)])
         every = (case for check in (keys, defaults, depth) for case in check.cases(search))

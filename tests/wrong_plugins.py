@@ -90,6 +90,8 @@ def put(config, path, value):
     name, _, rest = path.partition(".")
     if rest and value is ABSENT and not config.get(name):
         return config
+    if rest and not isinstance(config.get(name) or {}, dict):  # which the plugin is to refuse
+        return config
     new = put(config.get(name) or {}, rest, value) if rest else value
     return {k: v for k, v in (config | {name: new}).items() if v is not ABSENT}
 

@@ -26,6 +26,8 @@ from zoo import kit
 
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 
+# A copy that misreads either of the last two refuses the checkpoint.
+_QWEN4_MOE = ["indexer_kv_heads", "intermediate_size", "split_ngram_parts", "eos_token_id"]
 SAME_LOGITS = {
     "axk2": ["layer_types"],
     "bailing_hybrid": ["tie_word_embeddings"],
@@ -34,16 +36,25 @@ SAME_LOGITS = {
     "cohere2_moe": ["rope_scaling"],
     "dbrx": ["tie_word_embeddings"],
     "deepseek_v2": ["norm_topk_prob"],
+    "deepseek_v32": ["layer_types"],
+    "deepseek_v4": ["num_key_value_heads", "n_shared_experts", "norm_topk_prob", "attention_bias"],
     "doge": ["keep_window_size"],  # a known fault of the reference rules out any that matters
+    "dory": ["n_recurrent_layers"],  # it follows from the other counts
+    "dots3_note_text": ["num_key_value_heads", "head_dim", "swa_qk_rope_head_dim", "use_dsa"],
+    "falcon_h1": ["mamba_norm_before_gate"],  # the copy refuses both values, by name
     "falcon_mamba": ["intermediate_size"],  # it follows from expand
     "gemma3_text": ["attn_logit_softcapping"],
+    "gemma3n_text": ["layer_types", "use_bidirectional_attention"],
     # Gemma 4's reference fails on a `rope_scaling` that is not nested by layer type.
     "gemma4_text": ["rope_scaling", "num_experts", "top_k_experts", "moe_intermediate_size"],
     "gemma4_unified_text": ["rope_scaling"],
+    "glm5_next_text": ["qk_rope_head_dim", "rope_theta", "rope_scaling", "rope_parameters"],
+    "glm_moe_dsa": ["layer_types"],
     "gpt_neo": ["attention_layers"],  # it follows from attention_types
     "granitemoehybrid": ["mamba_d_head"],
     "grok-1": ["rope_scaling"],
     "hy_v4": ["layer_types"],
+    "inkling_text": ["shared_expert_sink"],
     "iquestcoder": ["clip_qkv", "use_sliding_window"],
     # Either list of layers is read only beside the other.
     "kimi_linear": ["kda_layers", "full_attn_layers", "tie_word_embeddings"],
@@ -55,35 +66,40 @@ SAME_LOGITS = {
     "lfm2_moe": ["num_hidden_layers"],  # the copy refuses any other, by name
     "longcat_flash": ["num_hidden_layers", "mla_scale_q_lora", "mla_scale_kv_lora", "router_bias"],
     "mamba": ["intermediate_size"],  # it follows from expand
+    "mamba2": ["expand", "intermediate_size", "time_step_rank"],
     "mellum": ["rope_parameters.sliding_attention", "rope_scaling"],
+    "mimo_v2_flash": ["rope_theta", "partial_rotary_factor"],
     "minicpm5_moe": ["use_gated_attention"],
+    "minimax_m3_vl_text": ["index_n_heads"],  # it must equal num_key_value_heads
     "mistral4": ["topk_group", "rotated"],
     "modernbert-decoder": ["sliding_window"],  # it follows from local_attention
+    "molmo2_text": ["mlp_bias", "tie_word_embeddings"],  # both are of other config classes
+    "molmo3_text": ["mlp_bias", "tie_word_embeddings"],
     "mpt": ["alibi", "alibi_bias_max", "expansion_ratio", "logit_scale", "no_bias", "norm_type"],
     "nemotron_h": ["attention_bias", "sliding_window", "tie_word_embeddings"],
     "olmoe": ["head_dim"],
     "persimmon": ["head_dim"],
     "phimoe": ["num_experts_per_tok", "short_gain", "long_gain"],
     "qwen3_5_moe_text": ["intermediate_size"],
+    "qwen4_exp_text": [
+        *_QWEN4_MOE,
+        *("indexer_n_heads", "indexer_head_dim", "indexer_budget", "indexer_compress_ratio"),
+    ],
+    "qwen4_moe_text": _QWEN4_MOE,
+    "qwen4_text": ["indexer_kv_heads"],
     "recurrent_gemma": ["rope_scaling"],
     "solar_open": ["intermediate_size"],
     "stablelm": ["head_dim"],
+    "step3p5": ["gating"],
+    "xlstm": ["weight_mode", "add_out_norm"],
+    "zamba2": ["attention_head_dim"],
     "zaya": ["num_experts_per_tok", "sliding_window"],
 }
 """Keys that a reference ignores, refuses, requires or derives, so that such a copy is not wrong."""
 NO_KEYS = "model_type", "architectures", "rope", "full_rope", "num_nextn_predict_layers"
 """Two are RoPE fields that a family has switched off, and MTP layers move none of its logits."""
-MISSED = {
-    "dots3_note_text": [
-        *("num_key_value_heads", "head_dim", "swa_qk_rope_head_dim", "use_dsa", "swa_rope_theta"),
-        "rope_parameters.full_attention",
-    ],
-    "kolibri1_1": ["index_layers", "kv_source_layers", "index_compression"],
-    "minimax": ["max_position_embeddings", "tie_word_embeddings", "layer_types"],
-    "molmo2_text": ["mlp_bias", "tie_word_embeddings"],
-    "molmo3_text": ["mlp_bias", "tie_word_embeddings"],
-}
-"""Copies that pass and are not known to be right. They count against the score."""
+MISSED = {"dory": [("recurrent_kv_cache_mode", "ignored")]}
+"""Wrong copies that pass. This key acts only on transformers' KV cache, which the search omits."""
 KEPT = {"dory": {"initializer_range": 0.8}}
 """Dory divides its stored scales by this. At its default, random weights make the model chaotic."""
 
@@ -196,4 +212,4 @@ def test_every_misread_key_is_caught(name, monkeypatch):
                 elif not may_be_right:
                     missed.append((key, make.__name__))
     print(f"{name}: caught {caught} of {caught + len(missed)}", *missed)
-    assert {key for key, _ in missed} == set(MISSED.get(name, ())) and caught >= 12
+    assert missed == MISSED.get(name, []) and caught >= 12

@@ -149,13 +149,8 @@ class TinyCheckpoint:
         return self._models[key]
 
     def compare(self, target: Target, scenario: Scenario, trace: bool | None = None) -> Result:
-        for tokens in scenario.sequences:  # first, so that nothing is run that cannot be judged
-            self.oracle.logits(tokens)
-        result = compare(self.load(target, scenario), self.oracle, scenario, trace)
-        verdict, exact = result.verdict, target.dtype == torch.float32
-        if exact and verdict is not None and verdict.holds and verdict.value > _MEANINGLESS:
-            gap = verdict.reference_error
-            raise Skip(f"rounding moves the reference's own logits by {gap:.1g}: too much to judge")
+        result = self._compare(target, scenario, trace)
+        tolerance.require_meaningful(result.verdict)
         return result
 
     def greedy(self, target: Target, prompt: Sequence[int], count: int) -> list[int]:

@@ -12,7 +12,8 @@ from archzoo_conformance.errors import Skip
 from archzoo_conformance.keys import values
 from archzoo_conformance.keys.contexts import Context, Finding, resized
 from archzoo_conformance.keys.edits import Changes, Config, describe
-from archzoo_conformance.keys.search import Search, is_rope
+from archzoo_conformance.keys.explorer import is_rope
+from archzoo_conformance.keys.search import Search
 from archzoo_conformance.results import Result
 from archzoo_conformance.scenarios import Scenario, Tokens
 from archzoo_conformance.tiny_checkpoint import SHORT, TinyCheckpoint, full_config

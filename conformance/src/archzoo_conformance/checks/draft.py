@@ -3,22 +3,25 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
+from itertools import chain, islice
 
 import torch
 
 from archzoo import Architecture, ArchzooError, testing
 from archzoo_conformance.checks import depth
-from archzoo_conformance.comparison import Target
+from archzoo_conformance.comparison import Target, with_resampling
 from archzoo_conformance.draft_checkpoint import DraftCheckpoint, MtpCheckpoint
 from archzoo_conformance.errors import Mismatch, Skip, one_line
-from archzoo_conformance.keys.edits import Config
+from archzoo_conformance.keys import values
+from archzoo_conformance.keys.contexts import Context
+from archzoo_conformance.keys.edits import Config, describe
 from archzoo_conformance.keys.search import Search
 from archzoo_conformance.oracles.draft import PROPOSALS
 from archzoo_conformance.results import Result
 from archzoo_conformance.scenarios import Scenario, Tokens
 from archzoo_conformance.tiny_checkpoint import SHORT, TinyCheckpoint, full_config
 
-_PROMPTS, _BATCH = 32, 8
+_BATCH = 8
 _Cases = Iterator[tuple[str, Callable[[], Result]]]
 
 
@@ -34,13 +37,19 @@ def cases(
             whole().unload()
             return whole().compare(target, scenario)
 
+        def sampled(target: Target) -> Result:
+            return with_resampling(lambda n, _: mtp(target, _batches(tiny, n)), target.dtype, None)
+
         for target in targets:
             if isinstance(tiny, DraftCheckpoint):
                 yield from ((label + n, target, case) for n, case in _own(tiny, target, prompts))
                 tiny.unload()
-            else:
-                for name, scenario in _mtp_scenarios(tiny, target, prompts):
+            elif target.dtype == torch.float32:
+                chunked = Scenario(prompts[1:], max_batch_tokens=7)
+                for name, scenario in ("", Scenario(prompts[:1])), (" in chunks", chunked):
                     yield f"{label}, its MTP layer{name}", target, partial(mtp, target, scenario)
+            else:
+                yield f"{label}, its MTP layer", target, partial(sampled, target)
 
 
 def with_other_options(
@@ -49,11 +58,27 @@ def with_other_options(
     """An MTP layer reads its model's config. A `Draft` has its own, and gets the check `keys`."""
     exact = [target for target in targets if target.dtype == torch.float32]
     if exact and search.base.architecture.mtp and search.roots:
-        for label, context in depth.combined(
-            search, 0, partial(_has_layer, search.base.architecture)
-        ):
+        accepts = partial(_has_layer, search.base.architecture)
+        found = [*depth.combined(search, 0, accepts), *_with_its_own_keys(search, accepts)]
+        for label, context in found:
             case = partial(_mtp_of, search.base, context.config, exact[0])
             yield f"{context.example} with {label}, its MTP layer", exact[0], case
+
+
+def _with_its_own_keys(
+    search: Search, accepts: Callable[[Config], bool]
+) -> Iterator[tuple[str, Context]]:
+    """A key that moves none of the model's logits may be the layer's. All are changed at once,
+    and those that say so by their names also one by one."""
+    root, unproven = search.roots[0], search.never_mattered()
+    changes = [f.options[0] for f in search.outcome.inert if f.key in unproven]
+    found: list[Context | None] = [search.with_most(root, changes, accepts)]
+    for name in unproven:
+        if name.startswith("mtp_") and name in search.run(root).keys:
+            options = chain.from_iterable(values.options(name, search.run(root)))
+            valid = (new for c in options if (new := search.after(root, c)) and accepts(new.config))
+            found += islice(valid, 2)
+    yield from {describe(new.changes): new for new in found if new and new.changes}.items()
 
 
 def _has_layer(architecture: Architecture, config: Config) -> bool:
@@ -89,19 +114,15 @@ def _own(tiny: DraftCheckpoint, target: Target, prompts: list[list[Tokens]]) -> 
         yield ", with the target's embedding", partial(_borrowing, tiny, target, prompts)
 
 
-def _mtp_scenarios(
-    tiny: TinyCheckpoint, target: Target, prompts: list[list[Tokens]]
-) -> Iterator[tuple[str, Scenario]]:
-    """In 16 bits, one expert that rounding changes moves all of a prompt's proposals. So the median
-    needs many prompts there. They run in batches, whose rounds just fit a step.
+def _batches(tiny: TinyCheckpoint, count: int) -> Scenario:
+    """In 16 bits, one expert that rounding changes moves all of a prompt's proposals. So a sample
+    is a batch of prompts, whose rounds just fit a step.
     """
-    if target.dtype == torch.float32:
-        yield "", Scenario(prompts[:1])
-        yield " in chunks", Scenario(prompts[1:], max_batch_tokens=7)
-        return
-    many = [Tokens(tiny.tokens(("mtp", n), tiny.room(10 + n))) for n in range(_PROMPTS)]
-    batches = [many[first : first + _BATCH] for first in range(0, _PROMPTS, _BATCH)]
-    yield "", Scenario(batches, max_batch_tokens=_BATCH * (1 + PROPOSALS))
+    batches = [
+        [Tokens(tiny.tokens(("mtp", batch, n), tiny.room(10 + 4 * n))) for n in range(_BATCH)]
+        for batch in range(count)
+    ]
+    return Scenario(batches, max_batch_tokens=_BATCH * (1 + PROPOSALS))
 
 
 def _borrowing(tiny: TinyCheckpoint, target: Target, prompts: list[list[Tokens]]) -> Result:

@@ -12,8 +12,9 @@ from archzoo_conformance.checks import variants
 from archzoo_conformance.errors import Skip, one_line
 from archzoo_conformance.keys.contexts import Context, Finding
 from archzoo_conformance.keys.edits import DELETED, Config, describe, leaves
+from archzoo_conformance.keys.explorer import is_rope_key
 from archzoo_conformance.keys.runs import Weights
-from archzoo_conformance.keys.search import Search, is_rope_key
+from archzoo_conformance.keys.search import Search
 from archzoo_conformance.results import Result
 from archzoo_conformance.scenarios import Scenario
 from archzoo_conformance.tiny_checkpoint import Refused, TinyCheckpoint, full_config
@@ -54,16 +55,19 @@ class _Judge:
             declined.append((finding.context, before))
         elif before.status == "failed":
             return before.model_copy(update={"key": finding.key, "proof": "failed"})
-        else:
-            for context in self._search.moving(finding):
-                verdict = self._verdict(context)
-                passed = isinstance(verdict, Result) and verdict.status == "passed"
-                if passed and self._is_hidden(finding.context, context):
-                    verdict = self._verdict(context, on_other_weights=True)
-                if isinstance(verdict, Result):
-                    proof = "followed" if verdict.status == "passed" else "failed"
-                    return verdict.model_copy(update={"key": finding.key, "proof": proof})
+        for context in self._search.moving(finding):
+            verdict = self._verdict(context)
+            passed = isinstance(verdict, Result) and verdict.status == "passed"
+            if passed and self._is_hidden(finding.context, context):
+                verdict = self._verdict(context, on_other_weights=True)
+            if not isinstance(verdict, Result):
                 declined.append((context, verdict))
+            elif verdict.status == "failed":
+                return verdict.model_copy(update={"key": finding.key, "proof": "failed"})
+            elif isinstance(before, Result):
+                return verdict.model_copy(update={"key": finding.key, "proof": "followed"})
+            else:  # right on one side only, which proves nothing of the key
+                break
         refusals = [(context, why) for context, why in declined if isinstance(why, Refused)]
         result = Result(status="skipped", reason=str(declined[0][1]), key=finding.key)
         for context, why in refusals:

@@ -30,11 +30,13 @@ class Key(NamedTuple):
     """Strings that the reference may know for it, or for its items."""
     aliases: tuple[str, ...] = ()
     inherited: bool = False
-    """It is a key of a twin's family, which the plugin's own may not have."""
+    """It is a twin's key, and transformers does not say which keys the plugin's family has."""
     certain: bool = True
     """False if only the source suggests that it is a key. Then it is listed only if it matters."""
     beside: tuple[str, ...] = ()
     """For a kind of RoPE scaling, the family's own keys of the table, which some may require."""
+    fields: tuple[str, ...] = ()
+    """For a dict that is not given, the keys that the source takes from it."""
 
 
 def of_class(parsed: Any, stated: Mapping[str, Any], reads: Reads) -> dict[str, Key]:
@@ -100,7 +102,10 @@ def _walk(
                 isinstance(value, int | float) or all(s in items for s in strings)
             ):
                 strings += _documented(kind, name)
-            yield prefix + name, Key(value, default, hint, strings, aliases)
+            if value is None and "pattern" in name:
+                strings = strings or tuple(source.letters())
+            inner = source.fields(name, *source.assigned.get(name, ())) if value is None else ()
+            yield prefix + name, Key(value, default, hint, strings, aliases, fields=tuple(inner))
 
 
 def _table(
@@ -120,7 +125,8 @@ def _table(
 
 
 def _own_rope_keys(source: Source) -> tuple[str, ...]:
-    return tuple(name for name in source.of_rope if name not in {*library.ROPE_TYPES, "type"})
+    names = source.fields("rope_parameters")
+    return tuple(name for name in names if name not in {*library.ROPE_TYPES, "type"})
 
 
 def _keywords(kind: Any) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class Contexts:
     def __init__(self, examples: Sequence[tuple[str, TinyCheckpoint]]) -> None:
         self.examples, self.base = examples, examples[0][1]
         self.runs = Runs(self.base)
-        self._refused: dict[str, bool] = {}
+        self._refusals: dict[str, str | None] = {}
 
     @cached_property
     def roots(self) -> list[Context]:
@@ -93,15 +93,18 @@ class Contexts:
             before
         )
 
-    def is_refused(self, config: Config) -> bool:
-        """By the plugin. A crash is no refusal, and is left for a case to report."""
-        if (key := json.dumps(config, sort_keys=True)) not in self._refused:
-            architecture, self._refused[key] = self.base.architecture, False
+    def refusal(self, config: Config) -> str | None:
+        """The plugin's. A crash is no refusal, and is left for a case to report."""
+        if (key := json.dumps(config, sort_keys=True)) not in self._refusals:
+            architecture, self._refusals[key] = self.base.architecture, None
             try:
                 testing.blueprint(architecture, full_config(architecture, config))
             except Exception as error:
-                self._refused[key] = isinstance(error, ArchzooError)
-        return self._refused[key]
+                self._refusals[key] = str(error) if isinstance(error, ArchzooError) else None
+        return self._refusals[key]
+
+    def is_refused(self, config: Config) -> bool:
+        return self.refusal(config) is not None
 
     def deeper(self, context: Context, blocks: int) -> Context:
         """With this many blocks if the reference takes that, and otherwise as it is."""

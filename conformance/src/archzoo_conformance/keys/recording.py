@@ -66,6 +66,11 @@ def record(parsed: Any, prefix: str = "") -> None:
     object.__setattr__(parsed, "__class__", _recording_class(kind, prefix))
 
 
+def stop(parsed: Any) -> None:
+    """Give a config its own class again."""
+    object.__setattr__(parsed, "__class__", getattr(parsed, "_unrecorded", type(parsed)))
+
+
 @cache
 def _recording_class(base: Any, prefix: str) -> type:
     def read(config: Any, name: str) -> Any:

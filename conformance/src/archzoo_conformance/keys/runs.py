@@ -35,6 +35,8 @@ from archzoo_conformance.tiny_checkpoint import (
 _MOVED = 2e-3
 """The relative change in some token's logits that counts: far above what fp32 lets pass."""
 _VOCABULARY = 24
+_TWIN = "twin."
+"""Marks what a twin's class reads. That counts only if transformers has the family itself."""
 
 
 class Run(NamedTuple):
@@ -164,6 +166,9 @@ class Runs:
         crashed = False
         try:
             reference = Reference(base.architecture, raw, tensors, recording.RecordingDict.of)
+            reference.tie(plan.module.head.tied)
+            if reference.parsed is not None and library.has_class(raw["model_type"]):
+                recording.record(reference.parsed, _TWIN)
             logits = reference.open(tensors).logits(self._tokens)
         except Mismatch:
             if declined:
@@ -173,9 +178,12 @@ class Runs:
                 raise
             crashed = True
         keys, tables = {}, {}
+        theirs = {n.removeprefix(_TWIN): reads.pop(n) for n in list(reads) if n.startswith(_TWIN)}
         if reference is not None and reference.parsed is not None:
-            passed_on = catalog.of_class(reference.parsed, reference.config, {})
-            keys = {n: k._replace(default=MISSING, inherited=True) for n, k in passed_on.items()}
+            recording.stop(reference.parsed)
+            passed_on = catalog.of_class(reference.parsed, reference.config, theirs)
+            other = not library.has_class(raw["model_type"])
+            keys = {n: k._replace(default=MISSING, inherited=other) for n, k in passed_on.items()}
             tables = _tables(reference.parsed)
         for name, key in catalog.of_function(base.reference.function, raw, reads).items():
             twin = keys.get(name, key)
@@ -185,9 +193,8 @@ class Runs:
                 keys[name] = key._replace(value=value, hint=twin.hint)
         for table in tables.keys() & keys.keys():
             del keys[table]
-        return Run(
-            logits, keys, frozenset(reads), shapes, tables, (4, 8, 16), crashed, plan is base.plan
-        )
+        read = frozenset(reads | theirs)
+        return Run(logits, keys, read, shapes, tables, (4, 8, 16), crashed, plan is base.plan)
 
 
 def native_model(parsed: Any, weights: Weights) -> Any:
@@ -203,12 +210,12 @@ def native_run(
     parsed: Any, raw: Config, ids: Sequence[int], weights: Weights, reads: recording.Reads
 ) -> Run:
     """`reads` is the recording under way."""
-    plain, tables = type(parsed), _tables(parsed)
+    tables = _tables(parsed)
     recording.record(parsed)
     model = native_model(parsed, weights)
     with library.quiet(), torch.no_grad():
         logits = model(torch.tensor([ids]), use_cache=False).logits[0]
-    object.__setattr__(parsed, "__class__", plain)
+    recording.stop(parsed)
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     keys = catalog.of_class(parsed, raw, reads)
     return Run(logits, keys, frozenset(reads), shapes, tables, _rope_pairs(model))

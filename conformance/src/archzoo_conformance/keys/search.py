@@ -1,64 +1,28 @@
 """For each key of a reference, a config in which it matters, and values that show it.
 
-1. Each key is changed alone, in each example.
-2. Keys that changed nothing are changed all at once, since many matter only together (a switch, a
-   window, and the layers that have it). If that moves the logits, the fewest changes that still do
-   make a new config to start from.
-3. So does any change after which the reference reads keys that it had not read before.
-4. What is left is tried in a deeper model, beside each change that mattered and beside all changed
-   numbers, with other sizes, and in pairs.
-5. A change that the plugin refuses is tried again wherever another key mattered.
+The examples are explored first. The keys that are left are tried in a deeper model, beside each
+change that mattered and beside all changed numbers, with other sizes, with the keys that the
+reference asks for, with all layers of one kind, and in pairs. Last, a change that the plugin
+refuses is tried where it may accept it.
 """
 
 import re
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice, product
+from itertools import product
 
-from archzoo_conformance.keys import values
-from archzoo_conformance.keys.catalog import Key
-from archzoo_conformance.keys.contexts import Context, Contexts, Finding
-from archzoo_conformance.keys.edits import DELETED, Changes, last_name
-from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
+from archzoo_conformance.keys import refusals, values
+from archzoo_conformance.keys.contexts import Context, Finding
+from archzoo_conformance.keys.edits import Changes, last_name
+from archzoo_conformance.keys.explorer import Explorer, Outcome, is_rope, is_scaled, unit
 
 _DEEPER = 7
 """Blocks: more than the usual periods of layer patterns."""
-_GUESSES = 4
-_SWITCHES_STAY_ON = 2
-"""In this guess, since turning one off may undo what the other changes do."""
-_MOST_RUNS = 600
-"""Once the reference has accepted this many configs, the open keys count as never mattering."""
-_NOT_FOR_LOGITS = re.compile(
-    r"dropout|pdrop|layerdrop|^init(ializer)?_|loss_(coef|weight)|jitter|^summary_|_token_id$"
-    r"|^(use_cache|output_router_logits|pretraining_tp)$"
-)
-"""The usual settings of training and generation. Each is tried once, and not listed if inert."""
+_LARGE = 1024
+_MOST_ASKED = 3
 
 
-@dataclass
-class Outcome:
-    findings: list[Finding] = field(default_factory=list)
-    inert: list[Finding] = field(default_factory=list)
-    """Changes that the reference accepts and ignores."""
-    keys: dict[str, Key] = field(default_factory=dict)
-    """Every key that came up."""
-
-
-class Search(Contexts):
+class Search(Explorer):
     """Nothing runs until the outcome is asked for."""
-
-    def __init__(self, examples: Sequence[tuple[str, TinyCheckpoint]]) -> None:
-        super().__init__(examples)
-        self._outcome = Outcome()
-        self._queue: deque[Context] = deque()
-        self._read: set[str] = set()
-        self._settled: set[str] = set()
-        self._never_valid: set[str] = set()
-        self._risky: list[Changes] = []
-        """Guesses that were once refused. They are tried last and alone, which saves bisecting."""
-        self._derived: list[Context] = []
 
     @cached_property
     def outcome(self) -> Outcome:
@@ -69,17 +33,20 @@ class Search(Contexts):
             self._explore(self._beside_findings())
             self._explore(self._beside_all_numbers())
             self._explore(self._with_other_sizes())
+            self._explore(self._as_the_reference_asks(first))
+            self._explore(self._with_layers_alike())
+            self._each_list()
             self._in_pairs(first)
             self._outcome.findings[:0] = self._where_accepted()
         return self._outcome
 
     def never_mattered(self) -> list[str]:
         """A twin's keys are left out, since the plugin's family need not have them."""
-        found = {_unit(finding.key) for finding in self.outcome.findings} | self._settled
+        found = {unit(finding.key) for finding in self.outcome.findings} | self._settled
         keys = self.outcome.keys.items()
         found |= {name.rpartition(".")[0] for name, _ in keys}  # a dict is listed by its keys
         own = [name for name, key in keys if key.certain and not key.inherited]
-        return [name for name in own if _unit(name) not in found]
+        return [name for name in own if unit(name) not in found]
 
     def length_limit(self) -> list[Finding]:
         """The change that was tried to the longest sequence, which matters even to no logit."""
@@ -90,145 +57,10 @@ class Search(Contexts):
         """The findings so far of sizes other than the number of blocks."""
         return [f for f in self._outcome.findings if self.is_size(f) and not self.is_depth(f)]
 
-    def _explore(self, contexts: Sequence[Context]) -> None:
-        self._queue += contexts
-        while self._queue and not self._is_spent:
-            context = self._queue.popleft()
-            run, known = self.run(context), self._outcome.keys
-            fresh = {name for name in run.reads if name not in self._read}
-            self._read |= fresh
-            for name in self._pending(context):
-                if name not in known or name in fresh or self._is_valid_now(context, name):
-                    self._alone(context, name)
-            for guess in range(_GUESSES):
-                while not self._is_spent and self._together(context, guess):
-                    pass
-
-    def _pending(self, context: Context) -> list[str]:
-        """After a change of RoPE scaling, only the keys that may have to do with it."""
-        run = self.run(context)
-        names = [name for name in run.keys if _unit(name) not in self._settled]
-        if not _is_scaled(context):
-            return names
-        usual = self.run(self.roots[0]).reads
-        return [
-            name
-            for name in names
-            if "position" in name
-            or name == values.length_key(run)
-            or (is_rope_key(name) and last_name(name) != "partial_rotary_factor")
-            or (run.keys[name].hint and name in run.reads - usual)
-        ]
-
-    def _is_valid_now(self, context: Context, name: str) -> bool:
-        """Whether a key for which the reference has refused every value so far takes one here."""
-        groups = values.options(name, self.run(context)) if name in self._never_valid else []
-        return any(self.after(context, options[0]) for options in groups[:2])
-
-    def _alone(self, context: Context, name: str) -> None:
-        before, outcome = self.run(context), self._outcome
-        if name not in outcome.keys:
-            self._never_valid.add(name)
-        outcome.keys.setdefault(name, before.keys[name])
-        for options in values.options(name, before):
-            # Null, or a name such as "auto", may stand for the value that the key has anyway.
-            value, is_number = options[0].get(name, 0), type(before.keys[name].value) is int
-            is_null = value is None or (is_number and isinstance(value, str))
-            for index, changes in enumerate(options):
-                if (new := self.after(context, changes)) is None:
-                    continue
-                self._follow_reads(new)
-                if self.run(new).differs(before):
-                    self._found(Finding(name, context, options[index:]))
-                    if name.endswith(".rope_type") and not self.run(new).refused:
-                        self._queue.append(new)
-                    break
-                if name in self._never_valid and not is_null:
-                    self._never_valid.remove(name)
-                    outcome.inert.append(Finding(name, context, [changes]))
-                if name not in before.reads:  # it can matter only as the config is parsed
-                    break
-        if _NOT_FOR_LOGITS.search(last_name(name)):
-            self._settled.add(name)
-
-    def _follow_reads(self, context: Context) -> None:
-        if (run := self.run(context)).refused:
-            return
-        known = {_unit(name) for name in self._read} | self._settled
-        known |= {_unit(name) for other in self._queue for name in self.run(other).reads}
-        if any(_unit(name) not in known for name in run.reads & run.keys.keys()):
-            self._queue.append(context)
-
-    def _together(self, context: Context, guess: int) -> bool:
-        """Whether that settled a key."""
-        before, settled = self.run(context), len(self._settled)
-        new, chosen = self._all_at_once(context, guess)
-        if not self.run(new).differs(before):
-            # Equal numbers may cancel, as when 2 of 2 groups are chosen.
-            if guess != 1 or not (found := self._one_more(new, chosen)):
-                return False
-            new, chosen = found
-        for name in sorted(chosen, key=lambda name: not _is_list(chosen[name])):
-            rest = {k: v for other, c in chosen.items() if other != name for k, v in c.items()}
-            if (fewer := self.after(context, rest)) and self.run(fewer).differs(before):
-                new = fewer
-                del chosen[name]
-        needed = {key: value for changes in chosen.values() for key, value in changes.items()}
-        for name in chosen:
-            if name in self.run(start := new if len(chosen) > 1 else context).keys:
-                self._alone(start, name)
-        if len(self._settled) == settled:
-            moving = [name for name in chosen if not self._only_allows(context, chosen, name)]
-            for name in moving or chosen:
-                self._found(Finding(name, context, [needed]))
-        if len(self._settled) == settled:
-            return False
-        self._queue.append(new)
-        self._derived.append(new)
-        return True
-
-    def _only_allows(self, context: Context, chosen: dict[str, Changes], name: str) -> bool:
-        """Whether a change is valid alone, and the others are valid only with it."""
-        rest = {k: v for other, c in chosen.items() if other != name for k, v in c.items()}
-        return bool(rest and self.after(context, chosen[name]) and not self.after(context, rest))
-
-    def _all_at_once(self, context: Context, guess: int) -> tuple[Context, dict[str, Changes]]:
-        """With a guess for each open key. Lists join only the last, as they overrule the rest."""
-        chosen = {}
-        for name in self._pending(context):
-            if guess == _SWITCHES_STAY_ON and self.run(context).keys[name].value is True:
-                continue
-            guesses = values.guesses(name, self.run(context))
-            if guesses and (guess == _GUESSES - 1 or not _is_list(guesses[0])):
-                chosen[name] = guesses[guess % 3 % len(guesses)]
-        usual = [
-            c for n, c in chosen.items() if n not in self._never_valid and c not in self._risky
-        ]
-        new = self.with_most(context, usual)
-        self._risky += [changes for changes in usual if not _holds(new, changes)]
-        # Some are valid only once the rest have changed, and some switches only together.
-        left = [changes for changes in chosen.values() if not _holds(new, changes)]
-        switches = {k: v for changes in left for k, v in changes.items() if isinstance(v, bool)}
-        for changes in *left, switches:
-            if not _holds(new, changes):
-                new = self.after(new, changes) or new
-        return new, {name: changes for name, changes in chosen.items() if _holds(new, changes)}
-
-    def _one_more(
-        self, context: Context, chosen: dict[str, Changes]
-    ) -> tuple[Context, dict[str, Changes]] | None:
-        """The first change to one of the integers that moves the logits, if there are several."""
-        run = self.run(context)
-        names = [n for n in chosen if n in run.reads and type(chosen[n].get(n)) is int]
-        for name, value in product(names if len(names) > 1 else (), (1, 4)):
-            if (new := self.after(context, {name: value})) and self.run(new).differs(run):
-                return new, chosen | {name: {name: value}}
-        return None
-
     def _beside_findings(self) -> list[Context]:
         """After a change of options, and in deeper models with the options that were turned on."""
         others = [*self.roots[1:], *self._derived]
-        found = [self.deeper(self.bare(c), _DEEPER) for c in others if not _is_scaled(c)]
+        found = [self.deeper(self.bare(c), _DEEPER) for c in others if not is_scaled(c)]
         for finding in self._outcome.findings:
             if not self.is_size(finding):
                 found.append(next(self.moving(finding)))
@@ -256,38 +88,72 @@ class Search(Contexts):
         found = [self.with_most(context, sizes) for context in self._starts()]
         return list(filter(self._opens_up, found))
 
-    def _where_accepted(self) -> list[Finding]:
-        """What the plugin refuses in one config it may take, and misread, with a switch on."""
-
-        def is_accepted(finding: Finding) -> bool:
-            new = next(self.moving(finding), None)
-            return new is not None and not self.is_refused(new.config)
-
-        found: list[Finding] = []
-        for name, first in {f.key: f for f in reversed(self._outcome.findings)}.items():
-            own = last_name(name) in self.run(first.context).keys[name].beside
-            if (own or not is_rope(first)) and not is_accepted(first):
-                starts = (c for c in self._starts(scaled=own) if name in self.run(c).keys)
-                others = (Finding(name, context, first.options) for context in starts)
-                found += islice(filter(is_accepted, others), 1)
+    def _as_the_reference_asks(self, context: Context) -> list[Context]:
+        """A part may need a key that the reference's error names, and sizes that keep it tiny."""
+        run, found = self.run(context), []
+        pending = self._pending(context)
+        large = [n for n in pending if type(v := run.keys[n].value) is int and v > _LARGE]
+        for name in (name for name in pending if name in self._never_valid):
+            for changes in values.guesses(name, run)[:1]:
+                if asked := self._asked_for(context, changes):
+                    small = [values.guesses(other, run)[0] for other in large if other != name]
+                    start = self.with_most(context, [asked, *small])
+                    if new := next(self.moving(finding := Finding(name, start, [changes])), None):
+                        self._found(finding)
+                        found.append(new)
         return found
+
+    def _asked_for(self, context: Context, changes: Changes) -> Changes:
+        run, asked = self.run(context), Changes()
+        for _ in range(_MOST_ASKED):
+            error = self.runs.attempt(self.runs.edit(context.config, changes | asked))
+            words = re.findall(r"\w+", error) if isinstance(error, str) else []
+            unset = [n for n in words if n in run.keys and run.keys[n].value is None]
+            for name in (name for name in unset if name not in changes | asked):
+                asked |= next(iter(values.guesses(name, run)), {})
+        return asked
+
+    def _with_layers_alike(self) -> list[Context]:
+        """A key may need several layers of a kind that is rare, or absent by default."""
+        return list(filter(self._opens_up, self._alike(self._with_all_companions())))
+
+    def _each_list(self) -> None:
+        """Few values of a list are valid, so a guess made with the other keys' is seldom one."""
+        inert = self._outcome.inert
+        taken = {f.key for f in inert if isinstance(f.options[0].get(f.key), list | dict)}
+        for context in [*self._starts(), self._with_all_companions()]:
+            for name in self._pending(context):
+                if name in taken or isinstance(self.run(context).keys[name].value, list):
+                    for start in context, self.bare(context), *self._alike(context):
+                        is_open = name not in self._settled and not self._is_spent
+                        if is_open and name in self.run(start).keys:
+                            self._alone(start, name)
+
+    def _alike(self, context: Context) -> list[Context]:
+        run = self.run(context)
+        key, depth = run.keys.get("layer_types"), values.depth(run)
+        kinds = dict.fromkeys([*key.value, *key.strings]) if key and key.value else ()
+        found = (self.after(context, {"layer_types": [kind] * depth}) for kind in kinds)
+        return [new for new in found if new and new.config != context.config]
+
+    def _with_all_companions(self) -> Context:
+        changes = [context.changes for context in self._starts() if context.changes]
+        return self.with_most(self.roots[0], changes, lambda config: not self.is_refused(config))
+
+    def _where_accepted(self) -> list[Finding]:
+        findings, found = self._outcome.findings, []
+        changed = [next(self.moving(f)) for f in findings if not (is_rope(f) or self.is_size(f))]
+        for name, first in {f.key: f for f in reversed(findings)}.items():
+            own = last_name(name) in self.run(first.context).keys[name].beside
+            if own or not is_rope(first):
+                others = [*self._starts(scaled=own), *changed]
+                found.append(refusals.where_accepted(self, first, others))
+        return list(filter(None, found))
 
     def _starts(self, scaled: bool = False) -> list[Context]:
         """The contexts in which some key has mattered."""
         found = {str(f.context): f.context for f in self._outcome.findings}
-        return [context for context in found.values() if scaled or not _is_scaled(context)]
-
-    def _opens_up(self, context: Context) -> bool:
-        """Whether some key that is still open becomes valid here, or matters."""
-        if self._is_spent or self.run(context).refused:
-            return False
-        for guess in 0, 1, _GUESSES - 1:
-            new, chosen = self._all_at_once(context, guess)
-            if self.run(new).differs(self.run(context)):
-                return True
-            if guess == 1 and self._one_more(new, chosen):
-                return True
-        return False
+        return [context for context in found.values() if scaled or not is_scaled(context)]
 
     def _in_pairs(self, context: Context) -> None:
         """Sizes that the reference ties to each other change only together."""
@@ -298,46 +164,9 @@ class Search(Contexts):
             tied = name in self._never_valid and name in sizes
             for other, factor in product(others if tied else (), (2, 0.5)):
                 changes = {name: sizes[name] * 2, other: int(sizes[other] * factor)}
-                finding = Finding(name, context, [changes])
-                if other != name and not self._is_spent and any(self.moving(finding)):
-                    self._found(finding)
-                    break
-
-    def _found(self, finding: Finding) -> None:
-        """A null settles nothing: the key's other values may matter elsewhere."""
-        changes, findings = finding.options[0], self._outcome.findings
-        if all((finding.key, changes) != (other.key, other.options[0]) for other in findings):
-            findings.append(finding)
-        if changes.get(finding.key, 0) is not None:
-            self._settled.add(_unit(finding.key))
-
-    @property
-    def _is_spent(self) -> bool:
-        return len(self.runs.accepted) >= _MOST_RUNS
-
-
-def is_rope(finding: Finding) -> bool:
-    """Whether it changes a table of RoPE settings, or starts from a changed one."""
-    return any(map(is_rope_key, finding.changes))
-
-
-def is_rope_key(name: str) -> bool:
-    return name.startswith(("rope_parameters", "rope_scaling"))
-
-
-def _unit(name: str) -> str:
-    """A scaling's own keys are tested in one RoPE table, not again in each layer type's."""
-    own = name.startswith("rope_parameters.") and last_name(name) in values.OF_A_SCALING
-    return f"rope_parameters.{last_name(name)}" if own and last_name(name) != "rope_type" else name
-
-
-def _is_scaled(context: Context) -> bool:
-    return any(map(is_rope_key, context.changes))
-
-
-def _holds(context: Context, changes: Changes) -> bool:
-    return all(context.changes.get(key, DELETED) == value for key, value in changes.items())
-
-
-def _is_list(changes: Changes) -> bool:
-    return any(isinstance(value, list) for value in changes.values())
+                if other != name and not self._is_spent and self.after(context, changes):
+                    starts = context, self.deeper(self.bare(context), _DEEPER)
+                    findings = (Finding(name, start, [changes]) for start in starts)
+                    if finding := next((f for f in findings if any(self.moving(f))), None):
+                        self._found(finding)
+                        break

@@ -20,8 +20,7 @@ class Source:
         """The same for `getattr(config, "key", default)`."""
         self.items: dict[str, Any] = {}
         """The same for `anything.get("key", default)`."""
-        self.of_rope: dict[str, None] = {}
-        """The keys in `rope_parameters.get("key")`."""
+        self._got: dict[str, list[str]] = defaultdict(list)
         self._compared: dict[str, list[str]] = defaultdict(list)
         self.assigned: dict[str, list[str]] = defaultdict(list)
         """For each name, those that it is assigned to."""
@@ -38,6 +37,15 @@ class Source:
         own = [self._compared.get(other, []) for other in (name, *self.assigned.get(name, ()))]
         return list(dict.fromkeys(string for group in (*own, *groups) for string in group))
 
+    def letters(self) -> list[str]:
+        """Those of the first table whose keys or values are single letters."""
+        tables = (group for group in self._listed if len(group) > 1)
+        return next((group for group in tables if all(len(s) == 1 for s in group)), [])
+
+    def fields(self, *names: str) -> list[str]:
+        """The keys in `name.get("key")` and in `"key" in name`."""
+        return list(dict.fromkeys(key for name in names for key in self._got.get(name, ())))
+
     def _read(self, node: ast.AST) -> None:
         match node:
             case ast.Call(ast.Name("getattr"), [_, ast.Constant(str(key)), default]):
@@ -47,8 +55,8 @@ class Source:
                     _note(self.keywords, key, default)
                 elif method == "get":
                     _note(self.items, key, default or [ast.Constant(None)])
-                    if _names(owner) == ["rope_parameters"]:
-                        self.of_rope[key] = None
+                    for name in _names(owner):
+                        self._got[name].append(key)
             case ast.Compare(
                 ast.Constant(str(key)), [ast.In() | ast.NotIn()], [ast.Name("kwargs")]
             ):
@@ -56,10 +64,11 @@ class Source:
             case ast.Compare(ast.Constant(str(part)), [ast.In()], [whole]):
                 for name in _names(whole):
                     self._compared[name].append(part)
+                    self._got[name].append(part)
             case ast.Compare(left, _, [right]):
                 for name in _names(left):
                     self._compared[name] += _strings(getattr(right, "elts", [right]))
-            case ast.Assign([target], value):
+            case ast.Assign([target], value) | ast.NamedExpr(target, value):
                 sides = (getattr(side, "elts", [side]) for side in (target, value))
                 for left, right in zip(*sides, strict=False):
                     for name in _names(right):

@@ -60,6 +60,8 @@ def options(name: str, run: Run) -> list[Options]:
         return [[{name: table} for table in others]]
     if key.value is None and not key.hint and name.endswith(("_dim", "_size")):
         key = key._replace(hint="int")
+    if key.value is None and not key.hint and name.startswith(("use_", "is_", "has_")):
+        key = key._replace(hint="bool")
     groups = _unset(key, depth(run)) if key.value is None else _others(key)
     groups += _of_another_type(key, depth(run))
     if key.value is not None and "None" in key.hint and not name.startswith("rope_parameters."):
@@ -129,8 +131,15 @@ def _unset(key: Key, layers: int) -> list[list[Any]]:
     """By the first type that the annotation names. Without one, any type may be the right one."""
     found = re.search(r"Literal|list|tuple|Sequence|bool|float|int|str|dict", key.hint)
     strings = [[string] for string in key.strings[:_MOST_STRINGS]]
+    if key.fields and (found is None or found[0] == "dict"):
+        return [
+            [{field: value} for value in (8, -1.0, False, [1] * layers)] for field in key.fields
+        ]
+    if len(key.strings) > 1 and all(len(string) == 1 for string in key.strings):
+        pattern = "".join(key.strings) * layers  # a letter for each layer
+        return [[pattern[:layers], pattern[1 : layers + 1]]]
     if found is None:
-        return strings or [[8, 0.5, True, False, 2]]
+        return strings or [[8, 0.5, True, False, 2, [0] * layers]]
     if found[0] in ("list", "tuple", "Sequence"):
         if "str" in key.hint:
             return [[[key.strings[0]] * layers]] if key.strings else []
@@ -196,6 +205,9 @@ def _lists(value: list[Any], known: tuple[str, ...]) -> list[list[Any]]:
         groups[1] += [[*value[:-1], 0.5]] * isinstance(value[-1], float)
     else:
         groups = [[value[::-1]]]
+    if all(type(item) is int for item in value):  # some layers, or for each layer one of them
+        is_sorted, own = value == sorted(set(value)), list(range(len(value)))
+        groups[-1] += [value[:-1]] * is_sorted + [own] * all(map(int.__le__, value, own))
     return [[other for other in group if other != value] for group in groups]
 
 

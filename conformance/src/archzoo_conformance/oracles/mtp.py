@@ -86,7 +86,8 @@ class _Native(_Library):
 
     def __init__(self, parsed: Any, tensors: Mapping[str, Tensor]) -> None:
         model = library.load(parsed, tensors)
-        if not getattr(text := model.config.get_text_config(), "num_mtp_layers", None):
+        text = model.config.get_text_config()
+        if not (getattr(text, "num_mtp_layers", None) or "num_mtp_layers" in vars(text)):
             raise Skip("transformers has no MTP layer for the config, and the plugin names none")
         text.num_mtp_layers = 1  # the engine runs only the first
         # A class lists the MTP layer under the number that it has in the published model.

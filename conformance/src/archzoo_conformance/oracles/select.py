@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from importlib import import_module, metadata
 from typing import Any
@@ -54,6 +55,7 @@ class Reference:
         self.function, faults = _import(path) if path else (None, [])
         self.faults = faults
         """The known faults that the plugin lists."""
+        self._states_a_tie = config.get("tie_word_embeddings") is True
         self.given = given = _call(self.function, config, tensors, wrap)
         if isinstance(given, Plain | PlainDraft):
             assert path is not None
@@ -68,6 +70,15 @@ class Reference:
             config if given is None else given.config, faults, "transformers", library.VERSION
         )
         self.parsed = library.parse(self.config)
+
+    def tie(self, plugin_ties: bool) -> None:
+        """A twin of a tiny model gets the tensors that the plugin asks for. If the config ties the
+        head and the plugin does not, a stored head would untie the twin's too, and hide that."""
+        if isinstance(twin := self.given, Twin) and self._states_a_tie and not plugin_ties:
+            kind, tied = library.causal_class(self.parsed), self.config.get("tie_word_embeddings")
+            heads = (tied and kind._tied_weights_keys) or ()
+            tensors = {name: t for name, t in twin.tensors.items() if name not in heads}
+            self.given = replace(twin, tensors=tensors)
 
     def open(self, tensors: Mapping[str, Tensor], by_block: bool = False) -> Oracle:
         """`tensors` are for transformers' own class; any other reference has its own already."""
