@@ -26,6 +26,7 @@ from zoo import kit
 
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 
+_DEFAULT = "wrong_defaults"
 # A copy that misreads either of the last two refuses the checkpoint.
 _QWEN4_MOE = ["indexer_kv_heads", "intermediate_size", "split_ngram_parts", "eos_token_id"]
 SAME_LOGITS = {
@@ -40,11 +41,16 @@ SAME_LOGITS = {
     "deepseek_v4": ["num_key_value_heads", "n_shared_experts", "norm_topk_prob", "attention_bias"],
     "doge": ["keep_window_size"],  # a known fault of the reference rules out any that matters
     "dory": ["n_recurrent_layers"],  # it follows from the other counts
-    "dots3_note_text": ["num_key_value_heads", "head_dim", "swa_qk_rope_head_dim", "use_dsa"],
-    "falcon_h1": ["mamba_norm_before_gate"],  # the copy refuses both values, by name
+    "dots3_note_text": [
+        "num_key_value_heads",
+        "head_dim",
+        "swa_qk_rope_head_dim",
+        ("use_dsa", _DEFAULT),
+    ],
+    "falcon_h1": [("mamba_norm_before_gate", "ignored")],  # it refuses both values, by name
     "falcon_mamba": ["intermediate_size"],  # it follows from expand
     "gemma3_text": ["attn_logit_softcapping"],
-    "gemma3n_text": ["layer_types", "use_bidirectional_attention"],
+    "gemma3n_text": [("layer_types", _DEFAULT), "use_bidirectional_attention"],
     # Gemma 4's reference fails on a `rope_scaling` that is not nested by layer type.
     "gemma4_text": ["rope_scaling", "num_experts", "top_k_experts", "moe_intermediate_size"],
     "gemma4_unified_text": ["rope_scaling"],
@@ -58,8 +64,11 @@ SAME_LOGITS = {
     "iquestcoder": ["clip_qkv", "use_sliding_window"],
     # Either list of layers is read only beside the other.
     "kimi_linear": ["kda_layers", "full_attn_layers", "tie_word_embeddings"],
-    "kolibri1": ["intermediate_size", "layer_types"],  # the near miss is its true pattern
-    "kolibri1_1": ["layer_types"],
+    "kolibri1": [
+        "intermediate_size",
+        ("layer_types", _DEFAULT),
+    ],  # the near miss is its true pattern
+    "kolibri1_1": [("layer_types", _DEFAULT)],
     # Without a table for a type of layer, such a copy refuses that type by name.
     "laguna": ["rope_parameters.sliding_attention", "moe_apply_router_weight_on_input"],
     "lara_mini": ["intermediate_size"],
@@ -73,7 +82,7 @@ SAME_LOGITS = {
     "minimax_m3_vl_text": ["index_n_heads"],  # it must equal num_key_value_heads
     "mistral4": ["topk_group", "rotated"],
     "modernbert-decoder": ["sliding_window"],  # it follows from local_attention
-    "molmo2_text": ["mlp_bias", "tie_word_embeddings"],  # both are of other config classes
+    "molmo2_text": ["mlp_bias", "tie_word_embeddings"],
     "molmo3_text": ["mlp_bias", "tie_word_embeddings"],
     "mpt": ["alibi", "alibi_bias_max", "expansion_ratio", "logit_scale", "no_bias", "norm_type"],
     "nemotron_h": ["attention_bias", "sliding_window", "tie_word_embeddings"],
@@ -83,7 +92,10 @@ SAME_LOGITS = {
     "qwen3_5_moe_text": ["intermediate_size"],
     "qwen4_exp_text": [
         *_QWEN4_MOE,
-        *("indexer_n_heads", "indexer_head_dim", "indexer_budget", "indexer_compress_ratio"),
+        *(
+            (f"indexer_{key}", _DEFAULT)
+            for key in ("n_heads", "head_dim", "budget", "compress_ratio")
+        ),
     ],
     "qwen4_moe_text": _QWEN4_MOE,
     "qwen4_text": ["indexer_kv_heads"],
@@ -95,7 +107,8 @@ SAME_LOGITS = {
     "zamba2": ["attention_head_dim"],
     "zaya": ["num_experts_per_tok", "sliding_window"],
 }
-"""Keys that a reference ignores, refuses, requires or derives, so that such a copy is not wrong."""
+"""Keys that a reference ignores, refuses, requires or derives, so that such a copy is not wrong.
+A pair names the one kind of copy for which that holds."""
 NO_KEYS = "model_type", "architectures", "rope", "full_rope", "num_nextn_predict_layers"
 """Two are RoPE fields that a family has switched off, and MTP layers move none of its logits."""
 MISSED = {"dory": [("recurrent_kv_cache_mode", "ignored")]}
@@ -204,7 +217,7 @@ def test_every_misread_key_is_caught(name, monkeypatch):
     with library.no_logs(), Copies(right, monkeypatch) as copies:
         for make in ignored, wrong_defaults:
             for key, paths, wrong in make(right):
-                may_be_right = key in SAME_LOGITS.get(name, ())
+                may_be_right = {key, (key, make.__name__)} & set(SAME_LOGITS.get(name, ()))
                 if copies.fails(
                     wrong, paths, make is ignored, STAGES[: 2 if may_be_right else None]
                 ):

@@ -13,13 +13,14 @@ TOKENS = Tokens((0,))
 
 
 class Amplifying(Oracle):
-    """Three matrices, and one logit that is a thousand times a coordinate of the result."""
+    """Three matrices, and one logit that is a large multiple of the result's sum."""
 
     def __init__(self, seed, has_fp64):
         super().__init__()
         generator = torch.Generator().manual_seed(seed)
-        self.x = torch.randn(1, 64, generator=generator)
+        self.x, self.offset = torch.randn(1, 64, generator=generator), 0
         self.matrices, self.has_fp64 = torch.randn(3, 64, 64, generator=generator) / 8, has_fp64
+        self.offset = self.summed_in(torch.arange(64)).round()
 
     def _pass(self, tokens, dtype, recorder=None):
         if dtype == torch.float64 and not self.has_fp64:
@@ -30,7 +31,7 @@ class Amplifying(Oracle):
         h = self.x.to(dtype)
         for matrix in self.matrices.to(dtype):
             h = F.linear(h[:, order], matrix[:, order])
-        return 1e3 * h[:, :1]
+        return 125 * h.double().sum(1, keepdim=True) - self.offset
 
 
 @pytest.mark.parametrize("has_fp64", [True, False])
@@ -42,9 +43,26 @@ def test_amplified_rounding_passes_and_a_fault_beside_it_fails(has_fp64, monkeyp
 
     oracles = [Amplifying(seed, has_fp64) for seed in range(200)]
     order = torch.randperm(64, generator=torch.Generator().manual_seed(0))
-    assert failures(0) <= 4 and failures(5e-3) == 200
-    monkeypatch.setattr(tolerance, "_RERUNS", 0)
-    assert failures(0) > 12  # one draw of the reference's error is too few
+    blamed = failures(0)
+    assert blamed <= 8 and failures(5e-3) == 200
+    monkeypatch.setattr(tolerance, "_gap_of_reruns", lambda *_: 0)
+    assert failures(0) > 4 * max(blamed, 2)  # one draw of the reference's error is too few
+
+
+class NearATie(Amplifying):
+    """Every third pass chooses an expert that moves the logit a little."""
+
+    passes = 0
+
+    def _pass(self, *arguments):
+        self.passes += 1
+        return super()._pass(*arguments) / 1e3 + 6e-3 * (self.passes % 3 == 0)
+
+
+def test_a_tie_in_a_rerun_widens_no_bound():
+    oracle = NearATie(0, has_fp64=True)
+    verdict = tolerance.judge([oracle.logits(TOKENS) + 2e-4], oracle, [TOKENS], torch.float32)[1]
+    assert not verdict.holds and verdict.bound == tolerance.FP32_BOUND and oracle.passes > 8
 
 
 def unscaled(model, config):

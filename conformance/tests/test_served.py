@@ -9,6 +9,7 @@ import archzoo
 from archzoo import Op, testing
 from archzoo.kernels.reference import backend
 from archzoo.registry.plugins import _plugins
+from archzoo_conformance import structure
 from archzoo_conformance.comparison import PLAIN
 from wrong_plugins import ignoring, rebuilt
 
@@ -167,6 +168,17 @@ def test_of_layers_with_a_kernel_only_exact_repeats_are_not_interpreted(
     (alike, once), (apart, both) = twice(1e-5), twice(0.1)
     assert alike.status == "passed" and both == 2 * once
     assert apart.status == "failed" and "blocks.0.mlp_norm" in apart.reason
+
+
+def test_layers_with_other_functions_or_inputs_are_no_repeats():
+    def layer(act):
+        made = Op()
+        made.act = act
+        return made
+
+    gelu, silu = torch.nn.functional.gelu, torch.nn.functional.silu
+    inputs = {layer(gelu): 64, layer(silu): 128, (repeat := layer(silu)): 64, layer(silu): 64}
+    assert structure.repeats(inputs) == [repeat]
 
 
 @pytest.mark.gpu

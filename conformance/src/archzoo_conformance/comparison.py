@@ -44,7 +44,7 @@ def compare(model: Model, oracle: Oracle, scenario: Scenario, trace: bool | None
             result.reason = f"the model has {found} logits a token, and the reference {wanted}"
             return result
         judged = tolerance.judge(logits, oracle, scenario.sequences, model.dtype)
-        if model.dtype == torch.float32 and not tolerance.is_settled(judged[1]):
+        if model.dtype == torch.float32 and not tolerance.is_proof(judged[1]):
             distance = partial(tolerance.total_error, oracle, scenario.sequences)
             logits, result.notes = match_ties(model, logits, partial(scenario.run, model), distance)
             if result.notes:

@@ -30,12 +30,13 @@ class _Proposing(TinyCheckpoint):
         model, oracle, notes = self.load(target, scenario), self.oracle, list[str]()
         sequences, logits = rounds = _propose(model, scenario)
         measures, verdict, _ = tolerance.judge(logits, oracle, sequences, target.dtype)
-        if target.dtype == torch.float32 and not tolerance.is_settled(verdict):
+        if target.dtype == torch.float32 and not tolerance.is_proof(verdict):
             again = partial(_propose, model, scenario)
             (sequences, logits), notes = match_ties(
                 model, rounds, again, lambda found: tolerance.total_error(oracle, *found)
             )
-            measures, verdict, _ = tolerance.judge(logits, oracle, sequences, target.dtype)
+            if notes:
+                measures, verdict, _ = tolerance.judge(logits, oracle, sequences, target.dtype)
             errors = [
                 tolerance.largest_errors(rows, oracle.logits(tokens))[0]
                 for rows, tokens in zip(logits, sequences, strict=True)

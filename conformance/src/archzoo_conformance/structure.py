@@ -1,12 +1,12 @@
 """Whether two models or layers that a plugin built are the same, without running either."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from archzoo import CausalLM, Config
+from archzoo import Config
 from archzoo.layers import PagedAttention
 
 _TORCH = vars(nn.Module()).keys()
@@ -32,19 +32,23 @@ def windows(model: nn.Module) -> set[int]:
     return {layer.window for layer in layers if layer.window is not None}
 
 
-def repeats(layers: Iterable[nn.Module]) -> list[nn.Module]:
-    """Those that differ from a later one in nothing but their weights and their place."""
-    described = {
-        layer: str([fact for fact in _facts(layer, True) if not fact[0].endswith("._path")])
-        for layer in layers
-    }
-    last = {facts: layer for layer, facts in described.items()}
-    return [layer for layer, facts in described.items() if last[facts] is not layer]
+def repeats(inputs: Mapping[nn.Module, object]) -> list[nn.Module]:
+    """The layers that differ from a later one only in their weights, and get such `inputs` too."""
+    described = {layer: repr((own, *_everything(layer))) for layer, own in inputs.items()}
+    last = {text: layer for layer, text in described.items()}
+    return [layer for layer, text in described.items() if last[text] is not layer]
+
+
+def _everything(layer: nn.Module) -> Iterator[object]:
+    """But its weights' values, and the path by which errors name it."""
+    for module in layer.modules():
+        yield type(module), {n: v for n, v in vars(module).items() if n not in {*_TORCH, "_path"}}
+    yield [(name, weight.shape) for name, weight in layer.named_parameters()]
+    yield [(name, buffer.tolist()) for name, buffer in layer.named_buffers()]
 
 
 def _facts(model: nn.Module, configs: bool) -> Iterator[tuple[str, Any]]:
-    if isinstance(model, CausalLM):
-        yield "the number of blocks", len(model.blocks)
+    yield "the number of blocks", len(model.get_submodule("blocks"))  # type: ignore[arg-type]
     for path, module in model.named_modules():
         yield path, type(module).__name__
         own = {name: value for name, value in vars(module).items() if name not in _TORCH}

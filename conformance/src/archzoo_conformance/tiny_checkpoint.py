@@ -91,7 +91,8 @@ class TinyCheckpoint:
 
     @cached_property
     def oracle(self) -> Oracle:
-        self.reference.tie(self.plan.module.head.tied)
+        if not self.plan.module.head.tied:
+            self.reference.drop_tied_head()
         return self.reference.open(self.tensors)
 
     @property

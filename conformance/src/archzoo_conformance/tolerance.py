@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from math import sqrt
-from statistics import fmean
+from statistics import fmean, median_low
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ MEANINGLESS = 1e-2
 """An error in fp32 that a changed choice of experts or keys may cause, and any fault too."""
 HALF_FACTOR = 1.5
 """Times the reference's median relative error in the same 16-bit dtype."""
-_RERUNS = 8
+_RERUNS, _TIE_FACTOR = 8, 10
 _BANNED = -1e4
 """Logits below this mean "never", whatever their value."""
 
@@ -107,24 +107,25 @@ def _gap_of_reruns(oracle: Oracle, sequences: Sequence[Tokens], expected: Tensor
     """The root mean square of the reference's largest errors when it rounds in other ways.
 
     Where one place in a model amplifies rounding, the gap to fp64 is a single draw of that error,
-    and is often several times smaller than the next. A rerun that breaks a tie is left out.
+    and is often several times smaller than the next. Reruns far above the median are left out:
+    they have broken a tie the other way.
     """
     gaps = []
     for seed in range(_RERUNS):
         with rounding.OtherLastBits(seed):
             logits = torch.cat([oracle.once(tokens) for tokens in sequences])
         gaps.append(largest_errors(logits, expected).max().item())
-    squares = [gap**2 for gap in gaps if gap <= MEANINGLESS]
-    return sqrt(fmean(squares)) if squares else 0.0
+    most = _TIE_FACTOR * median_low(gaps)
+    return sqrt(fmean(gap**2 for gap in gaps if gap <= most))
 
 
-def is_settled(verdict: Verdict) -> bool:
+def is_proof(verdict: Verdict) -> bool:
     """Whether it passes in fp32, and not just since a tie has moved the reference as far."""
     return verdict.holds and verdict.value <= MEANINGLESS
 
 
 def require_meaningful(verdict: Verdict | None) -> None:
-    if verdict and verdict.measure == "max_error" and verdict.holds and not is_settled(verdict):
+    if verdict and verdict.measure == "max_error" and verdict.holds and not is_proof(verdict):
         gap = verdict.reference_error
         raise Skip(f"rounding moves the reference's own logits by {gap:.1g}: too much to judge")
 

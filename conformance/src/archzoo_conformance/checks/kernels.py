@@ -3,8 +3,8 @@
 The rest of the model runs in torch, so this needs no GPU: Triton's interpreter runs the kernels.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -62,19 +62,17 @@ def _compare(base: TinyCheckpoint, config: Config, target: Target) -> Result:
         long, short = (tiny.tokens(("kernels", n), tiny.room(n)) for n in (37, 5))
         kernels = _with_kernels(tiny.plan.module).values()
         far = any(isinstance(m, Indexer | PagedOp) for m in kernels)  # decode with many keys
-        whole, decoded = (long[:9], long) if far else (long, long[:9])
-        batches = (
-            [Tokens(whole), Tokens(short)],
-            [Tokens(decoded, len(decoded) - 2), Tokens(short, 2)],
-        )
+        decoded = Tokens(long, len(long) - 2) if far else Tokens(long[:9], 7)
+        batches = [Tokens(long), Tokens(short)], [decoded, Tokens(short, 2)]
         scenario = Scenario([list(batch) for batch in batches])
         model = tiny.load(target, scenario)
-        expected, wanted = _run(model, scenario, None)
+        layers = _with_kernels(testing.module_of(model))
+        with _input_shapes(layers.values()) as shapes:
+            expected, wanted = _run(model, scenario, None)
         if not expected:
             raise Skip("no module with a kernel runs in this config")
-        layers = _with_kernels(testing.module_of(model))
         # The interpreter is slow, so of layers that are alike it runs one.
-        repeats = structure.repeats(layers.values()) if target.device.type == "cpu" else []
+        repeats = structure.repeats(shapes) if target.device.type == "cpu" else []
         with (
             testing.plugin_kernels(model, but=repeats),
             interpreted(target.device),
@@ -96,6 +94,19 @@ def _compare(base: TinyCheckpoint, config: Config, target: Target) -> Result:
         result.status = "failed"
         result.reason = "the kernels' results are right, but one changes its input or a weight"
     return result
+
+
+@contextmanager
+def _input_shapes(layers: Iterable[nn.Module]) -> Iterator[dict[nn.Module, list[object]]]:
+    shapes: dict[nn.Module, list[object]] = {layer: [] for layer in layers}
+
+    def note(layer: nn.Module, args: tuple[Any, ...]) -> None:
+        shapes[layer].append([getattr(x, "shape", None) for x in args])
+
+    with ExitStack() as hooks:
+        for layer in shapes:
+            hooks.enter_context(layer.register_forward_pre_hook(note))
+        yield shapes
 
 
 def _error(ours: Tensor, theirs: Tensor) -> float:

@@ -30,7 +30,7 @@ class Key(NamedTuple):
     """Strings that the reference may know for it, or for its items."""
     aliases: tuple[str, ...] = ()
     inherited: bool = False
-    """It is a twin's key, and transformers does not say which keys the plugin's family has."""
+    """It is a key of a twin's family, which the plugin's own may not have."""
     certain: bool = True
     """False if only the source suggests that it is a key. Then it is listed only if it matters."""
     beside: tuple[str, ...] = ()

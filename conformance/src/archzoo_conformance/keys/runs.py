@@ -166,8 +166,9 @@ class Runs:
         crashed = False
         try:
             reference = Reference(base.architecture, raw, tensors, recording.RecordingDict.of)
-            reference.tie(plan.module.head.tied)
-            if reference.parsed is not None and library.has_class(raw["model_type"]):
+            if not plan.module.head.tied:
+                reference.drop_tied_head()
+            if reference.twins_a_listed_family:
                 recording.record(reference.parsed, _TWIN)
             logits = reference.open(tensors).logits(self._tokens)
         except Mismatch:
@@ -181,10 +182,7 @@ class Runs:
         theirs = {n.removeprefix(_TWIN): reads.pop(n) for n in list(reads) if n.startswith(_TWIN)}
         if reference is not None and reference.parsed is not None:
             recording.stop(reference.parsed)
-            passed_on = catalog.of_class(reference.parsed, reference.config, theirs)
-            other = not library.has_class(raw["model_type"])
-            keys = {n: k._replace(default=MISSING, inherited=other) for n, k in passed_on.items()}
-            tables = _tables(reference.parsed)
+            keys, tables = _keys_of_a_twin(reference, raw, theirs), _tables(reference.parsed)
         for name, key in catalog.of_function(base.reference.function, raw, reads).items():
             twin = keys.get(name, key)
             value = twin.value if key.value is None else key.value
@@ -195,6 +193,17 @@ class Runs:
             del keys[table]
         read = frozenset(reads | theirs)
         return Run(logits, keys, read, shapes, tables, (4, 8, 16), crashed, plan is base.plan)
+
+
+def _keys_of_a_twin(reference: Reference, raw: Config, reads: recording.Reads) -> dict[str, Key]:
+    """They are the family's own only where transformers' class for the family has them."""
+    listed = reference.twins_a_listed_family
+    own = catalog.of_class(library.parse(raw), raw, reads) if listed else {}
+    passed_on = catalog.of_class(reference.parsed, reference.config, reads)
+    return {
+        n: own.get(n, key)._replace(value=key.value, default=MISSING, inherited=n not in own)
+        for n, key in passed_on.items()
+    }
 
 
 def native_model(parsed: Any, weights: Weights) -> Any:

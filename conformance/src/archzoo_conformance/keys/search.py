@@ -18,7 +18,9 @@ from archzoo_conformance.keys.explorer import Explorer, Outcome, is_rope, is_sca
 _DEEPER = 7
 """Blocks: more than the usual periods of layer patterns."""
 _LARGE = 1024
+"""A number above this may be the size of a part that is switched off."""
 _MOST_ASKED = 3
+"""How many of the reference's errors in a row are answered, each with the keys that it names."""
 
 
 class Search(Explorer):
@@ -101,6 +103,8 @@ class Search(Explorer):
                     if new := next(self.moving(finding := Finding(name, start, [changes])), None):
                         self._found(finding)
                         found.append(new)
+                        for other in asked:  # even if it is usually a setting of generation
+                            self._alone(new, other)
         return found
 
     def _asked_for(self, context: Context, changes: Changes) -> Changes:
@@ -132,7 +136,9 @@ class Search(Explorer):
     def _alike(self, context: Context) -> list[Context]:
         run = self.run(context)
         key, depth = run.keys.get("layer_types"), values.depth(run)
-        kinds = dict.fromkeys([*key.value, *key.strings]) if key and key.value else ()
+        if key is None or not isinstance(key.value, list):
+            return []
+        kinds = dict.fromkeys(kind for kind in (*key.value, *key.strings) if isinstance(kind, str))
         found = (self.after(context, {"layer_types": [kind] * depth}) for kind in kinds)
         return [new for new in found if new and new.config != context.config]
 
@@ -166,7 +172,9 @@ class Search(Explorer):
                 changes = {name: sizes[name] * 2, other: int(sizes[other] * factor)}
                 if other != name and not self._is_spent and self.after(context, changes):
                     starts = context, self.deeper(self.bare(context), _DEEPER)
-                    findings = (Finding(name, start, [changes]) for start in starts)
+                    findings = (
+                        Finding(name, c, [changes]) for c in starts if name in self.run(c).keys
+                    )
                     if finding := next((f for f in findings if any(self.moving(f))), None):
                         self._found(finding)
                         break

@@ -206,8 +206,10 @@ def _lists(value: list[Any], known: tuple[str, ...]) -> list[list[Any]]:
     else:
         groups = [[value[::-1]]]
     if all(type(item) is int for item in value):  # some layers, or for each layer one of them
-        is_sorted, own = value == sorted(set(value)), list(range(len(value)))
-        groups[-1] += [value[:-1]] * is_sorted + [own] * all(map(int.__le__, value, own))
+        if value == sorted(set(value)):
+            groups[-1].append(value[:-1])
+        if all(item <= index for index, item in enumerate(value)):
+            groups[-1].append(list(range(len(value))))
     return [[other for other in group if other != value] for group in groups]
 
 

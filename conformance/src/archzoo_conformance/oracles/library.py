@@ -87,9 +87,13 @@ def causal_class(parsed: Any) -> Any:
     """Or a multimodal model's own class, where it has no other."""
     if not has_class(parsed.model_type) and (found := wrappers([parsed.model_type], ())):
         return found[parsed.model_type]
-    kind = getattr(parsed, "_unrecorded", type(parsed))
-    listed = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
-    return listed or text_only.causal_class(parsed.model_type)
+    return class_of(parsed.model_type, getattr(parsed, "_unrecorded", type(parsed)))
+
+
+def class_of(model_type: str, config_class: Any = None) -> Any:
+    config_class = config_class or transformers.CONFIG_MAPPING[model_type]
+    listed = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, None)
+    return listed or text_only.causal_class(model_type)
 
 
 def parse(config: Mapping[str, Any]) -> Any:

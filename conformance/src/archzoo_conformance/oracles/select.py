@@ -55,7 +55,7 @@ class Reference:
         self.function, faults = _import(path) if path else (None, [])
         self.faults = faults
         """The known faults that the plugin lists."""
-        self._states_a_tie = config.get("tie_word_embeddings") is True
+        self._raw = config
         self.given = given = _call(self.function, config, tensors, wrap)
         if isinstance(given, Plain | PlainDraft):
             assert path is not None
@@ -71,12 +71,20 @@ class Reference:
         )
         self.parsed = library.parse(self.config)
 
-    def tie(self, plugin_ties: bool) -> None:
-        """A twin of a tiny model gets the tensors that the plugin asks for. If the config ties the
-        head and the plugin does not, a stored head would untie the twin's too, and hide that."""
-        if isinstance(twin := self.given, Twin) and self._states_a_tie and not plugin_ties:
-            kind, tied = library.causal_class(self.parsed), self.config.get("tie_word_embeddings")
-            heads = (tied and kind._tied_weights_keys) or ()
+    @property
+    def twins_a_listed_family(self) -> bool:
+        """Whether it is a twin, although transformers has the family under this class name."""
+        model_type, names = self._raw.get("model_type"), self._raw.get("architectures") or ()
+        if not (isinstance(self.given, Twin) and library.has_class(model_type)):
+            return False
+        return library.class_of(str(model_type)).__name__ in names
+
+    def drop_tied_head(self) -> None:
+        """For a tiny model whose plugin asks for a head. If the config ties it, the stored one
+        would untie a twin's too, and hide that the plugin does not."""
+        key = "tie_word_embeddings"
+        if isinstance(twin := self.given, Twin) and self._raw.get(key) and self.config.get(key):
+            heads = library.causal_class(self.parsed)._tied_weights_keys or ()
             tensors = {name: t for name, t in twin.tensors.items() if name not in heads}
             self.given = replace(twin, tensors=tensors)
 
