@@ -60,7 +60,7 @@ SAME_LOGITS = {
     "granitemoehybrid": ["mamba_d_head"],
     "grok-1": ["rope_scaling"],
     "hy_v4": ["layer_types"],
-    "inkling_text": ["shared_expert_sink"],
+    "inkling_text": ["shared_expert_sink", ("mtp_local_layer_ids", _DEFAULT)],  # only layer 0 runs
     "iquestcoder": ["clip_qkv", "use_sliding_window"],
     # Either list of layers is read only beside the other.
     "kimi_linear": ["kda_layers", "full_attn_layers", "tie_word_embeddings"],

@@ -1,11 +1,14 @@
 """Twins, plain references and known faults, as an outsider would write them."""
 
 import sys
+from importlib import import_module
 
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.integrations import hub_kernels
 
+import archzoo
 from archzoo import WeightMap
 from archzoo_conformance import KnownFault, Plain, Twin, Unsupported
 from archzoo_conformance.comparison import PLAIN
@@ -192,3 +195,12 @@ def test_yarns_attn_factor_which_transformers_ignores_is_checked(family, results
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
     (found,) = results(family("llama", {"rope_scaling": yarn | {"attn_factor": 0.6}}), "prefill")
     assert found.status == "passed", found
+
+
+def test_no_reference_downloads_a_kernel_beside_a_gpu(results, monkeypatch):
+    code, asked = import_module("transformers.models.rwkv.modeling_rwkv"), []
+    for name in "is_ninja_available", "is_torch_cuda_available", "is_kernels_available":
+        monkeypatch.setattr(code, name, lambda: True)
+    monkeypatch.setattr(hub_kernels, "get_kernel", lambda name, **_: asked.append(name))
+    assert next(results(archzoo.architectures()["rwkv"], "prefill")).status == "passed"
+    assert asked == []

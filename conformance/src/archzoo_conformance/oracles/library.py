@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.initialization import no_init_weights
+from transformers.integrations import hub_kernels
 from transformers.modeling_rope_utils import RopeParameters
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -35,9 +37,19 @@ _EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Silence transformers, and leave the caller's random numbers as they were."""
-    with no_logs(), warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+    """Silence transformers, keep it from the Hub's kernels, and restore the random numbers."""
+    with (
+        no_logs(),
+        warnings.catch_warnings(action="ignore"),
+        patch.object(hub_kernels, "get_kernel", _no_kernel),
+        torch.random.fork_rng(devices=[]),
+    ):
         yield
+
+
+def _no_kernel(name: str, *_: object, **__: object) -> None:
+    """On a machine with a GPU, RWKV would download and import one whatever `use_kernels` says."""
+    raise FileNotFoundError(f"a reference runs without the kernel {name}")
 
 
 @contextmanager
