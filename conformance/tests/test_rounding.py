@@ -60,7 +60,7 @@ class NearATie(Amplifying):
 
 
 def test_a_tie_in_a_rerun_widens_no_bound():
-    oracle = NearATie(0, has_fp64=True)
+    oracle = NearATie(0, has_fp64=False)
     verdict = tolerance.judge([oracle.logits(TOKENS) + 2e-4], oracle, [TOKENS], torch.float32)[1]
     assert not verdict.holds and verdict.bound == tolerance.FP32_BOUND and oracle.passes > 8
 

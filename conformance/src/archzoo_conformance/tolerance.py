@@ -23,6 +23,8 @@ MEANINGLESS = 1e-2
 HALF_FACTOR = 1.5
 """Times the reference's median relative error in the same 16-bit dtype."""
 _RERUNS, _TIE_FACTOR = 8, 10
+_RERUN_WITHIN = 100
+"""Times the gap to fp64. An error beyond that is no rounding, and not worth more passes."""
 _BANNED = -1e4
 """Logits below this mean "never", whatever their value."""
 
@@ -85,7 +87,8 @@ def judge(
             with suppress(Skip):
                 own = rounded(oracle, sequences, dtype)
                 verdict = _by_gap(verdict, largest_errors(own, expected).max().item())
-        if not verdict.holds and verdict.value <= MEANINGLESS:
+        gap = verdict.reference_error
+        if not verdict.holds and (gap is None or verdict.value <= _RERUN_WITHIN * gap):
             verdict = _by_gap(verdict, _gap_of_reruns(oracle, sequences, expected))
     else:
         own = rounded(oracle, sequences, dtype)

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from archzoo import ArchzooError, testing
+from archzoo import Architecture, ArchzooError, testing
 from archzoo_conformance import tolerance
 from archzoo_conformance.checks import variants
 from archzoo_conformance.errors import Skip, one_line
@@ -71,7 +71,7 @@ class _Judge:
         refusals = [(context, why) for context, why in declined if isinstance(why, Refused)]
         result = Result(status="skipped", reason=str(declined[0][1]), key=finding.key)
         for context, why in refusals:
-            if _names_a_change(str(why), context):
+            if _names_a_change(str(why), context, self._search.base.architecture):
                 result.case, result.reason, result.proof = str(context), str(why), "refused"
                 return result
         if refusals:
@@ -178,11 +178,13 @@ def _plugin_reads(search: Search, finding: Finding) -> bool:
         return False
 
 
-def _names_a_change(message: str, context: Context) -> bool:
-    """A changed key, or its value: core's layers know only values. Any message may say 1 or 2."""
-    words = set()
+def _names_a_change(message: str, context: Context, architecture: Architecture) -> bool:
+    """A changed key under any of its spellings, or its value: core's layers know only values. Any
+    message may say 1 or 2."""
+    words, fields = set(), testing.spellings(architecture).values()
     for key, value in leaves(context.changes):
         items = value if isinstance(value, list) else [value]
         telling = (x for x in items if isinstance(x, str | float) or (type(x) is int and x > 2))
         words |= {*key.split("."), *map(str, telling)}
+        words |= {other for spellings in fields if key in spellings for other in spellings}
     return any(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", message) for word in words)

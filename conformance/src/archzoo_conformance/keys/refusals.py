@@ -23,7 +23,8 @@ def where_accepted(
             if not any(map(contexts.is_refused, configs)):
                 if any(contexts.moving(found := Finding(finding.key, start, [changes]))):
                     return found
-                break
+                if not isinstance(changes.get(finding.key), list):  # which it may have already
+                    break
     return None
 
 

@@ -133,7 +133,7 @@ def _unset(key: Key, layers: int) -> list[list[Any]]:
     strings = [[string] for string in key.strings[:_MOST_STRINGS]]
     if key.fields and (found is None or found[0] == "dict"):
         return [
-            [{field: value} for value in (8, -1.0, False, [1] * layers)] for field in key.fields
+            [{field: value} for value in (3, -1.0, False, [1] * layers)] for field in key.fields
         ]
     if len(key.strings) > 1 and all(len(string) == 1 for string in key.strings):
         pattern = "".join(key.strings) * layers  # a letter for each layer
