@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import Field, PositiveInt, model_validator
 
-from archzoo import Architecture, ByLayer, CausalLM, Module, Mtp, Stream, WeightMap
+from archzoo import Architecture, ByLayer, CausalLM, Module, Mtp, Stream, WeightMap, key
 from archzoo.layers import (
     CausalConv,
     ColumnLinear,
@@ -35,6 +35,7 @@ class Qwen4Config(hybrid.HybridConfig):
     intermediate_size: int = 12288
     num_hidden_layers: int = 40
     layer_types: ByLayer[LayerType] = None  # type: ignore[assignment]
+    mtp_layer_types: list[LayerType] | None = key(None, "mtp.layer_types")
     output_gate_type: Literal["silu", "sigmoid"] | None = None  # type: ignore[assignment]
     hc_count: int = Field(4, ge=2, le=64)
     hc_lowrank: PositiveInt = 320
@@ -139,7 +140,8 @@ class Qwen4ForCausalLM(CausalLM):
 
 class Qwen4Mtp(WideMtp):
     def __init__(self, c: Qwen4Config) -> None:
-        own = c.model_copy(update={"layer_types": ["indexed_attention"], "ple_layer_ids": None})
+        kinds = c.mtp_layer_types or ["indexed_attention"]
+        own = c.model_copy(update={"layer_types": kinds, "ple_layer_ids": None})
         super().__init__(
             vocab=c.vocab_size,
             hidden=c.hidden_size,
