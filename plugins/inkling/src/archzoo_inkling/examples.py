@@ -44,6 +44,9 @@ INKLING2_LOOP = [
         "num_hidden_layers": 4,
         "layer_types": ["hybrid_sliding", "hybrid", "hybrid_sliding", "hybrid_sliding"],
         "n_layers_per_attn_res_block": 1,
+        # In 16 bits, one other choice of experts would move the rest of a sequence by 30%, on
+        # either side. The router does choose in Inkling 2's example, and in the check `keys`.
+        "num_experts_per_tok": 6,
         "loop_layer_index_start": 1,
         "loop_layer_index_end": 3,
         "loop_num_passes": 2,
