@@ -458,6 +458,10 @@ def test_the_unmutated_families_pass(name, family, results):
     assert [result.status for result in found] == ["passed", "passed"], found
 
 
+def test_the_ragged_check_has_a_preempted_request_recompute(first_failure):
+    assert first_failure("preemption loses the keys", "ragged").status == "failed"
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
     "name", ["base doubled", "window one too wide", "routing renormalised", "logit scale dropped"]

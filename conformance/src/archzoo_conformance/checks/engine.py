@@ -51,7 +51,8 @@ def _ragged(seq: _Sequences) -> Scenario:
     """Batches of sizes that need padding. The last outgrows the cache, which preempts a request."""
     page = seq.page
     whole = [seq(i, length) for i, length in enumerate([1, page + 1, 2 * page - 1, 7, page])]
-    decoded = [seq(5, 2 * page + 4, 7), seq(6, page + 3, 7), seq(7, 11, 10)]
+    # The first is the last to need a page, so whichever is preempted loses a part of one.
+    decoded = [seq(5, 2 * page + 2, 7), seq(6, page + 5, 7), seq(7, 11, 10)]
     # These have nothing of their own yet, and get slots that other requests have written.
     after = [[seq(8, 1)], [seq(9, 3, 2)]] if seq.recurrent else []
     return Scenario([whole, decoded, *after], cache_tokens=5 * page)
