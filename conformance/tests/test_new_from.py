@@ -5,8 +5,10 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
+from itertools import product
 
 import pytest
 
@@ -14,6 +16,8 @@ import archzoo
 from archzoo import testing
 from archzoo_conformance.oracles import library
 from archzoo_conformance.scaffold.port import excerpt, family
+from archzoo_conformance.scaffold.port.adaptations import without
+from archzoo_conformance.scaffold.port.excerpt import CONFIG, Entangled, Excerpt
 from archzoo_conformance.tiny_checkpoint import MAX_PARAMETERS, full_config
 from zoo.decoders import text_decoders
 
@@ -54,7 +58,28 @@ def ruff(folder, *words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", text_decoders())
+def test_every_excerpt_of_a_model_defines_what_it_uses_and_uses_what_it_assigns(tmp_path):
+    found = archzoo.architectures()
+    packages = frozenset(a.entry_class.__module__.partition(".")[0] for a in found.values())
+    for (name, architecture), edits in product(found.items(), [(), without("window", "rotary")]):
+        with suppress(Entangled):
+            part = Excerpt(architecture, packages, edits)
+            config = "\n".join([f"class {CONFIG}:\n    pass", *part.methods])
+            text = "\n".join([*part.imports, *part.definitions, config])
+            later = "from __future__ import annotations\nfrom archzoo import Config\n"
+            (tmp_path / f"{name}{len(edits)}.py").write_text(later + text)
+    assert len(list(tmp_path.iterdir())) > len(found)
+    ruff(tmp_path, "check", "--select=F821,F841", "--output-format=concise")
+
+
+def test_a_family_that_runs_with_none_of_the_guesses_gets_a_short_error(command, tmp_path):
+    """transformers' DBRX needs keys that its config class does not declare."""
+    ran = command("new", "port", "--from", "dbrx", "--dir", tmp_path)
+    assert ran.status == 2 and "leave out --from" in ran.err and not any(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", [name for name in text_decoders() if name != "dbrx"])
 def test_every_family_gets_a_package(model_type, new):
     found = archzoo.architectures()
     others = [n for n, a in found.items() if model_type not in (a.model_type, *a.model_types)]

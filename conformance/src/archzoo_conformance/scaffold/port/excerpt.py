@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib.util import resolve_name
@@ -97,16 +98,20 @@ class Excerpt:
         """Follow what a definition uses. `configs` are the variables that hold the config."""
         for edit in self._edits:
             text = edit.apply(text)
+        text = _without_unused(text)
         scope, nodes = vars(module), list(ast.walk(ast.parse(dedent(text))))
         local = {n.arg for n in nodes if isinstance(n, ast.arg)}
-        local |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        declared = [n.target for n in nodes if isinstance(n, ast.AnnAssign) and n.value is None]
+        stored = (n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+        local |= {n.id for n in stored if n not in declared}
         for inner in nodes:
             if isinstance(inner, ast.arg) and inner.annotation is not None:
-                kind = scope.get(ast.unparse(inner.annotation).partition(".")[0])
-                if isinstance(kind, ModuleType):
-                    kind = getattr(kind, ast.unparse(inner.annotation).partition(".")[2], None)
+                first, _, rest = ast.unparse(inner.annotation).strip("'").partition(".")
+                kind = scope.get(first)
+                kind = getattr(kind, rest, None) if isinstance(kind, ModuleType) else kind
                 if isinstance(kind, type) and issubclass(kind, Config):
                     configs = configs | {inner.arg}
+                    self._renamed[kind.__name__] = CONFIG  # in quotes too
         for inner in nodes:
             match inner:
                 case ast.Name(name) if name not in local:
@@ -161,6 +166,28 @@ class Excerpt:
 
     def _rename(self, text: str) -> str:
         return re.sub(r"(?<![\w.])\w+", lambda word: self._renamed.get(word[0], word[0]), text)
+
+
+def _without_unused(text: str) -> str:
+    """An edit may take away the only use of a variable."""
+    lines, nodes = text.splitlines(), ast.walk(ast.parse(dedent(text)))
+    for function in (node for node in nodes if isinstance(node, ast.FunctionDef)):
+        uses = Counter(node.id for node in ast.walk(function) if isinstance(node, ast.Name))
+        for node in function.body:
+            match node:
+                case ast.Assign([ast.Tuple(names)], ast.Tuple(values)):
+                    pairs = list(zip(map(ast.unparse, names), values, strict=False))
+                case ast.Assign([ast.Name(name)], value):
+                    pairs = [(name, value)]
+                case _:
+                    continue
+            if len(used := [(n, ast.unparse(v)) for n, v in pairs if uses[n] != 1]) < len(pairs):
+                kept = " = ".join(map(", ".join, zip(*used, strict=True)))
+                start = lines[node.lineno - 1]
+                indent = start.removesuffix(start.lstrip())
+                lines[node.lineno - 1 : node.end_lineno] = [indent + kept] if used else []
+                return _without_unused("\n".join(lines))
+    return text
 
 
 @cache
