@@ -49,8 +49,9 @@ def test_a_whole_plugin_passes_and_says_what_it_skipped():
     results = [result for subject in report["subjects"] for result in subject["results"]]
     assert [(r["reason"], r["replay"]) for r in results if r["status"] == "failed"] == []
     assert (ran.returncode, report["passed"], report["schema_version"]) == (0, True, 1)
-    assert [subject["name"] for subject in report["subjects"]] == ["gpt2", "gpt_bigcode"]
-    for subject in Report.model_validate(report).subjects:
+    names = [subject["name"] for subject in report["subjects"]]
+    assert names == ["gpt2", "gpt_bigcode", "gpt_neo", "openai-gpt"]
+    for subject in Report.model_validate(report).subjects[:2]:
         passed = [result for result in subject.results if result.status == "passed"]
         assert len({result.check for result in passed}) == 14
         assert {result.dtype for result in passed} == {"float32", "bfloat16", "float16"}

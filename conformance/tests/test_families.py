@@ -14,13 +14,23 @@ from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 OTHER_PARTS = {
+    "axk2": "its norms hold an MLP",
+    **dict.fromkeys(["deepseek_v4", "glm5_next_text", "hy_v4"], "mixing streams counts as an MLP"),
+    **dict.fromkeys(["inkling2_text", "inkling2_loop_text"], "its convolutions count as attention"),
+    **dict.fromkeys(["zamba", "zamba2"], "the reference nests a block in a block"),
     "bloom": "the reference's sub-layers include their residual add",
     "ergo": "the plugin's adds include a norm",
     "gpt_neox_japanese": "the reference adds a bias outside its attention",
     "longcat_flash": "the reference keeps its sub-layers in lists",
+    "muse_spark_text": "the plugin's adds include a norm",
     "rwkv": "its MLP has state, and so counts as attention",
+    "xlstm": "the reference's class names do not tell its attention",
 }
 """Where the two sides cut a block differently, a fault is placed only in its block."""
+UNTRACED = {
+    "dory": "the reference adds the loop's input between its blocks",
+    "gemma3n_text": "the reference stacks its streams before the batch",
+}
 
 
 def weight_of(part, block):
@@ -42,21 +52,24 @@ def weight_of(part, block):
 @pytest.mark.sample(8)
 @pytest.mark.parametrize("name", archzoo.architectures())
 def test_a_spoilt_weight_is_placed(name):
-    if name == "gemma3n_text":
-        pytest.skip("the reference stacks its streams before the batch, so it cannot be traced")
+    if name in UNTRACED:
+        pytest.skip(UNTRACED[name])
     architecture = archzoo.architectures()[name]
     with TinyCheckpoint(architecture, architecture.examples[-1], seed=0) as tiny:
         blocks = testing.module_of(tiny.load(PLAIN)).blocks
+        placed = 0
         for part in "norm", "attention", "mlp":
             index = next(
                 (i for i, b in enumerate(blocks) if i and weight_of(part, b) is not None), 0
             )
-            if not index and part == "mlp":  # Mamba has none
-                continue
             weight = weight_of(part, blocks[index])
+            if weight is None or (not index and part == "mlp"):  # as in Mamba, which has no MLP
+                continue
             kept = weight.clone()
             weight.add_(0.01 * torch.randn(weight.shape, generator=torch.manual_seed(0)))
             found = tiny.compare(PLAIN, one_prefill(tiny)).first_divergence
-            assert found and found.block == index
+            assert found and any(own is weight for own in blocks[found.block].parameters())
             assert found.part == part or name in OTHER_PARTS
             weight.copy_(kept)
+            placed += 1
+    assert placed >= 2

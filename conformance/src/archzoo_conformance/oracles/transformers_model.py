@@ -165,6 +165,8 @@ class TransformersOracle(Oracle):
             recorder.end_part(part, name, _first(output))
 
         def enter(block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+            if recorder.trace:  # a looped block runs again
+                return args, kwargs
             if args:
                 return (recorder.leave(args[0]), *args[1:]), kwargs
             return args, kwargs | {"hidden_states": recorder.leave(kwargs["hidden_states"])}
