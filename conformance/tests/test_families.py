@@ -13,18 +13,21 @@ from archzoo_conformance.comparison import PLAIN
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
+PARTS = "norm", "attention", "mlp"
 OTHER_PARTS = {
-    "axk2": "its norms hold an MLP",
-    **dict.fromkeys(["deepseek_v4", "glm5_next_text", "hy_v4"], "mixing streams counts as an MLP"),
-    **dict.fromkeys(["inkling2_text", "inkling2_loop_text"], "its convolutions count as attention"),
-    **dict.fromkeys(["zamba", "zamba2"], "the reference nests a block in a block"),
-    "bloom": "the reference's sub-layers include their residual add",
-    "ergo": "the plugin's adds include a norm",
-    "gpt_neox_japanese": "the reference adds a bias outside its attention",
-    "longcat_flash": "the reference keeps its sub-layers in lists",
-    "muse_spark_text": "the plugin's adds include a norm",
-    "rwkv": "its MLP has state, and so counts as attention",
-    "xlstm": "the reference's class names do not tell its attention",
+    "bloom": PARTS,  # the reference's sub-layers include their residual add
+    "gpt_neox_japanese": PARTS,  # the reference adds a bias outside its attention
+    "longcat_flash": PARTS,  # the reference keeps its sub-layers in lists
+    "rwkv": PARTS,  # its MLP has state, and so counts as attention
+    "xlstm": ("norm", "attention"),  # the reference's class names do not tell its attention
+    # The plugin's adds include a norm.
+    "ergo": PARTS,
+    "muse_spark_text": ("norm", "mlp"),
+    # What mixes streams or depths counts as an MLP, and a convolution as attention.
+    **dict.fromkeys(["deepseek_v4", "glm5_next_text", "hy_v4"], ("norm", "mlp")),
+    **dict.fromkeys(["inkling2_text", "inkling2_loop_text"], PARTS),
+    # The plugin's shared block is traced as one part.
+    **dict.fromkeys(["zamba", "zamba2"], ("mlp",)),
 }
 """Where the two sides cut a block differently, a fault is placed only in its block."""
 UNTRACED = {
@@ -58,7 +61,7 @@ def test_a_spoilt_weight_is_placed(name):
     with TinyCheckpoint(architecture, architecture.examples[-1], seed=0) as tiny:
         blocks = testing.module_of(tiny.load(PLAIN)).blocks
         placed = 0
-        for part in "norm", "attention", "mlp":
+        for part in PARTS:
             index = next(
                 (i for i, b in enumerate(blocks) if i and weight_of(part, b) is not None), 0
             )
@@ -68,8 +71,9 @@ def test_a_spoilt_weight_is_placed(name):
             kept = weight.clone()
             weight.add_(0.01 * torch.randn(weight.shape, generator=torch.manual_seed(0)))
             found = tiny.compare(PLAIN, one_prefill(tiny)).first_divergence
-            assert found and any(own is weight for own in blocks[found.block].parameters())
-            assert found.part == part or name in OTHER_PARTS
+            looped = found and any(own is weight for own in blocks[found.block].parameters())
+            assert found and (found.block == index or looped)
+            assert found.part == part or part in OTHER_PARTS.get(name, ())
             weight.copy_(kept)
             placed += 1
     assert placed >= 2

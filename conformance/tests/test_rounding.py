@@ -50,17 +50,19 @@ def test_amplified_rounding_passes_and_a_fault_beside_it_fails(has_fp64, monkeyp
 
 
 class NearATie(Amplifying):
-    """Every third pass chooses an expert that moves the logit a little."""
+    """Some passes of every three choose an expert that moves the logit a little."""
 
-    passes = 0
+    passes = flips = 0
 
     def _pass(self, *arguments):
         self.passes += 1
-        return super()._pass(*arguments) / 1e3 + 6e-3 * (self.passes % 3 == 0)
+        return super()._pass(*arguments) / 1e3 + 6e-3 * ((self.passes + 1) % 3 < self.flips)
 
 
-def test_a_tie_in_a_rerun_widens_no_bound():
+@pytest.mark.parametrize("flips", [1, 2])
+def test_a_tie_in_a_rerun_widens_no_bound(flips):
     oracle = NearATie(0, has_fp64=False)
+    oracle.flips = flips
     verdict = tolerance.judge([oracle.logits(TOKENS) + 2e-4], oracle, [TOKENS], torch.float32)[1]
     assert not verdict.holds and verdict.bound == tolerance.FP32_BOUND and oracle.passes > 8
 

@@ -110,7 +110,7 @@ def _gap_of_reruns(oracle: Oracle, sequences: Sequence[Tokens], expected: Tensor
     """The root mean square of the reference's largest errors when it rounds in other ways.
 
     Where one place in a model amplifies rounding, the gap to fp64 is a single draw of that error,
-    and is often several times smaller than the next. Reruns far above the median are left out:
+    and is often several times smaller than the next. Reruns far above the others are left out:
     they have broken a tie the other way.
     """
     gaps = []
@@ -118,7 +118,8 @@ def _gap_of_reruns(oracle: Oracle, sequences: Sequence[Tokens], expected: Tensor
         with rounding.OtherLastBits(seed):
             logits = torch.cat([oracle.once(tokens) for tokens in sequences])
         gaps.append(largest_errors(logits, expected).max().item())
-    most = _TIE_FACTOR * median_low(gaps)
+    most = _TIE_FACTOR * max(_TIE_FACTOR * min(gaps), FP32_BOUND)  # most may have broken it
+    most = min(most, _TIE_FACTOR * median_low(gap for gap in gaps if gap <= most))
     return sqrt(fmean(gap**2 for gap in gaps if gap <= most))
 
 

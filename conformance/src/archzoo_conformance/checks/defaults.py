@@ -28,7 +28,7 @@ _BLOCKS = 41
 def cases(search: Search) -> variants.Cases:
     yield from _deletions(search.examples)
     yield from _table_without_a_base(*search.examples[0])
-    if search.base.native is not None or search.base.reference.twins_a_listed_family:
+    if search.base.native is not None or search.base.reference.stands_in:
         yield "the family's default config", partial(_default_config, search.base)
     elif _has_every_default(search.base):
         yield "the plugin's default config", partial(_own_default_config, search.base)

@@ -168,7 +168,7 @@ class Runs:
             reference = Reference(base.architecture, raw, tensors, recording.RecordingDict.of)
             if not plan.module.head.tied:
                 reference.drop_tied_head()
-            if reference.twins_a_listed_family:
+            if reference.parsed is not None and reference.stands_in:
                 recording.record(reference.parsed, _TWIN)
             logits = reference.open(tensors).logits(self._tokens)
         except Mismatch:
@@ -197,8 +197,7 @@ class Runs:
 
 def _keys_of_a_twin(reference: Reference, raw: Config, reads: recording.Reads) -> dict[str, Key]:
     """They are the family's own only where transformers' class for the family has them."""
-    listed = reference.twins_a_listed_family
-    own = catalog.of_class(library.parse(raw), raw, reads) if listed else {}
+    own = catalog.of_class(library.parse(raw), raw, reads) if reference.stands_in else {}
     passed_on = catalog.of_class(reference.parsed, reference.config, reads)
     return {
         n: own.get(n, key)._replace(value=key.value, default=MISSING, inherited=n not in own)

@@ -55,7 +55,7 @@ class Reference:
         self.function, faults = _import(path) if path else (None, [])
         self.faults = faults
         """The known faults that the plugin lists."""
-        self._raw = config
+        self._raw, self._names = config, () if architecture is None else architecture.names
         self.given = given = _call(self.function, config, tensors, wrap)
         if isinstance(given, Plain | PlainDraft):
             assert path is not None
@@ -72,12 +72,12 @@ class Reference:
         self.parsed = library.parse(self.config)
 
     @property
-    def twins_a_listed_family(self) -> bool:
-        """Whether it is a twin, although transformers has the family under this class name."""
-        model_type, names = self._raw.get("model_type"), self._raw.get("architectures") or ()
-        if not (isinstance(self.given, Twin) and library.has_class(model_type)):
+    def stands_in(self) -> bool:
+        """Whether it is the plugin's own, although transformers has the family under its name."""
+        model_type = self._raw.get("model_type")
+        if self.given is None or not library.has_class(model_type):
             return False
-        return library.class_of(str(model_type)).__name__ in names
+        return library.class_of(str(model_type)).__name__ in self._names
 
     def drop_tied_head(self) -> None:
         """For a tiny model whose plugin asks for a head. If the config ties it, the stored one

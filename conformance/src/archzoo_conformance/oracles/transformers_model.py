@@ -196,8 +196,9 @@ def _parts(
     """The outermost norms, attentions and MLPs, told by their class names."""
     part = next((p for p, names in _CLASSES.items() if names.search(type(module).__name__)), None)
     children = list(module.named_children())
-    # A "norm" with layers inside, like DBRX's NormAttentionNorm, is only a container.
-    container = (part == "norm" and children) or any(m in blocks for m in module.modules())
+    # A "norm" with attention inside, like DBRX's NormAttentionNorm, is only a container.
+    attends = any(_CLASSES["attention"].search(type(child).__name__) for _, child in children)
+    container = (part == "norm" and attends) or any(m in blocks for m in module.modules())
     if part is not None and not container:
         yield part, name, module
         return

@@ -96,9 +96,10 @@ class Excerpt:
 
     def _resolved(self, module: ModuleType, text: str, configs: set[str]) -> str:
         """Follow what a definition uses. `configs` are the variables that hold the config."""
+        spare = {name for name, count in Counter(re.findall(r"\w+", text)).items() if count == 1}
         for edit in self._edits:
             text = edit.apply(text)
-        text = _without_unused(text)
+        text = _without_unused(text, spare)
         scope, nodes = vars(module), list(ast.walk(ast.parse(dedent(text))))
         local = {n.arg for n in nodes if isinstance(n, ast.arg)}
         declared = [n.target for n in nodes if isinstance(n, ast.AnnAssign) and n.value is None]
@@ -168,8 +169,8 @@ class Excerpt:
         return re.sub(r"(?<![\w.])\w+", lambda word: self._renamed.get(word[0], word[0]), text)
 
 
-def _without_unused(text: str) -> str:
-    """An edit may take away the only use of a variable."""
+def _without_unused(text: str, spare: set[str]) -> str:
+    """An edit may take away the only use of a variable. Those in `spare` never had one."""
     lines, nodes = text.splitlines(), ast.walk(ast.parse(dedent(text)))
     for function in (node for node in nodes if isinstance(node, ast.FunctionDef)):
         uses = Counter(node.id for node in ast.walk(function) if isinstance(node, ast.Name))
@@ -181,12 +182,13 @@ def _without_unused(text: str) -> str:
                     pairs = [(name, value)]
                 case _:
                     continue
-            if len(used := [(n, ast.unparse(v)) for n, v in pairs if uses[n] != 1]) < len(pairs):
+            used = [(n, ast.unparse(v)) for n, v in pairs if uses[n] != 1 or n in spare]
+            if len(used) < len(pairs):
                 kept = " = ".join(map(", ".join, zip(*used, strict=True)))
                 start = lines[node.lineno - 1]
                 indent = start.removesuffix(start.lstrip())
                 lines[node.lineno - 1 : node.end_lineno] = [indent + kept] if used else []
-                return _without_unused("\n".join(lines))
+                return _without_unused("\n".join(lines), spare)
     return text
 
 
