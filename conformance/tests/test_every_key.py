@@ -81,10 +81,12 @@ SAME_LOGITS = {
     "minicpm5_moe": ["use_gated_attention"],
     "minimax_m3_vl_text": ["index_n_heads"],  # it must equal num_key_value_heads
     "mistral4": ["topk_group", "rotated"],
+    "mistral_large4_text": ["topk_group", "layer_types"],
     "modernbert-decoder": ["sliding_window"],  # it follows from local_attention
     "molmo2_text": ["mlp_bias", "tie_word_embeddings"],
     "molmo3_text": ["mlp_bias", "tie_word_embeddings"],
     "mpt": ["alibi", "alibi_bias_max", "expansion_ratio", "logit_scale", "no_bias", "norm_type"],
+    "muse_spark_text": ["tie_word_embeddings"],
     "nemotron_h": ["attention_bias", "sliding_window", "tie_word_embeddings"],
     "olmoe": ["head_dim"],
     "persimmon": ["head_dim"],
