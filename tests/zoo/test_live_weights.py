@@ -4,12 +4,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from archzoo import testing
+from archzoo.checkpoint.source import Source
+from archzoo.loader.blueprint import Blueprint
 from zoo import kit
 from zoo.test_native import PUBLISHED, build
 
 
 @pytest.mark.parametrize("model_type", PUBLISHED)
-@pytest.mark.sample(*kit.REPRESENTATIVES)
+@pytest.mark.sample(*kit.REPRESENTATIVES, "dory")
 def test_update_weights_from_a_state_dict_and_get_weight(tmp_path, model_type):
     reference = build(model_type)
     reference.save_pretrained(tmp_path)
@@ -20,5 +23,11 @@ def test_update_weights_from_a_state_dict_and_get_weight(tmp_path, model_type):
     model._engine.scheduler.max_batch_tokens = 6
     batched = model.logits([kit.ids(5, seed=1), kit.ids(19)])[1]
     torch.testing.assert_close(batched, alone, rtol=0, atol=0)
-    for name, stored in load_file(tmp_path / "model.safetensors").items():
-        assert torch.equal(model.get_weight(name), stored), name
+    plan = Blueprint.read(Source(tmp_path), None)
+    mapped = {binding.name for ways in testing.rules(plan) for way in ways for binding in way}
+    stored = load_file(tmp_path / "model.safetensors")
+    # The rest are ignored by the weight map, or changed by it in a way that is not undone.
+    names = (stored.keys() & mapped) - testing.transformed(plan)
+    assert names
+    for name in sorted(names):
+        assert torch.equal(model.get_weight(name), stored[name]), name

@@ -7,7 +7,7 @@ from math import prod
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
-from torch import Tensor
+from torch import Tensor, nn
 
 from archzoo.errors import BadRequest, warn
 from archzoo.kernels.specs import Packed
@@ -96,7 +96,7 @@ def randomize(
         if slot.integers is not None and slot.here and isinstance(slot.weight, Tensor):
             slot.weight.copy_(random_integers(slot.integers, slot.weight.shape, generator))
     for module in model.modules():
-        if isinstance(module, Norm):
+        if isinstance(module, Norm) and isinstance(module.weight, nn.Parameter):  # or a constant
             module.weight.fill_(1 - module.offset)
         elif quantiser and isinstance(module, Linear) and isinstance(module.weight, Packed):
             packed = module.weight
