@@ -97,7 +97,7 @@ class Step3p5Config(LayerRopeConfig):
 
 def _rope_tables(raw: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """`rope_scaling` is for the layers with full attention."""
-    types = raw.get("layer_types")
+    types = listed if isinstance(listed := raw.get("layer_types"), list) else None
     tables: dict[str, dict[str, Any]] = {"full_attention": {}, "sliding_attention": {}}
     for name, entry in _ROPE_LISTS.items():
         for kind, table in tables.items():
