@@ -30,8 +30,11 @@ def scattered(monkeypatch):
 def assert_as_with_all_rows(name, lengths, **options):
     """`logits` wants every row, so it skips none."""
     family = archzoo.architectures()[name]
+    example = dict(family.examples[0])
+    if "dynamic" in str(example.get("rope_scaling")):  # then decoding is not a longer prefill
+        del example["rope_scaling"]
     with (
-        TinyCheckpoint(family, family.examples[0], 0) as tiny,
+        TinyCheckpoint(family, example, 0) as tiny,
         archzoo.load(tiny.folder, dtype="float32", max_length=64, **options) as model,
         testing.skipping_rows(model) if model.device.type == "cpu" else nullcontext(),
     ):
