@@ -19,7 +19,7 @@ import transformers
 import archzoo
 from archzoo import testing
 from archzoo.layers import RopeKeys, RopeSpec
-from archzoo_conformance.oracles import library, text_only
+from archzoo_conformance.oracles import library
 from likely_cases import STAGES, Copies, worst
 from wrong_plugins import ABSENT, defaulting, ignoring, plain
 from zoo import kit
@@ -128,9 +128,7 @@ def reference_text(architecture):
     """Its source, and whether it is transformers' own class."""
     if architecture.model_type in transformers.CONFIG_MAPPING:
         config = transformers.CONFIG_MAPPING[architecture.model_type]
-        listed = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config, None)
-        model = listed or text_only.causal_class(architecture.model_type)
-        parts = config, sys.modules[model.__module__]
+        parts = config, sys.modules[library.class_of(architecture.model_type).__module__]
         return "".join(map(inspect.getsource, parts)), True
     module, _, name = architecture.reference.partition(":")
     names = vars(import_module(module))

@@ -1,10 +1,10 @@
 """One scenario of one model against its reference."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from archzoo import Model
 from archzoo_conformance import tolerance
@@ -13,7 +13,7 @@ from archzoo_conformance.localise import localise
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.results import Result
 from archzoo_conformance.router_ties import can_tie, match_ties
-from archzoo_conformance.scenarios import Scenario
+from archzoo_conformance.scenarios import Scenario, Tokens
 
 
 class Target(NamedTuple):
@@ -28,31 +28,28 @@ class Target(NamedTuple):
 
 
 PLAIN = Target(torch.device("cpu"), "torch", torch.float32)
+Logits = tuple[Sequence[Tokens], Sequence[Tensor]]
+"""Some sequences, and a model's logits for each."""
 _SAMPLES = 12
 
 
 def compare(model: Model, oracle: Oracle, scenario: Scenario, trace: bool | None = None) -> Result:
     """`trace` says whether to go through the blocks; by default only a failure does."""
+
+    def run() -> Logits:
+        return scenario.sequences, scenario.run(model)
+
     result = Result(status="failed", reference=oracle.name)
     try:
-        logits = scenario.run(model)
+        first = sequences, logits = run()
     except Exception as error:  # the plugin's code
         result.reason = one_line(error)
     else:
-        wanted = oracle.logits(scenario.sequences[0]).shape[-1]
+        wanted = oracle.logits(sequences[0]).shape[-1]
         if (found := logits[0].shape[-1]) != wanted:
             result.reason = f"the model has {found} logits a token, and the reference {wanted}"
             return result
-        judged = tolerance.judge(logits, oracle, scenario.sequences, model.dtype)
-        if model.dtype == torch.float32 and not tolerance.is_proof(judged[1]):
-            distance = partial(tolerance.total_error, oracle, scenario.sequences)
-            logits, result.notes = match_ties(model, logits, partial(scenario.run, model), distance)
-            if result.notes:
-                judged = tolerance.judge(logits, oracle, scenario.sequences, model.dtype)
-            if can_tie(model):
-                tolerance.require_meaningful(judged[1])
-        result.measures, result.verdict, result.by_position = judged
-        result.status = result.verdict.status
+        result, _ = judged_despite_ties(model, oracle, first, run)
     result.notes += oracle.notes
     if result.status == "failed" if trace is None else trace:
         try:
@@ -65,6 +62,33 @@ def compare(model: Model, oracle: Oracle, scenario: Scenario, trace: bool | None
                 if divergence is None:
                     result.notes.append("no block is wrong by itself on the reference's input")
     return result
+
+
+def judged(oracle: Oracle, found: Logits, dtype: torch.dtype) -> Result:
+    sequences, logits = found
+    measures, verdict, curve = tolerance.judge(logits, oracle, sequences, dtype)
+    return Result(
+        status=verdict.status,
+        reference=oracle.name,
+        measures=measures,
+        verdict=verdict,
+        by_position=curve,
+    )
+
+
+def judged_despite_ties(
+    model: Model, oracle: Oracle, found: Logits, again: Callable[[], Logits]
+) -> tuple[Result, Logits]:
+    """The result, and the logits that it is of: in fp32, those of a rerun if a tie was to blame."""
+    result = judged(oracle, found, model.dtype)
+    assert result.verdict is not None
+    if model.dtype == torch.float32 and can_tie(model) and not tolerance.is_proof(result.verdict):
+        found, notes = match_ties(model, found, again, lambda x: tolerance.total_error(oracle, *x))
+        if notes:
+            result = judged(oracle, found, model.dtype)
+            result.notes += notes
+        tolerance.require_meaningful(result.verdict)
+    return result, found
 
 
 def with_resampling(

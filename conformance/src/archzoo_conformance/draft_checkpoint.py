@@ -8,47 +8,41 @@ from torch import Tensor
 
 from archzoo import Model, testing
 from archzoo_conformance import random_weights, tolerance
-from archzoo_conformance.comparison import Target
+from archzoo_conformance.comparison import Logits, Target, judged_despite_ties
 from archzoo_conformance.draft_target import TARGET
 from archzoo_conformance.errors import Mismatch, Skip
 from archzoo_conformance.oracles.draft import PROPOSALS, DraftOracle
 from archzoo_conformance.oracles.mtp import mtp_oracle
 from archzoo_conformance.references import PlainDraft
 from archzoo_conformance.results import Result
-from archzoo_conformance.router_ties import match_ties
 from archzoo_conformance.scenarios import Scenario, Tokens
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 _NEW_TOKENS = 8
-_Rounds = tuple[list[Tokens], list[Tensor]]
-"""For each round, the tokens that it began with and proposed, and the logits of its proposals."""
 
 
 class _Proposing(TinyCheckpoint):
     def _compare(self, target: Target, scenario: Scenario, trace: bool | None) -> Result:
         """Each sequence but its last tokens is a prompt, from which the engine goes on."""
-        model, oracle, notes = self.load(target, scenario), self.oracle, list[str]()
-        sequences, logits = rounds = _propose(model, scenario)
-        measures, verdict, _ = tolerance.judge(logits, oracle, sequences, target.dtype)
-        if target.dtype == torch.float32 and not tolerance.is_proof(verdict):
-            again = partial(_propose, model, scenario)
-            (sequences, logits), notes = match_ties(
-                model, rounds, again, lambda found: tolerance.total_error(oracle, *found)
-            )
-            if notes:
-                measures, verdict, _ = tolerance.judge(logits, oracle, sequences, target.dtype)
+        model, oracle = self.load(target, scenario), self.oracle
+        propose = partial(_propose, model, scenario)
+        result, (sequences, logits) = judged_despite_ties(model, oracle, propose(), propose)
+        result.by_position = None  # a round has too few
+        if target.dtype == torch.float32 and result.verdict and not result.verdict.holds:
             errors = [
                 tolerance.largest_errors(rows, oracle.logits(tokens))[0]
                 for rows, tokens in zip(logits, sequences, strict=True)
             ]
-            if not verdict.holds and max(errors) <= verdict.bound:
-                notes.append("each round's first proposal is right: look at carry()")
-        found: dict[str, Any] = {"measures": measures, "verdict": verdict, "notes": notes}
-        return Result(status=verdict.status, reference=oracle.name, **found)
+            if max(errors) <= result.verdict.bound:
+                result.notes.append("each round's first proposal is right: look at carry()")
+        return result
 
 
-def _propose(model: Model, scenario: Scenario) -> _Rounds:
-    """Every round of a request that runs alone, and the first of each in a batch."""
+def _propose(model: Model, scenario: Scenario) -> Logits:
+    """Every round of a request that runs alone, and the first of each in a batch.
+
+    A round's sequence is the tokens that it began with and proposed.
+    """
     sequences, logits = [], []
     for batch in scenario.batches:
         prompts = [tokens.ids[: max(2, len(tokens.ids) - _NEW_TOKENS)] for tokens in batch]

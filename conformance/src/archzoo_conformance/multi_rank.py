@@ -10,8 +10,7 @@ from torch import Tensor
 import archzoo
 from archzoo import ArchzooError, Model, testing
 from archzoo.testing import LocalRanks
-from archzoo_conformance import tolerance
-from archzoo_conformance.comparison import Target
+from archzoo_conformance.comparison import Target, judged
 from archzoo_conformance.errors import Mismatch, Skip
 from archzoo_conformance.results import Result
 from archzoo_conformance.scenarios import Scenario
@@ -48,10 +47,8 @@ class MultiRankCheckpoint(TinyCheckpoint):
         return self._on_all_ranks(target, Scenario([]), partial(_greedy, prompt, count))
 
     def _compare(self, target: Target, scenario: Scenario, trace: bool | None) -> Result:
-        logits, oracle = self._on_all_ranks(target, scenario, scenario.run), self.oracle
-        measures, verdict, curve = tolerance.judge(logits, oracle, scenario.sequences, target.dtype)
-        found: dict[str, Any] = {"measures": measures, "verdict": verdict, "by_position": curve}
-        return Result(status=verdict.status, reference=oracle.name, **found)
+        logits = self._on_all_ranks(target, scenario, scenario.run)
+        return judged(self.oracle, (scenario.sequences, logits), target.dtype)
 
     def _on_all_ranks(self, target: Target, scenario: Scenario, work: Callable[[Model], T]) -> T:
         options = self.options(target, scenario) | self._split._asdict()

@@ -91,9 +91,7 @@ class TinyCheckpoint:
 
     @cached_property
     def oracle(self) -> Oracle:
-        if not self.plan.module.head.tied:
-            self.reference.drop_tied_head()
-        return self.reference.open(self.tensors)
+        return self.reference.open(self.tensors, stray_head=not self.plan.module.head.tied)
 
     @property
     def is_native(self) -> bool:

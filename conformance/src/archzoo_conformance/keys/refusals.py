@@ -1,6 +1,5 @@
 """What a plugin refuses in one config it may take, and misread, in another."""
 
-import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
@@ -32,9 +31,9 @@ def _with_named_keys_changed(
     contexts: Contexts, finding: Finding, reasons: Sequence[str]
 ) -> Iterator[Context]:
     """A refusal of two keys together names both."""
-    run, words = contexts.run(finding.context), set(re.findall(r"\w+", " ".join(reasons)))
-    for name in run.keys:
-        if name != finding.key and name in words:
+    run = contexts.run(finding.context)
+    for name in run.named_in(" ".join(reasons)):
+        if name != finding.key:
             for changes in values.guesses(name, run)[:3]:
                 if new := contexts.after(finding.context, changes):
                     yield new

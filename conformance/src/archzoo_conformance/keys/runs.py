@@ -5,6 +5,7 @@ takes it for. So a plugin cannot hide a key, and every seed tries the same confi
 """
 
 import json
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING
@@ -55,6 +56,11 @@ class Run(NamedTuple):
     """It has no logits since torch raised an error, which may just be for a senseless value."""
     refused: bool = False
     """The plugin refuses the config, so its own reference ran on the example's tensors."""
+
+    def named_in(self, message: str) -> list[str]:
+        """Those of its keys that an error names."""
+        words = set(re.findall(r"\w+", message))
+        return [name for name in self.keys if name in words]
 
     def differs(self, other: "Run") -> bool:
         if self.logits is None or other.logits is None or self.logits.shape != other.logits.shape:
@@ -166,11 +172,10 @@ class Runs:
         crashed = False
         try:
             reference = Reference(base.architecture, raw, tensors, recording.RecordingDict.of)
-            if not plan.module.head.tied:
-                reference.drop_tied_head()
             if reference.parsed is not None and reference.stands_in:
                 recording.record(reference.parsed, _TWIN)
-            logits = reference.open(tensors).logits(self._tokens)
+            oracle = reference.open(tensors, stray_head=not plan.module.head.tied)
+            logits = oracle.logits(self._tokens)
         except Mismatch:
             if declined:
                 raise

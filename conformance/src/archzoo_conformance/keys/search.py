@@ -6,7 +6,6 @@ reference asks for, with all layers of one kind, and in pairs. Last, a change th
 refuses is tried where it may accept it.
 """
 
-import re
 from functools import cached_property
 from itertools import product
 
@@ -111,10 +110,11 @@ class Search(Explorer):
         run, asked = self.run(context), Changes()
         for _ in range(_MOST_ASKED):
             error = self.runs.attempt(self.runs.edit(context.config, changes | asked))
-            words = re.findall(r"\w+", error) if isinstance(error, str) else []
-            unset = [n for n in words if n in run.keys and run.keys[n].value is None]
-            for name in (name for name in unset if name not in changes | asked):
-                asked |= next(iter(values.guesses(name, run)), {})
+            if not isinstance(error, str):
+                break
+            for name in run.named_in(error):
+                if run.keys[name].value is None and name not in changes | asked:
+                    asked |= next(iter(values.guesses(name, run)), {})
         return asked
 
     def _with_layers_alike(self) -> list[Context]:
@@ -148,12 +148,12 @@ class Search(Explorer):
 
     def _where_accepted(self) -> list[Finding]:
         findings, found = self._outcome.findings, []
+        starts = {scaled: self._starts(scaled) for scaled in (False, True)}
         changed = [next(self.moving(f)) for f in findings if not (is_rope(f) or self.is_size(f))]
         for name, first in {f.key: f for f in reversed(findings)}.items():
             own = last_name(name) in self.run(first.context).keys[name].beside
             if own or not is_rope(first):
-                others = [*self._starts(scaled=own), *changed]
-                found.append(refusals.where_accepted(self, first, others))
+                found.append(refusals.where_accepted(self, first, [*starts[own], *changed]))
         return list(filter(None, found))
 
     def _starts(self, scaled: bool = False) -> list[Context]:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import cache
 from importlib import import_module, metadata
 from typing import Any
@@ -79,23 +78,23 @@ class Reference:
             return False
         return library.class_of(str(model_type)).__name__ in self._names
 
-    def drop_tied_head(self) -> None:
-        """For a tiny model whose plugin asks for a head. If the config ties it, the stored one
-        would untie a twin's too, and hide that the plugin does not."""
-        key = "tie_word_embeddings"
-        if isinstance(twin := self.given, Twin) and self._raw.get(key) and self.config.get(key):
-            heads = library.causal_class(self.parsed)._tied_weights_keys or ()
-            tensors = {name: t for name, t in twin.tensors.items() if name not in heads}
-            self.given = replace(twin, tensors=tensors)
+    def open(
+        self, tensors: Mapping[str, Tensor], by_block: bool = False, *, stray_head: bool = False
+    ) -> Oracle:
+        """`tensors` are for transformers' own class; any other reference has its own already.
 
-    def open(self, tensors: Mapping[str, Tensor], by_block: bool = False) -> Oracle:
-        """`tensors` are for transformers' own class; any other reference has its own already."""
+        With `stray_head`, a head may be stored only since the plugin asks for one. If the config
+        ties it, that would untie a twin's too, and hide that the plugin does not.
+        """
         twin = self.given
         if isinstance(twin, Plain):
             return PlainOracle(twin, self._label, self._notes)
         if isinstance(twin, PlainDraft):
             return DraftOracle(twin, self._label, self._notes)
-        tensors = tensors if twin is None else twin.tensors
+        tensors, key = tensors if twin is None else twin.tensors, "tie_word_embeddings"
+        if stray_head and twin is not None and self._raw.get(key) and self.config.get(key):
+            heads = library.causal_class(self.parsed)._tied_weights_keys or ()
+            tensors = {name: tensor for name, tensor in tensors.items() if name not in heads}
         model = (library.load_as_stored if by_block else library.load)(self.parsed, tensors)
         name = library.label(model)
         if twin is None:
