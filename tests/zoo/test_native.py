@@ -479,6 +479,14 @@ MEANT = {
     "minimax_m2": {"use_mtp": False},  # `generate` takes it for an option of its own
     "phi3": {"rope_scaling": PUBLISHED["phi3"][1]["rope_scaling"] | {"type": "longrope"}},
 }
+# Without these, transformers cannot run the family's default config either.
+NO_DEFAULT = {
+    "glm4_moe": {"head_dim": 128},
+    "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
+}
 
 
 def build(model_type, **changes):
@@ -519,7 +527,7 @@ def test_under_the_names_that_transformers_holds_in_memory(tmp_path, model_type)
 def test_a_config_with_no_keys_means_transformers_defaults(tmp_path, model_type):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
-    needed = {"head_dim": 128} if model_type == "glm4_moe" else {}  # or RoPE's width is odd
+    needed = NO_DEFAULT.get(model_type, {})
     stated = json.loads(transformers.AutoConfig.for_model(model_type, **needed).to_json_string())
     outlines = []
     for config in stated, {"model_type": model_type} | needed:

@@ -196,8 +196,9 @@ class PagedAttention(KVLayer):
         return sliced(x, y, None if head_shard is None else head_shard.outputs)
 
     def extra_repr(self) -> str:
+        scale = self.scoring.scale
         options = {
-            "scale": self.scoring.scale,
+            "scale": None if scale == self.head_dim**-0.5 else scale,
             "window": self.window,
             "clip": self.clip,
             "soft cap": self.scoring.soft_cap,
