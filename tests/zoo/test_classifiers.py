@@ -27,7 +27,8 @@ def classifier(causal, labels):
     auto = transformers.AutoModelForSequenceClassification
     model = auto.from_config(causal.config, attn_implementation="eager", dtype=torch.float32)
     model.base_model.load_state_dict(causal.base_model.state_dict())
-    torch.nn.init.normal_(model.score.weight, std=0.2, generator=torch.Generator().manual_seed(0))
+    head = model.score if hasattr(model, "score") else model.classifier
+    torch.nn.init.normal_(head.weight, std=0.2, generator=torch.Generator().manual_seed(0))
     return model.eval().requires_grad_(False)
 
 
@@ -41,13 +42,19 @@ def saved(folder, name="llama", labels=1, **config):
     return reference
 
 
-@pytest.mark.sample("llama", "gpt2", "qwen3_next")
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sample("llama", "gpt2", "qwen3_next", "ctrl")
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "modernbert-decoder"])
 def test_every_family_that_transformers_can_classify_with(tmp_path, name):
     reference = saved(tmp_path, name, labels=1 + len(name) % 3)
     with kit.load(tmp_path, max_batch_tokens=12) as model:
         for _ in range(2):  # then from the prefix cache
             close(model.classify(PROMPTS), expected(reference))
+
+
+def test_a_classifier_of_several_layers_is_refused(tmp_path):
+    saved(tmp_path, "modernbert-decoder")
+    with pytest.raises(archzoo.BadCheckpoint, match=r"nothing uses: .*head.dense.weight"):
+        kit.load(tmp_path)
 
 
 def test_without_a_pad_token_and_from_input_embeddings(tmp_path):
@@ -72,10 +79,13 @@ def test_updates_and_convert_keep_the_classifier(tmp_path):
         close(model.classify(PROMPTS), expected(reference))
 
 
-def test_a_reward_model_that_is_an_adapter_on_a_language_model(tmp_path):
-    causal = kit.build("llama", **kit.SIZES, pad_token_id=PAD)
+@pytest.mark.parametrize("name, module", [("llama", "q_proj"), ("ctrl", "Wq")])
+def test_a_reward_model_that_is_an_adapter_on_a_language_model(tmp_path, name, module):
+    causal = build(name, pad_token_id=PAD)
     causal.save_pretrained(tmp_path / "base")
-    settings = LoraConfig(task_type="SEQ_CLS", r=4, init_lora_weights=False)
+    settings = LoraConfig(
+        task_type="SEQ_CLS", r=4, target_modules=[module], init_lora_weights=False
+    )
     reference = get_peft_model(classifier(causal, 1), settings).eval().requires_grad_(False)
     reference.save_pretrained(tmp_path / "adapter")
     with kit.load(tmp_path / "base", adapter=tmp_path / "adapter") as model:

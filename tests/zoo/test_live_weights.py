@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
-from archzoo import testing
+from archzoo import BadRequest, Unsupported, testing
 from archzoo.checkpoint.source import Source
 from archzoo.loader.blueprint import Blueprint
 from zoo import kit
@@ -12,7 +13,7 @@ from zoo.test_native import PUBLISHED, build
 
 
 @pytest.mark.parametrize("model_type", PUBLISHED)
-@pytest.mark.sample(*kit.REPRESENTATIVES, "dory")
+@pytest.mark.sample(*kit.REPRESENTATIVES, "dory", "zamba2", "olmo_hybrid")
 def test_update_weights_from_a_state_dict_and_get_weight(tmp_path, model_type):
     reference = build(model_type)
     reference.save_pretrained(tmp_path)
@@ -29,5 +30,23 @@ def test_update_weights_from_a_state_dict_and_get_weight(tmp_path, model_type):
     # The rest are ignored by the weight map, or changed by it in a way that is not undone.
     names = (stored.keys() & mapped) - testing.transformed(plan)
     assert names
+    model = kit.load(tmp_path)  # which of several layouts it gives, only the checkpoint says
     for name in sorted(names):
         assert torch.equal(model.get_weight(name), stored[name]), name
+
+
+def test_the_names_of_a_tied_weight_must_agree_and_take_no_adapter(tmp_path):
+    reference = build("zamba")
+    reference.save_pretrained(tmp_path / "base")
+    model, tensors = kit.load(tmp_path / "base"), reference.state_dict()
+    first, second, *_ = (name for name in tensors if name.endswith("self_attn.o_proj.weight"))
+    model.update_weights(iter(tensors.items()))
+    model.update_weights({second: 2 * tensors[first]})
+    with pytest.raises(BadRequest, match=f"{first} and {second} are tied, but they differ"):
+        model.update_weights(tensors | {second: 3 * tensors[first]})
+    assert torch.equal(model.get_weight(first), 2 * tensors[first])
+
+    settings = LoraConfig(r=4, target_modules=[first.removesuffix(".weight")])
+    get_peft_model(reference, settings).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(Unsupported, match="one block's use of a tied weight"):
+        model.set_adapter(tmp_path / "adapter")

@@ -53,8 +53,10 @@ def test_the_table_loads_however_its_rows_are_cut(tmp_path):
     table = torch.cat([tensors.pop(f"{HASH}.ngram_embedding.shard_{s}.weight") for s in range(4)])
     runs = table.tensor_split([1, 7, 100, 101, 500])
     tensors |= {f"{HASH}.ngram_embedding.shard_{s}.weight": run for s, run in enumerate(runs)}
-    found = kit.load(kit.write(tmp_path, config, tensors)).logits([TOKENS])[0]
-    kit.assert_close(found, kit.forward(reference, TOKENS))
+    model = kit.load(kit.write(tmp_path, config, tensors))
+    assert torch.equal(model.get_weight(f"{HASH}.ngram_embedding.shard_2.weight"), runs[2])
+    model.update_weights(tensors)
+    kit.assert_close(model.logits([TOKENS])[0], kit.forward(reference, TOKENS))
     del tensors[f"{HASH}.ngram_embedding.shard_5.weight"]
     with pytest.raises(archzoo.BadCheckpoint, match=r"shard_0.weight is \[1, 8\] but should be"):
         kit.load(kit.write(tmp_path, config, tensors))

@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import cached_property, partial
 from typing import Any
@@ -16,7 +17,7 @@ from archzoo.engine.guards import to_the_end
 from archzoo.errors import ArchzooError, BadRequest, Unsupported, some
 from archzoo.kernels.specs import Packed
 from archzoo.layers.module import held_dtype, own_weights
-from archzoo.loader.bindings import Binding, bind
+from archzoo.loader.bindings import Binding, bind, by_fit
 from archzoo.loader.match import TIED
 from archzoo.lora.adapter import AdaptedModel
 from archzoo.lora.names import is_outside, settle
@@ -57,8 +58,7 @@ class Weights:
         writes = self._writes(_as_dict(named_tensors))
         if isinstance(named_tensors, Iterator):
             _check_apart(writes)
-        if self._model.base.head.tied:
-            _check_tie(writes)
+        _check_ties(writes, self._model.base.head.tied)
         weights = {binding.name: tensor for binding, tensor in writes}
         self._engine.coordinator.agree("update_weights", weights=weights)
         written = [binding for binding, _ in writes]
@@ -78,12 +78,16 @@ class Weights:
 
     @cached_property
     def _bindings(self) -> dict[str, list[Binding]]:
-        """Every name in any layout that the weight map allows; the usual layout first."""
+        """Every name in any layout that the weight map allows; the checkpoint's layout first."""
         found: dict[str, list[Binding]] = {}
-        for ways in bind(self._model.base, self._map):
-            for way in ways:
+        for ways in bind(base := self._model.base, self._map):
+            for way in by_fit(ways, base._stored_shapes):
                 for binding in way:
                     found.setdefault(binding.name, []).append(binding)
+        for copy, stored in self._map.tied.items():
+            for name in [name for name in found if name.startswith(f"{stored}.")]:
+                other = copy + name.removeprefix(stored)
+                found[other] = [replace(binding, name=other) for binding in found[name]]
         return found
 
     def _writes(self, tensors: Mapping[str, Tensor]) -> _Writes:
@@ -160,16 +164,24 @@ def _check_apart(writes: _Writes) -> None:
     owners: dict[tuple[torch.device, int], Binding] = {}
     for binding, tensor in writes:
         first = owners.setdefault((tensor.device, tensor.data_ptr()), binding)
-        if first is not binding and {b.slots[0].name for b in (first, binding)} != set(TIED):
+        if _place(first, tied_head=True) != _place(binding, tied_head=True):
             raise BadRequest(
                 f"{first.name} and {binding.name} came in the same memory; "
                 "yield copies, or update each in a call of its own"
             )
 
 
-def _check_tie(writes: _Writes) -> None:
-    pair = [write for write in writes if write[0].slots[0].name in TIED]
-    if len(pair) == 2:
-        (first, one), (second, other) = pair
-        if not torch.equal(one, other.to(one)):
-            raise BadRequest(f"{first.name} and {second.name} are tied, but they differ")
+def _check_ties(writes: _Writes, tied_head: bool) -> None:
+    firsts: dict[object, tuple[Binding, Tensor]] = {}
+    for binding, tensor in writes:
+        first, one = firsts.setdefault(_place(binding, tied_head), (binding, tensor))
+        if one is not tensor and not torch.equal(one, tensor.to(one)):
+            raise BadRequest(f"{first.name} and {binding.name} are tied, but they differ")
+
+
+def _place(binding: Binding, tied_head: bool) -> object:
+    """Equal for bindings that write the same memory."""
+    slot = binding.slots[0]
+    if tied_head and slot.name in TIED:
+        return TIED, slot.rows.start
+    return tuple(s.name for s in binding.slots), slot.rows.start, binding.expert

@@ -60,6 +60,8 @@ class CausalLM(nn.Module):
         self.norm = norm
         self.head = head
         self._classifier: Classifier | None = None
+        self._stored_shapes: dict[str, tuple[int, ...]] = {}
+        """Of the tensors that it was loaded from, which tell the checkpoint's layout."""
         if not self.blocks:
             raise ArchzooError("a model needs at least one block")
         if type(streams) is not int or not 1 <= streams <= MAX_STREAMS:

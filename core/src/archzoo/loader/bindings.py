@@ -20,7 +20,6 @@ from archzoo.layers.parallel.partition import Shuffled
 from archzoo.layers.stateful import is_looped
 from archzoo.loader.params import ParamSlice, Run, plain_memory, runs, shifted, slices_of
 from archzoo.quant.bits import Window
-from archzoo.quant.stored import LazyTensor
 from archzoo.registry.weight_map import Entry, Stored, WeightMap
 
 
@@ -56,6 +55,8 @@ class Binding:
     def shape(self) -> tuple[int, ...]:
         """The shape that the stored tensor must have."""
         shape, rows = self._padded_shape(), self.stored.rows
+        if self.stored.stacked:
+            return self.stored.groups, shape[0] // self.stored.groups, *shape[1:]
         return shape if rows is None else (rows, *shape[1:])
 
     def _padded_shape(self) -> tuple[int, ...]:
@@ -95,7 +96,9 @@ class Binding:
         """A stored tensor after its `transform`."""
         if not self.in_range(tensor):
             raise BadCheckpoint(f"{self.name} must hold integers in {self.slots[0].integers}")
-        if self.stored.rows is not None:
+        if self.stored.stacked:
+            tensor = tensor.flatten(0, 1)
+        elif self.stored.rows is not None:
             padding = self._padded_shape()[0] - len(tensor)
             tensor = torch.cat([tensor, tensor.new_zeros(padding, *tensor.shape[1:])])
         if self.stored.transform is None or self.slots[0].attribute != "weight":
@@ -126,7 +129,7 @@ class Binding:
         Where ranks share out the weight, all of them must ask, and each gets all of it.
         """
         tensor = self._copied() if self.group is None else self._gathered(self.group)
-        return tensor if self.stored.rows is None else tensor[: self.stored.rows]
+        return tensor[: self.stored.rows].view(self.shape()) if tensor.ndim else tensor
 
     def _copied(self) -> Tensor:
         views, axis = [self._values(slot) for slot in self.slots], self._axis
@@ -163,7 +166,7 @@ class Binding:
         if self._flat and expert is not None:
             box[0] = shifted(box[0], expert * self.shape()[0] // (self.slots[0].stack or 1))
             to_out_in = expert, *to_out_in
-        stored = replace(self.stored, groups=run.groups, flat=False, transform=None, rows=None)
+        stored = Stored(self.stored.name, groups=run.groups, transposed=self.stored.transposed)
         own = None if expert is None else expert - run.box[0].start
         return Piece(_window(box), to_out_in, Binding(self.name, run.slots, stored, own), run.first)
 
@@ -253,12 +256,23 @@ def export(model: CausalLM, weight_map: WeightMap, way: int = 0) -> dict[str, Te
     }
 
 
-def recut(way: list[Binding], held: Mapping[str, LazyTensor]) -> list[Binding]:
+def by_fit(ways: Alternatives, shapes: Mapping[str, tuple[int, ...]]) -> Alternatives:
+    """First the layout with the most of these tensors. Between equal ones, shapes decide."""
+
+    def fit(way: list[Binding]) -> tuple[float, bool]:
+        found = [b for b in way if b.name in shapes]
+        return len(found) / len(way), all(shapes[b.name] == b.shape() for b in found[:1])
+
+    ways = [_recut(way, shapes) for way in ways]
+    return sorted(ways, key=fit, reverse=True) if len(ways) > 1 else ways
+
+
+def _recut(way: list[Binding], shapes: Mapping[str, tuple[int, ...]]) -> list[Binding]:
     """A table's runs of rows, cut as the checkpoint has them, if they add up."""
     if (pattern := way[0].pattern) is None:
         return way
-    names = takewhile(held.__contains__, way[0].stored._shard_names(pattern))
-    heights = [(held[name].shape or (0,))[0] for name in names]
+    names = takewhile(shapes.__contains__, way[0].stored._shard_names(pattern))
+    heights = [(shapes[name] or (0,))[0] for name in names]
     if 0 in heights or sum(heights) != way[-1].slots[0].rows.stop:
         return way
     return _in_shards(pattern, way[0].slots[0], way[0].stored, heights)

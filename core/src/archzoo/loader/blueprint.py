@@ -136,6 +136,7 @@ class Blueprint:
             scales = stored_scales(tensors) if read_scales else {}
             rules = drop_absent_head(module, self.raw, rules, tensors, source.matching(["*.json"]))
             matches = match(rules, tensors, weight_map.ignore, module.head.tied)
+            module._stored_shapes = {binding.name: tensor.shape for binding, tensor in matches}
             dtype = dtype or _stored_dtype(matches)
             transposed, ranks = backend.transposes(device, dtype), ranks or Coordinator()
             if ranks.size > 1:

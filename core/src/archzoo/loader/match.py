@@ -12,7 +12,7 @@ from typing import Any
 
 from archzoo.errors import BadCheckpoint, some, warn
 from archzoo.layers.causal_lm import CausalLM
-from archzoo.loader.bindings import Alternatives, Binding, recut
+from archzoo.loader.bindings import Alternatives, Binding, by_fit
 from archzoo.loader.names import settle_names, unwrap
 from archzoo.quant.kv_scales import is_cache_scale
 from archzoo.quant.matrix import Quantised
@@ -46,7 +46,8 @@ def match(
 ) -> list[Match]:
     """Pair each binding with its tensor. With `tied`, one of embedding and head may be absent."""
     held = settle_names({b.name for ways in rules for way in ways for b in way}, tensors)
-    chosen = [binding for ways in rules for binding in _best(ways, held)]
+    shapes = {name: tensor.shape for name, tensor in held.items()}
+    chosen = [binding for ways in rules for binding in by_fit(ways, shapes)[0]]
     matches = [_paired(binding, held[binding.name]) for binding in chosen if binding.name in held]
     spare = TIED if tied and any(b.slots[0].name in TIED for b, _ in matches) else ()
     missing = [b.name for b in chosen if b.name not in held and b.slots[0].name not in spare]
@@ -83,17 +84,6 @@ def match(
     if unused:
         warn(f"loading the language model alone, without {len(unused)} vision tensors")
     return matches
-
-
-def _best(ways: Alternatives, held: Mapping[str, LazyTensor]) -> list[Binding]:
-    """The layout with the most tensors there. Between those of the same names, shapes decide."""
-
-    def fit(way: list[Binding]) -> tuple[float, bool]:
-        found = [b for b in way if b.name in held]
-        return len(found) / len(way), all(held[b.name].shape == b.shape() for b in found[:1])
-
-    ways = [recut(way, held) for way in ways]
-    return max(ways, key=fit) if len(ways) > 1 else ways[0]
 
 
 def is_spare_bias(name: str, held: Mapping[str, LazyTensor]) -> bool:

@@ -12,6 +12,7 @@ from archzoo.errors import BadCheckpoint, BadRequest
 from archzoo.lora.config import CONFIG, AdapterConfig
 from archzoo.lora.names import unwrap_peft
 from archzoo.registry.reader import StoredTensor
+from archzoo.registry.weight_map import CLASSIFIERS
 
 _LORA = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.default)?(?:\.weight)?")
 _TOKEN_ROWS = re.compile(r"(.+)\.token_adapter\.trainable_tokens_delta(?:\.default)?")
@@ -62,8 +63,8 @@ class AdapterTensors:
     @property
     def labels(self) -> int | None:
         """Those of the classifier that it brings, as a reward model trained with LoRA does."""
-        score = self.replacements.get("score.weight")
-        return score.shape[0] if score is not None and len(score.shape) == 2 else None
+        heads = (self.replacements.get(f"{name}.weight") for name in CLASSIFIERS)
+        return next((h.shape[0] for h in heads if h is not None and len(h.shape) == 2), None)
 
     def sample(self) -> list[object]:
         """Enough to tell it from another adapter."""

@@ -107,6 +107,9 @@ def _bindings(model: CausalLM, weight_map: WeightMap, files: AdapterTensors) -> 
     choices += [[f"{module}.weight"] for module in files.token_rows]
     choices += [[f"{m}.weight", *files.config.parameters_of(m)] for m, *_ in files.loras]
     names = settle(known.keys(), (name for own in choices for name in own))
+    tied = tuple(f"{module}." for pair in weight_map.tied.items() for module in pair)
+    if shared := [own for name, own in names.items() if name.startswith(tied)]:
+        raise Unsupported(f"the adapter changes one block's use of a tied weight: {some(shared)}")
     settled = {own: name for name, own in names.items()}
     stray = [
         own[0]

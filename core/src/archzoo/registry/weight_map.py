@@ -13,6 +13,8 @@ from archzoo.errors import BadRequest
 
 _LIST = re.compile(r"\{([^{}]*,[^{}]*)\}")
 _PLACEHOLDER = re.compile(r"\{[ies]\}")
+CLASSIFIERS = "score", "classifier"
+"""transformers' names for the head of a `...ForSequenceClassification`."""
 T = TypeVar("T")
 
 
@@ -27,6 +29,8 @@ class Stored:
     _: KW_ONLY
     groups: int = 1
     """The packed parts take turns this many times: once a head for [q k v][q k v]..."""
+    stacked: bool = False
+    """The turns lie along a first axis of their own: [groups, rows of a turn, in]."""
     transposed: bool = False
     """Matrices are stored [in, out]."""
     flat: bool = False
@@ -49,7 +53,7 @@ class Stored:
 
     @property
     def _as_is(self) -> bool:
-        return self.transform is None and self.rows is None
+        return self.transform is None and self.rows is None and not self.stacked
 
 
 Source = str | Stored
@@ -79,6 +83,7 @@ class WeightMap:
 
     Stored tensors that match a pattern in `ignore` (`*` for anything) are left unread.
     `first_block` is the stored number of block 0, as for an MTP layer after a model's blocks.
+    `tied` goes from a module that only a live model lists to the stored one whose weights it has.
     """
 
     _renames: Mapping[str, str] = {}
@@ -91,6 +96,7 @@ class WeightMap:
         block: Mapping[str, Sources],
         ignore: Sequence[str] = (),
         first_block: int = 0,
+        tied: Mapping[str, str] | None = None,
     ) -> None:
         self._places = _listed(blocks, str, "blocks")
         if not self._places or not all("{i}" in place for place in self._places):
@@ -99,6 +105,7 @@ class WeightMap:
         self.blocks, self._first_block = self._places[0], first_block
         self.block = dict(block)
         self.ignore = tuple(_listed(ignore, str, "ignore"))
+        self.tied = dict(tied or {})
         self._model_rules = [_rule(ours, theirs) for ours, theirs in self.model.items()]
         self._block_rules = [_rule(ours, theirs) for ours, theirs in self.block.items()]
 
@@ -116,7 +123,7 @@ class WeightMap:
 
     def _own_rules(self, blocks: Sequence[int]) -> Iterator[Rule]:
         yield from self._model_rules
-        yield _rule("_classifier", "score")  # transformers' name for it in every family
+        yield _rule("_classifier", CLASSIFIERS)
         for stored, i in enumerate(blocks, self._first_block):
             for rule in self._block_rules:
                 ways = range(max(len(rule), len(self._places)))

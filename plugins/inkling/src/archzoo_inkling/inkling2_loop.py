@@ -56,17 +56,16 @@ class Inkling2LoopConfig(Inkling2Config):
 
 
 class LastPass(Module):
-    """What the pass before has summed, and two pairs of queries on that for each looped block."""
+    """What the pass before has summed, and four queries on that for each looped block."""
 
-    keep_fp32 = "queries", "kv_queries"
+    keep_fp32 = "q", "kv", "mlp"
 
     def __init__(self, c: Inkling2LoopConfig) -> None:
         super().__init__()
         d, loop = c.hidden_size, c.loop()
         self.before, self.groups = c.saved(loop.start), len(loop) // c.n_layers_per_attn_res_block
         self.sums, self.stream = Carry(self.groups * d), Carry(d)
-        self.queries = nn.Parameter(torch.empty(2 * len(loop), d))
-        self.kv_queries = nn.Parameter(torch.empty(2 * len(loop), d))
+        self.q, self.kv, self.mlp = (nn.Parameter(torch.empty(n * len(loop), d)) for n in (1, 2, 1))
 
     def restart(self, h: Stream, sums: Stream) -> Stream:
         """Put a finished pass aside, and give the loop's input again."""
@@ -77,16 +76,16 @@ class LastPass(Module):
 
 
 class Messages(DepthAttention):
-    """Its two queries are rows of one of the loop's tables."""
+    """Its queries are rows of one of the loop's tables."""
 
-    def __init__(self, last_pass: LastPass, table: str, index: int) -> None:
+    def __init__(self, last_pass: LastPass, table: str, rows: slice) -> None:
         Op.__init__(self)
-        self.last_pass, self.table, self.index = last_pass, table, index
+        self.last_pass, self.table, self.rows = last_pass, table, rows
         self.saved = last_pass.groups - 1
 
     @property
     def query(self) -> Tensor:  # type: ignore[override]
-        return self.last_pass.get_parameter(self.table)[2 * self.index : 2 * self.index + 2]
+        return self.last_pass.get_parameter(self.table)[self.rows]
 
     def forward(self, x: Stream, *more: Stream) -> Stream:
         return super().forward(self.last_pass.stream.get(x), self.last_pass.sums.get(x))
@@ -112,8 +111,10 @@ class LoopBlock(Inkling2Block):
     def __init__(self, c: Inkling2LoopConfig, sums: Carry, last_pass: LastPass, i: int) -> None:
         super().__init__(c, sums, i)
         self.first_pass, self.index, self.last_pass = True, i - c.loop().start, last_pass
-        self.messages = Messages(last_pass, "queries", self.index)
-        self.kv_messages = Messages(last_pass, "kv_queries", self.index)
+        self.messages = nn.ModuleList(
+            Messages(last_pass, table, slice(n * self.index, n * (self.index + 1)))
+            for table, n in (("q", 1), ("kv", 2), ("mlp", 1))
+        )
         self.gates = nn.ModuleList(MessageGate(c) for _ in range(4))
 
     def forward(self, h: Stream) -> Stream:  # type: ignore[override]
@@ -121,9 +122,8 @@ class LoopBlock(Inkling2Block):
             return super().forward(h)
         if self.index == 0:
             h = self.last_pass.restart(h, self.sums.get(h))
-        halves = [h.shape[1]] * 2
-        (q, mlp), (k, v) = self.messages(h).split(*halves), self.kv_messages(h).split(*halves)
-        pairs = zip(self.gates, (q, k, v, mlp), strict=True)
+        q, kv, mlp = (messages(h) for messages in self.messages)
+        pairs = zip(self.gates, (q, *kv.split(h.shape[1], h.shape[1]), mlp), strict=True)
         return super().forward(h, [partial(gate, message) for gate, message in pairs])
 
 
@@ -136,7 +136,11 @@ def weights(c: Inkling2LoopConfig) -> WeightMap:
     repeats = (c.loop_num_passes - 1) * len(loop)
     places = [i + repeats * (i >= loop.stop) for i in range(c.num_hidden_layers)]
     base = inkling2(c, c.moe_intermediate_size, c.unpadded_vocab_size, places)
-    ours = f"blocks.{loop.start}.last_pass" + ".{queries,kv_queries}"
+    ours = f"blocks.{loop.start}.last_pass" + ".{q,kv,mlp}"
+    queries = [
+        Stored("model.llm.middle_cycle_cross_pass_{queries,kv_queries,queries}", groups=len(loop)),
+        Stored("model.message_input.query", groups=len(loop), stacked=True),
+    ]
     gates: dict[str, Any] = {
         f"gates.{n}" + ".{down,forget,gain}": [
             Stored(f"controllers.{published}" + ".{}", weight="_weight"),
@@ -145,7 +149,7 @@ def weights(c: Inkling2LoopConfig) -> WeightMap:
         for n, (published, held) in enumerate(_GATES)
     }
     return WeightMap(
-        base.model | {ours: "model.llm.middle_cycle_cross_pass_{}"},
+        base.model | {ours: queries},
         blocks=[base.blocks, "model.layers.{i}"],
         block=base.block | gates,
         ignore=base.ignore,

@@ -176,6 +176,10 @@ def weight_map(
         **{f"mlp.{ours}": f"feed_forward.{theirs}" for ours, theirs in mlp.items()},
     }
     block = {f"shared.{ours}": f"{transformer}.{theirs}" for ours, theirs in shared.items()}
-    return WeightMap(
-        entries, blocks="model.layers.{i}", block=block | {"linear": "linear"}, ignore=ignore
-    )
+    block["linear"] = "linear"
+    tied = {
+        f"model.layers.{i}.{transformer}": f"model.layers.{holder}.{transformer}"
+        for i, holder in c.holders().items()
+        if i != holder
+    }
+    return WeightMap(entries, blocks="model.layers.{i}", block=block, ignore=ignore, tied=tied)
