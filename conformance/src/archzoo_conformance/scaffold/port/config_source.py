@@ -84,7 +84,7 @@ class Keys:
         """The table that stands where config.json has none, if it scales; and the base for one
         that states none. The table has a base only if `rope_theta` would not replace it."""
         table = {name: value for name, value in self.rope.items() if name != "type"}
-        if table.get("rope_type") not in set(ROPE_KINDS) - {"default"}:
+        if table.get("rope_type") not in set(ROPE_KINDS) - {"default", "proportional"}:
             return {}, None
         if self.family.rope_of({"rope_theta": 123.0}).get("rope_theta") == 123:
             del table["rope_theta"]
@@ -342,7 +342,9 @@ def _rope_field(
         "partial": None if restated else table.get("partial_rotary_factor"),
         "interleaved": interleaved or None,
     }
-    if (kind := table.get("rope_type", "default")) != "default":
+    if (kind := table.get("rope_type", "default")) == "proportional":
+        spec |= {"kind": kind, "partial": spec["partial"] or 1}  # only a default may bring it
+    elif kind != "default":
         if kind not in ROPE_KINDS:
             yield f"    # TODO: RopeSpec has no {kind} RoPE. Map it with RopeKeys(kinds=...)."
         yield f"    # TODO: if config.json has no RoPE table, transformers assumes {kind} scaling."
