@@ -71,8 +71,7 @@ def test_a_spoilt_weight_is_placed(name):
             kept = weight.clone()
             weight.add_(0.01 * torch.randn(weight.shape, generator=torch.manual_seed(0)))
             found = tiny.compare(PLAIN, one_prefill(tiny)).first_divergence
-            looped = found and any(own is weight for own in blocks[found.block].parameters())
-            assert found and (found.block == index or looped)
+            assert found and any(own is weight for own in blocks[found.block].parameters())
             assert found.part == part or part in OTHER_PARTS.get(name, ())
             weight.copy_(kept)
             placed += 1

@@ -1,7 +1,7 @@
 """`draft="mtp"` on checkpoints as they are published. Conformance checks the layer's logits."""
 
 from dataclasses import replace
-from itertools import cycle, islice, takewhile
+from itertools import cycle, takewhile
 
 import pytest
 import torch
@@ -111,7 +111,8 @@ def test_inklings_layer_without_a_window_or_a_last_norm():
     plain = {"chain_hidden_post_norm": False, "mtp_local_layer_ids": None}
     family = replace(family, examples=[family.examples[0] | plain])
     results = suite.run("inkling_text", family, suite.Options([PLAIN], only=["draft"]))
-    assert [result.status for result in islice(results, 2)] == ["passed", "passed"]
+    first, second, *others = (result.status for result in results)
+    assert first == second == "passed" and "failed" not in others
 
 
 def test_deepseeks_copies_of_the_embedding_and_the_head_and_its_later_layers_stay_unread(tmp_path):

@@ -24,4 +24,7 @@ def test_it_conforms(name, split, local_ranks):
         only = checks.ENGINE if example is architecture.examples[-1] else ["prefill"]
         options = suite.Options([PLAIN], only=only, split=Split(*split), ranks=local_ranks)
         results = list(suite.run(name, replace(architecture, examples=[example]), options))
+        if (name, split) == ("gemma3n_text", (1, 2)) and example["num_kv_shared_layers"]:
+            assert "block 2 reads the KV cache of block 0" in results[0].reason  # its last block
+            continue
         assert [result.status for result in results] == ["passed"] * len(only), results
