@@ -52,9 +52,13 @@ def test_every_family_that_transformers_can_classify_with(tmp_path, name):
 
 
 def test_a_classifier_of_several_layers_is_refused(tmp_path):
-    saved(tmp_path, "modernbert-decoder")
-    with pytest.raises(archzoo.BadCheckpoint, match=r"nothing uses: .*head.dense.weight"):
-        kit.load(tmp_path)
+    build("modernbert-decoder").save_pretrained(tmp_path / "base")
+    reference = saved(tmp_path / "whole", "modernbert-decoder")
+    settings = LoraConfig(task_type="SEQ_CLS", r=4, target_modules=["q_proj"])
+    get_peft_model(reference, settings).save_pretrained(tmp_path / "adapter")
+    for folder, adapter in ("whole", None), ("base", tmp_path / "adapter"):
+        with pytest.raises(archzoo.Unsupported, match="has several layers"):
+            kit.load(tmp_path / folder, adapter=adapter)
 
 
 def test_without_a_pad_token_and_from_input_embeddings(tmp_path):

@@ -31,6 +31,7 @@ def test_update_weights_from_a_state_dict_and_get_weight(tmp_path, model_type):
     names = (stored.keys() & mapped) - testing.transformed(plan)
     assert names
     model = kit.load(tmp_path)  # which of several layouts it gives, only the checkpoint says
+    model.update_weights(reference.state_dict())
     for name in sorted(names):
         assert torch.equal(model.get_weight(name), stored[name]), name
 

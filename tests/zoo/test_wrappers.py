@@ -163,6 +163,13 @@ def test_qwen3_vl_with_its_published_transposed_experts(tmp_path):
     tensors = {k: t.mT if ".experts." in k else t for k, t in tensors_of(model, False).items()}
     assert_loads(tmp_path, raw, tensors, text_logits(model))
 
+    name = next(name for name in tensors if name.endswith("experts.gate_up_proj"))
+    codes = tensors[name].to(torch.float8_e4m3fn)
+    tensors |= {name: codes, f"{name}_scale_inv": torch.ones(len(codes), 1, 1)}
+    fp8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    with kit.load(kit.write(tmp_path, raw | fp8, tensors), dtype="float32") as loaded:
+        assert torch.equal(loaded.get_weight(name), codes.float())
+
 
 @pytest.mark.slow
 def test_gemma_3n_without_its_vision_tower_which_needs_timm(tmp_path):

@@ -93,7 +93,10 @@ def test_any_layout_loads_as_written_and_exports_as_read(
 
 @pytest.mark.parametrize(
     "entry",
-    [{"{a,b}": "{x,y,z}"}, {"a": "{}"}, {"a": "{x,y}"}, {"{a": "x"}, {"a": "{j}"}, {"a": []}],
+    [
+        *({"{a,b}": "{x,y,z}"}, {"a": "{}"}, {"a": "{x,y}"}, {"{a": "x"}, {"a": "{j}"}, {"a": []}),
+        {"a": Stored("x", stacked=True, transposed=True)},
+    ],
     ids=str,
 )
 def test_a_malformed_pattern_is_refused(entry):

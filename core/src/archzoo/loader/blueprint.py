@@ -13,10 +13,11 @@ import torch
 from archzoo.checkpoint.source import Source
 from archzoo.device import known_dtype
 from archzoo.distributed.coordinator import Coordinator
-from archzoo.errors import BadCheckpoint, warn
+from archzoo.errors import BadCheckpoint, Unsupported, warn
 from archzoo.kernels.backend import Backend
 from archzoo.layers.causal_lm import CausalLM
 from archzoo.layers.classifier import Classifier
+from archzoo.layers.linear import Linear
 from archzoo.layers.rotary import Rotary
 from archzoo.loader.allocate import arrange
 from archzoo.loader.bindings import Alternatives, bind
@@ -62,6 +63,9 @@ class Blueprint:
         return plan
 
     def add_classifier(self, labels: int) -> Classifier:
+        if any(isinstance(layer, Linear) for layer in self.module.head.children()):
+            name = self.architecture.model_type
+            raise Unsupported(f"a classifier of {name} has several layers; only one is supported")
         pad_token = (self.section or self.raw).get("pad_token_id")
         self.module._classifier = added = Classifier(self.module.head.inputs, labels, pad_token)
         return added
@@ -136,7 +140,7 @@ class Blueprint:
             scales = stored_scales(tensors) if read_scales else {}
             rules = drop_absent_head(module, self.raw, rules, tensors, source.matching(["*.json"]))
             matches = match(rules, tensors, weight_map.ignore, module.head.tied)
-            module._stored_shapes = {binding.name: tensor.shape for binding, tensor in matches}
+            module._stored_shapes = {b.name: tensors.get(t.name, t).shape for b, t in matches}
             dtype = dtype or _stored_dtype(matches)
             transposed, ranks = backend.transposes(device, dtype), ranks or Coordinator()
             if ranks.size > 1:

@@ -173,6 +173,8 @@ def _rule(ours: str, theirs: Sources) -> Rule:
         bare = _PLACEHOLDER.sub("", "".join(names))
         if len(names) not in (1, len(modules)) or "{" in bare or "}" in bare or stored.groups < 1:
             raise BadRequest(f"weight map: {stored.name!r} does not fit {ours!r}")
+        if stored.stacked and (stored.transposed or stored.flat or stored.rows is not None):
+            raise BadRequest(f"weight map: {stored.name!r} is stacked, so it takes no other layout")
         parts: dict[str, list[str]] = {}
         for name, module in zip(cycle(names), modules):
             parts.setdefault(name, []).append(module)
