@@ -10,6 +10,7 @@ import tiny_models
 from archzoo import ArchzooError
 from archzoo.bench import workloads
 from archzoo.bench.bandwidth import step_bytes
+from archzoo.layers import looped
 
 
 @pytest.fixture
@@ -68,6 +69,43 @@ def test_a_step_reads_active_experts_the_head_and_the_cache_but_not_the_embeddin
     with archzoo.load(tmp_path, "cpu") as model:
         counted = step_bytes(model._engine.runner.model, workloads.workload("decode-1"))
     assert counted == 4 * (2 * block + 32 + 320 * 32 + cache)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "olmoe"])
+def test_a_looped_block_is_read_as_often_as_it_runs(tmp_path, model_type):
+    def counted(blocks, loops):
+        tiny_models.save(folder := tmp_path / str(blocks), **config, num_hidden_layers=blocks)
+        with archzoo.load(folder, "cpu") as model:
+            module = model._engine.runner.model
+            module.blocks.extend([looped(module.blocks[0]) for _ in range(loops)])
+            return step_bytes(module, workloads.workload("decode-1"))
+
+    config = {"model_type": model_type, "num_experts": 4, "num_experts_per_tok": 1}
+    assert counted(1, loops=2) == counted(3, loops=0)
+
+
+def test_zambas_shared_transformer_counts_as_much_as_a_copy_for_each_use(tmp_path):
+    def counted(tied):
+        config = {"model_type": "zamba2", "layers_block_type": ["hybrid"] * 3, "hidden_size": 32}
+        config |= {"num_hidden_layers": 3, "num_attention_heads": 4, "vocab_size": 64}
+        (tmp_path / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": tied}))
+        with archzoo.load(tmp_path, "cpu", random_weights=True, cache_tokens=64) as model:
+            module = model._engine.runner.model
+            assert (module.blocks[0].shared is module.blocks[2].shared) == tied
+            return step_bytes(module, workloads.workload("decode-1"))
+
+    assert counted(tied=True) == counted(tied=False)
+
+
+def test_a_step_reads_each_requests_recurrent_state_once(tmp_path):
+    config = {"model_type": "mamba", "hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"state_size": 8}))
+    with archzoo.load(tmp_path, "cpu", random_weights=True, cache_tokens=64) as model:
+        one, five = (
+            step_bytes(model._engine.runner.model, workloads.workload(f"decode-{n}"))
+            for n in (1, 5)
+        )
+    assert five - one == 4 * 2 * 64 * (8 + 3) * 4  # requests, blocks, channels, state and taps
 
 
 def test_the_command_reports_both_systems_and_says_what_it_skipped(tmp_path):

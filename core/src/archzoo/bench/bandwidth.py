@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 import torch
+from torch import nn
 
 from archzoo.bench.workloads import Workload
 from archzoo.engine.kv_cache.layout import layers_of, state_bytes, token_bytes
@@ -39,22 +40,29 @@ def read_bandwidth(device: torch.device, backend: Backend) -> float:
 def step_bytes(model: CausalLM, load: Workload) -> float:
     """The active weights, keys, values and recurrent states of an average decoding step.
 
-    Experts count as often as a batch is expected to choose them, were routing uniform.
+    A weight that blocks share is read again by each of them.
     """
-    total = float(held_bytes(model))
-    total -= sum(table.weight.nbytes for table in layers_of(model, Embedding))
+    outside = _weight_bytes(model, load) - _weight_bytes(model.blocks, load)
+    total = outside + sum(_weight_bytes(block, load) for block in model.blocks)
     total += model.head.weight.nbytes if model.head.tied else 0
-    for module in model.modules():
-        if isinstance(module, Experts) and module.router is not None:
-            idle = (1 - module.router.top_k / module.count) ** len(load.lengths)
-            total -= idle * (held_bytes(module.gate_up) + held_bytes(module.down))
     for layer in layers_of(model, KVLayer):
         most = layer.window or keys_read(getattr(layer, "indexer", None))
         total += _keys(load, most) * token_bytes(layer, model._dtype)
     for cache in layers_of(model, TokenCache):
         total += _keys(load, cache.window) / cache.every * cache.width * model._dtype.itemsize
     for recurrent in layers_of(model, StateLayer):
-        total += 2 * len(load.lengths) * state_bytes(recurrent, model._dtype)  # read and written
+        total += len(load.lengths) * state_bytes(recurrent, model._dtype)
+    return total
+
+
+def _weight_bytes(part: nn.Module, load: Workload) -> float:
+    """Experts count as often as a batch is expected to choose them, were routing uniform."""
+    total = float(held_bytes(part))
+    total -= sum(table.weight.nbytes for table in layers_of(part, Embedding))
+    for experts in layers_of(part, Experts):
+        if experts.router is not None:
+            idle = (1 - experts.router.top_k / experts.count) ** len(load.lengths)
+            total -= idle * (held_bytes(experts.gate_up) + held_bytes(experts.down))
     return total
 
 
