@@ -71,11 +71,15 @@ def _convolve(
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
     TILE: tl.constexpr,
+    RUN: tl.constexpr,
     BLOCK_STATE: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The program that reads a state also writes the new one, since both may be in one slot."""
+    """The program that reads a state also writes the new one, since both may be in one slot.
+
+    A thread slides the taps over `RUN` consecutive rows, and so loads most of them only once.
+    """
     pdl_trigger(PDL)
     if TILE == 1:
         sequence, first = tl.program_id(0), tl.full((), 0, tl.int32)
@@ -89,29 +93,33 @@ def _convolve(
     weights = ()
     for j in tl.static_range(TAPS):
         weights += (tl.load(weight + c * TAPS + j, mask=live, other=0.0).to(tl.float32),)
-    y = tl.zeros((TILE, BLOCK), tl.float32)
+    base = tl.zeros((1, BLOCK), tl.float32)
     if bias is not None:
-        y += tl.load(bias + c, mask=live, other=0.0).to(tl.float32)
+        base += tl.load(bias + c, mask=live, other=0.0).to(tl.float32)
     pdl_wait(PDL)
     if first >= count:
         return
 
     rows = x + start.to(tl.int64) * STRIDE + c
     past = state + (source + 1).to(tl.int64) * ((TAPS - 1) * CHANNELS) + c
-    t = first + tl.arange(0, TILE)[:, None]
-    valid = live & (t < count)
-    i = tl.arange(0, BLOCK_STATE)[:, None]
-    keeps = live & (i < TAPS - 1) & (first == 0) & (target >= 0)
-    last = _inputs(rows, past, count - (TAPS - 1) + i, keeps, source >= 0, STRIDE, CHANNELS, GATED)
-    for j in tl.static_range(TAPS):
-        back = t - (TAPS - 1 - j)
-        y += weights[j] * _inputs(rows, past, back, valid, source >= 0, STRIDE, CHANNELS, GATED)
-    y = activate(y, FUNCTION)
-    if GATED:
-        y *= tl.load(rows + t.to(tl.int64) * STRIDE + CHANNELS, mask=valid).to(tl.float32)
-    tl.store(out + (start + t).to(tl.int64) * CHANNELS + c, y, mask=valid)
-    tl.debug_barrier()
-    tl.store(state + (target.to(tl.int64) * (TAPS - 1) + i) * CHANNELS + c, last, mask=keeps)
+    t, resumes, seen = first + RUN * tl.arange(0, TILE // RUN)[:, None], source >= 0, ()
+    for j in tl.static_range(1 - TAPS, RUN):
+        valid = live & (t + j < count)
+        seen += (_inputs(rows, past, t + j, valid, resumes, STRIDE, CHANNELS, GATED),)
+    for r in tl.static_range(RUN):
+        y, valid = base, live & (t + r < count)
+        for j in tl.static_range(TAPS):
+            y = y + weights[j] * seen[r + j]
+        y = activate(y, FUNCTION)
+        if GATED:
+            y *= tl.load(rows + (t + r).to(tl.int64) * STRIDE + CHANNELS, mask=valid).to(tl.float32)
+        tl.store(out + (start + t + r).to(tl.int64) * CHANNELS + c, y, mask=valid)
+    if (first == 0) & (target >= 0):
+        i = tl.arange(0, BLOCK_STATE)[:, None]
+        keeps = live & (i < TAPS - 1)
+        last = _inputs(rows, past, count - (TAPS - 1) + i, keeps, resumes, STRIDE, CHANNELS, GATED)
+        tl.debug_barrier()
+        tl.store(state + (target.to(tl.int64) * (TAPS - 1) + i) * CHANNELS + c, last, mask=keeps)
 
 
 def convolve(gpu: Gpu, x: Tensor, spec: Convolution, state: Tensor, batch: Batch) -> Tensor:
@@ -130,6 +138,7 @@ def convolve(gpu: Gpu, x: Tensor, spec: Convolution, state: Tensor, batch: Batch
         FUNCTION=spec.act and spec.act.function,
         GATED=spec.gated,
         TILE=tile,
+        RUN=min(tile, 2 if gpu.interpreted else 8),
         BLOCK_STATE=next_power_of_2(taps - 1),
         BLOCK=block,
         num_warps=4,
