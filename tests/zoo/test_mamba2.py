@@ -1,5 +1,6 @@
 """Nemotron-H and Granite 4, from checkpoints as transformers and PEFT write them."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,6 +13,8 @@ from archzoo.checkpoint.source import Source
 from archzoo.distributed.group import Gloo
 from archzoo.layers.stateful import StateLayer
 from archzoo.loader.blueprint import Blueprint
+from archzoo_conformance import suite
+from archzoo_nemotron.mamba2 import slot_width
 from tensor_ranks import Threads, assert_outputs, everywhere, outputs
 from zoo import kit
 
@@ -109,7 +112,7 @@ def test_a_rank_keeps_its_own_heads_and_gathers_only_for_a_shared_norm(
     state = everywhere(
         Threads(), 2, kit.write(tmp_path, NEMOTRON | keys), work, random_weights=True
     )
-    assert state == (4, 12, 8)
+    assert state == (4, slot_width(12, 8))
     assert calls == ["all_reduce", *["all_gather"] * gathers, "all_reduce", "all_gather"]
 
 
@@ -176,3 +179,15 @@ def test_the_published_shape_has_transformers_parameter_count():
 def test_refused(tmp_path, model_type, keys, cause):
     with pytest.raises(archzoo.ArchzooError, match=rf"^config\.json.*{cause}"):
         archzoo.load(kit.write(tmp_path, {"model_type": model_type} | keys))
+
+
+@pytest.mark.gpu
+def test_heads_of_a_published_size_pass_the_engine_checks():
+    """On sm_90 they take the prefill kernel in Gluon, for which the examples' are too small."""
+    family = archzoo.architectures()["nemotron_h"]
+    sizes = {"mamba_num_heads": 8, "mamba_head_dim": 64, "ssm_state_size": 128}
+    example = {**family.examples[0], **sizes, "hybrid_override_pattern": "M-*M"}
+    checks = ["prefill", "decode", "chunked", "ragged", "prefix", "greedy"]
+    options = suite.Options(*suite.Options.available("cuda", ["triton"], ["bfloat16"]), only=checks)
+    results = suite.run("nemotron_h", replace(family, examples=[example]), options)
+    assert {found.check: found.status for found in results} == dict.fromkeys(checks, "passed")

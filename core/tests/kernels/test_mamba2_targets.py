@@ -12,7 +12,8 @@ if os.environ.get("TRITON_INTERPRET") == "1":
 
 from archzoo.kernels.specs import Act, Add, Routing
 from archzoo.layers import StateBatch
-from archzoo_nemotron import kernels
+from archzoo_nemotron.kernels import norm, scan
+from archzoo_nemotron.mamba2 import slot_width
 from compile_cases import BF16, FP16, FP32, GPUS, assert_fit, backend_for, empty, weight_of
 
 
@@ -27,14 +28,19 @@ def test_mamba2_fits_the_gpu(capability, n, dtype, monkeypatch):
         empty(16, dtype=torch.int32),
         empty(64, dtype=FP32),
     )
-    monkeypatch.setattr(kernels, "launch", gpu.launch)
+    for module in norm, scan:
+        monkeypatch.setattr(module, "launch", gpu.launch)
+    monkeypatch.setattr(scan, "_on_hopper", lambda x: gpu.warp_specialises)
     xbc, zdt = empty(16, 4096 + 16 * n, dtype=dtype), empty(16, 4096 + 64, dtype=dtype)
-    pool, batch = empty(2, 64, 64, n, dtype=FP32), StateBatch(ids, ids, ids, ids, True, True)
-    y = kernels.selective_scan(xbc, zdt, pool, batch, each, each, each, (0.0, inf))
+    pool, batch = empty(2, 64, slot_width(64, n), dtype=FP32), StateBatch(*[ids] * 4, True, True)
+    y = scan.selective_scan(xbc, zdt, pool, batch, (64, n), each, each, each, (0.0, inf))
     exact = batch._replace(deterministic=True)
-    kernels.selective_scan(xbc, zdt, pool, exact, each, each, each, (0.0, inf))
-    kernels.grouped_rms_norm(y, y[0], 512, 1e-5)
-    assert_fit(gpu, 4)
+    scan.selective_scan(xbc, zdt, pool, exact, (64, n), each, each, each, (0.0, inf))
+    norm.grouped_rms_norm(y, y[0], 512, 1e-5)
+    assert_fit(gpu, 5)
+    in_gluon = [k.metadata.shared for k in gpu.compiling if k.name == "hopper_scan"]
+    assert len(in_gluon) == (gpu.warp_specialises and n == 128)
+    assert all(shared <= 113 << 10 for shared in in_gluon), "two programs must fit an SM"
 
 
 @pytest.mark.slow

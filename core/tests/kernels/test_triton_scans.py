@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from archzoo.layers import Heads, StateBatch
+from archzoo_nemotron.mamba2 import slot_width
 from recurrent_cases import BATCHES, SLOTS, WRITTEN, batch_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -83,8 +84,17 @@ def lightning_agrees(rig, sequences, heads, size):
         state = (-slopes).exp()[:, None, None] * (32 * held) + torch.einsum("hv,hk->hvk", v, k)
         return torch.einsum("hvk,hk->hv", state, q), state / 32
 
-    layer = DecayingSum(Heads(heads, size), slopes)
-    agree(rig, sequences, layer.kernel, token, [3 * heads * size], [(heads, size, size)])
+    def kernel(vkq, states, batch):
+        """No token stays pending, since a decode that keeps its slot is given a spare one."""
+        pool = F.pad(states.flatten(2), (0, slot_width(size, size) - size * size, 0, 0, 0, 1))
+        targets = batch.states_out.where(batch.states_out != 0, SLOTS)
+        y = DecayingSum(Heads(heads, size), slopes).kernel(
+            vkq, pool, batch._replace(states_out=targets)
+        )
+        states.flatten(2).copy_(pool[[SLOTS, *range(1, SLOTS)], :, : size * size])
+        return y
+
+    agree(rig, sequences, kernel, token, [3 * heads * size], [(heads, size, size)])
 
 
 def mamba_agrees(rig, sequences, heads, width, size):

@@ -19,6 +19,8 @@ from archzoo.layers import (
 )
 
 MAX_STATE_SIZE = 256
+PENDING = 3
+"""How many decoded tokens the kernels keep beside a state before they add them to it."""
 _CHUNK = 64
 
 
@@ -32,19 +34,27 @@ StepLimit = Annotated[tuple[float, float], AfterValidator(_ordered)]
 """A config's bounds on the time step."""
 
 
+def slot_width(size: int, state_size: int) -> int:
+    """The floats that a head has in a slot: its state, and then room for the pending tokens."""
+    used = size * (state_size + 1) + PENDING * (size + state_size + 1)
+    return used + -used % 32
+
+
 class SelectiveScan(Recurrent):
     """From [x | b | c] and [z | dt] to `silu(z) * (state @ c + D * x)`, for each head.
 
     A token's time step is `softplus(dt + dt_bias)`, clamped to `limit`. The state decays by
     `exp(-exp(A_log) * step)` and gains `step * outer(x, b)`. A group's heads share b and c.
+
+    Only `kernel` leaves tokens pending, so `scan` reads and writes the state alone.
     """
 
     keep_fp32 = "A_log", "dt_bias", "D"
     deterministic_kernel = True
 
     def __init__(self, heads: Heads, groups: Heads, limit: tuple[float, float]) -> None:
-        super().__init__((heads.count, heads.size, groups.size))
-        self.limit = limit
+        super().__init__((heads.count, slot_width(heads.size, groups.size)))
+        self.sizes, self.limit = (heads.size, groups.size), limit
         self.A_log = nn.Parameter(torch.empty(heads.count))
         self.dt_bias = nn.Parameter(torch.empty(heads.count))
         self.D = nn.Parameter(torch.empty(heads.count))
@@ -57,8 +67,9 @@ class SelectiveScan(Recurrent):
         )
 
     def scan(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        xbc, zdt, state = (tensor.float() for tensor in tensors)
-        heads, size, state_size = state.shape
+        xbc, zdt, slot = (tensor.float() for tensor in tensors)
+        heads, (size, state_size) = len(slot), self.sizes
+        state = slot[:, : size * state_size].unflatten(1, self.sizes)
         x = xbc[:, : heads * size].unflatten(1, (heads, size))
         bc = xbc[:, heads * size :].unflatten(1, (-1, state_size))
         b, c = bc.repeat_interleave(2 * heads // bc.shape[1], 1).chunk(2, 1)
@@ -70,12 +81,15 @@ class SelectiveScan(Recurrent):
             output, state = _one_chunk(state, *chunk)
             outputs.append(output.transpose(0, 1))
         y = (torch.cat(outputs) + self.D[:, None] * x).flatten(1) * F.silu(z)
-        return y.to(tensors[0].dtype), state
+        return y.to(tensors[0].dtype), F.pad(
+            state.flatten(1), (0, slot.shape[1] - size * state_size)
+        )
 
     def kernel(self, xbc: Tensor, zdt: Tensor, pool: Tensor, batch: StateBatch) -> Tensor:
-        from archzoo_nemotron.kernels import selective_scan  # Triton may be absent
+        from archzoo_nemotron.kernels.scan import selective_scan  # Triton may be absent
 
-        return selective_scan(xbc, zdt, pool, batch, self.A_log, self.dt_bias, self.D, self.limit)
+        weights = self.A_log, self.dt_bias, self.D
+        return selective_scan(xbc, zdt, pool, batch, self.sizes, *weights, self.limit)
 
 
 def _one_chunk(
@@ -104,7 +118,7 @@ class GroupedRMSNorm(Op):
         return y.to(tensors[0].dtype)
 
     def kernel(self, x: Tensor) -> Tensor:
-        from archzoo_nemotron.kernels import grouped_rms_norm
+        from archzoo_nemotron.kernels.norm import grouped_rms_norm
 
         return grouped_rms_norm(x, self.weight, self.size, self.eps)
 
