@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from archzoo_conformance import tolerance
+from archzoo_conformance.checks import kernels
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.scenarios import Tokens
 from wrong_plugins import rebuilt
@@ -86,3 +87,10 @@ def test_nor_does_it_for_a_checkpoint_with_experts(checkpoint, command, monkeypa
     other = checkpoint("other", "mixtral", edit=lambda model: model.lm_head.weight.mul_(1.1))
     ran = command(*words, "--reference", other)
     assert ran.status == 2 and "too much to judge" in ran.err
+
+
+def test_a_row_of_scores_whose_terms_cancel_is_judged_by_the_other_rows():
+    theirs = torch.tensor([[3.0, 4.0], [0.0, 5.0], [-0.002, 0.0]], dtype=torch.float64)
+    ours = theirs + torch.tensor([[0.0, 0.0], [0.0, 0.0], [1e-6, 0.0]])
+    assert kernels._error(ours, theirs, is_scores=True) == pytest.approx(2e-7, rel=0.01)
+    assert kernels._error(ours, theirs, is_scores=False) == pytest.approx(5e-4, rel=0.01)

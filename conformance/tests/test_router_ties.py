@@ -8,8 +8,12 @@ import pytest
 import torch
 
 import archzoo
+from archzoo import testing
 from archzoo.kernels.reference.backend import TorchBackend
-from archzoo_conformance import router_ties
+from archzoo_conformance import router_ties, tolerance
+from archzoo_conformance.comparison import PLAIN, judged_despite_ties
+from archzoo_conformance.scenarios import Tokens
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
 ROUTERS = {
     "deepseek_v4": ("DeepseekV4TopKRouter", 0, {"num_hidden_layers": 1, "num_hash_layers": 0}),
@@ -69,3 +73,41 @@ def test_a_tie_may_fall_either_way_where_no_token_is_forced(name, check, results
     margin = next(m + 1e-5 for m in sorted(margins) if run(m + 1e-5, 0).status == "failed")
     found = run(margin, 20)
     assert found.status == "passed" and "ties between experts" in found.notes[0], found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first_out, ties", [(0.5, 1), (0.0, 0)])
+def test_equal_scores_of_keys_are_a_tie_unless_they_are_zero(first_out, ties):
+    architecture = archzoo.architectures()["deepseek_v32"]
+    with TinyCheckpoint(architecture, architecture.examples[0], 0) as tiny:
+        model = tiny.load(PLAIN)
+        indexer = next(iter(testing.indexers(model)))
+        scores = torch.tensor([[[9.0] * (indexer.top_k - 1) + [first_out] * 2]])
+
+        def last_chosen():
+            edited = indexer._hook(indexer, scores, torch.tensor([indexer.top_k + 1]))
+            return edited.flatten().argsort(descending=True, stable=True)[indexer.top_k - 1].item()
+
+        earlier, later = indexer.top_k - 1, indexer.top_k
+        found, _ = router_ties.match_ties(model, earlier, last_chosen, lambda key: later - key)
+    assert found == earlier + ties
+
+
+@pytest.mark.slow
+def test_a_value_between_two_codes_may_round_either_way_but_no_fault_passes():
+    """In some sequences, one of a deep Kolibri's values lies on an edge of NVFP4."""
+    architecture = archzoo.architectures()["kolibri1_1"]
+    kinds = ["indexed_attention", "indexed_attention", "sliding_attention"]
+    deep = {"num_hidden_layers": 13, "layer_types": (kinds * 5)[:13], "mlp_only_layers": [1, 4, 9]}
+    with TinyCheckpoint(architecture, architecture.examples[0] | deep, 3) as tiny:
+        model, oracle = tiny.load(PLAIN), tiny.oracle
+        tokens, usual, rerun = next(
+            (tokens, oracle.logits(tokens), rerun)
+            for tokens in (Tokens(tiny.tokens(draw, 48)) for draw in range(100))
+            for rerun in tolerance._reruns(oracle, [tokens])
+            if (rerun - oracle.logits(tokens)).abs().max() > 0.01
+        )
+        for fault, status in (0, "passed"), (3e-4, "failed"):
+            found = [tokens, tokens], [usual, rerun + fault]
+            result, _ = judged_despite_ties(model, oracle, found, lambda found=found: found)
+            assert result.status == status

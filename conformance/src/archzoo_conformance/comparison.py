@@ -11,7 +11,7 @@ from archzoo_conformance import tolerance
 from archzoo_conformance.errors import Skip, one_line
 from archzoo_conformance.localise import localise
 from archzoo_conformance.oracles.base import Oracle
-from archzoo_conformance.results import Result
+from archzoo_conformance.results import Result, Verdict
 from archzoo_conformance.router_ties import can_tie, match_ties
 from archzoo_conformance.scenarios import Scenario, Tokens
 
@@ -83,12 +83,36 @@ def judged_despite_ties(
     result = judged(oracle, found, model.dtype)
     assert result.verdict is not None
     if model.dtype == torch.float32 and can_tie(model) and not tolerance.is_proof(result.verdict):
+        first = found
         found, notes = match_ties(model, found, again, lambda x: tolerance.total_error(oracle, *x))
         if notes:
             result = judged(oracle, found, model.dtype)
             result.notes += notes
-        tolerance.require_meaningful(result.verdict)
+        if not (result.verdict and tolerance.is_proof(result.verdict)):
+            if rerun := _against_reruns(oracle, first):
+                return rerun, first
+            tolerance.require_meaningful(result.verdict)
     return result, found
+
+
+def _against_reruns(oracle: Oracle, found: Logits) -> Result | None:
+    """A model that quantises its activations has ties between two codes too, which no hook sees.
+
+    The reference breaks them either way as its last bits change, and one such run may match.
+    """
+    runs = []
+    for tokens, logits in zip(*found, strict=True):
+        if (run := tolerance.matching_run(oracle, tokens, logits)) is None:
+            return None
+        runs.append(run)
+    measures = tolerance.measures(torch.cat(list(found[1])), torch.cat(runs))
+    return Result(
+        status="passed",
+        reference=oracle.name,
+        measures=measures,
+        verdict=Verdict(measure="max_error", value=measures.max_error, bound=tolerance.FP32_BOUND),
+        notes=["it matches a rerun of the reference, whose last bits broke a tie the other way"],
+    )
 
 
 def with_resampling(

@@ -64,15 +64,17 @@ def _run(
     uses = count()
 
     def edit(logits: Tensor, top_k: int, ordered: bool = False) -> Tensor:
-        """If `ordered`, the earlier of equal values must win, so they are no tie."""
+        """If `ordered`, the earlier of equal values wins."""
         use = next(uses)
         if top_k >= logits.shape[1]:
             return logits
-        values, experts = (found[:, -2:] for found in logits.topk(top_k + 1))
-        unused = (values == 0).all(1)  # experts that only fill a row, at weight 0
+        best = logits.sort(descending=True, stable=True) if ordered else logits.topk(top_k + 1)
+        values, experts = (found[:, top_k - 1 : top_k + 1] for found in best)
+        # No rounding makes zeros: they are a ReLU's, or those of experts that only fill a row.
+        unused = (values == 0).all(1)
         gaps = (values[:, 0] - values[:, 1]).masked_fill(unused, torch.inf)
         if ordered:
-            gaps = gaps.masked_fill(gaps == 0, torch.inf) / values[:, 0].abs().clamp(min=1)
+            gaps = gaps / values[:, 0].abs().clamp(min=1)
         margins = gaps.tolist()
         ties.update({(use, row): gap for row, gap in enumerate(margins) if gap < MARGIN})
         for row in (row for at, row in swaps if at == use):

@@ -1,7 +1,8 @@
 """How far logits are from the reference's, and whether rounding explains it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from math import sqrt
 from statistics import fmean, median_low
 
@@ -106,6 +107,20 @@ def _by_gap(verdict: Verdict, gap: float) -> Verdict:
     return verdict.model_copy(update={"bound": bound, "reference_error": gap})
 
 
+def matching_run(oracle: Oracle, tokens: Tokens, logits: Tensor) -> Tensor | None:
+    """The reference's usual run or a rerun, if one has these logits in fp32."""
+    runs = chain([oracle.logits(tokens)], _reruns(oracle, [tokens]))
+    return next((run for run in runs if largest_errors(logits, run).max() <= FP32_BOUND), None)
+
+
+def _reruns(oracle: Oracle, sequences: Sequence[Tokens]) -> Iterator[Tensor]:
+    """The reference's logits in fp32, each time with other last bits in its matrix products."""
+    for seed in range(_RERUNS):
+        with rounding.OtherLastBits(seed):
+            logits = torch.cat([oracle.once(tokens) for tokens in sequences])
+        yield logits
+
+
 def _gap_of_reruns(oracle: Oracle, sequences: Sequence[Tokens], expected: Tensor) -> float:
     """The root mean square of the reference's largest errors when it rounds in other ways.
 
@@ -113,11 +128,7 @@ def _gap_of_reruns(oracle: Oracle, sequences: Sequence[Tokens], expected: Tensor
     and is often several times smaller than the next. Reruns far above the others are left out:
     they have broken a tie the other way.
     """
-    gaps = []
-    for seed in range(_RERUNS):
-        with rounding.OtherLastBits(seed):
-            logits = torch.cat([oracle.once(tokens) for tokens in sequences])
-        gaps.append(largest_errors(logits, expected).max().item())
+    gaps = [largest_errors(x, expected).max().item() for x in _reruns(oracle, sequences)]
     most = _TIE_FACTOR * max(_TIE_FACTOR * min(gaps), FP32_BOUND)  # most may have broken it
     most = min(most, _TIE_FACTOR * median_low(gap for gap in gaps if gap <= most))
     return sqrt(fmean(gap**2 for gap in gaps if gap <= most))

@@ -33,6 +33,7 @@ _HALF_FACTOR = 2.0
 class _Call(NamedTuple):
     module: str
     output: Tensor
+    is_scores: bool = False
 
 
 def cases(search: Search, targets: Sequence[Target]) -> Iterator[tuple[str, Target, Any]]:
@@ -80,7 +81,7 @@ def _compare(base: TinyCheckpoint, config: Config, target: Target) -> Result:
         ):
             found, logits = _run(model, scenario, expected)
     errors = [
-        (_error(ours.output.double(), theirs.output.double()), ours.module)
+        (_error(ours.output.double(), theirs.output.double(), ours.is_scores), ours.module)
         for ours, theirs in zip(found, expected, strict=True)
     ]
     exact = target.dtype == torch.float32
@@ -109,11 +110,15 @@ def _input_shapes(layers: Iterable[nn.Module]) -> Iterator[dict[nn.Module, list[
         yield shapes
 
 
-def _error(ours: Tensor, theirs: Tensor) -> float:
-    """An indexer may score a key as infinite."""
+def _error(ours: Tensor, theirs: Tensor, is_scores: bool) -> float:
+    """An indexer may score a key as infinite. And a row of its scores may be one sum whose terms
+    nearly cancel, so each counts as at least as large as the call's median row."""
     same = ours.isinf() & (ours == theirs)
-    errors = tolerance.relative_errors(ours.masked_fill(same, 0), theirs.masked_fill(same, 0))
-    return errors.max().item()
+    ours, theirs = ours.masked_fill(same, 0), theirs.masked_fill(same, 0)
+    errors, sizes = tolerance.relative_errors(ours, theirs), theirs.norm(dim=-1)
+    if is_scores and sizes.any():
+        errors = errors * (sizes / sizes[sizes > 0].median()).clamp(max=1).where(sizes > 0, 1)
+    return errors.nan_to_num(torch.inf, torch.inf).max().item()
 
 
 def _run(
@@ -131,7 +136,7 @@ def _run(
     def note_scores(indexer: Indexer, scores: Tensor, counts: Tensor) -> Tensor:
         """The scores are compared, and not the choice, which rounding may change."""
         own = scores.where(router_ties.competing(indexer, scores, counts), 0)
-        calls.append(_Call(testing.indexers(model)[indexer], own))
+        calls.append(_Call(testing.indexers(model)[indexer], own, is_scores=True))
         return (feed or calls)[len(calls) - 1].output
 
     with testing.edit_key_scores(model, note_scores), ExitStack() as hooks:

@@ -59,7 +59,7 @@ INDEXED = TINY | {
     "index_head_dim": 12,
 }
 DEEPSEEK_V32 = [
-    INDEXED | {"max_position_embeddings": 64, "rope_scaling": YARN},
+    INDEXED | {"max_position_embeddings": 64, "rope_scaling": YARN, "index_topk": 13},
     INDEXED | {"attention_bias": True, "mlp_layer_types": ["sparse", "dense"], "index_topk": 17},
 ]
 

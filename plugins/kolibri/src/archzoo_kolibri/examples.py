@@ -22,7 +22,7 @@ KOLIBRI1_1 = [
     TINY
     | {
         "num_hidden_layers": 3,
-        "layer_types": ["indexed_attention", "indexed_attention", "sliding_attention"],
+        "layer_types": ["sliding_attention", "indexed_attention", "indexed_attention"],
         "mlp_only_layers": [0],
         "mlp_only_intermediate_size": 96,
         "index_topk": 5,
