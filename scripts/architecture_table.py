@@ -133,8 +133,10 @@ def _direct_imports(module: Path) -> list[Path]:
 
 def _name(file: Path, beside: Path) -> str:
     """Another plugin is named in place of its files."""
-    plugin = file.parent.name.removeprefix("archzoo_")
-    return file.name if file.parent == beside.parent else f"*{plugin}*"
+    package = next(folder for folder in file.parents if folder.parent.name == "src")
+    if package in beside.parents:
+        return file.relative_to(package).as_posix()
+    return f"*{package.name.removeprefix('archzoo_')}*"
 
 
 def main() -> None:
