@@ -148,12 +148,12 @@ def _share(monkeypatch, owner, name, key_of):
     """The function runs once for each key, whether it returns or raises."""
     function, found = getattr(owner, name), {}
 
-    def shared(*args):
+    def shared(*args, **options):
         if (key := key_of(*args)) is None:
-            return function(*args)
+            return function(*args, **options)
         if key not in found:
             try:
-                found[key] = function(*args)
+                found[key] = function(*args, **options)
             except Exception as error:
                 found[key] = error
         if isinstance(found[key], Exception):
