@@ -94,3 +94,6 @@ def test_a_row_of_scores_whose_terms_cancel_is_judged_by_the_other_rows():
     ours = theirs + torch.tensor([[0.0, 0.0], [0.0, 0.0], [1e-6, 0.0]])
     assert kernels._error(ours, theirs, is_scores=True) == pytest.approx(2e-7, rel=0.01)
     assert kernels._error(ours, theirs, is_scores=False) == pytest.approx(5e-4, rel=0.01)
+    masked = [torch.cat([x, torch.full((3, 1), -1e30)], 1) for x in (ours, theirs)]
+    masked[1][2, 2] = masked[0][2, 2] = 0
+    assert kernels._error(*masked, is_scores=True) == pytest.approx(2e-7, rel=0.01)

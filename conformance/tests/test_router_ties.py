@@ -110,4 +110,4 @@ def test_a_value_between_two_codes_may_round_either_way_but_no_fault_passes():
         for fault, status in (0, "passed"), (3e-4, "failed"):
             found = [tokens, tokens], [usual, rerun + fault]
             result, _ = judged_despite_ties(model, oracle, found, lambda found=found: found)
-            assert result.status == status
+            assert result.status == status and ("rerun" in str(result.notes)) == (not fault)

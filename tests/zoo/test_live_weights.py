@@ -31,9 +31,10 @@ def test_update_weights_from_a_state_dict_and_get_weight(tmp_path, model_type):
     names = (stored.keys() & mapped) - testing.transformed(plan)
     assert names
     model = kit.load(tmp_path)  # which of several layouts it gives, only the checkpoint says
-    model.update_weights(reference.state_dict())
-    for name in sorted(names):
-        assert torch.equal(model.get_weight(name), stored[name]), name
+    for update in {}, reference.state_dict():
+        model.update_weights(update)
+        for name in sorted(names):
+            assert torch.equal(model.get_weight(name), stored[name]), name
 
 
 def test_the_names_of_a_tied_weight_must_agree_and_take_no_adapter(tmp_path):

@@ -26,5 +26,6 @@ def test_it_conforms(name, split, local_ranks):
         results = list(suite.run(name, replace(architecture, examples=[example]), options))
         if (name, split) == ("gemma3n_text", (1, 2)) and example["num_kv_shared_layers"]:
             assert "block 2 reads the KV cache of block 0" in results[0].reason  # its last block
+            assert {result.status for result in results} == {"skipped"}
             continue
         assert [result.status for result in results] == ["passed"] * len(only), results

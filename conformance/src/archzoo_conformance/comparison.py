@@ -89,7 +89,7 @@ def judged_despite_ties(
             result = judged(oracle, found, model.dtype)
             result.notes += notes
         if not (result.verdict and tolerance.is_proof(result.verdict)):
-            if rerun := _against_reruns(oracle, first):
+            if not oracle.by_block and (rerun := _against_reruns(oracle, first)):
                 return rerun, first
             tolerance.require_meaningful(result.verdict)
     return result, found

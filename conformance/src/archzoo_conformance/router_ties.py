@@ -37,7 +37,9 @@ def match_ties(
     best, ties = _run(model, attempt, swaps)
     while len(swaps) < _TRIES:  # a swap changes what follows it, and so which ties there are
         least = distance(best)
-        for place in sorted(ties.keys() - swaps, key=lambda at: (ties[at], at))[:_TRIES]:
+        closest = sorted(ties.keys() - swaps, key=lambda at: (ties[at], at))
+        exact = sum(ties[at] == 0 for at in closest)  # they may be many, and mostly fall alike
+        for place in closest[exact : exact + _TRIES] + closest[: min(exact, _TRIES)]:
             other, its_ties = _run(model, attempt, [*swaps, place])
             if distance(other) < 0.99 * least:
                 best, ties = other, its_ties

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
 from math import sqrt
 from statistics import fmean, median_low
 
@@ -37,7 +36,7 @@ def control(dtype: torch.dtype) -> torch.dtype:
 
 def relative_errors(values: Tensor, expected: Tensor) -> Tensor:
     """Each row's relative L2 error; infinite where it is not a number."""
-    values, expected = _comparable(values, expected)
+    values, expected = comparable(values, expected)
     errors: Tensor = (values - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
     return errors.nan_to_num(torch.inf, torch.inf)
 
@@ -56,7 +55,7 @@ def measures(logits: Tensor, expected: Tensor) -> Measures:
 
 
 def largest_errors(logits: Tensor, expected: Tensor) -> Tensor:
-    logits, expected = _comparable(logits, expected)
+    logits, expected = comparable(logits, expected)
     return (logits - expected).abs().amax(-1).nan_to_num(torch.inf, torch.inf)
 
 
@@ -108,9 +107,15 @@ def _by_gap(verdict: Verdict, gap: float) -> Verdict:
 
 
 def matching_run(oracle: Oracle, tokens: Tokens, logits: Tensor) -> Tensor | None:
-    """The reference's usual run or a rerun, if one has these logits in fp32."""
-    runs = chain([oracle.logits(tokens)], _reruns(oracle, [tokens]))
-    return next((run for run in runs if largest_errors(logits, run).max() <= FP32_BOUND), None)
+    """The reference's usual run, or a rerun that broke a tie otherwise, if it has these logits."""
+
+    def same(one: Tensor, other: Tensor) -> bool:
+        return bool(largest_errors(one, other).max() <= FP32_BOUND)
+
+    if same(logits, usual := oracle.logits(tokens)):
+        return usual
+    others = (run for run in _reruns(oracle, [tokens]) if not same(run, usual))
+    return next((run for run in others if same(logits, run)), None)
 
 
 def _reruns(oracle: Oracle, sequences: Sequence[Tokens]) -> Iterator[Tensor]:
@@ -162,7 +167,8 @@ def points(errors: Tensor) -> list[float]:
     return [float(f"{error:.3g}") for error in errors.tolist()]
 
 
-def _comparable(values: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+def comparable(values: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+    """In fp32, and with zeros where both sides mean "never"."""
     banned = (
         (values < _BANNED) & (expected < _BANNED) & (expected.amax(-1, keepdim=True) < -_BANNED)
     )

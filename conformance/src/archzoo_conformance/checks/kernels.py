@@ -115,7 +115,8 @@ def _error(ours: Tensor, theirs: Tensor, is_scores: bool) -> float:
     nearly cancel, so each counts as at least as large as the call's median row."""
     same = ours.isinf() & (ours == theirs)
     ours, theirs = ours.masked_fill(same, 0), theirs.masked_fill(same, 0)
-    errors, sizes = tolerance.relative_errors(ours, theirs), theirs.norm(dim=-1)
+    errors = tolerance.relative_errors(ours, theirs)
+    sizes = tolerance.comparable(ours, theirs)[1].norm(dim=-1)
     if is_scores and sizes.any():
         errors = errors * (sizes / sizes[sizes > 0].median()).clamp(max=1).where(sizes > 0, 1)
     return errors.nan_to_num(torch.inf, torch.inf).max().item()

@@ -16,6 +16,8 @@ class Oracle(ABC):
     name: str
     """What it is, with its version."""
     notes: list[str]
+    by_block = False
+    """Whether it holds one block at a time, so that each pass reads the checkpoint again."""
 
     def __init__(self) -> None:
         self._logits: dict[tuple[Tokens, torch.dtype], Tensor] = {}

@@ -42,7 +42,7 @@ class TransformersOracle(Oracle):
     ) -> None:
         super().__init__()
         self.model, self.name, self.notes = model.eval(), name, notes
-        self._prepare, self._by_block = prepare, by_block
+        self._prepare, self.by_block = prepare, by_block
         self._stored = {parameter: parameter.data for parameter in model.parameters()}
         self._fp32: set[nn.Parameter] = set()
         """Those that stay in fp32, since the model does not run in 16 bits otherwise."""
@@ -122,7 +122,7 @@ class TransformersOracle(Oracle):
             for code in self._selecting_code:  # `topk` leaves the order of equal scores undefined
                 stable = partial(code.select_topk_indices, deterministic=True)
                 stack.enter_context(patch.object(code, "select_topk_indices", stable))
-            waiting = self._blocks if self._by_block else []
+            waiting = self._blocks if self.by_block else []
             later = {parameter for block in waiting for parameter in block.parameters()}
             for parameter in self._stored.keys() - later:
                 parameter.data = parameter.data.to(held(parameter))
