@@ -60,6 +60,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs huggingface.co, and HF_HUB_OFFLINE is set")
 
 
+@pytest.fixture(autouse=True)
+def gpu_memory_given_back(request):
+    """Workers share the GPU, and torch's allocator would keep what each one's largest test took."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        import torch
+
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session")
 def local_ranks():
     """This process and three more, for every test that needs ranks."""
