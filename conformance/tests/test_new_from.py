@@ -5,12 +5,15 @@ import json
 import re
 import subprocess
 import sys
+import zipfile
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
+from importlib.metadata import PathDistribution
 from itertools import product
 
 import pytest
+from hatchling.builders.wheel import WheelBuilder
 
 import archzoo
 from archzoo import testing
@@ -114,6 +117,16 @@ def failures(results, architecture, *checks):
     found = list(results(replace(architecture, plugin="port"), *checks))
     assert any(result.status != "skipped" for result in found)
     return [f"{r.check}: {r.case}" for r in found if r.status == "failed"]
+
+
+@pytest.mark.slow
+def test_a_port_builds_as_a_wheel_that_registers_it(new, tmp_path):
+    made = new("helium", ["llama"])
+    wheel = zipfile.Path(next(WheelBuilder(str(made.folder)).build(directory=str(tmp_path))))
+    assert (wheel / "archzoo_port/model.py").read_text() == made.source
+    [info] = (entry for entry in wheel.iterdir() if entry.suffix == ".dist-info")
+    [entry] = PathDistribution(info).entry_points.select(group="archzoo")
+    assert [found.model_type for found in entry.load().archzoo_architectures()] == ["helium"]
 
 
 @pytest.mark.sample("helium")
