@@ -89,11 +89,22 @@ def test_nor_does_it_for_a_checkpoint_with_experts(checkpoint, command, monkeypa
     assert ran.status == 2 and "too much to judge" in ran.err
 
 
+def kernel_errors(rows, errors, is_scores=True):
+    """Each row is a call of its own, as in decoding."""
+    theirs = torch.tensor(rows, dtype=torch.float64)[:, None]
+    ours = theirs + torch.tensor(errors, dtype=torch.float64)[:, None]
+    calls = ([kernels._Call("indexer", x, is_scores) for x in side] for side in (ours, theirs))
+    return [error for error, _ in kernels._errors(*calls)]
+
+
 def test_a_row_of_scores_whose_terms_cancel_is_judged_by_the_other_rows():
-    theirs = torch.tensor([[3.0, 4.0], [0.0, 5.0], [-0.002, 0.0]], dtype=torch.float64)
-    ours = theirs + torch.tensor([[0.0, 0.0], [0.0, 0.0], [1e-6, 0.0]])
-    assert kernels._error(ours, theirs, is_scores=True) == pytest.approx(2e-7, rel=0.01)
-    assert kernels._error(ours, theirs, is_scores=False) == pytest.approx(5e-4, rel=0.01)
-    masked = [torch.cat([x, torch.full((3, 1), -1e30)], 1) for x in (ours, theirs)]
-    masked[1][2, 2] = masked[0][2, 2] = 0
-    assert kernels._error(*masked, is_scores=True) == pytest.approx(2e-7, rel=0.01)
+    rows, errors = [[3, 4], [0, 5], [-0.002, 0]], [[0, 0], [0, 0], [1e-6, 0]]
+    assert kernel_errors(rows, errors) == pytest.approx([0, 0, 2e-7], rel=0.01)
+    assert kernel_errors(rows, errors, is_scores=False) == pytest.approx([0, 0, 5e-4], rel=0.01)
+
+
+@pytest.mark.parametrize("huge", [-torch.inf, -1e30, -1e4, 1e9, torch.inf])
+def test_a_forced_or_banned_key_hides_no_error_in_the_other_scores(huge):
+    rows = [[3, 4, huge], [0, 5, huge], [4, 3, 0]]
+    errors = [[0, 0, 0], [0.05, 0, 0], [0.05, 0, 0]]
+    assert kernel_errors(rows, errors) == pytest.approx([0, 0.01, 0.01], rel=0.01)

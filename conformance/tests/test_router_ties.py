@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from importlib import import_module
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -12,6 +13,7 @@ from archzoo import testing
 from archzoo.kernels.reference.backend import TorchBackend
 from archzoo_conformance import router_ties, tolerance
 from archzoo_conformance.comparison import PLAIN, judged_despite_ties
+from archzoo_conformance.draft_checkpoint import MtpCheckpoint
 from archzoo_conformance.scenarios import Tokens
 from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 
@@ -75,22 +77,53 @@ def test_a_tie_may_fall_either_way_where_no_token_is_forced(name, check, results
     assert found.status == "passed" and "ties between experts" in found.notes[0], found
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("first_out, ties", [(0.5, 1), (0.0, 0)])
-def test_equal_scores_of_keys_are_a_tie_unless_they_are_zero(first_out, ties):
+@pytest.fixture(scope="module")
+def sparse_model():
     architecture = archzoo.architectures()["deepseek_v32"]
     with TinyCheckpoint(architecture, architecture.examples[0], 0) as tiny:
-        model = tiny.load(PLAIN)
-        indexer = next(iter(testing.indexers(model)))
-        scores = torch.tensor([[[9.0] * (indexer.top_k - 1) + [first_out] * 2]])
+        yield tiny.load(PLAIN)
 
-        def last_chosen():
-            edited = indexer._hook(indexer, scores, torch.tensor([indexer.top_k + 1]))
-            return edited.flatten().argsort(descending=True, stable=True)[indexer.top_k - 1].item()
 
-        earlier, later = indexer.top_k - 1, indexer.top_k
-        found, _ = router_ties.match_ties(model, earlier, last_chosen, lambda key: later - key)
-    assert found == earlier + ties
+@pytest.mark.parametrize(
+    ("ours", "theirs", "mended"),
+    [
+        ((0.5, 0.5), (0.5, 0.500001), True),
+        ((0.500001, 0.5), (0.5, 0.500001), True),
+        ((0.5, 0.5), (0.5, 0.502), False),
+        ((0.5, 0.5), (0.5, 0.5), False),
+        ((0, 0), (0, 0.000001), False),
+    ],
+    ids=["equal", "near", "rounded", "equal on both sides", "zeros"],
+)
+def test_a_tie_of_keys_is_found_behind_many_equal_scores(ours, theirs, mended, sparse_model):
+    indexer = next(iter(testing.indexers(sparse_model)))
+    top_k = indexer.top_k
+
+    def scores(last):
+        return torch.tensor([[[9.0] * (top_k - 1) + [*pair]] for pair in [(2, 2)] * 20 + [last]])
+
+    def last_chosen():
+        edited = indexer._hook(indexer, scores(ours), torch.full((21,), top_k + 1))
+        return [Tokens((0,))], edited[-1, 0].argsort(descending=True, stable=True)[top_k - 1].item()
+
+    oracle = SimpleNamespace(once=lambda tokens: scores(theirs).topk(top_k))
+    (_, key), _ = router_ties.match_ties(
+        sparse_model, oracle, ([], top_k - 1), last_chosen, lambda run: top_k - run[1]
+    )
+    assert key == top_k - 1 + mended
+
+
+@pytest.mark.slow
+def test_a_rerun_of_an_mtp_layers_reference_runs_its_target_again():
+    architecture = archzoo.architectures()["deepseek_v32"]
+    with (
+        TinyCheckpoint(architecture, architecture.examples[0], 0) as tiny,
+        MtpCheckpoint.of(tiny) as draft,
+        patch.object(tiny.oracle, "trace", wraps=tiny.oracle.trace) as trace,
+    ):
+        tokens = Tokens(tiny.tokens(0, 9), 7)
+        assert torch.equal(draft.oracle.logits(tokens), draft.oracle.once(tokens))
+        assert trace.call_count == 2
 
 
 @pytest.mark.slow

@@ -100,6 +100,14 @@ def test_mutant_is_caught(wrong, results, monkeypatch):
         assert (found.first_divergence.block, found.first_divergence.part) == (block, "attention")
 
 
+@pytest.mark.slow
+def test_scores_that_are_rounded_to_16_bits_do_not_pass_as_ties(results, monkeypatch):
+    right = LightningIndexer.reference
+    monkeypatch.setattr(LightningIndexer, "reference", lambda *a: right(*a).bfloat16().float())
+    found = (next(results(first_example(V32), "prefill", seed=seed)) for seed in range(8))
+    assert any(result.status == "failed" for result in found)
+
+
 KERNELS = {
     "right": lambda q, keys, weights: (q, keys, weights),
     "unweighted": lambda q, keys, weights: (q, keys),

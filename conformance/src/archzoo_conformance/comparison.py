@@ -81,18 +81,23 @@ def judged_despite_ties(
 ) -> tuple[Result, Logits]:
     """The result, and the logits that it is of: in fp32, those of a rerun if a tie was to blame."""
     result = judged(oracle, found, model.dtype)
-    assert result.verdict is not None
-    if model.dtype == torch.float32 and can_tie(model) and not tolerance.is_proof(result.verdict):
-        first = found
-        found, notes = match_ties(model, found, again, lambda x: tolerance.total_error(oracle, *x))
-        if notes:
-            result = judged(oracle, found, model.dtype)
-            result.notes += notes
-        if not (result.verdict and tolerance.is_proof(result.verdict)):
-            if not oracle.by_block and (rerun := _against_reruns(oracle, first)):
-                return rerun, first
-            tolerance.require_meaningful(result.verdict)
-    return result, found
+    if model.dtype != torch.float32 or tolerance.is_proof(result.verdict) or not can_tie(model):
+        return result, found
+    best, notes = match_ties(
+        model, oracle, found, again, lambda run: tolerance.total_error(oracle, *run)
+    )
+    if notes:
+        result = judged(oracle, best, model.dtype)
+        result.notes += notes
+    if tolerance.is_proof(result.verdict):
+        return result, best
+    if not oracle.by_block:
+        for run in (best, found) if notes else (found,):  # a swap may have helped only by chance
+            if rerun := _against_reruns(oracle, run):
+                rerun.notes += notes if run is best else []
+                return rerun, run
+    tolerance.require_meaningful(result.verdict)
+    return result, best
 
 
 def _against_reruns(oracle: Oracle, found: Logits) -> Result | None:

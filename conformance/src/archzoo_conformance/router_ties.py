@@ -1,20 +1,27 @@
 """Ties between experts or keys, which fp32 rounding may break either way and neither wrongly."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from itertools import count
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from archzoo import Model, testing
 from archzoo.layers import Indexer
+from archzoo_conformance.oracles.base import Oracle
+from archzoo_conformance.scenarios import Tokens
 
 MARGIN = 1e-4
 """Between the ranks of the last expert, group or key chosen and the first left out."""
 _TRIES = 6
+_EXACT_TRIES = 32
+"""Equal scores of keys may be many, and nothing tells which of them differ in the reference."""
 
-T = TypeVar("T")
+Run = TypeVar("Run", bound=tuple[Sequence[Tokens], Any])
+"""Some sequences, and what a model gave for them."""
 _Place = tuple[int, int]
 """Which use of a router or an indexer, and which of its rows."""
 
@@ -24,8 +31,12 @@ def can_tie(model: Model) -> bool:
 
 
 def match_ties(
-    model: Model, first: T, attempt: Callable[[], T], distance: Callable[[T], float]
-) -> tuple[T, list[str]]:
+    model: Model,
+    oracle: Oracle,
+    first: Run,
+    attempt: Callable[[], Run],
+    distance: Callable[[Run], float],
+) -> tuple[Run, list[str]]:
     """What `attempt` gives with ties broken as the reference broke them, and a note if any was.
 
     `first` is what it gave before, and `distance` a sum of its errors. Nothing is forgiven: the
@@ -33,16 +44,25 @@ def match_ties(
     """
     if not can_tie(model):
         return first, []
+
+    @cache
+    def ties_in_reference(tokens: Tokens) -> bool:
+        with _NearTies({indexer.top_k for indexer in testing.indexers(model)}) as seen:
+            oracle.once(tokens)
+        return seen.any
+
     swaps: list[_Place] = []
-    best, ties = _run(model, attempt, swaps)
+    best, near, equal = _run(model, attempt, swaps)
     while len(swaps) < _TRIES:  # a swap changes what follows it, and so which ties there are
         least = distance(best)
-        closest = sorted(ties.keys() - swaps, key=lambda at: (ties[at], at))
-        exact = sum(ties[at] == 0 for at in closest)  # they may be many, and mostly fall alike
-        for place in closest[exact : exact + _TRIES] + closest[: min(exact, _TRIES)]:
-            other, its_ties = _run(model, attempt, [*swaps, place])
+        places = sorted(near.keys() - swaps, key=lambda at: (near[at], at))[:_TRIES]
+        # Scores are also equal if the plugin wrongly rounds or clips them.
+        if equal and any(map(ties_in_reference, best[0])):
+            places += sorted(equal - set(swaps))[:_EXACT_TRIES]
+        for place in places:
+            other, its_near, its_equal = _run(model, attempt, [*swaps, place])
             if distance(other) < 0.99 * least:
-                best, ties = other, its_ties
+                best, near, equal = other, its_near, its_equal
                 swaps.append(place)
                 break
         else:
@@ -53,6 +73,25 @@ def match_ties(
     return best, [f"{len(swaps)} ties between {rivals} were broken as in the reference"]
 
 
+class _NearTies(TorchFunctionMode):
+    """Whether any ranking has two close but unequal values where a choice of `top_k` ends."""
+
+    def __init__(self, top_ks: Collection[int]) -> None:
+        super().__init__()
+        self._top_ks, self.any = top_ks, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("topk", "sort", "argsort") and args:
+            for top_k in (k for k in self._top_ks if args[0].ndim and k < args[0].shape[-1]):
+                gaps = _relative_gaps(args[0].float().topk(top_k + 1).values[..., -2:])
+                self.any |= bool(((gaps > 0) & (gaps < MARGIN)).any())
+        return func(*args, **kwargs or {})
+
+
+def _relative_gaps(pairs: Tensor) -> Tensor:
+    return (pairs[..., 0] - pairs[..., 1]) / pairs[..., 0].abs().clamp(min=1)
+
+
 def competing(indexer: Indexer, scores: Tensor, counts: Tensor) -> Tensor:
     """Which of an indexer's scores decide anything."""
     counts = counts.masked_fill(counts <= indexer.top_k, 0)
@@ -60,9 +99,11 @@ def competing(indexer: Indexer, scores: Tensor, counts: Tensor) -> Tensor:
 
 
 def _run(
-    model: Model, attempt: Callable[[], T], swaps: Sequence[_Place]
-) -> tuple[T, dict[_Place, float]]:
-    ties: dict[_Place, float] = {}
+    model: Model, attempt: Callable[[], Run], swaps: Sequence[_Place]
+) -> tuple[Run, dict[_Place, float], set[_Place]]:
+    """Also the near ties, with their gaps, and where two keys have the very same score."""
+    near: dict[_Place, float] = {}
+    equal: set[_Place] = set()
     uses = count()
 
     def edit(logits: Tensor, top_k: int, ordered: bool = False) -> Tensor:
@@ -74,11 +115,12 @@ def _run(
         values, experts = (found[:, top_k - 1 : top_k + 1] for found in best)
         # No rounding makes zeros: they are a ReLU's, or those of experts that only fill a row.
         unused = (values == 0).all(1)
-        gaps = (values[:, 0] - values[:, 1]).masked_fill(unused, torch.inf)
-        if ordered:
-            gaps = gaps / values[:, 0].abs().clamp(min=1)
-        margins = gaps.tolist()
-        ties.update({(use, row): gap for row, gap in enumerate(margins) if gap < MARGIN})
+        gaps = _relative_gaps(values) if ordered else values[:, 0] - values[:, 1]
+        for row, gap in enumerate(gaps.masked_fill(unused, torch.inf).tolist()):
+            if ordered and gap == 0:
+                equal.add((use, row))
+            elif gap < MARGIN:
+                near[use, row] = gap
         for row in (row for at, row in swaps if at == use):
             last, first_out = experts[row]
             logits = logits.clone()
@@ -91,4 +133,4 @@ def _run(
         return edit(ranked.flatten(0, 1), indexer.top_k, ordered=True).view_as(scores)
 
     with testing.edit_routing(model, edit), testing.edit_key_scores(model, edit_keys):
-        return attempt(), ties
+        return attempt(), near, equal

@@ -139,9 +139,9 @@ def _gap_of_reruns(oracle: Oracle, sequences: Sequence[Tokens], expected: Tensor
     return sqrt(fmean(gap**2 for gap in gaps if gap <= most))
 
 
-def is_proof(verdict: Verdict) -> bool:
+def is_proof(verdict: Verdict | None) -> bool:
     """Whether it passes in fp32, and not just since a tie has moved the reference as far."""
-    return verdict.holds and verdict.value <= MEANINGLESS
+    return verdict is not None and verdict.holds and verdict.value <= MEANINGLESS
 
 
 def require_meaningful(verdict: Verdict | None) -> None:

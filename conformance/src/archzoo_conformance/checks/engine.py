@@ -117,7 +117,11 @@ def _greedy(tiny: TinyCheckpoint, target: Target, sources: Sequence[_Sequences])
     if target.dtype == torch.float32:
         if regrets.max() > (bound := 2 * tolerance.FP32_BOUND):
             (_, regrets), notes = match_ties(
-                tiny.load(target), (sequences, regrets), generate, lambda x: x[1].sum().item()
+                tiny.load(target),
+                tiny.oracle,
+                (sequences, regrets),
+                generate,
+                lambda run: run[1].sum().item(),
             )
         verdict = Verdict(measure="max_regret", value=regrets.max().item(), bound=bound)
     else:

@@ -3,10 +3,12 @@
 The rest of the model runs in torch, so this needs no GPU: Triton's interpreter runs the kernels.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.util import find_spec
+from statistics import median_low
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +30,7 @@ from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 _FP32_BOUND = 1e-5
 _HALF_FACTOR = 2.0
 """Times the dtype's epsilon. Both sides get the same inputs, and each rounds its result."""
+_HUGE_SCORE = 1e4
 
 
 class _Call(NamedTuple):
@@ -80,10 +83,7 @@ def _compare(base: TinyCheckpoint, config: Config, target: Target) -> Result:
             state_kernels.padded(layers),
         ):
             found, logits = _run(model, scenario, expected)
-    errors = [
-        (_error(ours.output.double(), theirs.output.double(), ours.is_scores), ours.module)
-        for ours, theirs in zip(found, expected, strict=True)
-    ]
+    errors = _errors(found, expected)
     exact = target.dtype == torch.float32
     bound = _FP32_BOUND if exact else _HALF_FACTOR * torch.finfo(target.dtype).eps
     verdict = Verdict(measure="max_relative_error", value=max(errors)[0], bound=bound)
@@ -110,16 +110,33 @@ def _input_shapes(layers: Iterable[nn.Module]) -> Iterator[dict[nn.Module, list[
         yield shapes
 
 
-def _error(ours: Tensor, theirs: Tensor, is_scores: bool) -> float:
-    """An indexer may score a key as infinite. And a row of its scores may be one sum whose terms
-    nearly cancel, so each counts as at least as large as the call's median row."""
-    same = ours.isinf() & (ours == theirs)
-    ours, theirs = ours.masked_fill(same, 0), theirs.masked_fill(same, 0)
-    errors = tolerance.relative_errors(ours, theirs)
-    sizes = tolerance.comparable(ours, theirs)[1].norm(dim=-1)
-    if is_scores and sizes.any():
-        errors = errors * (sizes / sizes[sizes > 0].median()).clamp(max=1).where(sizes > 0, 1)
-    return errors.nan_to_num(torch.inf, torch.inf).max().item()
+def _errors(found: Sequence[_Call], expected: Sequence[_Call]) -> list[tuple[float, str]]:
+    """Each call's largest relative error in a row, and its module.
+
+    A row of an indexer's scores may be one sum whose terms nearly cancel. So each counts as at
+    least as large as that indexer's median row, over all its calls.
+    """
+    pairs = [_comparable(*calls) for calls in zip(found, expected, strict=True)]
+    sizes = [theirs.norm(dim=-1) for _, theirs in pairs]
+    scored: dict[str, list[float]] = defaultdict(list)
+    for call, size in zip(found, sizes, strict=True):
+        if call.is_scores:
+            scored[call.module] += size[size > 0].tolist()
+    medians = {module: median_low(rows) for module, rows in scored.items() if rows}
+    errors = []
+    for call, pair, size in zip(found, pairs, sizes, strict=True):
+        rows = tolerance.relative_errors(*pair)
+        if call.module in medians:
+            rows = rows * (size / medians[call.module]).clamp(max=1).where(size > 0, 1)
+        errors.append((rows.nan_to_num(torch.inf, torch.inf).max().item(), call.module))
+    return errors
+
+
+def _comparable(ours: _Call, theirs: _Call) -> tuple[Tensor, Tensor]:
+    """An indexer may force or ban a key with a huge score, which would hide the others' errors."""
+    huge = theirs.output.abs() >= _HUGE_SCORE if ours.is_scores else theirs.output.isinf()
+    same = huge & (ours.output == theirs.output)
+    return tolerance.comparable(*(call.output.masked_fill(same, 0) for call in (ours, theirs)))
 
 
 def _run(

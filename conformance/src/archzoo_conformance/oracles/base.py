@@ -25,11 +25,12 @@ class Oracle(ABC):
     def logits(self, tokens: Tokens, dtype: torch.dtype = torch.float32) -> Tensor:
         """Logits from position `tokens.first` on, computed in `dtype`."""
         if (tokens, dtype) not in self._logits:
-            self._logits[tokens, dtype] = self.once(tokens, dtype)
+            with torch.no_grad():
+                self._logits[tokens, dtype] = self._compute(tokens, dtype)
         return self._logits[tokens, dtype]
 
     def once(self, tokens: Tokens, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The same, neither taken from the cache nor kept."""
+        """The same, with nothing taken from a cache or kept in one."""
         with torch.no_grad():
             return self._compute(tokens, dtype)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
@@ -43,7 +43,7 @@ def mtp_oracle(
     else:
         raise Mismatch("an MTP layer's reference must be a Twin or a PlainDraft")
     running = given.running if isinstance(given, _Library) else nullcontext
-    return DraftOracle(given, name, [], cache(partial(_hidden_states, model)), running)
+    return DraftOracle(given, name, [], partial(_hidden_states, model), running)
 
 
 def _hidden_states(model: Oracle, ids: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
