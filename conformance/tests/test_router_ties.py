@@ -84,29 +84,30 @@ def sparse_model():
         yield tiny.load(PLAIN)
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs", "mended"),
-    [
-        ((0.5, 0.5), (0.5, 0.500001), True),
-        ((0.500001, 0.5), (0.5, 0.500001), True),
-        ((0.5, 0.5), (0.5, 0.502), False),
-        ((0.5, 0.5), (0.5, 0.5), False),
-        ((0, 0), (0, 0.000001), False),
-    ],
-    ids=["equal", "near", "rounded", "equal on both sides", "zeros"],
-)
-def test_a_tie_of_keys_is_found_behind_many_equal_scores(ours, theirs, mended, sparse_model):
+TIES = {
+    "equal": ((0.5, 0.5, 0), (0.5, 0.500001, 0), True, True),
+    "near": ((0.500001, 0.5, 0), (0.5, 0.500001, 0), True, True),
+    "three ways": ((0.5, 0.5, 0.5), (0.5, 0.500001, 0.500001), True, True),
+    "rounded": ((0.5, 0.5, 0), (0.5, 0.502, 0), True, False),
+    "equal on both sides": ((0.5, 0.5, 0), (0.5, 0.5, 0), True, False),
+    "equal, in no stated order": ((0.5, 0.5, 0), (0.5, 0.5, 0), False, True),
+    "zeros": ((0, 0, 0), (0, 0.000001, 0), True, False),
+}
+
+
+@pytest.mark.parametrize(("ours", "theirs", "stable", "mended"), TIES.values(), ids=TIES)
+def test_a_tie_of_keys_is_found_behind_many_equal_ones(ours, theirs, stable, mended, sparse_model):
     indexer = next(iter(testing.indexers(sparse_model)))
     top_k = indexer.top_k
 
     def scores(last):
-        return torch.tensor([[[9.0] * (top_k - 1) + [*pair]] for pair in [(2, 2)] * 20 + [last]])
+        return torch.tensor([[[9.0] * (top_k - 1) + [*end]] for end in [(2, 2, 0)] * 20 + [last]])
 
     def last_chosen():
-        edited = indexer._hook(indexer, scores(ours), torch.full((21,), top_k + 1))
+        edited = indexer._hook(indexer, scores(ours), torch.full((21,), top_k + 2))
         return [Tokens((0,))], edited[-1, 0].argsort(descending=True, stable=True)[top_k - 1].item()
 
-    oracle = SimpleNamespace(once=lambda tokens: scores(theirs).topk(top_k))
+    oracle = SimpleNamespace(once=lambda tokens: scores(theirs)[-1].sort(stable=stable))
     (_, key), _ = router_ties.match_ties(
         sparse_model, oracle, ([], top_k - 1), last_chosen, lambda run: top_k - run[1]
     )

@@ -84,7 +84,7 @@ def judged_despite_ties(
     if model.dtype != torch.float32 or tolerance.is_proof(result.verdict) or not can_tie(model):
         return result, found
     best, notes = match_ties(
-        model, oracle, found, again, lambda run: tolerance.total_error(oracle, *run)
+        model, oracle, found, again, lambda run: tolerance.total_excess(oracle, *run)
     )
     if notes:
         result = judged(oracle, best, model.dtype)

@@ -39,22 +39,23 @@ def match_ties(
 ) -> tuple[Run, list[str]]:
     """What `attempt` gives with ties broken as the reference broke them, and a note if any was.
 
-    `first` is what it gave before, and `distance` a sum of its errors. Nothing is forgiven: the
-    result is held to the same bound, at every position.
+    `first` is what it gave before, and `distance` a sum of its errors, or 0 if it is right. Nothing
+    is forgiven: the result is held to the same bound, at every position.
     """
     if not can_tie(model):
         return first, []
 
     @cache
     def ties_in_reference(tokens: Tokens) -> bool:
-        with _NearTies({indexer.top_k for indexer in testing.indexers(model)}) as seen:
+        seen = _NearTies({indexer.top_k for indexer in testing.indexers(model)})
+        with seen:
             oracle.once(tokens)
         return seen.any
 
     swaps: list[_Place] = []
     best, near, equal = _run(model, attempt, swaps)
-    while len(swaps) < _TRIES:  # a swap changes what follows it, and so which ties there are
-        least = distance(best)
+    # A swap changes what follows it, and so which ties there are.
+    while len(swaps) < _TRIES and (least := distance(best)) > 0:
         places = sorted(near.keys() - swaps, key=lambda at: (near[at], at))[:_TRIES]
         # Scores are also equal if the plugin wrongly rounds or clips them.
         if equal and any(map(ties_in_reference, best[0])):
@@ -74,22 +75,26 @@ def match_ties(
 
 
 class _NearTies(TorchFunctionMode):
-    """Whether any ranking has two close but unequal values where a choice of `top_k` ends."""
+    """Whether any ranking has a tie where a choice of `top_k` ends, that order does not settle."""
 
     def __init__(self, top_ks: Collection[int]) -> None:
         super().__init__()
         self._top_ks, self.any = top_ks, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("topk", "sort", "argsort") and args:
-            for top_k in (k for k in self._top_ks if args[0].ndim and k < args[0].shape[-1]):
-                gaps = _relative_gaps(args[0].float().topk(top_k + 1).values[..., -2:])
-                self.any |= bool(((gaps > 0) & (gaps < MARGIN)).any())
-        return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in ("topk", "sort", "argsort") and args and args[0].ndim:
+            scores = args[0].float().sort(descending=True).values
+            for top_k in (k for k in self._top_ks if k < scores.shape[-1]):
+                last = scores[..., top_k - 1, None]
+                close = _relative_gaps(last, scores).abs() < MARGIN
+                rivals = close & (scores != last if kwargs.get("stable") else scores != 0)
+                self.any |= bool((close[..., top_k] & rivals.any(-1)).any())
+        return func(*args, **kwargs)
 
 
-def _relative_gaps(pairs: Tensor) -> Tensor:
-    return (pairs[..., 0] - pairs[..., 1]) / pairs[..., 0].abs().clamp(min=1)
+def _relative_gaps(last: Tensor, others: Tensor) -> Tensor:
+    return (last - others) / last.abs().clamp(min=1)
 
 
 def competing(indexer: Indexer, scores: Tensor, counts: Tensor) -> Tensor:
@@ -115,7 +120,7 @@ def _run(
         values, experts = (found[:, top_k - 1 : top_k + 1] for found in best)
         # No rounding makes zeros: they are a ReLU's, or those of experts that only fill a row.
         unused = (values == 0).all(1)
-        gaps = _relative_gaps(values) if ordered else values[:, 0] - values[:, 1]
+        gaps = _relative_gaps(*values.T) if ordered else values[:, 0] - values[:, 1]
         for row, gap in enumerate(gaps.masked_fill(unused, torch.inf).tolist()):
             if ordered and gap == 0:
                 equal.add((use, row))

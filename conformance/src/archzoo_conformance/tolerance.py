@@ -59,9 +59,10 @@ def largest_errors(logits: Tensor, expected: Tensor) -> Tensor:
     return (logits - expected).abs().amax(-1).nan_to_num(torch.inf, torch.inf)
 
 
-def total_error(oracle: Oracle, sequences: Sequence[Tokens], logits: Sequence[Tensor]) -> float:
+def total_excess(oracle: Oracle, sequences: Sequence[Tokens], logits: Sequence[Tensor]) -> float:
+    """By how much the positions miss the bound of fp32, together."""
     expected = torch.cat([oracle.logits(tokens) for tokens in sequences])
-    return largest_errors(torch.cat(list(logits)), expected).sum().item()
+    return (largest_errors(torch.cat(list(logits)), expected) - FP32_BOUND).relu().sum().item()
 
 
 def rounded(oracle: Oracle, sequences: Sequence[Tokens], dtype: torch.dtype) -> Tensor:
