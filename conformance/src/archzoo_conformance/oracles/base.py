@@ -25,8 +25,7 @@ class Oracle(ABC):
     def logits(self, tokens: Tokens, dtype: torch.dtype = torch.float32) -> Tensor:
         """Logits from position `tokens.first` on, computed in `dtype`."""
         if (tokens, dtype) not in self._logits:
-            with torch.no_grad():
-                self._logits[tokens, dtype] = self._compute(tokens, dtype)
+            self._logits[tokens, dtype] = self.once(tokens, dtype)
         return self._logits[tokens, dtype]
 
     def once(self, tokens: Tokens, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
-from functools import cache, cached_property
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -35,26 +35,18 @@ class DraftOracle(Oracle):
         super().__init__()
         self._draft, self.name, self.notes, self._states = draft, name, notes, states
         self._running = running
-        self._kept_states = states and cache(states)
 
     @cached_property
     def target(self) -> TargetWeights:
         return TargetWeights(*self._draft.target_sizes())
 
-    def once(self, tokens: Tokens, dtype: torch.dtype = torch.float32) -> Tensor:
-        with torch.no_grad():
-            return self._round(tokens, dtype, self._states)
-
     def _compute(self, tokens: Tokens, dtype: torch.dtype) -> Tensor:
         return self._pass(tokens, dtype)
 
     def _pass(self, tokens: Tokens, dtype: torch.dtype, recorder: Recorder | None = None) -> Tensor:
-        return self._round(tokens, dtype, self._kept_states)
-
-    def _round(self, tokens: Tokens, dtype: torch.dtype, given: HiddenStates | None) -> Tensor:
         draft = copy(self._draft)
-        draft.dtype, hidden_states = dtype, given or self.target.hidden_states
-        if given is None:
+        draft.dtype, hidden_states = dtype, self._states or self.target.hidden_states
+        if self._states is None:
             draft.target_embedding = self.target.embedding.to(dtype)
         known = tokens.prompt or max(2, len(tokens.ids) - PROPOSALS + 1)
         states, rows = draft.read(hidden_states(tokens.ids[: known - 1], dtype)), []
