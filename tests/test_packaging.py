@@ -10,25 +10,20 @@ import sys
 import tarfile
 import venv
 import zipfile
-from importlib.metadata import PathDistribution
 from pathlib import Path
 
 import pytest
 from hatchling.builders.sdist import SdistBuilder
-from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import tiny_models
 from archzoo import Completion, __version__
+from built_wheels import metadata_of, wheel_of
 
 ROOT = Path(__file__).parents[1]
 TOP = [file for file in ROOT.glob("*/pyproject.toml") if not file.match("archzoo-*/*")]
 MEMBERS = sorted(file.parent for file in [*TOP, *ROOT.glob("plugins/*/pyproject.toml")])
-
-
-def wheel_of(source, folder):
-    return Path(next(WheelBuilder(str(source)).build(directory=str(folder))))
 
 
 def unpacked_sdist(source, folder):
@@ -36,11 +31,6 @@ def unpacked_sdist(source, folder):
     with tarfile.open(path) as sdist:
         sdist.extractall(folder, filter="data")
     return folder / path.name.removesuffix(".tar.gz")
-
-
-def metadata_of(wheel):
-    [info] = (entry for entry in zipfile.Path(wheel).iterdir() if entry.suffix == ".dist-info")
-    return PathDistribution(info)
 
 
 def needs(wheel):

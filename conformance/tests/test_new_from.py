@@ -9,11 +9,9 @@ import zipfile
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
-from importlib.metadata import PathDistribution
 from itertools import product
 
 import pytest
-from hatchling.builders.wheel import WheelBuilder
 
 import archzoo
 from archzoo import testing
@@ -22,6 +20,7 @@ from archzoo_conformance.scaffold.port import excerpt, family
 from archzoo_conformance.scaffold.port.adaptations import without
 from archzoo_conformance.scaffold.port.excerpt import CONFIG, Entangled, Excerpt
 from archzoo_conformance.tiny_checkpoint import MAX_PARAMETERS, full_config
+from built_wheels import metadata_of, wheel_of
 from zoo.decoders import text_decoders
 
 
@@ -122,10 +121,9 @@ def failures(results, architecture, *checks):
 @pytest.mark.slow
 def test_a_port_builds_as_a_wheel_that_registers_it(new, tmp_path):
     made = new("helium", ["llama"])
-    wheel = zipfile.Path(next(WheelBuilder(str(made.folder)).build(directory=str(tmp_path))))
-    assert (wheel / "archzoo_port/model.py").read_text() == made.source
-    [info] = (entry for entry in wheel.iterdir() if entry.suffix == ".dist-info")
-    [entry] = PathDistribution(info).entry_points.select(group="archzoo")
+    wheel = wheel_of(made.folder, tmp_path)
+    assert zipfile.Path(wheel, "archzoo_port/model.py").read_text() == made.source
+    [entry] = metadata_of(wheel).entry_points.select(group="archzoo")
     assert [found.model_type for found in entry.load().archzoo_architectures()] == ["helium"]
 
 
