@@ -113,8 +113,6 @@ SAME_LOGITS = {
 A pair names the one kind of copy for which that holds."""
 NO_KEYS = "model_type", "architectures", "rope", "full_rope", "num_nextn_predict_layers"
 """Two are RoPE fields that a family has switched off, and MTP layers move none of its logits."""
-MISSED = {"dory": [("recurrent_kv_cache_mode", "ignored")]}
-"""Wrong copies that pass. This key acts only on transformers' KV cache, which the search omits."""
 KEPT = {"dory": {"initializer_range": 0.8}}
 """Dory divides its stored scales by this. At its default, random weights make the model chaotic."""
 
@@ -225,4 +223,4 @@ def test_every_misread_key_is_caught(name, monkeypatch):
                 elif not may_be_right:
                     missed.append((key, make.__name__))
     print(f"{name}: caught {caught} of {caught + len(missed)}", *missed)
-    assert missed == MISSED.get(name, []) and caught >= 12
+    assert not missed and caught >= 12

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
@@ -13,11 +14,11 @@ from archzoo_conformance.errors import Skip, one_line
 from archzoo_conformance.keys.contexts import Context, Finding
 from archzoo_conformance.keys.edits import DELETED, Config, describe, leaves
 from archzoo_conformance.keys.explorer import is_rope_key
-from archzoo_conformance.keys.runs import Weights
+from archzoo_conformance.keys.runs import DECODED, Weights
 from archzoo_conformance.keys.search import Search
 from archzoo_conformance.results import Result
-from archzoo_conformance.scenarios import Scenario
-from archzoo_conformance.tiny_checkpoint import Refused, TinyCheckpoint, full_config
+from archzoo_conformance.scenarios import Scenario, Tokens
+from archzoo_conformance.tiny_checkpoint import SHORT, Refused, TinyCheckpoint, full_config
 
 _SHOWN = 4 * tolerance.FP32_BOUND
 """A change that moves no logit by this much might be ignored, and still pass."""
@@ -36,9 +37,13 @@ def cases(search: Search) -> variants.Cases:
             yield _label(finding), partial(judge.ignores, finding)
     for finding in search.length_limit():
         yield f"{_label(finding)}, as the limit on length", partial(_limit, search, finding)
+    in_decoding = search.only_in_decoding()
+    for finding in in_decoding:
+        yield f"{_label(finding)}, in decoding", partial(_follows_in_decoding, search, finding)
     for name in search.never_mattered():
-        reason = "no value that was tried moves the reference's logits"
-        yield name, partial(Result, status="skipped", reason=reason, key=name)
+        if all(finding.key != name for finding in in_decoding):
+            reason = "no value that was tried moves the reference's logits"
+            yield name, partial(Result, status="skipped", reason=reason, key=name)
 
 
 class _Judge:
@@ -68,21 +73,10 @@ class _Judge:
                 return verdict.model_copy(update={"key": finding.key, "proof": "followed"})
             else:  # right on one side only, which proves nothing of the key
                 break
-        refusals = [(context, why) for context, why in declined if isinstance(why, Refused)]
-        result = Result(status="skipped", reason=str(declined[0][1]), key=finding.key)
-        for context, why in refusals:
-            if _names_a_change(str(why), context, self._search.base.architecture):
-                result.case, result.reason, result.proof = str(context), str(why), "refused"
-                return result
-        if refusals:
-            result.status, result.proof, result.config = "failed", "failed", refusals[0][0].config
-            result.reason = f"{refusals[0][1]}; a refusal must name the key, here {finding.key}"
-        return result
+        return _declined(finding.key, declined, self._search.base.architecture)
 
     def ignores(self, finding: Finding) -> Result:
-        context = self._search.after(finding.context, finding.options[0])
-        assert context is not None
-        if not isinstance(verdict := self._verdict(context), Result):
+        if not isinstance(verdict := self._verdict(self._search.changed(finding)), Result):
             raise Skip(str(verdict))
         if verdict.status == "passed":
             return verdict
@@ -123,6 +117,40 @@ class _Judge:
                 result.notes.append("the usual weights hide this change, so others were drawn")
             self._verdicts[key] = result
         return self._verdicts[key]
+
+
+def _follows_in_decoding(search: Search, finding: Finding) -> Result:
+    def scenario(tiny: TinyCheckpoint) -> Scenario:
+        tiny.oracle.decodes_stepwise = True
+        ids = tiny.tokens("variant", tiny.room(SHORT))
+        return Scenario([[Tokens(ids, len(ids) - DECODED)]])
+
+    for context in finding.context, search.changed(finding):
+        config = dict(context.config)  # a copy gets an oracle of its own
+        try:
+            result = variants.compare(search.base, config, make_scenario=scenario, known_valid=True)
+        except (Refused, Skip) as why:
+            return _declined(finding.key, [(context, why)], search.base.architecture)
+        if result.status == "failed":
+            note = f"{finding.key} changes what the reference decodes from its KV cache"
+            result.notes.append(note)
+            return result.model_copy(update={"key": finding.key, "proof": "failed"})
+    return result.model_copy(update={"key": finding.key, "proof": "followed"})
+
+
+def _declined(
+    key: str, declined: Sequence[tuple[Context, Refused | Skip]], architecture: Architecture
+) -> Result:
+    refusals = [(context, why) for context, why in declined if isinstance(why, Refused)]
+    result = Result(status="skipped", reason=str(declined[0][1]), key=key)
+    for context, why in refusals:
+        if _names_a_change(str(why), context, architecture):
+            result.case, result.reason, result.proof = str(context), str(why), "refused"
+            return result
+    if refusals:
+        result.status, result.proof, result.config = "failed", "failed", refusals[0][0].config
+        result.reason = f"{refusals[0][1]}; a refusal must name the key, here {key}"
+    return result
 
 
 def _key(context: Context) -> str:
@@ -166,14 +194,12 @@ def _plugin_reads(search: Search, finding: Finding) -> bool:
     key = search.run(context).keys[finding.key]
     if key.inherited or not key.certain or is_rope_key(finding.key):
         return False
-    changed = search.after(context, finding.options[0])
-    assert changed is not None
 
     def parse(config: Config) -> object:
         return testing.parse(architecture, full_config(architecture, config))
 
     try:
-        return parse(context.config) != parse(changed.config)
+        return parse(context.config) != parse(search.changed(finding).config)
     except ArchzooError:
         return False
 

@@ -72,6 +72,12 @@ class Contexts:
                 return Context(context.example, context.changes | lists | changes, config)
         return None
 
+    def changed(self, finding: Finding) -> Context:
+        """The context after the first of the options."""
+        context = self.after(finding.context, finding.options[0])
+        assert context is not None
+        return context
+
     def moving(self, finding: Finding) -> Iterator[Context]:
         """The context after each of the options that moves the logits."""
         before = self.run(finding.context)

@@ -24,6 +24,7 @@ from archzoo_conformance.keys.catalog import Key
 from archzoo_conformance.keys.edits import DELETED, Changes, Config, edited
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.select import Reference
+from archzoo_conformance.oracles.transformers_model import TransformersOracle
 from archzoo_conformance.scenarios import Tokens
 from archzoo_conformance.tiny_checkpoint import (
     MAX_PARAMETERS,
@@ -36,6 +37,8 @@ from archzoo_conformance.tiny_checkpoint import (
 _MOVED = 2e-3
 """The relative change in some token's logits that counts: far above what fp32 lets pass."""
 _VOCABULARY = 24
+DECODED = 3
+"""Tokens that follow a prompt, where the reference's KV cache is in question."""
 _TWIN = "twin."
 """Marks what a twin's class reads. That counts only if transformers has the family itself."""
 
@@ -65,7 +68,11 @@ class Run(NamedTuple):
     def differs(self, other: "Run") -> bool:
         if self.logits is None or other.logits is None or self.logits.shape != other.logits.shape:
             return self.logits is not other.logits
-        return bool(tolerance.relative_errors(self.logits, other.logits).max() > _MOVED)
+        return _differ(self.logits, other.logits)
+
+
+def _differ(logits: Tensor, others: Tensor) -> bool:
+    return bool(tolerance.relative_errors(logits, others).max() > _MOVED)
 
 
 class Weights(dict[tuple[str, tuple[int, ...]], Tensor]):
@@ -125,6 +132,20 @@ class Runs:
         if isinstance(run := self._runs[key], Run):
             self.accepted.add(key)
         return run
+
+    def decodes_otherwise(self, config: Config) -> bool | None:
+        """Whether the KV cache moves the logits of transformers' class. None if it is not known."""
+        base, ids = self._base, self._tokens.ids
+        if not base.is_native:
+            return None
+        raw = full_config(base.architecture, config)
+        parsed = Reference(base.architecture, raw, base.tensors).parsed
+        oracle = TransformersOracle(native_model(parsed, self._weights), "", [])
+        oracle.decodes_stepwise, tokens = True, Tokens(ids, len(ids) - DECODED)
+        try:
+            return _differ(oracle.logits(tokens), oracle.logits(Tokens(ids))[tokens.first :])
+        except Exception:  # the reference's code, on a config that may make no sense
+            return None
 
     def edit(self, config: Config, changes: Changes) -> Config:
         """Under no second spelling, and with the rest of a dict as the reference had it."""

@@ -49,6 +49,16 @@ class Search(Explorer):
         own = [name for name, key in keys if key.certain and not key.inherited]
         return [name for name in own if unit(name) not in found]
 
+    def only_in_decoding(self) -> list[Finding]:
+        """Changes that move no logit of one pass, but do once the reference uses its KV cache."""
+        unproven, differs = self.never_mattered(), self.runs.decodes_otherwise
+        return [
+            f
+            for f in self.outcome.inert
+            if f.key in unproven and f.key in self.run(f.context).reads
+            if differs(self.changed(f).config) and differs(f.context.config) is False
+        ]
+
     def length_limit(self) -> list[Finding]:
         """The change that was tried to the longest sequence, which matters even to no logit."""
         found = (f for f in self.outcome.inert if f.key == values.length_key(self.run(f.context)))

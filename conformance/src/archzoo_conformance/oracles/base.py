@@ -18,6 +18,8 @@ class Oracle(ABC):
     notes: list[str]
     by_block = False
     """Whether it holds one block at a time, so that each pass reads the checkpoint again."""
+    decodes_stepwise = False
+    """Whether it decodes from its KV cache, since that gives other logits than one pass does."""
 
     def __init__(self) -> None:
         self._logits: dict[tuple[Tokens, torch.dtype], Tensor] = {}
@@ -39,11 +41,6 @@ class Oracle(ABC):
         with torch.no_grad():
             recorder.leave(self._pass(tokens, dtype, recorder))
         return recorder.trace
-
-    @property
-    def decodes_stepwise(self) -> bool:
-        """Whether decoding gives other logits than one pass does."""
-        return False
 
     def _compute(self, tokens: Tokens, dtype: torch.dtype) -> Tensor:
         if tokens.prompt is not None and self.decodes_stepwise:

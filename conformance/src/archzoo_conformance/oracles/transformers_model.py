@@ -43,6 +43,7 @@ class TransformersOracle(Oracle):
         super().__init__()
         self.model, self.name, self.notes = model.eval(), name, notes
         self._prepare, self.by_block = prepare, by_block
+        self.decodes_stepwise = prepare is None and self._rotary_keeps_state
         self._stored = {parameter: parameter.data for parameter in model.parameters()}
         self._fp32: set[nn.Parameter] = set()
         """Those that stay in fp32, since the model does not run in 16 bits otherwise."""
@@ -69,10 +70,6 @@ class TransformersOracle(Oracle):
         finally:
             self.model.set_attn_implementation("eager")
         return logits
-
-    @cached_property
-    def decodes_stepwise(self) -> bool:
-        return self._prepare is None and self._rotary_keeps_state
 
     @property
     def _rotary_keeps_state(self) -> bool:
