@@ -99,7 +99,7 @@ def check(
     }
     for name, value in (of_model if model is None else of_plugins).items():
         if value is not None:
-            need = "needs a MODEL" if model is None else "is for plugins; leave out MODEL"
+            need = "needs a MODEL" if model is None else "is for plugins, not for a MODEL"
             raise ArchzooError(f"--{name.replace('_', '-')} {need}")
     if max_kl is not None and (reference is None or not 0 <= max_kl < float("inf")):
         raise ArchzooError("--max-kl takes a bound in nats on the distance from a --reference")

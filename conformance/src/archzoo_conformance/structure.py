@@ -19,7 +19,7 @@ def difference(implied: nn.Module, stated: nn.Module, strict: bool = False) -> s
     window counts there, and a config that a module holds is not looked into.
     """
     first, second = dict(_facts(implied, strict)), dict(_facts(stated, strict))
-    for name in {**first, **second}:
+    for name in sorted({**first, **second}, key=lambda name: "._" in name):  # private ones last
         ours, theirs = first.get(name, "absent"), second.get(name, "absent")
         unset = ours is None and not (strict or name.endswith(".window"))
         if (ours or theirs) and ours != theirs and not unset:

@@ -11,10 +11,11 @@ from typing import Any
 from archzoo import Architecture, ArchzooError, testing
 from archzoo_conformance import structure
 from archzoo_conformance.checks import variants
-from archzoo_conformance.errors import Skip
+from archzoo_conformance.errors import Skip, one_line
 from archzoo_conformance.keys import values
 from archzoo_conformance.keys.contexts import Finding, resized
 from archzoo_conformance.keys.edits import DELETED, Config, describe, edited, leaves
+from archzoo_conformance.keys.runs import Run
 from archzoo_conformance.keys.search import Search
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.select import Reference
@@ -23,6 +24,8 @@ from archzoo_conformance.tiny_checkpoint import MAX_PARAMETERS, TinyCheckpoint, 
 
 _BLOCKS = 41
 """For a layer pattern's default. Nothing is run at this depth."""
+_MOST_BLOCKS = 256
+"""A larger number is no layer's."""
 
 
 def cases(search: Search) -> variants.Cases:
@@ -97,9 +100,10 @@ def _default_config(tiny: TinyCheckpoint) -> Result:
     for config in names, json.loads(parsed.to_json_string()):
         try:
             plans.append(testing.blueprint(tiny.architecture, config))
-        except ArchzooError as error:
+        except Exception as error:  # the plugin's code
             library.skeleton(parsed)  # a default config that the reference cannot build is skipped
-            result.reason = f"the plugin refuses its family's default config: {error}"
+            how = "refuses" if isinstance(error, ArchzooError) else "fails on"
+            result.reason = f"the plugin {how} its family's default config: {one_line(error)}"
             result.config = config
             return result
     limits = [plan.config.max_position_embeddings for plan in plans]
@@ -143,14 +147,25 @@ def _defaults(search: Search, finding: Finding) -> Iterator[tuple[Config, Any, b
         default = list(key.default) if isinstance(key.default, tuple) else key.default
         if not base.is_native or _same_to_reference(base, absent, name, default):
             yield absent, default, True
+            numbers = default if isinstance(default, list) else [default]
+            last = max((n for n in numbers if type(n) is int and n < _MOST_BLOCKS), default=0)
+            if name != values.depth_key(run) and last >= values.depth(run):  # it may count layers
+                deep = _at_depth(absent, run, last + 2)
+                if not base.is_native or _same_to_reference(base, deep, name, default):
+                    yield deep, default, True
     if base.is_native and "." not in name and key.default in (None, MISSING):
-        depth = values.depth_key(run)
-        if isinstance(key.value, list) and depth is not None:
-            absent |= {depth: _BLOCKS} | next(resized(absent, values.depth(run), _BLOCKS))
-            absent = edited(absent, dict.fromkeys(run.keys[depth].aliases, DELETED))
+        if isinstance(key.value, list):
+            absent = _at_depth(absent, run, _BLOCKS)
         derived = (_resolved(base, absent) or {}).get(name)
         if derived is not None and _same_to_reference(base, absent, name, derived):
             yield absent, derived, False
+
+
+def _at_depth(config: Config, run: Run, blocks: int) -> Config:
+    if (name := values.depth_key(run)) is None:
+        return config
+    deep = config | {name: blocks} | next(resized(config, values.depth(run), blocks))
+    return edited(deep, dict.fromkeys(run.keys[name].aliases, DELETED))
 
 
 def _resolved(base: TinyCheckpoint, config: Config) -> Config | None:

@@ -8,6 +8,7 @@ from typing import Any
 from archzoo import ArchzooError, testing
 from archzoo_conformance import structure
 from archzoo_conformance.checks import variants
+from archzoo_conformance.comparison import outcome
 from archzoo_conformance.errors import Skip
 from archzoo_conformance.keys import values
 from archzoo_conformance.keys.contexts import Context, Finding, resized
@@ -39,10 +40,10 @@ def cases(search: Search) -> variants.Cases:
         yield "a deep model", partial(Result, status="skipped", reason=reason)
         plain = search.bare(search.roots[0])
     count = values.depth(search.run(plain))
-    compare = partial(variants.compare, search.base, make_scenario=_prefill_and_decode)
-    for label, context in ("its defaults", plain), *combined(search, count), *_rules(search, count):
+    changed = *combined(search, count), *_rules(search, count), *_at_one(search)
+    for label, context in ("its defaults", plain), *changed:
         blocks = values.depth(search.run(context))
-        run = partial(compare, context.config)
+        run = partial(_compare, search, context)
         yield f"{context.example} with {blocks} blocks and {label}", run
     for context, window in _unexplained_windows(search, plain):
         yield (
@@ -50,6 +51,26 @@ def cases(search: Search) -> variants.Cases:
             partial(_past, search.base, context.config, window),
         )
         break
+
+
+def _compare(search: Search, context: Context) -> Result:
+    """A failure names the changes that it needs, found by undoing each in turn."""
+
+    def compare(config: Config, trace: bool | None = None) -> Result:
+        return variants.compare(search.base, config, make_scenario=_prefill_and_decode, trace=trace)
+
+    if (result := compare(context.config)).status != "failed":
+        return result
+    root = next(root for root in search.roots if root.example == context.example)
+    needed = context.changes
+    for name in context.changes:
+        rest = {key: value for key, value in needed.items() if key != name}
+        fewer = search.after(root, rest)
+        if fewer and outcome(partial(compare, fewer.config, False)).status == "failed":
+            needed = rest
+    if needed:
+        result.notes.append(f"these changes to the example are enough to fail: {describe(needed)}")
+    return result
 
 
 def combined(
@@ -94,6 +115,21 @@ def _rules(search: Search, blocks: int) -> Iterator[tuple[str, Context]]:
             options = [change, change | _smaller(search)]  # a part that it adds may not be tiny
             if context := next(search.moving(Finding(name, before, options)), None):
                 yield describe(change), context
+
+
+def _at_one(search: Search) -> Iterator[tuple[str, Context]]:
+    """Code often treats a count of 1 apart, such as one expert for a token, and then a switch may
+    mean something else."""
+    first = {f.key: f for f in reversed(search.outcome.findings) if is_option(search, f)}
+    flips = [f.options[0] for name, f in first.items() if type(f.options[0].get(name)) is bool]
+    for name, finding in first.items():
+        if type(finding.options[0].get(name)) is not int or _LAYER_RULE.search(name):
+            continue
+        if (one := search.after(finding.context, {name: 1})) and not search.is_refused(one.config):
+            yield f"{name}=1", one
+            flipped = search.with_most(one, flips, lambda config: not search.is_refused(config))
+            if flipped.config != one.config:
+                yield f"{name}=1, with other switches", flipped
 
 
 def _smaller(search: Search) -> Changes:

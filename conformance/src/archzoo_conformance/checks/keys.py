@@ -58,6 +58,8 @@ class _Judge:
         before = self._verdict(finding.context)
         if not isinstance(before, Result):
             declined.append((finding.context, before))
+        elif before.status == "failed" and not finding.context.changes:
+            return before.model_copy()  # the example itself is wrong, whatever this key does
         elif before.status == "failed":
             return before.model_copy(update={"key": finding.key, "proof": "failed"})
         for context in self._search.moving(finding):

@@ -219,7 +219,7 @@ class Explorer(Contexts):
 
 def is_rope(finding: Finding) -> bool:
     """Whether it changes a table of RoPE settings, or starts from a changed one."""
-    return any(map(is_rope_key, finding.changes))
+    return is_rope_key(finding.key) or _states_rope(finding.changes)
 
 
 def is_rope_key(name: str) -> bool:
@@ -233,7 +233,12 @@ def unit(name: str) -> str:
 
 
 def is_scaled(context: Context) -> bool:
-    return any(map(is_rope_key, context.changes))
+    return _states_rope(context.changes)
+
+
+def _states_rope(changes: Changes) -> bool:
+    """Deleting a table scales nothing, and lets the older keys that it overruled matter."""
+    return any(is_rope_key(name) and value is not DELETED for name, value in changes.items())
 
 
 def _holds(context: Context, changes: Changes) -> bool:

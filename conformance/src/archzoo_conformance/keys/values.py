@@ -31,6 +31,10 @@ _SCALINGS: dict[str, Changes] = {
     "longrope": {"original_max_position_embeddings": 64},  # its factor follows from the lengths
 }
 """transformers' kinds of RoPE scaling, with the keys that each requires."""
+_OPTIONAL: dict[str, Changes] = {
+    "yarn": {"attention_factor": 0.75, "beta_fast": 4.0, "beta_slow": 0.25},
+    "longrope": {"attention_factor": 0.75},
+}
 OF_A_SCALING = library.ROPE_TYPES.keys() - {"rope_theta", "partial_rotary_factor", "mrope_section"}
 
 
@@ -234,6 +238,9 @@ def _scalings(table: str, run: Run) -> list[Options]:
             groups.append([{table: new, **limit}])
         if kind == "yarn":
             groups.append([{table: new | {"mscale": 1.5, "mscale_all_dim": 0.75}}])
+        if kind in _OPTIONAL and "." in table:  # the keys are changed one by one in one table only
+            factors = [_factors(pairs) for pairs in run.rope_pairs] if kind == "longrope" else [{}]
+            groups.append([{table: new | _OPTIONAL[kind] | own} for own in factors])
     return [group for group in groups if group]
 
 
