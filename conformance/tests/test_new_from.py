@@ -260,6 +260,14 @@ def test_a_key_of_the_rope_table_is_a_field_and_is_left_to_do(new):
 
 
 @pytest.mark.slow
+def test_the_old_rope_keys_reach_only_the_tables_that_they_do_in_transformers(new):
+    old = {"rope_theta": 123.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+    config = testing.parse(new("olmo3", ["llama"]).architecture, old)
+    assert (config.rope.theta, config.rope.kind) == (123, "linear")
+    assert (config.sliding_rope.theta, config.sliding_rope.kind) == (500_000, "default")
+
+
+@pytest.mark.slow
 def test_partial_rope_is_allowed_where_the_reference_has_it(new):
     architecture = new("minimax_m2", ["olmoe"]).architecture
     assert testing.parse(architecture, {"partial_rotary_factor": 0.5}).rope.partial == 0.5

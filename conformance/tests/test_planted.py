@@ -1,5 +1,6 @@
 """Mistakes that a plain example hides. Each port passes its own example, and must still fail."""
 
+import re
 import sys
 from dataclasses import replace
 from typing import Literal
@@ -24,7 +25,7 @@ from archzoo.layers import (
 )
 from archzoo_conformance import Plain, random_weights
 from archzoo_conformance.results import Subject
-from wrong_plugins import defaulting, ignoring, plain, reading, rebuilt
+from wrong_plugins import ABSENT, defaulting, ignoring, plain, put, reading, rebuilt
 
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
 
@@ -293,6 +294,26 @@ def first_of_a_list(value):
     return value[0] if isinstance(value, list) else value
 
 
+def without_full_layers_attention_factor(raw):
+    return put(raw, "rope_parameters.full_attention.attention_factor", ABSENT)
+
+
+def one_expert_not_normalised(raw):
+    return raw | {"norm_topk_prob": False} if raw.get("num_experts_per_tok") == 1 else raw
+
+
+def no_window_by_default(architecture):
+    """Right for the default 62 layers, and for any stated value."""
+    wrong = with_field(architecture, max_window_layers=(int | None, None))
+    return overriding(
+        wrong, slides=lambda c, i: c.max_window_layers is not None and i >= c.max_window_layers
+    )
+
+
+TABLES = {
+    kind: {"rope_type": "default", "rope_theta": 100.0}
+    for kind in ("sliding_attention", "full_attention")
+}
 ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
 ONE_GROUP = {"n_group": 1, "topk_group": 1}
 MISTAKES = {
@@ -481,6 +502,29 @@ MISTAKES = {
         "depth",
         "13 blocks",
     ),
+    "an older key that the example's table overrules": (
+        lambda: ignoring(shipped("gemma3_text", rope_parameters=TABLES), "rope_local_base_freq"),
+        "keys",
+        "rope_local_base_freq=",
+    ),
+    "a scaling's key ignored for one type of layer": (
+        lambda: reading(
+            shipped("olmo3", layer_types=ALTERNATING[:2], num_hidden_layers=2),
+            without_full_layers_attention_factor,
+        ),
+        "keys",
+        "full_attention=",
+    ),
+    "no default where the reference's is past any depth that runs": (
+        lambda: no_window_by_default(shipped("dots1")),
+        "defaults",
+        "blocks.62.attn.window is None",
+    ),
+    "a switch ignored at a count of 1": (
+        lambda: reading(shipped("qwen3_moe"), one_expert_not_normalised),
+        "depth",
+        "num_experts_per_tok=1",
+    ),
     "its wrapper's config unread": (lambda: without_section(shipped("gemma3_text")), "wrapper", ""),
     "its wrapper's model_type unclaimed": (
         lambda: replace(shipped("qwen3_5_text"), model_types=[]),
@@ -513,6 +557,36 @@ def test_the_ports_without_a_mistake_pass(make, results):
     assert [(r.case, r.reason) for r in found if r.status == "failed"] == []
     keys = Subject(name="", plugin="", results=found).keys
     assert {"num_kv_shared_layers", "time_step_limit"} & set(keys.followed) and not keys.refused
+
+
+@pytest.mark.slow
+def test_a_failure_among_many_changes_names_those_that_it_needs(results):
+    wrong = rebuilt(shipped("cohere"), fixed_epsilon_behind_a_switch)
+    failure = next(result for result in results(wrong, "depth") if result.status == "failed")
+    needed = failure.notes[-1].partition("enough to fail: ")[2]
+    assert set(re.findall(r"(\w+)=", needed)) == {"use_qk_norm", "layer_norm_eps"}
+
+
+@pytest.mark.slow
+def test_a_wrong_example_is_blamed_on_no_key(results):
+    found = list(
+        results(
+            misreading(
+                shipped("gpt2", layer_norm_epsilon=0.1), "layer_norm_epsilon", lambda eps: eps / 2
+            ),
+            "keys",
+        )
+    )
+    subject = Subject(name="", plugin="", results=found)
+    assert subject.status == "failed" and "n_embd" not in subject.keys.failed
+
+
+@pytest.mark.slow
+def test_a_default_config_that_the_reference_cannot_build_is_not_asked_of_the_plugin(results):
+    counts = "n_routed_experts", "n_shared_experts", "num_experts_per_tok"
+    crashing = with_field(shipped("dots1"), **dict.fromkeys(counts, (int | None, None)))
+    found = {result.case: result.status for result in results(crashing, "defaults")}
+    assert found["the family's default config"] == "skipped" and "failed" not in found.values()
 
 
 def test_a_crash_as_the_model_is_built_is_never_blamed_on_the_reference(family, results):

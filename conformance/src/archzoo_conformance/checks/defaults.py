@@ -69,8 +69,8 @@ def _can_go(tiny: TinyCheckpoint, key: str, value: Any, without: Config) -> bool
         return True
     try:
         plan = testing.blueprint(tiny.architecture, without)
-    except ArchzooError:
-        return False
+    except Exception as error:  # a crash is left for the case to report
+        return not isinstance(error, ArchzooError)
     before, after = (sum(p.numel() for p in x.module.parameters()) for x in (tiny.plan, plan))
     return after <= min(2 * before, MAX_PARAMETERS)
 

@@ -91,6 +91,15 @@ class Keys:
         plain = self.family.rope_of({"rope_parameters": {"rope_type": "default"}})
         return table, plain.get("rope_theta")
 
+    def unreached(self, layer_type: str) -> list[str]:
+        """Those of the old top-level keys that leave this layer type's table as it is."""
+        probes = {"theta": 123.0, "scaling": {"rope_type": "linear", "factor": 2.0}}
+        return [
+            name
+            for name, value in probes.items()
+            if self.family.rope_of({f"rope_{name}": value}).get(layer_type) == self.rope[layer_type]
+        ]
+
     @property
     def has_rope(self) -> bool:
         return "rotary" in self._source.lower()
@@ -307,7 +316,8 @@ class ConfigSource:
 
     def _rope_fields(self, interleaved: bool) -> Iterator[str]:
         table = self._keys.rope
-        rope_field = partial(_rope_field, latent="qk_rope_head_dim" in self._excerpt.fields)
+        latent = "qk_rope_head_dim" in self._excerpt.fields
+        rope_field = partial(_rope_field, self._keys, latent=latent)
         nested = {kind: own for kind, own in table.items() if isinstance(own, dict)}
         if not nested:
             if table and not self._ropes:
@@ -333,7 +343,12 @@ class ConfigSource:
 
 
 def _rope_field(
-    field: str, table: Mapping[str, Any], layer_type: str | None, interleaved: bool, latent: bool
+    keys: Keys,
+    field: str,
+    table: Mapping[str, Any],
+    layer_type: str | None,
+    interleaved: bool,
+    latent: bool,
 ) -> Iterator[str]:
     """With `latent` attention, a partial_rotary_factor only restates the RoPE key's size."""
     restated = ("partial_rotary_factor",) * (latent and "partial_rotary_factor" in table)
@@ -348,7 +363,10 @@ def _rope_field(
         if kind not in ROPE_KINDS:
             yield f"    # TODO: RopeSpec has no {kind} RoPE. Map it with RopeKeys(kinds=...)."
         yield f"    # TODO: if config.json has no RoPE table, transformers assumes {kind} scaling."
-    options = [f"layer_type={literal(layer_type)}"] * bool(layer_type)
+    options = []
+    if layer_type:
+        options = [f"{name}=None" for name in keys.unreached(layer_type)]
+        options.append(f"layer_type={literal(layer_type)}")
     own = tuple(name for name in table if name not in _ROPE_KEYS)
     if own and layer_type:  # those of a flat table that the reference reads are fields
         yield f"    # TODO: RopeSpec skips {', '.join(own)}. Read any that matter with key()."

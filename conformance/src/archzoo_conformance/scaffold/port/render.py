@@ -88,7 +88,8 @@ def todo(start: Candidate) -> list[str]:
             for name, choices in start.config.choices.items()
             if len(choices) > 1 and not name.endswith("bias")  # the tensors settle those
         ]
-        lists["Constants that were guessed, since the family has no such key"] = guesses
+        origin = start.origin.model_type
+        lists[f"Keys of {origin} that the family lacks, for which a value was guessed"] = guesses
     constants = re.findall(r"(\w+): ClassVar|@property\s+def (\w+)", start.model)
     lists["Constants to inline, with the branches that they rule out"] = [*map("".join, constants)]
     items = [f"{what}: {', '.join(names)}" for what, names in lists.items() if names]
