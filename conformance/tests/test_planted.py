@@ -586,7 +586,20 @@ def test_a_default_config_that_the_reference_cannot_build_is_not_asked_of_the_pl
     counts = "n_routed_experts", "n_shared_experts", "num_experts_per_tok"
     crashing = with_field(shipped("dots1"), **dict.fromkeys(counts, (int | None, None)))
     found = {result.case: result.status for result in results(crashing, "defaults")}
-    assert found["the family's default config"] == "skipped" and "failed" not in found.values()
+    assert found["the family's default config"] == "skipped"
+    assert found["example 0 without n_shared_experts"] == "skipped"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "key", "listed"),
+    [("dory", "recurrent_kv_cache_mode", "refused"), ("olmoe", "sliding_window", "never_mattered")],
+)
+def test_a_key_of_the_kv_cache_counts_only_if_it_is_the_familys_own(name, key, listed, results):
+    found = Subject(
+        name="", plugin="", results=list(results(archzoo.architectures()[name], "keys"))
+    )
+    assert found.status == "passed" and key in getattr(found.keys, listed)
 
 
 def test_a_crash_as_the_model_is_built_is_never_blamed_on_the_reference(family, results):

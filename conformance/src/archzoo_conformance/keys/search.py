@@ -20,6 +20,8 @@ _LARGE = 1024
 """A number above this may be the size of a part that is switched off."""
 _MOST_ASKED = 3
 """How many of the reference's errors in a row are answered, each with the keys that it names."""
+_OF_ANY_CACHE = {"sliding_window", "attention_chunk_size", "layer_types"}
+"""transformers' KV cache drops tokens by these, even in a family that has no window."""
 
 
 class Search(Explorer):
@@ -51,7 +53,7 @@ class Search(Explorer):
 
     def only_in_decoding(self) -> list[Finding]:
         """Changes that move no logit of one pass, but do once the reference uses its KV cache."""
-        unproven, differs = self.never_mattered(), self.runs.decodes_otherwise
+        unproven, differs = set(self.never_mattered()) - _OF_ANY_CACHE, self.runs.decodes_otherwise
         return [
             f
             for f in self.outcome.inert
