@@ -24,7 +24,10 @@ from archzoo.layers import (
     RowLinear,
 )
 from archzoo_conformance import Plain, random_weights
+from archzoo_conformance.checks import depth
+from archzoo_conformance.keys.search import Search
 from archzoo_conformance.results import Subject
+from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 from wrong_plugins import ABSENT, defaulting, ignoring, plain, put, reading, rebuilt
 
 pytestmark = pytest.mark.filterwarnings("ignore::archzoo.ArchzooWarning")
@@ -520,6 +523,11 @@ MISTAKES = {
         "defaults",
         "blocks.62.attn.window is None",
     ),
+    "a key that acts only on the KV cache ignored": (
+        lambda: ignoring(shipped("dory", initializer_range=0.8), "recurrent_kv_cache_mode"),
+        "keys",
+        '"last_loop", in decoding',
+    ),
     "a switch ignored at a count of 1": (
         lambda: reading(shipped("qwen3_moe"), one_expert_not_normalised),
         "depth",
@@ -568,6 +576,14 @@ def test_a_failure_among_many_changes_names_those_that_it_needs(results):
 
 
 @pytest.mark.slow
+def test_options_are_combined_with_the_examples_rope_table():
+    architecture = shipped("gemma3_text", rope_parameters=TABLES)
+    with TinyCheckpoint(architecture, architecture.examples[0], 0) as tiny:
+        found = [context.config for _, context in depth.combined(Search([("", tiny)]), 0)]
+    assert [config["rope_parameters"] for config in found] == [TABLES, TABLES]
+
+
+@pytest.mark.slow
 def test_a_wrong_example_is_blamed_on_no_key(results):
     found = list(
         results(
@@ -578,7 +594,7 @@ def test_a_wrong_example_is_blamed_on_no_key(results):
         )
     )
     subject = Subject(name="", plugin="", results=found)
-    assert subject.status == "failed" and "n_embd" not in subject.keys.failed
+    assert subject.status == "failed" and not subject.keys.failed
 
 
 @pytest.mark.slow

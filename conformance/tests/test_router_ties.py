@@ -91,6 +91,7 @@ TIES = {
     "rounded": ((0.5, 0.5, 0), (0.5, 0.502, 0), True, False),
     "equal on both sides": ((0.5, 0.5, 0), (0.5, 0.5, 0), True, False),
     "equal, in no stated order": ((0.5, 0.5, 0), (0.5, 0.5, 0), False, True),
+    "masked": ((0.5, 0.5, 0), (-1e9, -1e9, -1e9), False, False),
     "zeros": ((0, 0, 0), (0, 0.000001, 0), True, False),
 }
 

@@ -13,6 +13,7 @@ from archzoo import Model, testing
 from archzoo.layers import Indexer
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.scenarios import Tokens
+from archzoo_conformance.tolerance import BANNED
 
 MARGIN = 1e-4
 """Between the ranks of the last expert, group or key chosen and the first left out."""
@@ -87,7 +88,7 @@ class _NearTies(TorchFunctionMode):
             scores = args[0].float().sort(descending=True).values
             for top_k in (k for k in self._top_ks if k < scores.shape[-1]):
                 last = scores[..., top_k - 1, None]
-                close = _relative_gaps(last, scores).abs() < MARGIN
+                close = (_relative_gaps(last, scores).abs() < MARGIN) & (last > BANNED)
                 rivals = close & (scores != last if kwargs.get("stable") else scores != 0)
                 self.any |= bool((close[..., top_k] & rivals.any(-1)).any())
         return func(*args, **kwargs)

@@ -25,8 +25,8 @@ HALF_FACTOR = 1.5
 _RERUNS, _TIE_FACTOR = 8, 10
 _RERUN_WITHIN = 100
 """Times the gap to fp64. An error beyond that is no rounding, and not worth more passes."""
-_BANNED = -1e4
-"""Logits below this mean "never", whatever their value."""
+BANNED = -1e4
+"""Logits and scores below this mean "never", whatever their value."""
 
 
 def control(dtype: torch.dtype) -> torch.dtype:
@@ -170,7 +170,5 @@ def points(errors: Tensor) -> list[float]:
 
 def comparable(values: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
     """In fp32, and with zeros where both sides mean "never"."""
-    banned = (
-        (values < _BANNED) & (expected < _BANNED) & (expected.amax(-1, keepdim=True) < -_BANNED)
-    )
+    banned = (values < BANNED) & (expected < BANNED) & (expected.amax(-1, keepdim=True) < -BANNED)
     return values.float().masked_fill(banned, 0), expected.float().masked_fill(banned, 0)

@@ -13,7 +13,8 @@ from archzoo_conformance.errors import Skip
 from archzoo_conformance.keys import values
 from archzoo_conformance.keys.contexts import Context, Finding, resized
 from archzoo_conformance.keys.edits import Changes, Config, describe
-from archzoo_conformance.keys.explorer import is_rope
+from archzoo_conformance.keys.explorer import is_rope, is_rope_key
+from archzoo_conformance.keys.runs import DECODED
 from archzoo_conformance.keys.search import Search
 from archzoo_conformance.results import Result
 from archzoo_conformance.scenarios import Scenario, Tokens
@@ -25,7 +26,6 @@ The rest are for families that take only whole periods."""
 _LAYER_RULE = re.compile(r"layer|dense|step|interval|pattern|period|freq|offset")
 """Words in the names of integers that say which layers are of which kind."""
 _PERIOD, _INDICES = 5, [1, 4, 9]
-_DECODED = 3
 _LONGEST_WINDOW = 4096
 """The reference's attention is eager, so its memory grows with the square."""
 
@@ -62,11 +62,16 @@ def _compare(search: Search, context: Context) -> Result:
     if (result := compare(context.config)).status != "failed":
         return result
     root = next(root for root in search.roots if root.example == context.example)
+
+    def with_only(changes: Changes) -> Result:
+        fewer = search.after(root, changes)
+        return compare(fewer.config, trace=False) if fewer else Result(status="skipped")
+
     needed = context.changes
     for name in context.changes:
         rest = {key: value for key, value in needed.items() if key != name}
-        fewer = search.after(root, rest)
-        if fewer and outcome(partial(compare, fewer.config, False)).status == "failed":
+        again = outcome(partial(with_only, rest))
+        if again.status == "failed" and again.reason == result.reason:
             needed = rest
     if needed:
         result.notes.append(f"these changes to the example are enough to fail: {describe(needed)}")
@@ -79,6 +84,7 @@ def combined(
     """With as many options changed at once as both sides accept. A switch may turn off what a
     number is for, so switches and lists change only in the second."""
     findings = [f for f in search.outcome.findings if is_option(search, f)]
+    findings = [f for f in findings if not any(map(is_rope_key, f.changes))]  # the table stays
     numbers = [f for f in findings if not isinstance(f.options[0].get(f.key), bool | list)]
     for label, root, chosen in (
         ("other constants", search.roots[0], numbers[::-1]),
@@ -121,11 +127,14 @@ def _at_one(search: Search) -> Iterator[tuple[str, Context]]:
     """Code often treats a count of 1 apart, such as one expert for a token, and then a switch may
     mean something else."""
     first = {f.key: f for f in reversed(search.outcome.findings) if is_option(search, f)}
-    flips = [f.options[0] for name, f in first.items() if type(f.options[0].get(name)) is bool]
+    keys = {name: search.run(finding.context).keys[name] for name, finding in first.items()}
+    switches = (name for name, key in keys.items() if type(key.value) is bool or "bool" in key.hint)
+    flips = [first[name].options[0] for name in switches]
     for name, finding in first.items():
-        if type(finding.options[0].get(name)) is not int or _LAYER_RULE.search(name):
+        if type(keys[name].value) is not int or _LAYER_RULE.search(name):
             continue
-        if (one := search.after(finding.context, {name: 1})) and not search.is_refused(one.config):
+        one = search.after(finding.context, finding.options[0] | {name: 1})
+        if one and not search.is_refused(one.config):
             yield f"{name}=1", one
             flipped = search.with_most(one, flips, lambda config: not search.is_refused(config))
             if flipped.config != one.config:
@@ -167,7 +176,7 @@ def _at_depth(search: Search, finding: Finding, count: int) -> Changes:
 
 def _prefill_and_decode(tiny: TinyCheckpoint) -> Scenario:
     ids = tiny.tokens("depth", tiny.room(SHORT))
-    decoded = [] if tiny.oracle.decodes_stepwise else [[Tokens(ids, len(ids) - _DECODED)]]
+    decoded = [] if tiny.oracle.decodes_stepwise else [[Tokens(ids, len(ids) - DECODED)]]
     return Scenario([[Tokens(ids)], *decoded])
 
 

@@ -30,7 +30,6 @@ from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 _FP32_BOUND = 1e-5
 _HALF_FACTOR = 2.0
 """Times the dtype's epsilon. Both sides get the same inputs, and each rounds its result."""
-_HUGE_SCORE = 1e4
 
 
 class _Call(NamedTuple):
@@ -134,7 +133,7 @@ def _errors(found: Sequence[_Call], expected: Sequence[_Call]) -> list[tuple[flo
 
 def _comparable(ours: _Call, theirs: _Call) -> tuple[Tensor, Tensor]:
     """An indexer may force or ban a key with a huge score, which would hide the others' errors."""
-    huge = theirs.output.abs() >= _HUGE_SCORE if ours.is_scores else theirs.output.isinf()
+    huge = theirs.output.abs() >= -tolerance.BANNED if ours.is_scores else theirs.output.isinf()
     same = huge & (ours.output == theirs.output)
     return tolerance.comparable(*(call.output.masked_fill(same, 0) for call in (ours, theirs)))
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import partial
 
 from torch import Tensor
@@ -39,7 +39,7 @@ def cases(search: Search) -> variants.Cases:
         yield f"{_label(finding)}, as the limit on length", partial(_limit, search, finding)
     in_decoding = search.only_in_decoding()
     for finding in in_decoding:
-        yield f"{_label(finding)}, in decoding", partial(_follows_in_decoding, search, finding)
+        yield f"{_label(finding)}, in decoding", partial(_DecodingJudge(search).follows, finding)
     for name in search.never_mattered():
         if all(finding.key != name for finding in in_decoding):
             reason = "no value that was tried moves the reference's logits"
@@ -47,6 +47,8 @@ def cases(search: Search) -> variants.Cases:
 
 
 class _Judge:
+    _suffix = ""
+
     def __init__(self, search: Search) -> None:
         self._search = search
         self._verdicts: dict[str, Result | Refused | Skip] = {}
@@ -58,11 +60,10 @@ class _Judge:
         before = self._verdict(finding.context)
         if not isinstance(before, Result):
             declined.append((finding.context, before))
-        elif before.status == "failed" and not finding.context.changes:
-            return before.model_copy()  # the example itself is wrong, whatever this key does
         elif before.status == "failed":
-            return before.model_copy(update={"key": finding.key, "proof": "failed"})
-        for context in self._search.moving(finding):
+            blame = {"key": finding.key, "proof": "failed"} if finding.context.changes else {}
+            return before.model_copy(update=blame)  # a wrong example is no one key's fault
+        for context in self._changed(finding):
             verdict = self._verdict(context)
             passed = isinstance(verdict, Result) and verdict.status == "passed"
             if passed and self._is_hidden(finding.context, context):
@@ -75,15 +76,35 @@ class _Judge:
                 return verdict.model_copy(update={"key": finding.key, "proof": "followed"})
             else:  # right on one side only, which proves nothing of the key
                 break
-        return _declined(finding.key, declined, self._search.base.architecture)
+        refusals = [(context, why) for context, why in declined if isinstance(why, Refused)]
+        result = Result(status="skipped", reason=str(declined[0][1]), key=finding.key)
+        for context, why in refusals:
+            if _names_a_change(str(why), context, self._search.base.architecture):
+                result.case, result.reason, result.proof = str(context), str(why), "refused"
+                return result
+        if refusals:
+            result.status, result.proof, result.config = "failed", "failed", refusals[0][0].config
+            result.reason = f"{refusals[0][1]}; a refusal must name the key, here {finding.key}"
+        return result
 
     def ignores(self, finding: Finding) -> Result:
         if not isinstance(verdict := self._verdict(self._search.changed(finding)), Result):
             raise Skip(str(verdict))
         if verdict.status == "passed":
             return verdict
+        if (
+            isinstance(before := self._verdict(finding.context), Result)
+            and before.status == "failed"
+        ):
+            return before.model_copy()
         notes = [*verdict.notes, f"in this config, the reference ignores {finding.key}"]
         return verdict.model_copy(update={"key": finding.key, "proof": "failed", "notes": notes})
+
+    def _changed(self, finding: Finding) -> Iterable[Context]:
+        return self._search.moving(finding)
+
+    def _scenario(self, tiny: TinyCheckpoint) -> Scenario:
+        return variants.one_prefill(tiny)
 
     def _is_hidden(self, before: Context, after: Context) -> bool:
         """Whether the change is too small to judge on the checkpoint's weights."""
@@ -97,9 +118,9 @@ class _Judge:
         key, base, tensors = _key(context) + " again" * on_other_weights, self._search.base, None
 
         def scenario(tiny: TinyCheckpoint) -> Scenario:
-            prefill = variants.one_prefill(tiny)
-            self._logits[key] = tiny.oracle.logits(prefill.sequences[0])
-            return prefill
+            made = self._scenario(tiny)
+            self._logits[key] = tiny.oracle.logits(made.sequences[0])
+            return made
 
         if key not in self._verdicts:
             try:
@@ -114,45 +135,26 @@ class _Judge:
                 return declined
             except Exception as error:  # the plugin's code, on a config that the reference runs
                 result = Result(status="failed", reason=one_line(error), config=context.config)
-            result.case = str(context)
+            result.case = f"{context}{self._suffix}"
             if on_other_weights:
                 result.notes.append("the usual weights hide this change, so others were drawn")
             self._verdicts[key] = result
         return self._verdicts[key]
 
 
-def _follows_in_decoding(search: Search, finding: Finding) -> Result:
-    def scenario(tiny: TinyCheckpoint) -> Scenario:
-        tiny.oracle.decodes_stepwise = True
+class _DecodingJudge(_Judge):
+    """For a key that acts only on the reference's KV cache."""
+
+    _suffix = ", in decoding"
+
+    def _changed(self, finding: Finding) -> Iterable[Context]:
+        return [self._search.changed(finding)]
+
+    def _scenario(self, tiny: TinyCheckpoint) -> Scenario:
+        if tiny is not self._search.base:  # which other cases share, and which decodes as one pass
+            tiny.oracle.decodes_stepwise = True
         ids = tiny.tokens("variant", tiny.room(SHORT))
         return Scenario([[Tokens(ids, len(ids) - DECODED)]])
-
-    for context in finding.context, search.changed(finding):
-        config = dict(context.config)  # a copy gets an oracle of its own
-        try:
-            result = variants.compare(search.base, config, make_scenario=scenario, known_valid=True)
-        except (Refused, Skip) as why:
-            return _declined(finding.key, [(context, why)], search.base.architecture)
-        if result.status == "failed":
-            note = f"{finding.key} changes what the reference decodes from its KV cache"
-            result.notes.append(note)
-            return result.model_copy(update={"key": finding.key, "proof": "failed"})
-    return result.model_copy(update={"key": finding.key, "proof": "followed"})
-
-
-def _declined(
-    key: str, declined: Sequence[tuple[Context, Refused | Skip]], architecture: Architecture
-) -> Result:
-    refusals = [(context, why) for context, why in declined if isinstance(why, Refused)]
-    result = Result(status="skipped", reason=str(declined[0][1]), key=key)
-    for context, why in refusals:
-        if _names_a_change(str(why), context, architecture):
-            result.case, result.reason, result.proof = str(context), str(why), "refused"
-            return result
-    if refusals:
-        result.status, result.proof, result.config = "failed", "failed", refusals[0][0].config
-        result.reason = f"{refusals[0][1]}; a refusal must name the key, here {key}"
-    return result
 
 
 def _key(context: Context) -> str:
