@@ -637,7 +637,9 @@ def test_a_crash_in_drawing_cases_is_a_failure(results):
 @pytest.mark.slow
 def test_another_name_for_the_number_of_blocks_makes_no_model_shallow(results):
     found = list(results(archzoo.architectures()["qwen"], "depth"))
-    assert found and all("13 blocks" in r.case and r.status == "passed" for r in found)
+    deep = [r.case for r in found if not re.search(r"=1\b", r.case)]  # a count of 1 needs no depth
+    assert deep and all("13 blocks" in case for case in deep)
+    assert all(r.status == "passed" for r in found)
 
 
 def test_a_plugin_that_misreads_a_size_is_not_skipped_as_large(results):
