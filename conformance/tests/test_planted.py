@@ -8,7 +8,7 @@ from typing import Literal
 import pytest
 import torch
 import torch.nn.functional as F
-from pydantic import create_model
+from pydantic import create_model, model_validator
 from torch import nn
 
 import archzoo
@@ -313,6 +313,20 @@ def no_window_by_default(architecture):
     )
 
 
+def rank_rounded_down(raw):
+    derived = raw.get("mamba_dt_rank", "auto") == "auto"
+    return raw | {"mamba_dt_rank": raw.get("hidden_size", 4096) // 16} if derived else raw
+
+
+def always_rounded_up(c):
+    width, step = 2 * c.intermediate_size // 3, c.block_multiple_of
+    return (width // step + 1) * step if c.block_auto_adjust_ff_dim else c.intermediate_size
+
+
+def null_window_unread(raw):
+    return raw | {"sliding_window": raw.get("sliding_window") or 4096}
+
+
 TABLES = {
     kind: {"rope_type": "default", "rope_theta": 100.0}
     for kind in ("sliding_attention", "full_attention")
@@ -528,6 +542,39 @@ MISTAKES = {
         "keys",
         '"last_loop", in decoding',
     ),
+    "an empty list taken for unset": (
+        lambda: misreading(shipped("llama4_text"), "moe_layers", lambda listed: listed or None),
+        "keys",
+        "moe_layers=[]",
+    ),
+    "a part that cannot be left out": (
+        lambda: misreading(shipped("ernie4_5_moe"), "moe_num_shared_experts", lambda n: n or 1),
+        "keys",
+        "moe_num_shared_experts=0",
+    ),
+    "a null that needs all layers of one kind": (
+        lambda: reading(shipped("exaone4"), null_window_unread),
+        "keys",
+        "sliding_window=null",
+    ),
+    "a derived size rounded down": (
+        lambda: reading(shipped("jamba"), rank_rounded_down),
+        "depth",
+        "uneven sizes",
+    ),
+    "a derived size that is wrong at the default sizes": (
+        lambda: overriding(shipped("lfm2"), mlp_width=always_rounded_up),
+        "defaults",
+        "w1.weight has the shape",
+    ),
+    "an option that the wrapper ignores": (
+        lambda: overriding(
+            shipped("gemma3_text"),
+            _no_cap_in_the_wrapper=model_validator(mode="after")(lambda c: c),
+        ),
+        "wrapper",
+        "other constants in gemma3",
+    ),
     "a switch ignored at a count of 1": (
         lambda: reading(shipped("qwen3_moe"), one_expert_not_normalised),
         "depth",
@@ -637,7 +684,7 @@ def test_a_crash_in_drawing_cases_is_a_failure(results):
 @pytest.mark.slow
 def test_another_name_for_the_number_of_blocks_makes_no_model_shallow(results):
     found = list(results(archzoo.architectures()["qwen"], "depth"))
-    deep = [r.case for r in found if not re.search(r"=1\b", r.case)]  # a count of 1 needs no depth
+    deep = [r.case for r in found if not re.search(r"=1\b|uneven", r.case)]  # these need no depth
     assert deep and all("13 blocks" in case for case in deep)
     assert all(r.status == "passed" for r in found)
 

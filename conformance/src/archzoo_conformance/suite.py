@@ -47,11 +47,11 @@ _CONFIG_CHECKS: dict[str, _Cases] = {
     "defaults": defaults.cases,
     "depth": depth.cases,
     "spellings": lambda search: spellings.cases(search.examples),
-    "wrapper": lambda search: wrapper.cases(search.examples),
+    "wrapper": wrapper.cases,
     "deterministic": lambda search: deterministic.cases(search.examples),
     "quantised": lambda search: quantised.cases(search.examples),
 }
-_SEARCHING = "defaults", "keys", "depth"
+_SEARCHING = "defaults", "keys", "depth", "wrapper"
 _Case = tuple[str, Target, Callable[[], Result]]
 
 

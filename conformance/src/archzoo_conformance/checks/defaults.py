@@ -110,10 +110,24 @@ def _default_config(tiny: TinyCheckpoint) -> Result:
     found = structure.difference(plans[0].module, plans[1].module)
     if found is None and limits[0] != limits[1]:
         found = "max_position_embeddings is {}, not {}".format(*limits)
+    if found is None and tiny.is_native:
+        found = _other_size(plans[0], parsed)
     if found is None:
         return Result(status="passed", reference=tiny.oracle.name)
     result.reason = f"the plugin's defaults are not the reference's: with no key given, {found}"
     return result
+
+
+def _other_size(plan: testing.Blueprint, parsed: Any) -> str | None:
+    """A tensor that both sides know by one name, and size differently."""
+    try:
+        theirs = library.skeleton(parsed).state_dict()
+    except Skip:
+        return None
+    for name, role in testing.roles(plan).items():
+        if name in theirs and math.prod(role.shape) != theirs[name].numel():
+            return f"{name} has the shape {list(role.shape)}, not {list(theirs[name].shape)}"
+    return None
 
 
 def _stated_defaults(search: Search) -> Result:

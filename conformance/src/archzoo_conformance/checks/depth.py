@@ -12,7 +12,7 @@ from archzoo_conformance.comparison import outcome
 from archzoo_conformance.errors import Skip
 from archzoo_conformance.keys import values
 from archzoo_conformance.keys.contexts import Context, Finding, resized
-from archzoo_conformance.keys.edits import Changes, Config, describe
+from archzoo_conformance.keys.edits import DELETED, Changes, Config, describe
 from archzoo_conformance.keys.explorer import is_rope, is_rope_key
 from archzoo_conformance.keys.runs import DECODED
 from archzoo_conformance.keys.search import Search
@@ -26,6 +26,7 @@ The rest are for families that take only whole periods."""
 _LAYER_RULE = re.compile(r"layer|dense|step|interval|pattern|period|freq|offset")
 """Words in the names of integers that say which layers are of which kind."""
 _PERIOD, _INDICES = 5, [1, 4, 9]
+_WIDE = 32
 _LONGEST_WINDOW = 4096
 """The reference's attention is eager, so its memory grows with the square."""
 
@@ -40,7 +41,7 @@ def cases(search: Search) -> variants.Cases:
         yield "a deep model", partial(Result, status="skipped", reason=reason)
         plain = search.bare(search.roots[0])
     count = values.depth(search.run(plain))
-    changed = *combined(search, count), *_rules(search, count), *_at_one(search)
+    changed = *combined(search, count), *_rules(search, count), *_at_one(search), *_uneven(search)
     for label, context in ("its defaults", plain), *changed:
         blocks = values.depth(search.run(context))
         run = partial(_compare, search, context)
@@ -118,7 +119,7 @@ def _rules(search: Search, blocks: int) -> Iterator[tuple[str, Context]]:
             continue
         for other, depth in tries:
             before, change = search.deeper(finding.context, depth), {name: other}
-            options = [change, change | _smaller(search)]  # a part that it adds may not be tiny
+            options = [change, change | search.smaller()]
             if context := next(search.moving(Finding(name, before, options)), None):
                 yield describe(change), context
 
@@ -141,12 +142,22 @@ def _at_one(search: Search) -> Iterator[tuple[str, Context]]:
                 yield f"{name}=1, with other switches", flipped
 
 
-def _smaller(search: Search) -> Changes:
-    sizes = (
-        (f.key, search.run(f.context).keys[f.key].value, f.options[0][f.key])
-        for f in search.widths()
-    )
-    return {name: new for name, old, new in sizes if isinstance(old, int) and old > 4 * new}
+def _uneven(search: Search) -> Iterator[tuple[str, Context]]:
+    """Sizes that are no powers of two show how a size that follows from them is rounded."""
+    root = search.roots[0]
+    keys = search.run(root).keys
+    stated = {name: keys[name] for name in root.config if name in keys}
+    derived = [name for name, key in stated.items() if key.default in (None, "auto")]
+    sizes = {f.key for f in search.widths()}.difference(derived)
+    changes: list[Changes] = [
+        {name: key.value + key.value // 8}
+        for name, key in stated.items()
+        if name in sizes and type(key.value) is int and key.value >= _WIDE
+    ]
+    changes += [{name: DELETED} for name in derived]
+    context = search.with_most(root, changes, lambda config: not search.is_refused(config))
+    if context.changes:
+        yield "uneven sizes", context
 
 
 def _are_indices(items: list[Any], blocks: int) -> bool:

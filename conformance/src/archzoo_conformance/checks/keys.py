@@ -11,6 +11,7 @@ from archzoo import Architecture, ArchzooError, testing
 from archzoo_conformance import tolerance
 from archzoo_conformance.checks import variants
 from archzoo_conformance.errors import Skip, one_line
+from archzoo_conformance.keys import edges
 from archzoo_conformance.keys.contexts import Context, Finding
 from archzoo_conformance.keys.edits import DELETED, Config, describe, leaves
 from archzoo_conformance.keys.explorer import is_rope_key
@@ -30,7 +31,7 @@ def cases(search: Search) -> variants.Cases:
         error = search.runs.attempt(search.base.config)
         reason = f"no key is proven, since the search cannot run the reference: {error}"
         yield "", partial(Result, status="failed", reason=reason)
-    for finding in [*outcome.findings, *_aliases(search)]:
+    for finding in [*outcome.findings, *_aliases(search), *edges.findings(search)]:
         yield _label(finding), partial(judge.follows, finding)
     for finding in outcome.inert:
         if _plugin_reads(search, finding):

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 import archzoo
 from archzoo import ArchzooError, testing
-from archzoo_conformance.checks import variants
+from archzoo_conformance.checks import depth, variants
 from archzoo_conformance.comparison import PLAIN, compare
 from archzoo_conformance.errors import Mismatch, Skip, one_line
+from archzoo_conformance.keys.edits import Config
+from archzoo_conformance.keys.search import Search
 from archzoo_conformance.oracles import library
 from archzoo_conformance.oracles.base import Oracle
 from archzoo_conformance.oracles.transformers_model import TransformersOracle
@@ -24,11 +26,15 @@ from archzoo_conformance.tiny_checkpoint import TinyCheckpoint
 _TOWER_WIDTHS = "text_hidden_size", "out_hidden_size", "adapter_out_dim"
 
 
-def cases(examples: variants.Examples) -> variants.Cases:
-    architecture = examples[0][1].architecture
+def cases(search: Search) -> variants.Cases:
+    """A wrapper may treat an option otherwise than the model alone does, as with a soft cap."""
+    architecture = search.base.architecture
     for model_type, kind in library.wrappers(architecture.model_types, architecture.names).items():
-        for label, tiny in examples:
+        for label, tiny in search.examples:
             yield f"{label} in {model_type}", partial(_loads, tiny, model_type, kind)
+        for label, context in depth.combined(search, 0) if search.roots else ():
+            case = partial(_loads_variant, search.base, context.config, model_type, kind)
+            yield f"{context.example} with {label} in {model_type}", case
         yield f"the default config of {model_type}", partial(_builds, tiny, model_type, kind)
 
 
@@ -40,6 +46,11 @@ def _builds(tiny: TinyCheckpoint, model_type: str, kind: Any) -> Result:
         library.skeleton(parsed, kind)
         raise Mismatch(f"the plugin refuses the default config of {model_type}: {error}") from error
     return Result(status="passed")
+
+
+def _loads_variant(base: TinyCheckpoint, config: Config, model_type: str, kind: Any) -> Result:
+    with base.variant(config) as tiny:
+        return _loads(tiny, model_type, kind)
 
 
 def _loads(tiny: TinyCheckpoint, model_type: str, kind: Any) -> Result:

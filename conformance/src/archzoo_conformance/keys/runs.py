@@ -6,6 +6,7 @@ takes it for. So a plugin cannot hide a key, and every seed tries the same confi
 
 import json
 import re
+import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING
@@ -163,7 +164,7 @@ class Runs:
         return result
 
     def _run(self, raw: Config) -> Run | str:
-        with recording.recorded() as reads:
+        with recording.recorded() as reads, warnings.catch_warnings(action="ignore"):
             run = (self._native if self._base.is_native else self._own)(raw, reads)
         finite = run.logits is None or run.logits.amax(-1).isfinite().all()
         return run if finite else "its logits are not finite"

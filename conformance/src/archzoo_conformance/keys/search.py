@@ -70,6 +70,13 @@ class Search(Explorer):
         """The findings so far of sizes other than the number of blocks."""
         return [f for f in self._outcome.findings if self.is_size(f) and not self.is_depth(f)]
 
+    def smaller(self) -> Changes:
+        """Small values for the large sizes, since a part that a change adds may not be tiny."""
+        sizes = (
+            (f.key, self.run(f.context).keys[f.key].value, f.options[0]) for f in self.widths()
+        )
+        return {n: new[n] for n, old, new in sizes if isinstance(old, int) and old > 4 * new[n]}
+
     def _beside_findings(self) -> list[Context]:
         """After a change of options, and in deeper models with the options that were turned on."""
         others = [*self.roots[1:], *self._derived]
@@ -131,7 +138,7 @@ class Search(Explorer):
 
     def _with_layers_alike(self) -> list[Context]:
         """A key may need several layers of a kind that is rare, or absent by default."""
-        return list(filter(self._opens_up, self._alike(self._with_all_companions())))
+        return list(filter(self._opens_up, self.alike(self._with_all_companions())))
 
     def _each_list(self) -> None:
         """Few values of a list are valid, so a guess made with the other keys' is seldom one."""
@@ -140,12 +147,13 @@ class Search(Explorer):
         for context in [*self._starts(), self._with_all_companions()]:
             for name in self._pending(context):
                 if name in taken or isinstance(self.run(context).keys[name].value, list):
-                    for start in context, self.bare(context), *self._alike(context):
+                    for start in context, self.bare(context), *self.alike(context):
                         is_open = name not in self._settled and not self._is_spent
                         if is_open and name in self.run(start).keys:
                             self._alone(start, name)
 
-    def _alike(self, context: Context) -> list[Context]:
+    def alike(self, context: Context) -> list[Context]:
+        """With all layers of one kind, for each kind."""
         run = self.run(context)
         key, depth = run.keys.get("layer_types"), values.depth(run)
         if key is None or not isinstance(key.value, list):
