@@ -631,6 +631,19 @@ def test_options_are_combined_with_the_examples_rope_table():
 
 
 @pytest.mark.slow
+def test_an_option_may_be_refused_in_a_wrapper_alone(results):
+    def refuse(raw):
+        cap = raw.get("text_config", raw).get("final_logit_softcapping")
+        if cap and raw.get("model_type") == "gemma3":
+            raise ArchzooError("final_logit_softcapping is not supported in gemma3")
+        return raw
+
+    found = list(results(reading(shipped("gemma3_text"), refuse), "wrapper"))
+    assert {result.status for result in found} == {"passed", "skipped"}
+    assert any("not supported in gemma3" in (result.reason or "") for result in found)
+
+
+@pytest.mark.slow
 def test_a_wrong_example_is_blamed_on_no_key(results):
     found = list(
         results(
@@ -684,7 +697,9 @@ def test_a_crash_in_drawing_cases_is_a_failure(results):
 @pytest.mark.slow
 def test_another_name_for_the_number_of_blocks_makes_no_model_shallow(results):
     found = list(results(archzoo.architectures()["qwen"], "depth"))
-    deep = [r.case for r in found if not re.search(r"=1\b|uneven", r.case)]  # these need no depth
+    deep = [
+        r.case for r in found if not re.search(r"=1(,|$)|uneven", r.case)
+    ]  # these need no depth
     assert deep and all("13 blocks" in case for case in deep)
     assert all(r.status == "passed" for r in found)
 

@@ -114,7 +114,7 @@ def _default_config(tiny: TinyCheckpoint) -> Result:
         found = _other_size(plans[0], parsed)
     if found is None:
         return Result(status="passed", reference=tiny.oracle.name)
-    result.reason = f"the plugin's defaults are not the reference's: with no key given, {found}"
+    result.reason = f"the plugin's default model is not the reference's: with no key given, {found}"
     return result
 
 

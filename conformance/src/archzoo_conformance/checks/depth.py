@@ -132,7 +132,8 @@ def _at_one(search: Search) -> Iterator[tuple[str, Context]]:
     switches = (name for name, key in keys.items() if type(key.value) is bool or "bool" in key.hint)
     flips = [first[name].options[0] for name in switches]
     for name, finding in first.items():
-        if type(keys[name].value) is not int or _LAYER_RULE.search(name):
+        unset = keys[name].value is None and "int" in keys[name].hint
+        if not (type(keys[name].value) is int or unset) or _LAYER_RULE.search(name):
             continue
         one = search.after(finding.context, finding.options[0] | {name: 1})
         if one and not search.is_refused(one.config):

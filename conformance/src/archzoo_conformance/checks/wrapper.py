@@ -50,11 +50,12 @@ def _builds(tiny: TinyCheckpoint, model_type: str, kind: Any) -> Result:
 
 def _loads_variant(base: TinyCheckpoint, config: Config, model_type: str, kind: Any) -> Result:
     with base.variant(config) as tiny:
-        return _loads(tiny, model_type, kind)
+        return _loads(tiny, model_type, kind, is_example=False)
 
 
-def _loads(tiny: TinyCheckpoint, model_type: str, kind: Any) -> Result:
-    """The example is the language model. The other towers stay on the meta device."""
+def _loads(tiny: TinyCheckpoint, model_type: str, kind: Any, is_example: bool = True) -> Result:
+    """`tiny` is the language model, and the other towers stay on the meta device. Either side may
+    decline any config but an example."""
     if not (tiny.is_native and isinstance(tiny.oracle, TransformersOracle)):
         raise Skip("only transformers' own class can be put in a wrapper")
     text = tiny.oracle.model
@@ -70,6 +71,11 @@ def _loads(tiny: TinyCheckpoint, model_type: str, kind: Any) -> Result:
         raise Mismatch(
             f"the plugin needs {model_type} in model_types and {kind.__name__} in class_names"
         )
+    if not is_example:
+        try:
+            testing.blueprint(tiny.architecture, config)
+        except ArchzooError as error:
+            raise Skip(f"the plugin refuses the config: {error}") from error
     scenario = variants.one_prefill(tiny)
     oracle: Oracle = TransformersOracle(wrapper, library.label(wrapper), list(tiny.oracle.notes))
     notes = []
@@ -77,6 +83,8 @@ def _loads(tiny: TinyCheckpoint, model_type: str, kind: Any) -> Result:
         oracle.logits(scenario.sequences[0])
     except Exception as error:
         notes.append(f"{kind.__name__} does not run without its other towers: {one_line(error)}")
+        if not is_example:
+            raise Skip(notes[0]) from error
         oracle = tiny.oracle
     with TemporaryDirectory(prefix="archzoo-", ignore_cleanup_errors=True) as folder:
         Path(folder, "config.json").write_text(json.dumps(config))

@@ -11,8 +11,9 @@ def findings(search: Search) -> list[Finding]:
     found = []
     for name, first in {f.key: f for f in reversed(search.outcome.findings)}.items():
         tries = (
-            Finding(name, context, [{name: value}, search.smaller() | {name: value}])
+            Finding(name, start, [{name: value}])
             for context, value in _tries(search, first)
+            for start in (context, search.after(context, search.smaller()) or context)
         )
         if finding := next((f for f in tries if any(search.moving(f))), None):
             found.append(finding)
@@ -26,9 +27,11 @@ def _tries(search: Search, first: Finding) -> Iterator[tuple[Context, object]]:
         return
     if isinstance(value, list):
         yield context, []
-    elif type(value) is int and not search.is_depth(first):
-        zero = search.after(context, {name: 0})
-        if zero and search.run(zero).shapes.keys() < run.shapes.keys():  # it leaves a part out
+    is_count = type(value) is int and not search.is_depth(first)
+    if is_count and (zero := search.after(context, {name: 0})):
+        # It must leave a part out. A plugin's own reference shows that by wanting other tensors.
+        after = search.run(zero)
+        if after.shapes.keys() < run.shapes.keys() or after.logits is None:
             yield context, 0
     if key.value is not None and "None" in key.hint and not search.after(context, {name: None}):
         yield from ((alike, None) for alike in search.alike(context))
