@@ -28,10 +28,8 @@ def _tries(search: Search, first: Finding) -> Iterator[tuple[Context, object]]:
     if isinstance(value, list):
         yield context, []
     is_count = type(value) is int and not search.is_depth(first)
-    if is_count and (zero := search.after(context, {name: 0})):
-        # It must leave a part out. A plugin's own reference shows that by wanting other tensors.
-        after = search.run(zero)
-        if after.shapes.keys() < run.shapes.keys() or after.logits is None:
-            yield context, 0
+    zero = search.after(context, {name: 0}) if is_count else None
+    if zero and search.run(zero).shapes.keys() < run.shapes.keys():  # it leaves a part out
+        yield context, 0
     if key.value is not None and "None" in key.hint and not search.after(context, {name: None}):
         yield from ((alike, None) for alike in search.alike(context))
